@@ -1,0 +1,46 @@
+"""The errors and warnings that users see, and helpers that make them say what to do."""
+
+import difflib
+import importlib
+import logging
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
+log = logging.getLogger("glassrun")
+
+
+class GlassrunError(ValueError):
+    """Input that glassrun cannot use. The message names the cause and the likely mend."""
+
+
+class GlassrunWarning(UserWarning):
+    """The job goes on, but not quite as asked."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, GlassrunWarning, stacklevel=3)
+
+
+def unknown_name(what: str, name: str, valid: Iterable[str]) -> GlassrunError:
+    """The error for a name that is not among `valid`, offering the nearest ones."""
+    names = sorted(valid)
+    near = difflib.get_close_matches(name, names, n=3, cutoff=0.5)
+    if near:
+        hint = f"Did you mean {' or '.join(map(repr, near))}?"
+    elif names:
+        hint = f"Choose from: {', '.join(names[:40])}{', ...' if len(names) > 40 else '.'}"
+    else:
+        hint = "There are none."
+    return GlassrunError(f"Unknown {what} {name!r}. {hint}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise GlassrunError(
+            f"This needs {error.name}, from the {extra!r} extra. "
+            f'In your clone of glassrun, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,35 @@
+"""The Typer app that each command module adds itself to, and the flags that they share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    name="glassrun",
+    help="From raw data to a trained, evaluated, exported PyTorch model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RunDir = Annotated[
+    Path, typer.Option("--run-dir", "--output-dir", "--logdir", help="The run directory.")
+]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(
+        "--data-dir", "--input-data-dir", help="Where the data is, if it moved since training."
+    ),
+]
+Checkpoint = Annotated[str, typer.Option(help="latest, best, a step, or a checkpoint's folder.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:1, mps. Default: the fastest present.")
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import", "--t2t-usr-dir", help="A file, folder or module with your problems and models."
+    ),
+]

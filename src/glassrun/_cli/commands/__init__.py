@@ -1,0 +1,1 @@
+"""One module for each command; importing it adds the command to the app."""

@@ -1,0 +1,1 @@
+"""Problems, their kinds, vocabularies and datagen. Nothing here imports torch."""

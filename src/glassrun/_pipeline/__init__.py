@@ -1,0 +1,1 @@
+"""The jobs: training, evaluation, decoding, prediction, export and tuning."""

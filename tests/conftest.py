@@ -1,0 +1,63 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# Several PyTorch processes with several threads each slow one another many times over.
+for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ[variable] = "1"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real files that other projects wrote."""
+    folder = os.environ.get("GLASSRUN_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("GLASSRUN_TEST_DATA names no folder")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tensorflow_python():
+    """An interpreter with TensorFlow, kept apart because TensorBoard changes when it finds it."""
+    python = os.environ.get("GLASSRUN_TENSORFLOW_PYTHON")
+    if not python:
+        pytest.skip("GLASSRUN_TENSORFLOW_PYTHON is not set")
+    return python
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process, expecting an exit status."""
+    from glassrun._cli.main import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            code = 0
+        except SystemExit as stop:
+            code = stop.code or 0
+        out, err = capsys.readouterr()
+        assert code == status, err
+        return subprocess.CompletedProcess(arguments, code, out, err)
+
+    return run
+
+
+@pytest.fixture
+def spawn():
+    """Start `python ARGUMENTS` as a real process, killed when the test ends."""
+    started = []
+
+    def start(*arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        started.append(subprocess.Popen([sys.executable, *map(str, arguments)], **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
