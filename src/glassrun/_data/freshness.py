@@ -1,0 +1,129 @@
+"""Tells whether finished data still matches its problem's definition and source files."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from glassrun._data.problem import Problem
+
+_watchers: list[set[str]] = []
+
+
+def definition_digest(problem: Problem) -> str:
+    """Changes with the problem's options, and with the code and constants of a user's class."""
+    classes = [cls for cls in type(problem).__mro__ if cls not in (object, Problem)]
+    # Upgrading glassrun must not remake data, so the code of its own problems is left out.
+    own_code = [vars(cls) for cls in classes if not cls.__module__.startswith("glassrun.")]
+    parts = _describe([_options(problem), own_code], seen=set())
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()
+
+
+def named_paths(problem: Problem) -> set[str]:
+    """The sources that a problem's options name. `tmp_dir` is shared, so it is not one."""
+    options = _options(problem)
+    options.pop("tmp_dir", None)
+    values = (v for one in options.values() for v in (one if type(one) in (list, tuple) else [one]))
+    return {str(Path(value).absolute()) for value in values if isinstance(value, os.PathLike)}
+
+
+def sources_digest(paths: Iterable[str], data_dir: Path) -> str:
+    """Changes when a file among or under `paths` is added, removed or written."""
+    digest = hashlib.sha256()
+    for top in map(Path, sorted(paths)):
+        for path in sorted(top.rglob("*")) if top.is_dir() else [top]:
+            hidden = any(part.startswith(".") for part in path.relative_to(top).parts)
+            generated = top != path and data_dir != top and path.is_relative_to(data_dir)
+            if path.is_file() and not hidden and not generated:
+                status = path.stat()
+                digest.update(os.fsencode(f"{path}/{status.st_size}/{status.st_mtime_ns}"))
+    return digest.hexdigest()
+
+
+@contextmanager
+def watch_reads() -> Iterator[set[str]]:
+    """Collect the files that Python opens to read, so that a problem need not list its sources."""
+    _install_audit_hook()
+    opened: set[str] = set()
+    _watchers.append(opened)
+    try:
+        yield opened
+    finally:
+        _watchers.pop()
+
+
+@functools.cache
+def _install_audit_hook() -> None:
+    not_data = (sys.prefix, sys.base_prefix, "/proc/", "/sys/", "/dev/", "/etc/")
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if _watchers and event == "open" and isinstance(arguments[0], str | os.PathLike):
+            path = str(Path(arguments[0]).absolute())
+            reading = not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if reading and not path.startswith(not_data) and not path.endswith((".py", ".pyc")):
+                _watchers[-1].add(path)
+
+    sys.addaudithook(on_event)
+
+
+def _options(problem: Problem) -> dict[str, Any]:
+    """The constructor's arguments where they can be told from what `prepare` worked out."""
+    attributes = dict(vars(problem))
+    if dataclasses.is_dataclass(problem):
+        return {f.name: attributes.get(f.name) for f in dataclasses.fields(problem) if f.init}
+    return attributes
+
+
+def _describe(value: Any, seen: set[int]) -> Iterator[str]:
+    """Text that changes with `value`, and not from one process to the next."""
+    if isinstance(value, str | bytes | int | float | type(None) | os.PathLike | range | np.generic):
+        yield repr(value)
+    elif isinstance(value, property | staticmethod | classmethod):
+        yield from _describe(value.fget if isinstance(value, property) else value.__func__, seen)
+    elif isinstance(value, FunctionType):
+        yield from _describe_function(value, seen)
+    elif isinstance(value, CodeType):
+        yield from _describe([value.co_code, value.co_consts, value.co_names], seen)
+    elif isinstance(value, Mapping):
+        named = [item for item in value.items() if not str(item[0]).startswith("__")]
+        yield from _describe(named, seen)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _describe(item, seen)
+    elif isinstance(value, set | frozenset):
+        yield from sorted("".join(_describe(item, seen)) for item in value)
+    elif isinstance(value, type) or inspect.ismodule(value):
+        yield value.__name__
+    elif dataclasses.is_dataclass(value):
+        yield from _describe([type(value), vars(value)], seen)
+    elif hasattr(value, "__array__"):
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+        yield f"{array.shape}{array.dtype}{hashlib.sha256(content).hexdigest()}"
+    else:
+        yield type(value).__qualname__
+
+
+def _describe_function(function: FunctionType, seen: set[int]) -> Iterator[str]:
+    """Its code, and what it uses from around it: helpers of its module, numbers and arrays.
+
+    Lists, dicts and sets from outside are left out: they are more often counters and caches.
+    """
+    if id(function) in seen:
+        return
+    seen.add(id(function))
+    yield from _describe([function.__code__, function.__defaults__], seen)
+    used = inspect.getclosurevars(function)
+    for value in [*used.nonlocals.values(), *used.globals.values()]:
+        foreign = isinstance(value, FunctionType) and value.__module__ != function.__module__
+        if not foreign and not isinstance(value, list | dict | set):
+            yield from _describe(value, seen)
