@@ -1,0 +1,80 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from glassrun._base.errors import unknown_name
+from glassrun._cli.app import app
+
+if TYPE_CHECKING:
+    from glassrun.summary._compare import ComparedRun
+
+
+@app.command()
+def compare(
+    logdirs: Annotated[list[Path], typer.Argument(help="Runs, or folders of runs.")],
+    tag: Annotated[
+        list[str] | None, typer.Option(help="Only this metric; * is any text. Repeatable.")
+    ] = None,
+    minimize: Annotated[
+        list[str] | None, typer.Option(help="A metric whose best value is its lowest.")
+    ] = None,
+    maximize: Annotated[
+        list[str] | None, typer.Option(help="A metric whose best value is its highest.")
+    ] = None,
+) -> None:
+    """Print a table of runs: the hparams that differ, and the best and last of each metric."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from glassrun._cli.curves import printable
+    from glassrun.summary import compare_runs
+
+    runs = compare_runs(logdirs, tag or None, minimize=minimize or (), maximize=maximize or ())
+    if tag and not any(run.metrics for run in runs.values()):
+        present = {name for run in compare_runs(logdirs).values() for name in run.metrics}
+        raise unknown_name("metric", tag[0], present)
+    grid = _grid(runs)
+    # A line for each run reads best, but many metrics fit a screen only as a line for each.
+    console = Console()
+    header, *rows = (
+        grid if _width(grid) <= console.width else min(grid, _transposed(grid), key=_width)
+    )
+    table = Table(box=None, pad_edge=False)
+    for name in header:
+        table.add_column(Text(printable(name)))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=1_000_000).print(table)  # Never cut a number short.
+
+
+def _grid(runs: "dict[str, ComparedRun]") -> list[list[str]]:
+    hparams = sorted({name for run in runs.values() for name in run.hparams})
+    metrics = sorted({name for run in runs.values() for name in run.metrics})
+    columns = [(name, which) for name in metrics for which in ("best", "last")]
+    return [
+        ["run", *hparams, *(f"{name} {which}" for name, which in columns)],
+        *(
+            [
+                path,
+                *(_cell(run.hparams.get(name), 15) for name in hparams),
+                *(_cell(getattr(run.metrics.get(name), which, None), 5) for name, which in columns),
+            ]
+            for path, run in runs.items()
+        ),
+    ]
+
+
+def _cell(value: Any, digits: int) -> str:
+    return (
+        "-" if value is None else f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+    )
+
+
+def _transposed(grid: list[list[str]]) -> list[list[str]]:
+    return [list(column) for column in zip(*grid, strict=True)]
+
+
+def _width(grid: list[list[str]]) -> int:
+    return sum(max(map(len, column)) + 2 for column in _transposed(grid))

@@ -1,0 +1,1 @@
+from glassrun.summary import _plain as codec

@@ -1,0 +1,91 @@
+"""Runs side by side: their settings, and the best and last of each metric."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from glassrun._base.errors import GlassrunError
+from glassrun._base.files import StrPath
+from glassrun.summary._logs import Tags, find_runs, tag_filter
+from glassrun.summary._plugins import HPARAMS_TAG
+from glassrun.summary._read_events import Run
+from glassrun.summary._read_scalars import Series, read_run
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|entropy|cost|seconds$|(?<![a-z])(r?mse|mae|nll|ppl|bpc|bpb|wer|fid|err)(?![a-z])"
+)
+_WRITER_FOLDERS = frozenset({"train", "eval", "validation", "val", "test"})
+
+
+@dataclass(frozen=True)
+class Result:
+    best: float
+    best_step: int
+    last: float
+    last_step: int
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    """`hparams` holds only those that differ among the runs compared."""
+
+    hparams: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Result] = field(default_factory=dict)
+
+
+def compare_runs(
+    logdirs: Iterable[StrPath], tags: Tags = None, *, minimize: Tags = (), maximize: Tags = ()
+) -> dict[str, ComparedRun]:
+    """Compare the runs in and below `logdirs`, as {path: run}.
+
+    A folder with hparams is one run together with the folders below it, whose metrics are named
+    `train/loss`, `eval/accuracy` and so on. The best value is the lowest for names such as loss,
+    error and perplexity and otherwise the highest, unless `minimize` or `maximize` names it.
+    """
+    wanted, lower, higher = tag_filter(tags), tag_filter(minimize), tag_filter(maximize)
+    runs: dict[str, ComparedRun] = {}
+    for logdir in logdirs:
+        folders = find_runs(logdir)
+        if not folders:
+            raise GlassrunError(f"{logdir} holds no runs. Their files are named *tfevents*.")
+        hparams = {folder: _hparams(files) for folder, files in folders.items()}
+        for folder, files in folders.items():
+            owner = _owner(PurePosixPath(folder), hparams)
+            run = runs.setdefault(str(Path(logdir, owner)), ComparedRun())
+            run.hparams.update(hparams[folder] or {})
+            group = "" if folder == str(owner) else f"{PurePosixPath(folder).relative_to(owner)}/"
+            for tag, series in read_run(files, lambda tag: True, purge=True).items():
+                name = group + tag
+                if wanted(name) or wanted(tag):
+                    low = lower(name) or lower(tag) or bool(_LOWER_IS_BETTER.search(tag.lower()))
+                    run.metrics[name] = _result(series, low and not (higher(name) or higher(tag)))
+    for name in {name for run in runs.values() for name in run.hparams}:
+        if len({run.hparams.get(name) for run in runs.values()}) == 1:
+            for run in runs.values():
+                run.hparams.pop(name, None)
+    return runs
+
+
+def _hparams(files: list[Path]) -> dict[str, Any] | None:
+    # Decoding a long file event by event is slow, and few files hold hparams at all.
+    holders = [file for file in files if contains(file, HPARAMS_TAG.encode())]
+    events = list(Run("", tag_filter(HPARAMS_TAG)).read_new(holders, purge=False))
+    return events[-1].value if events else None
+
+
+def _owner(folder: PurePosixPath, hparams: dict[str, dict[str, Any] | None]) -> PurePosixPath:
+    for candidate in (folder, *folder.parents):
+        if hparams.get(str(candidate)) is not None:
+            return candidate
+    return folder.parent if folder.name in _WRITER_FOLDERS else folder
+
+
+def _result(series: Series, lower_is_better: bool) -> Result:
+    costs = series.values if lower_is_better else -series.values
+    best = int(np.argmin(np.where(np.isfinite(costs), costs, np.inf)))
+    steps, values = series.steps, series.values
+    return Result(float(values[best]), int(steps[best]), float(values[-1]), int(steps[-1]))

@@ -1,0 +1,407 @@
+"""The writer. Its methods have the names, arguments and defaults of torch's."""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from glassrun._base.errors import GlassrunError
+from glassrun._base.files import StrPath
+from glassrun.summary import _graphs, _histograms, _media, _plugins, _projector
+from glassrun.summary._outbox import EVENT_SIZE, EventFile, Outbox
+from glassrun.summary._paths import folder_name, sub_run
+from glassrun.summary._step import current_step
+from glassrun.summary._values import Call, quick_float
+
+Step = int | None
+Time = float | None
+_STEP_LIMIT = 2**63
+
+
+class SummaryWriter:
+    """Writes event files for TensorBoard, in place of `torch.utils.tensorboard.SummaryWriter`.
+
+        with SummaryWriter("runs/first") as writer:
+            writer.add_scalar("loss", loss, step)
+
+    Values may come from Python, NumPy, torch, JAX or TensorFlow. An omitted step is the
+    trainer's, or else one more than the tag's last. Events are written within a second, or
+    `flush_secs` if that is less. The queue is bounded by its size, so `max_queue` has no effect.
+    `purge_step` hides what earlier sessions logged from that step on.
+    """
+
+    def __init__(
+        self,
+        log_dir: StrPath | None = None,
+        comment: str = "",
+        purge_step: Step = None,
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        filename_suffix: str = "",
+    ) -> None:
+        default = Path("runs", f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}")
+        self.log_dir = os.fspath(log_dir or default)
+        if re.match(r"\w\w+://", self.log_dir):
+            raise GlassrunError(
+                f"Cannot log to {self.log_dir}: it is a URL. Log to a local or mounted folder."
+            )
+        if re.search(r"[/\\]", filename_suffix):
+            raise GlassrunError(f"filename_suffix={filename_suffix!r} must not hold a slash.")
+        purge_step = None if purge_step is None else _whole_step(purge_step)
+        self._outbox = Outbox(
+            Path(self.log_dir).absolute(), filename_suffix, purge_step, min(flush_secs, 1)
+        )
+        self._file = self._outbox.file(".")
+        self._first_step = purge_step or 0
+        self._encoded_tags: dict[str, bytes] = {}
+        self._last_steps: dict[str, int] = {}
+        self._warned: set[tuple[str, str]] = set()
+        self._hparams: dict[str, Any] | None = None
+        self._layout: dict[str, dict[str, Any]] = {}
+
+    def add_scalar(
+        self,
+        tag: str,
+        scalar_value: Any,
+        global_step: Step = None,
+        walltime: Time = None,
+        new_style: bool = False,
+        double_precision: bool = False,
+    ) -> None:
+        if new_style:
+            self._add(
+                tag, global_step, walltime, _plugins.scalar_tensor, scalar_value, double_precision
+            )
+        elif (number := quick_float(scalar_value)) is None:
+            self._add(tag, global_step, walltime, Call.scalar, scalar_value)
+        else:
+            step = self._step(tag, global_step)
+            now = time.time() if walltime is None else float(walltime)
+            self._outbox.put(self._file, (now, step, self._encoded_tags[tag], number))
+
+    def add_scalars(
+        self,
+        main_tag: str,
+        tag_scalar_dict: Mapping[str, Any],
+        global_step: Step = None,
+        walltime: Time = None,
+    ) -> None:
+        """Several curves in one chart. Each key is a run of its own, `<main_tag>_<key>`."""
+        step, now = self._step(main_tag, global_step), time.time() if walltime is None else walltime
+        for key, value in tag_scalar_dict.items():
+            file = self._outbox.file(sub_run(f"{main_tag.replace('/', '_')}_{key}"))
+            self._add(main_tag, step, now, Call.scalar, value, file=file)
+
+    def add_tensor(
+        self, tag: str, tensor: Any, global_step: Step = None, walltime: Time = None
+    ) -> None:
+        """An array for `read_events`. TensorBoard has no dashboard for it."""
+        self._add(tag, global_step, walltime, _plugins.tensor, tensor)
+
+    def add_histogram(
+        self,
+        tag: str,
+        values: Any,
+        global_step: Step = None,
+        bins: Any = "tensorflow",
+        walltime: Time = None,
+        max_bins: int | None = None,
+    ) -> None:
+        """The finite values. `bins` is "tensorflow", or whatever `numpy.histogram` takes."""
+        self._add(tag, global_step, walltime, _histograms.histogram, values, bins, max_bins)
+
+    def add_histogram_raw(
+        self,
+        tag: str,
+        min: Any,
+        max: Any,
+        num: Any,
+        sum: Any,
+        sum_squares: Any,
+        bucket_limits: Any,
+        bucket_counts: Any,
+        global_step: Step = None,
+        walltime: Time = None,
+    ) -> None:
+        """A histogram binned elsewhere. `bucket_limits` are the right edges."""
+        arguments = (min, max, num, sum, sum_squares), bucket_limits, bucket_counts
+        self._add(tag, global_step, walltime, _histograms.raw_histogram, *arguments)
+
+    def add_image(
+        self,
+        tag: str,
+        img_tensor: Any,
+        global_step: Step = None,
+        walltime: Time = None,
+        dataformats: str = "CHW",
+    ) -> None:
+        """Pixels are uint8, or run from 0 to 1."""
+        self._add(tag, global_step, walltime, _media.image, img_tensor, dataformats)
+
+    def add_images(
+        self,
+        tag: str,
+        img_tensor: Any,
+        global_step: Step = None,
+        walltime: Time = None,
+        dataformats: str = "NCHW",
+    ) -> None:
+        """A batch, tiled eight to a row."""
+        self._add(tag, global_step, walltime, _media.image, img_tensor, dataformats)
+
+    def add_image_with_boxes(
+        self,
+        tag: str,
+        img_tensor: Any,
+        box_tensor: Any,
+        global_step: Step = None,
+        walltime: Time = None,
+        rescale: float = 1,
+        dataformats: str = "CHW",
+        labels: Sequence[str] | None = None,
+    ) -> None:
+        """`box_tensor` is [boxes, 4]: left, top, right and bottom, in pixels."""
+        arguments = img_tensor, box_tensor, rescale, dataformats, labels
+        self._add(tag, global_step, walltime, _media.image_with_boxes, *arguments)
+
+    def add_figure(
+        self,
+        tag: str,
+        figure: Any,
+        global_step: Step = None,
+        close: bool = True,
+        walltime: Time = None,
+    ) -> None:
+        """A matplotlib figure, or a list of them."""
+        batch = _media.render_figures(Call(tag, self._warned), figure, close)
+        self.add_images(tag, batch, global_step, walltime, "NHWC")
+
+    def add_video(
+        self,
+        tag: str,
+        vid_tensor: Any,
+        global_step: Step = None,
+        fps: float = 4,
+        walltime: Time = None,
+    ) -> None:
+        """[videos, time, channels, height, width], shown as one animated GIF."""
+        self._add(tag, global_step, walltime, _media.video, vid_tensor, fps)
+
+    def add_audio(
+        self,
+        tag: str,
+        snd_tensor: Any,
+        global_step: Step = None,
+        sample_rate: int = 44100,
+        walltime: Time = None,
+    ) -> None:
+        """Samples from -1 to 1. With two axes, the shorter one holds the channels."""
+        self._add(tag, global_step, walltime, _media.audio, snd_tensor, sample_rate)
+
+    def add_text(
+        self, tag: str, text_string: str, global_step: Step = None, walltime: Time = None
+    ) -> None:
+        """TensorBoard renders the text as Markdown."""
+        self._add(tag, global_step, walltime, _plugins.text, text_string)
+
+    def add_graph(
+        self,
+        model: Any,
+        input_to_model: Any = None,
+        verbose: bool = False,
+        use_strict_trace: bool = True,
+    ) -> None:
+        """Trace a copy of `model`. Any outputs will do, whatever `use_strict_trace` says."""
+        self._put(_graphs.torch_graph(model, input_to_model, verbose))
+
+    def add_onnx_graph(self, prototxt: StrPath) -> None:
+        self._put(_graphs.onnx_graph(prototxt))
+
+    def add_embedding(
+        self,
+        mat: Any,
+        metadata: Any = None,
+        label_img: Any = None,
+        global_step: Step = None,
+        tag: str = "default",
+        metadata_header: Sequence[str] | None = None,
+    ) -> None:
+        """[points, dimensions] for the projector, with a label and an NCHW image for each."""
+        step = self._step(tag, global_step)
+        place = self._outbox.folder, f"{step:05}/{folder_name(tag)}", step
+        _projector.add_embedding(
+            Call(tag, self._warned), *place, mat, metadata, metadata_header, label_img
+        )
+
+    def add_pr_curve(
+        self,
+        tag: str,
+        labels: Any,
+        predictions: Any,
+        global_step: Step = None,
+        num_thresholds: int = 127,
+        weights: Any = None,
+        walltime: Time = None,
+    ) -> None:
+        """Labels are 0 or 1, and predictions are probabilities."""
+        arguments = labels, predictions, num_thresholds, weights
+        self._add(tag, global_step, walltime, _plugins.pr_curve, *arguments)
+
+    def add_pr_curve_raw(
+        self,
+        tag: str,
+        true_positive_counts: Any,
+        false_positive_counts: Any,
+        true_negative_counts: Any,
+        false_negative_counts: Any,
+        precision: Any,
+        recall: Any,
+        global_step: Step = None,
+        num_thresholds: int = 127,
+        weights: Any = None,
+        walltime: Time = None,
+    ) -> None:
+        """A curve computed elsewhere. The lists' length is the number of thresholds."""
+        positives = true_positive_counts, false_positive_counts
+        rows = *positives, true_negative_counts, false_negative_counts, precision, recall
+        self._add(tag, global_step, walltime, _plugins.raw_pr_curve, *rows)
+
+    def add_custom_scalars(self, layout: Mapping[str, Mapping[str, Any]]) -> None:
+        """{category: {title: ["Multiline", tags] or ["Margin", [value, lower, upper]]}}
+
+        Charts add up over calls, since TensorBoard shows only a run's last layout.
+        """
+        merged = self._layout | {
+            category: {**self._layout.get(category, {}), **charts}
+            for category, charts in layout.items()
+        }
+        self._put(_plugins.custom_scalars(Call("custom scalars", self._warned), merged))
+        self._layout = merged
+
+    def add_custom_scalars_multilinechart(
+        self, tags: Sequence[str], category: str = "default", title: str = "untitled"
+    ) -> None:
+        self.add_custom_scalars({category: {title: ["Multiline", tags]}})
+
+    def add_custom_scalars_marginchart(
+        self, tags: Sequence[str], category: str = "default", title: str = "untitled"
+    ) -> None:
+        self.add_custom_scalars({category: {title: ["Margin", tags]}})
+
+    def add_mesh(
+        self,
+        tag: str,
+        vertices: Any,
+        colors: Any = None,
+        faces: Any = None,
+        config_dict: Mapping[str, Any] | None = None,
+        global_step: Step = None,
+        walltime: Time = None,
+    ) -> None:
+        """Vertices, colors (0 to 255) and faces (vertex numbers) are each [batch, n, 3]."""
+        self._add(tag, global_step, walltime, _plugins.mesh, vertices, colors, faces, config_dict)
+
+    def add_hparams(
+        self,
+        hparam_dict: Mapping[str, Any],
+        metric_dict: Mapping[str, Any],
+        hparam_domain_discrete: Mapping[str, Sequence[Any]] | None = None,
+        run_name: str | None = None,
+        global_step: Step = None,
+    ) -> None:
+        """Make this run a row of the HParams dashboard, with every scalar in or below it.
+
+        A run has one set of hparams, so `run_name` or a second, different set starts a sub-run.
+        TensorBoard infers each domain from the runs, and `hparam_domain_discrete` has no effect.
+        """
+        if not isinstance(hparam_dict, Mapping) or not isinstance(metric_dict, Mapping):
+            raise GlassrunError("add_hparams expected two dicts: the settings and the metrics.")
+        cells = _plugins.hparam_cells(hparam_dict)
+        if run_name:
+            run = sub_run(run_name, inside=self._outbox.folder)
+        else:
+            run = "." if self._hparams in (None, cells) else str(time.time())
+        if run == ".":
+            self._hparams = cells
+        file = self._outbox.file(run)
+        for tag, value in metric_dict.items():
+            self._add(tag, global_step, None, Call.scalar, value, file=file)
+        self._put(_plugins.hparams(cells, finished=bool(metric_dict)), file)
+        self.flush()
+
+    def get_logdir(self) -> str:
+        return self.log_dir
+
+    def flush(self) -> None:
+        """Return once everything logged so far is on the disk."""
+        self._outbox.drain(sync=True)
+        self._outbox.raise_error()
+
+    def close(self) -> None:
+        """Flush. Anything logged afterwards goes to a new file."""
+        self._outbox.drain(sync=True, close=True)
+        self._outbox.raise_error()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _step(self, tag: str, step: Any) -> int:
+        """Check a tag and its step, and fill in an omitted one."""
+        if type(tag) is not str or tag not in self._encoded_tags:
+            if not isinstance(tag, str):
+                raise GlassrunError(f"A tag must be a str, found {tag!r:.60}.")
+            self._last_steps.setdefault(tag, self._first_step - 1)
+            self._encoded_tags[tag] = tag.encode()
+        if step is None and (step := current_step.get()) is None:
+            step = self._last_steps[tag] + 1
+        elif type(step) is not int or not -_STEP_LIMIT <= step < _STEP_LIMIT:
+            step = _whole_step(step)
+        self._last_steps[tag] = step
+        return step  # type: ignore[no-any-return]
+
+    def _add(
+        self,
+        tag: str,
+        step: Step,
+        walltime: Time,
+        encoder: Callable[..., Callable[[], float | bytes]],
+        *arguments: Any,
+        file: EventFile | None = None,
+    ) -> None:
+        """Encode now, or in the background if a value is still on its way from a GPU."""
+        call, outbox = Call(tag, self._warned), self._outbox
+        encode = encoder(call, *arguments)
+        step = self._step(tag, step)
+        head = time.time() if walltime is None else float(walltime), step, self._encoded_tags[tag]
+
+        def encode_on_arrival() -> float | bytes:
+            try:
+                call.wait()
+                return encode()
+            except Exception as error:
+                outbox.error = error
+                return b""
+
+        content = encode_on_arrival if call.transfers else encode()
+        size = len(content) if isinstance(content, bytes) else call.size
+        outbox.put(file or self._file, (*head, content), EVENT_SIZE + size)
+
+    def _put(self, content: bytes, file: EventFile | None = None) -> None:
+        """Queue an event that belongs to no step."""
+        event = time.time(), self._first_step, b"", content
+        self._outbox.put(file or self._file, event, EVENT_SIZE + len(content))
+
+
+def _whole_step(step: Any) -> int:
+    try:
+        if -_STEP_LIMIT <= (whole := int(step)) < _STEP_LIMIT:
+            return whole
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise GlassrunError(f"A step must be an integer of at most 64 bits, found {step!r:.60}.")
