@@ -49,10 +49,10 @@ def find_culprit(model: nn.Module, batch: Any, replay: Callable[[], None]) -> st
     spoiled = [watcher.loss_origin] if watcher.loss_origin else []
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
     spoiled = spoiled or [watcher.origin_of(each) for each in gradients if _harm(each)]
-    if origins := [origin for origin in spoiled or watcher.history if origin]:
+    if origins := [origin for origin in spoiled if origin]:
         return min(origins, key=lambda origin: (origin.meant, origin.order)).report
     return (
-        "Every operation gave finite values when the step was replayed without compilation. "
+        "The loss and gradients were finite when the step was replayed without compilation. "
         "The cause may be a compiled or non-deterministic kernel, another process's share of the "
         "batch, or gradients so large that their norm overflows."
     )

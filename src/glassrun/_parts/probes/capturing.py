@@ -118,7 +118,9 @@ class Collector:
     def check_patterns(self) -> None:
         # A module that was not called, such as an idle expert, is no misspelling.
         callable_modules = [m for m in self.modules if type(m).forward is not nn.Module.forward]
-        names = (self.offers.keys() | {self.paths[id(module)] for module in callable_modules}) - {""}
+        names = (self.offers.keys() | {self.paths[id(module)] for module in callable_modules}) - {
+            ""
+        }
         for pattern in self.patterns:
             if not any(fnmatchcase(name, pattern) for name in names):
                 endings = sorted(name for name in names if fnmatchcase(name, f"*.{pattern}"))

@@ -8,7 +8,6 @@ Patterns are applied on arrival, so one watched graph serves them all.
 import ast
 import dataclasses
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -17,7 +16,6 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.utils import _pytree as pytree
-from torch.utils.hooks import RemovableHandle
 
 
 class Listener(Protocol):
@@ -42,7 +40,7 @@ class _Thread(threading.local):
         # Compiled code is guarded on these two flags, so it recompiles once when each is first set.
         self.watching = False
         self.gradients = False
-        self.scopes: tuple[Tensor, Any] = (_tag(None), None)  # (innermost module, the outer ones)
+        self.scopes = [_tag(None)]  # the modules that are running, innermost last
 
 
 _thread = _Thread()
@@ -75,7 +73,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 def _offer(name: str, value: Any) -> Any:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return value
-    scope = _thread.scopes[0]
+    scope = _thread.scopes[-1]
     if not torch.compiler.is_dynamo_compiling():
         _deliver(scope, name, value, traced=False)
         return value
@@ -145,43 +143,51 @@ _tap.register_fake(lambda scope, name, value: torch.empty_like(value))
 _tap.register_autograd(_tap_backward, setup_context=_before_tap_backward)
 
 
-def _set_scopes(scopes: tuple[Tensor, Any]) -> None:
+def _change_scopes(change: Callable[[list[Tensor]], object]) -> None:
     if torch.compiler.is_dynamo_compiling():
         # Control flow forbids side effects. These come in pairs that cancel within the branch.
         allow = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-        allow(setattr, _thread, "scopes", scopes)
+        allow(change, _thread.scopes)
     else:
-        _thread.scopes = scopes
+        change(_thread.scopes)
 
 
 class _Scope:
     """The hooks that say which module is running, and offer its output."""
 
+    # Compiled code is guarded on the keys of hooks, and `register_forward_hook` never reuses one.
+    KEY = -1
+    tag: Tensor | None = None
+
     def __init__(self, module: nn.Module) -> None:
         self.tag = _tag(module)
-        self.handles: list[RemovableHandle] = [
-            module.register_forward_pre_hook(self.enter, prepend=True),
-            module.register_forward_hook(self.leave, always_call=True),
-        ]
-        # Compiled code does not notice new hooks, but it does notice `forward` on the instance.
+        self.watchers = 0
+        module._forward_pre_hooks[self.KEY] = self.enter
+        module._forward_hooks[self.KEY] = self.leave
+        module._forward_hooks_always_called[self.KEY] = True
+        # Compiled code does not notice a first hook, but it does notice `forward` on the instance.
         self.shadows_forward = "forward" not in vars(module)
         vars(module)["forward"] = module.forward
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # the hooks of a copy of the module stay inert
+
     def enter(self, module: nn.Module, inputs: Any) -> None:
-        if _thread.watching:
-            _set_scopes((self.tag, _thread.scopes))
+        if _thread.watching and (tag := self.tag) is not None:
+            _change_scopes(lambda scopes: scopes.append(tag))
 
     def leave(self, module: nn.Module, inputs: Any, output: Any) -> Any:
-        if not _thread.watching:
+        if not _thread.watching or _thread.scopes[-1] is not self.tag:
             return None
         try:
             return None if output is None else _offer("", output)
         finally:
-            _set_scopes(_thread.scopes[1])
+            _change_scopes(lambda scopes: scopes.pop())
 
     def remove(self, module: nn.Module) -> None:
-        for handle in self.handles:
-            handle.remove()
+        module._forward_pre_hooks.pop(self.KEY, None)
+        module._forward_hooks.pop(self.KEY, None)
+        module._forward_hooks_always_called.pop(self.KEY, None)
         if self.shadows_forward:
             del vars(module)["forward"]
 
@@ -193,7 +199,6 @@ for _function in (probe, _Scope.enter, _Scope.leave):
 
 _lock = threading.Lock()
 _scopes: dict[int, _Scope] = {}
-_watchers: Counter[int] = Counter()
 
 
 @contextmanager
@@ -202,10 +207,10 @@ def listening(listener: Listener, modules: Iterable[nn.Module]) -> Iterator[None
     modules = list(modules)
     with _lock:
         for module in modules:
-            if not _watchers[id(module)]:
+            if id(module) not in _scopes:
                 _scopes[id(module)] = _Scope(module)
-            _watchers[id(module)] += 1
-    before = _thread.watching, _thread.gradients, _thread.scopes
+            _scopes[id(module)].watchers += 1
+    before = _thread.watching, _thread.gradients, list(_thread.scopes)
     _thread.listeners.append(listener)
     _thread.watching = True
     _thread.gradients |= listener.wants_gradients
@@ -218,7 +223,6 @@ def listening(listener: Listener, modules: Iterable[nn.Module]) -> Iterator[None
         _thread.watching, _thread.gradients, _thread.scopes = before
         with _lock:
             for module in modules:
-                _watchers[id(module)] -= 1
-                if not _watchers[id(module)]:
-                    del _watchers[id(module)]
+                _scopes[id(module)].watchers -= 1
+                if not _scopes[id(module)].watchers:
                     _scopes.pop(id(module)).remove(module)
