@@ -10,7 +10,7 @@ import numpy as np
 
 from glassrun._base.errors import GlassrunError
 from glassrun._base.files import StrPath
-from glassrun.summary._logs import Tags, find_runs, tag_filter
+from glassrun.summary._logs import Tags, find_runs, mapped, tag_filter
 from glassrun.summary._plugins import HPARAMS_TAG
 from glassrun.summary._read_events import Run
 from glassrun.summary._read_scalars import Series, read_run
@@ -72,9 +72,14 @@ def compare_runs(
 
 def _hparams(files: list[Path]) -> dict[str, Any] | None:
     # Decoding a long file event by event is slow, and few files hold hparams at all.
-    holders = [file for file in files if contains(file, HPARAMS_TAG.encode())]
+    holders = [file for file in files if _mentions_hparams(file)]
     events = list(Run("", tag_filter(HPARAMS_TAG)).read_new(holders, purge=False))
     return events[-1].value if events else None
+
+
+def _mentions_hparams(path: Path) -> bool:
+    with mapped(path) as buffer:
+        return bool(buffer.find(HPARAMS_TAG.encode()) >= 0)
 
 
 def _owner(folder: PurePosixPath, hparams: dict[str, dict[str, Any] | None]) -> PurePosixPath:

@@ -1,4 +1,4 @@
-"""The kernel's three jobs in protobuf and NumPy: its stand-in where it is not built, and its oracle."""
+"""`records/_events.pyx` in protobuf and NumPy: used where it was not built, and as its oracle."""
 
 import ctypes
 import math
@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from glassrun.records._kernel import kernel
 from glassrun.summary import _protos
 from glassrun.summary._values import Array
-from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c as masked_crc
 
 ROW = np.dtype(
     [("step", "i8"), ("wall_time", "f8"), ("value", "f8"), ("tag", "i4"), ("kind", "i4")]
@@ -42,10 +42,8 @@ def encode_events(events: Sequence[tuple[float, int, bytes, Any]]) -> bytes:
         if isinstance(content, float):
             content = _protos.summary({"tag": tag, "simple_value": ctypes.c_float(content).value})
         head = struct.pack("<Bd", 9, wall_time) + _protos.Event(step=step).SerializeToString()
-        length = struct.pack("<Q", len(head) + len(content))
-        for part in (length, head + content):
-            records += [part, struct.pack("<I", masked_crc(part))]
-    return b"".join(records)
+        records.append(head + content)
+    return kernel.frame(records)
 
 
 class Cursor:
@@ -60,8 +58,8 @@ class Cursor:
 
         while self._offset + 12 <= len(buffer):
             offset = int(self._offset)
-            size, checksum = struct.unpack_from("<QI", buffer, offset)
-            if masked_crc(buffer[offset : offset + 8]) != checksum:
+            (size,) = struct.unpack_from("<Q", buffer, offset)
+            if buffer[offset : offset + 12] != _checked(buffer[offset : offset + 8]):
                 self._offset = math.inf
                 yield offset, 0, BAD_LENGTH
                 return
@@ -70,11 +68,16 @@ class Cursor:
                 return
             self._offset, data = end + 4, buffer[start:end]
             try:
-                intact = masked_crc(data) == struct.unpack_from("<I", buffer, end)[0]
+                intact = buffer[start : end + 4] == _checked(data)
                 event = _protos.Event.FromString(data) if intact else None
             except DecodeError:
                 event = None
             yield (offset, 0, BAD_DATA) if event is None else (start, size, event)
+
+
+def _checked(data: bytes) -> bytes:
+    """`data` followed by its checksum, which is how a record ends."""
+    return kernel.frame([data])[12:]
 
 
 def scan_scalars(buffer: Any, numbers: dict[bytes, int]) -> bytes:
