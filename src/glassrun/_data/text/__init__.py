@@ -1,0 +1,1 @@
+"""Text as data: lines, vocabularies and the two kinds of text problem."""

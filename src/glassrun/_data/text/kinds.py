@@ -1,0 +1,83 @@
+"""The kinds of text problem.
+
+Their features are variable-length int64 ids that end in EOS, named as tensor2tensor names them.
+The problem saves its `Vocabulary` into its assets.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from glassrun._base.errors import GlassrunError
+from glassrun._base.order import Indices
+from glassrun._data.kinds import Batch, Kind
+from glassrun._data.text.vocabulary import FILE_NAME, Vocabulary
+from glassrun.records import Feature, Records
+
+_CHUNK_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True)
+class TextKind(Kind):
+    def check(self, features: Mapping[str, Feature]) -> None:
+        super().check(features)
+        for name in self.feature_names():
+            feature = features[name]
+            if feature.dtype not in ("int64", "int32") or tuple(feature.shape) != (None,):
+                raise GlassrunError(
+                    f"The feature {name!r} is {feature.dtype} of shape {list(feature.shape)}, "
+                    'and text needs token ids: Feature("int64", (None,)).'
+                )
+
+    def check_records(self, records: Records, assets: Path) -> None:
+        """Read a whole split, and refuse what its vocabulary cannot have written."""
+        if not (assets / FILE_NAME).is_file():
+            raise GlassrunError(
+                "A text problem needs a vocabulary. In prepare(self, assets), call "
+                "Vocabulary.build(lines).save(assets)."
+            )
+        size = len(Vocabulary.load(assets))
+        for indices in self.chunks(records):
+            self.read(records, indices, size)
+
+    def chunks(self, records: Records) -> list[Indices]:
+        """All record numbers in order, in groups that are small even when padded."""
+        longest = max(int(records.lengths(name).max(initial=1)) for name in self.feature_names())
+        step = max(1, _CHUNK_TOKENS // longest)
+        return np.split(np.arange(len(records)), range(step, len(records), step))
+
+    def read(self, records: Records, indices: Indices, vocabulary_size: int) -> Batch:
+        """A padded batch of ids, each of them inside the vocabulary."""
+        stored, batch = records.batch(indices), {}
+        for name in self.feature_names():
+            ids, lengths = stored[name].astype(np.int64, copy=False), stored[f"{name}_length"]
+            outside = (ids < 0) | (ids >= vocabulary_size)
+            for row in np.flatnonzero(outside.any(axis=1) | (lengths == 0))[:1]:
+                path, number = records.locate(int(indices[row]))
+                place = f"{path}, record {number}: the feature {name!r}"
+                if lengths[row] == 0:
+                    raise GlassrunError(f"{place} is empty. It needs at least the id of EOS.")
+                raise GlassrunError(
+                    f"{place} holds the id {ids[row][outside[row]][0]}, and the vocabulary's ids "
+                    f"run from 0 to {vocabulary_size - 1}. Use the vocabulary that wrote the file."
+                )
+            batch |= {name: ids, f"{name}_length": lengths}
+        return batch
+
+
+@dataclass(frozen=True)
+class LanguageModelling(TextKind):
+    """Predict each token of `targets` from those before it. Records join into one stream."""
+
+    def feature_names(self) -> tuple[str, ...]:
+        return ("targets",)
+
+
+@dataclass(frozen=True)
+class TextToText(TextKind):
+    """Write `targets`, given `inputs`. The two share one vocabulary."""
+
+    def feature_names(self) -> tuple[str, ...]:
+        return ("inputs", "targets")

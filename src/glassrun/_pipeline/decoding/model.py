@@ -1,0 +1,89 @@
+"""How a text model is called.
+
+    model(tokens)                          # a language model
+    model(tokens, inputs, inputs_length)   # a model that reads a source
+
+`tokens` is `[batch, time]`, and the result is the logits `[batch, time, vocabulary]` of the token
+after each. A `forward` that takes `cache=` is given only the new tokens, and need return only
+the last position. An attribute `context` is the most tokens that the model may be given.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from glassrun._pipeline.decoding.cache import KeyValueCache
+from glassrun._pipeline.decoding.context import first_visible
+
+
+def accepts(model: nn.Module, argument: str) -> bool:
+    uncompiled = getattr(model, "_orig_mod", model)
+    return argument in inspect.signature(uncompiled.forward).parameters
+
+
+def context_of(model: nn.Module) -> int | None:
+    context = getattr(model, "context", None)
+    return context if isinstance(context, int) else None
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
+def pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """`[batch, longest]` ids, filled out with zeros, and the `[batch]` lengths."""
+    lengths = [len(row) for row in rows]
+    longest = max(lengths)
+    filled = [[*row, *[0] * (longest - len(row))] for row in rows]
+    return torch.tensor(filled, device=device), torch.tensor(lengths, device=device)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn off dropout and gradients, and give each submodule its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+class Stepper:
+    """Runs a model over rows of tokens that all grow by one at each step."""
+
+    def __init__(
+        self, model: nn.Module, sources: Sequence[Sequence[int]] | None, longest: int
+    ) -> None:
+        self.model, self.device, self.context = model, device_of(model), context_of(model)
+        self.capacity = min(longest, self.context or longest)
+        self.sources: tuple[Tensor, ...] = pad(sources, self.device) if sources else ()
+        self.cache = KeyValueCache(self.capacity) if accepts(model, "cache") else None
+        self.start = 0
+
+    def logits(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """The `[rows, vocabulary]` logits of the token after each row."""
+        start = first_visible(len(rows[0]), self.context)
+        if self.cache is not None and start != self.start:
+            self.cache, self.start = KeyValueCache(self.capacity), start
+        seen = start if self.cache is None else start + self.cache.length
+        tokens = torch.tensor([row[seen:] for row in rows], device=self.device)
+        if self.cache is None:
+            logits: Tensor = self.model(tokens, *self.sources)
+        else:
+            logits = self.model(tokens, *self.sources, cache=self.cache)
+            self.cache.length += tokens.shape[1]
+        return logits[:, -1]
+
+    def select(self, rows: list[int], *, same_sources: bool) -> None:
+        """Let row `i` go on from what was row `rows[i]`."""
+        if not same_sources:
+            self.sources = tuple(tensor[rows] for tensor in self.sources)
+        if self.cache is not None:
+            self.cache.select(rows, same_sources=same_sources)

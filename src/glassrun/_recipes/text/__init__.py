@@ -1,0 +1,1 @@
+"""Language models, translation models, and the problems that they train on."""

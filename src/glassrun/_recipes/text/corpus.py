@@ -1,0 +1,130 @@
+"""What the problems that read text share: finding files, holding some out, the vocabulary."""
+
+import itertools
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from glassrun import Feature, GlassrunError, LanguageModelling, Problem, TextToText, Vocabulary
+
+log = logging.getLogger("glassrun")
+
+IDS = Feature("int64", (None,))
+Example = dict[str, str]
+_UNITS = ("words", "characters", "bytes", "subwords")
+_SPLIT_WORDS = {"train": "train", "val(id(ation)?)?|dev|eval": "eval", "test": "test"}
+_MOST_HELD_OUT = 2000
+
+
+@dataclass(kw_only=True)
+class Corpus(Problem):
+    """A problem whose examples are lines of text. A subclass gives `locate` and `read`."""
+
+    vocabulary: str = "subwords"
+    """words, characters, bytes, subwords, or a vocabulary's file."""
+    vocab_size: int | None = None
+
+    def locate(self) -> Iterable[str]:
+        """Find the files, and return the splits that they hold."""
+        raise NotImplementedError
+
+    def read(self, split: str) -> Iterable[Example]:
+        """The text of each example, by feature."""
+        raise NotImplementedError
+
+    def prepare(self, assets: Path) -> None:
+        assert isinstance(self.kind, LanguageModelling | TextToText)
+        self.features = dict.fromkeys(self.kind.feature_names(), IDS)
+        found = set(self.locate())
+        self.splits = ("train", "eval", "test") if "test" in found else ("train", "eval")
+        # Counting reads every file, so a fault in one shows before the slow work starts.
+        counts = {split: sum(1 for _ in self.read(split)) for split in sorted(found)}
+        self._held_out_from = None if "eval" in found else _held_out_from(counts["train"])
+        self._vocabulary = self._make_vocabulary()
+        self._vocabulary.save(assets)
+
+    def generate(self, split: str) -> Iterator[dict[str, list[int]]]:
+        vocabulary, tokens = self._vocabulary, 0
+        unknown: Counter[str] = Counter()
+        for example in self._examples(split):
+            encoded = {
+                name: [*vocabulary.encode(text, unknown=unknown), vocabulary.eos_id]
+                for name, text in example.items()
+            }
+            tokens += sum(map(len, encoded.values()))
+            yield encoded
+        log.info(f"{split}: {tokens:,} tokens, {unknown.total():,} unknown to the vocabulary.")
+
+    def _examples(self, split: str) -> Iterable[Example]:
+        if self._held_out_from is None or split == "test":
+            return self.read(split)
+        start, end = (0, self._held_out_from) if split == "train" else (self._held_out_from, None)
+        return itertools.islice(self.read("train"), start, end)
+
+    def _make_vocabulary(self) -> Vocabulary:
+        if self.vocabulary in _UNITS:
+            lines = (text for example in self._examples("train") for text in example.values())
+            return Vocabulary.build(lines, unit=self.vocabulary, size=self.vocab_size)
+        if not Path(self.vocabulary).exists():
+            raise GlassrunError(
+                f"--vocabulary must be {', '.join(_UNITS)} or a file, and there is no file "
+                f"{self.vocabulary!r}."
+            )
+        if self.vocab_size is not None:
+            raise GlassrunError(f"The size comes from {self.vocabulary}: leave out --vocab-size.")
+        return Vocabulary.load(self.vocabulary)
+
+
+def _held_out_from(count: int) -> int:
+    if count < 2:
+        raise GlassrunError(
+            f"--source holds {count} line(s), too few to keep some for evaluation. "
+            "Give more, or name evaluation text with --eval-source."
+        )
+    held_out = min(_MOST_HELD_OUT, max(1, count // 20))
+    log.info(f"The last {held_out:,} of {count:,} lines are held out as the split 'eval'.")
+    return count - held_out
+
+
+def find_files(source: Path) -> list[Path]:
+    """A file, the visible files under a folder, or those that a pattern matches."""
+    if source.is_file():
+        return [source]
+    if source.is_dir():
+        inside = (path.relative_to(source) for path in source.rglob("*"))
+        found = [source / path for path in inside if not any(p[0] == "." for p in path.parts)]
+    else:
+        found = list(Path(source.anchor).glob(str(source.relative_to(source.anchor))))
+    if files := sorted(filter(Path.is_file, found)):
+        return files
+    raise GlassrunError(f"Found no file at {source}. Name a file, a folder or a pattern.")
+
+
+def named_split(path: Path) -> str | None:
+    """The split that a word in a file's name stands for: `ptb.valid.txt` is `eval`."""
+    for words, split in _SPLIT_WORDS.items():
+        if re.search(f"(?<![a-z])({words})(?![a-z])", path.name.lower()):
+            return split
+    return None
+
+
+def files_by_split(
+    source: Path, eval_source: Path | None, test_source: Path | None
+) -> dict[str, list[Path]]:
+    """Files go by their names if one of them is named for training, or else by their flags."""
+    files = find_files(source)
+    splits = {"train": files}
+    if any(named_split(path) == "train" for path in files):
+        splits = {}
+        for path in files:
+            splits.setdefault(named_split(path) or "train", []).append(path)
+    for split, given in (("eval", eval_source), ("test", test_source)):
+        if given is not None:
+            splits[split] = find_files(given)
+            held_out = {path.resolve() for path in splits[split]}
+            rest = [path for path in splits["train"] if path.resolve() not in held_out]
+            splits["train"] = rest or splits["train"]
+    return splits

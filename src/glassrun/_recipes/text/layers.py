@@ -1,0 +1,180 @@
+"""The pieces of a pre-norm Transformer with rotary positions."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from glassrun import GlassrunError, KeyValueCache
+
+
+class Rotation(NamedTuple):
+    """The `[time, head width]` factors that turn queries and keys by their positions."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+
+
+class Source(NamedTuple):
+    """An encoder's `[batch, time, width]` output, and its `[batch, 1, 1, time]` real positions."""
+
+    encoded: Tensor
+    mask: Tensor
+
+
+def frequencies(width: int) -> Tensor:
+    """`[width]` radians a position: a geometric series, negated in the first half."""
+    series = torch.logspace(0, -4, width // 2 + 1)[:-1]
+    return torch.cat([-series, series])
+
+
+def output_projection(inputs: int, outputs: int) -> nn.Linear:
+    """Starts at zero, so that a stack of any depth starts as the identity."""
+    linear = nn.Linear(inputs, outputs, bias=False)
+    nn.init.zeros_(linear.weight)
+    return linear
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """`[batch, time, width]` to `[batch, heads, time, width / heads]`."""
+    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.output = output_projection(width, width)
+
+    def forward(
+        self, x: Tensor, rotate: Rotation, mask: Tensor | None, cache: KeyValueCache | None
+    ) -> Tensor:
+        """With no `mask`, each position sees itself and those before it."""
+        heads = self.heads
+        placed, values = split_heads(self.qkv(self.norm(x)), 3 * heads).split([2 * heads, heads], 1)
+        queries, keys = rotate(placed).chunk(2, 1)
+        causal = mask is None
+        if cache is not None:
+            keys, values = cache.extend(self, keys, values)
+            # PyTorch's causal mask would line the new queries up with the oldest keys.
+            causal = cache.length == 0
+            if not causal and x.shape[1] > 1:
+                mask = x.new_ones(x.shape[1], keys.shape[2], dtype=torch.bool).tril(cache.length)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
+        result: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
+        return result
+
+
+class CrossAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key_value = nn.Linear(width, 2 * width, bias=False)
+        self.output = output_projection(width, width)
+
+    def forward(self, x: Tensor, source: Source, cache: KeyValueCache | None) -> Tensor:
+        def project() -> Tensor:
+            return split_heads(self.key_value(source.encoded), 2 * self.heads)
+
+        keys, values = (project() if cache is None else cache.once(self, project)).chunk(2, 1)
+        queries = split_heads(self.query(self.norm(x)), self.heads)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, source.mask)
+        result: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
+        return result
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, filter_size: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.expand = nn.Linear(width, filter_size, bias=False)
+        self.output = output_projection(filter_size, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.output(self.expand(self.norm(x)).relu())
+        return result
+
+
+class Block(nn.Module):
+    def __init__(
+        self, width: int, filter_size: int, heads: int, dropout: float, reads_source: bool
+    ) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.attention = SelfAttention(width, heads)
+        self.cross_attention = CrossAttention(width, heads) if reads_source else None
+        self.feed_forward = FeedForward(width, filter_size)
+
+    def forward(
+        self,
+        x: Tensor,
+        rotate: Rotation,
+        mask: Tensor | None,
+        source: Source | None,
+        cache: KeyValueCache | None,
+    ) -> Tensor:
+        x = self._add(x, self.attention(x, rotate, mask, cache))
+        if self.cross_attention is not None:
+            x = self._add(x, self.cross_attention(x, source, cache))
+        return self._add(x, self.feed_forward(x))
+
+    def _add(self, x: Tensor, update: Tensor) -> Tensor:
+        return x + (F.dropout(update, self.dropout) if self.training else update)
+
+
+class Stack(nn.Module):
+    """Blocks and a last norm, over `[batch, time, width]`. Causal unless given a `mask`."""
+
+    frequencies: Tensor
+
+    def __init__(
+        self,
+        layers: int,
+        width: int,
+        filter_size: int,
+        heads: int,
+        dropout: float,
+        *,
+        reads_source: bool = False,
+    ) -> None:
+        super().__init__()
+        if width % (2 * heads):
+            raise GlassrunError(
+                f"hidden_size ({width}) must be a multiple of twice num_heads ({heads}): "
+                "rotary positions turn each head's channels in pairs."
+            )
+        self.width = width
+        self.blocks = nn.ModuleList(
+            Block(width, filter_size, heads, dropout, reads_source) for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.register_buffer("frequencies", frequencies(width // heads), persistent=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        source: Source | None = None,
+        cache: KeyValueCache | None = None,
+    ) -> Tensor:
+        angles = position_angles(x, self.frequencies, cache)
+        rotate = Rotation(angles.cos(), angles.sin())
+        for block in self.blocks:
+            x = block(x, rotate, mask, source, cache)
+        result: Tensor = self.norm(x)
+        return result
+
+
+def position_angles(x: Tensor, frequencies: Tensor, cache: KeyValueCache | None) -> Tensor:
+    """`[time, frequencies]` angles for the positions of `x`, which follow those in the cache."""
+    start = 0 if cache is None else cache.length
+    return torch.arange(start, start + x.shape[1], device=x.device)[:, None] * frequencies

@@ -1,0 +1,162 @@
+"""Problems for the user's own text: plain files, parallel files, tensor2tensor's shards."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from glassrun import (
+    GlassrunError,
+    LanguageModelling,
+    Problem,
+    TextToText,
+    Vocabulary,
+    read_lines,
+    register_problem,
+)
+from glassrun._recipes.text.corpus import IDS, Corpus, Example, files_by_split, find_files, log
+from glassrun.records import read_examples
+
+
+@register_problem("text")
+@dataclass(kw_only=True)
+class Text(Corpus):
+    """Language modelling on any text: a file, a folder or a pattern."""
+
+    source: Path
+    eval_source: Path | None = None
+    test_source: Path | None = None
+    kind = LanguageModelling()
+
+    def locate(self) -> Iterable[str]:
+        self._files = files_by_split(self.source, self.eval_source, self.test_source)
+        return self._files
+
+    def read(self, split: str) -> Iterator[Example]:
+        for path in self._files[split]:
+            yield from ({"targets": line} for line in read_lines(path))
+
+
+@register_problem("translate")
+@dataclass(kw_only=True)
+class Translate(Corpus):
+    """Text to text: --source and --target files, a two-column TSV, or a folder and --languages."""
+
+    source: Path
+    target: Path | None = None
+    eval_source: Path | None = None
+    eval_target: Path | None = None
+    test_source: Path | None = None
+    test_target: Path | None = None
+    languages: str | None = None
+    """Such as `en,de`: pairs each `NAME.en` with `NAME.de`, gzipped or not."""
+    kind = TextToText()
+
+    def locate(self) -> Iterable[str]:
+        files = files_by_split(self.source, self.eval_source, self.test_source)
+        targets = {"train": self.target, "eval": self.eval_target, "test": self.test_target}
+        for split, target in targets.items():
+            if target is not None and len(files.get(split, ())) != 1:
+                flag = "--source" if split == "train" else f"--{split}-source"
+                raise GlassrunError(f"{target} needs one file to pair with. Name it with {flag}.")
+        self._pairs = {split: self._pair(paths, targets[split]) for split, paths in files.items()}
+        return self._pairs
+
+    def read(self, split: str) -> Iterator[Example]:
+        for source, target in self._pairs[split]:
+            pairs = _columns(source) if target is None else _parallel(source, target)
+            yield from ({"inputs": inputs, "targets": targets} for inputs, targets in pairs)
+
+    def _pair(self, paths: list[Path], target: Path | None) -> list[tuple[Path, Path | None]]:
+        if target is not None or self.languages is None:
+            return [(path, target) for path in paths]
+        first, _, second = self.languages.partition(",")
+        if not first or not second or "," in second:
+            raise GlassrunError(f"--languages needs two suffixes, as in en,de: {self.languages!r}.")
+        pairs: list[tuple[Path, Path | None]] = [
+            (
+                path,
+                path.with_name(f"{path.name.removesuffix(f'.{first}{packed}')}.{second}{packed}"),
+            )
+            for path in paths
+            for packed in ("", ".gz")
+            if path.name.endswith(f".{first}{packed}")
+        ]
+        if not pairs:
+            names = ", ".join(path.name for path in paths[:6])
+            raise GlassrunError(f"--languages: no name ends in .{first} or .{first}.gz: {names}.")
+        return pairs
+
+
+def _parallel(source: Path, target: Path) -> Iterator[tuple[str, str]]:
+    for first, second in itertools.zip_longest(read_lines(source), read_lines(target)):
+        if first is None or second is None:
+            sources, targets = (sum(1 for _ in read_lines(path)) for path in (source, target))
+            raise GlassrunError(
+                f"{source} has {sources} lines and {target} has {targets}. "
+                "Parallel files need one line each for every example."
+            )
+        yield first, second
+
+
+def _columns(path: Path) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(read_lines(path), 1):
+        columns = line.split("\t")
+        if len(columns) == 2:
+            yield columns[0], columns[1]
+        elif line.strip():
+            raise GlassrunError(
+                f"{path}, line {number}, has {len(columns)} column(s), and a TSV of pairs needs 2. "
+                "For parallel files, name the other with --target, or give --languages en,de."
+            )
+
+
+@register_problem("tensor2tensor", "t2t")
+@dataclass(kw_only=True)
+class Tensor2Tensor(Problem):
+    """tensor2tensor's shards, used in place: a folder or a pattern, and their --vocabulary."""
+
+    source: Path
+    eval_source: Path | None = None
+    vocabulary: Path | None = None
+    """Default: the one vocabulary beside the shards."""
+
+    def prepare(self, assets: Path) -> None:
+        files = files_by_split(self.source, self.eval_source, None)
+        shards = {split: [p for p in paths if "-of-" in p.name] for split, paths in files.items()}
+        self._shards = {split: paths for split, paths in shards.items() if paths}
+        if "train" not in self._shards:
+            raise GlassrunError(f"{self.source} holds no shard like NAME-train-00000-of-00010.")
+        train = self._shards["train"]
+        names = sorted({path.name.rpartition("-train-")[0] for path in train})
+        if len(names) > 1:
+            raise GlassrunError(
+                f"{self.source} holds the shards of {len(names)} problems. "
+                f"Choose one: --source '{train[-1].parent / names[-1]}-*'"
+            )
+        if "eval" not in self._shards:
+            log.info(f"There is no dev shard, so {train[-1].name} is the split 'eval'.")
+            if len(train) == 1:
+                log.warning("That is the only shard: evaluation will measure the training data.")
+            self._shards |= {"train": train[:-1] or train, "eval": train[-1:]}
+        self.splits = tuple(split for split in ("train", "eval", "test") if split in self._shards)
+        Vocabulary.load(self.vocabulary or _vocabulary_in(train[0].parent)).save(assets)
+        has_inputs = "inputs" in next(iter(read_examples(train[0])), {})
+        self.kind = TextToText() if has_inputs else LanguageModelling()
+        self.features = dict.fromkeys(self.kind.feature_names(), IDS)
+
+    def existing(self, split: str) -> list[Path]:
+        return self._shards[split]
+
+
+def _vocabulary_in(folder: Path) -> Path:
+    found = [
+        path
+        for path in find_files(folder)
+        if path.suffix in (".subwords", ".tokens") or path.name.startswith(("vocab.", "tokens."))
+    ]
+    if len(found) != 1:
+        raise GlassrunError(
+            f"{folder} holds {len(found)} vocabularies. Name one with --vocabulary."
+        )
+    return found[0]

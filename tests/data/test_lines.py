@@ -1,0 +1,52 @@
+import gzip
+import io
+
+import pytest
+
+from glassrun import GlassrunError, read_lines
+
+LINES = ["größe 語 🙂", "", "one\u2028line\x85still\x0cone\rline", " last "]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_lines_are_the_same_however_the_file_was_saved(tmp_path, encoding, ending, pack):
+    for last in ("", ending):
+        (tmp_path / "text").write_bytes(pack((ending.join(LINES) + last).encode(encoding)))
+        assert list(read_lines(tmp_path / "text")) == LINES
+
+
+def test_lines_and_characters_may_span_blocks():
+    lines = ["語" * 50_000, "x", "🙂" * 40_000]
+    assert list(read_lines(io.BytesIO("\r\n".join(lines).encode()))) == lines
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [(b"", []), (b"\xef\xbb\xbf", []), (b"\n", [""]), (b"a\rb\r", ["a", "b"])],
+)
+def test_empty_files_and_files_with_only_carriage_returns(content, lines):
+    stream = io.BytesIO(content)
+    assert list(read_lines(stream)) == lines
+    assert not stream.closed
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            b"fine\n" * 20_000 + b"gr\xf6\xdfe\n",
+            "line 20001, is not UTF-8 text: found the byte 0xf6",
+        ),
+        (b"fine\nfine\n\x00\x00\x00\x00", "line 3, holds a NUL byte"),
+        (gzip.compress(b"words\n" * 100)[:-9], "cut gzip"),
+    ],
+    ids=["latin-1", "binary", "cut"],
+)
+def test_a_file_that_is_not_text_is_named(tmp_path, content, message):
+    (tmp_path / "bad.txt").write_bytes(content)
+    with pytest.raises(GlassrunError, match=f"bad.txt.*{message}"):
+        list(read_lines(tmp_path / "bad.txt"))
