@@ -1,0 +1,1 @@
+"""Dense models for any problem with inputs of a fixed shape, and a problem to try them on."""

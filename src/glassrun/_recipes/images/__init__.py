@@ -1,0 +1,1 @@
+"""Image classification: four data sets and a convolutional network."""

@@ -1,0 +1,47 @@
+"""Changes to batches of images, `[batch, height, width, channels]`.
+
+The random ones draw from the batch's context alone, so a resumed run sees the same pictures.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from glassrun import BatchContext
+
+
+def random_crop(images: Tensor, context: BatchContext, size: tuple[int, int], shift: int) -> Tensor:
+    """A window of `size` from each image, reaching up to `shift` pixels into its reflection."""
+
+    def span(whole: int, part: int) -> Tensor:
+        stop = whole - part + shift + 1
+        starts = torch.randint(-shift, stop, (len(images), 1), generator=context.generator)
+        positions = (starts + torch.arange(part)).abs()
+        return (whole - 1 - (whole - 1 - positions).abs()).clamp(min=0).to(images.device)
+
+    rows, columns = span(images.shape[1], size[0]), span(images.shape[2], size[1])
+    each = torch.arange(len(images), device=images.device)
+    return images[each[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
+def alternating_flip(images: Tensor, context: BatchContext) -> Tensor:
+    """Mirror each image in every other epoch, which repeats less than tossing a coin does."""
+    # A hash, since the numbers' own parity can follow the class.
+    first_side = (context.examples * 2654435761) >> 16
+    mirrored = ((first_side + context.epochs) % 2 == 1).to(images.device)
+    return torch.where(mirrored[:, None, None, None], images.flip(2), images)
+
+
+def random_light(
+    images: Tensor, context: BatchContext, brightness: float, contrast: float
+) -> Tensor:
+    """Add up to +-`brightness`, and scale each channel about its mean by 1 +- `contrast`."""
+    draws = 2 * torch.rand(2, len(images), 1, 1, 1, generator=context.generator) - 1
+    offset, stretch = draws.to(images.device)
+    mean = images.float().mean((1, 2), keepdim=True)
+    return (images - mean) * (1 + contrast * stretch) + mean + brightness * offset
+
+
+def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
+    maps = images.float().permute(0, 3, 1, 2)
+    return functional.interpolate(maps, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
