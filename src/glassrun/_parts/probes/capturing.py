@@ -1,6 +1,6 @@
 """`capture`, and the values that it collects."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
@@ -78,6 +78,11 @@ def module_paths(model: nn.Module) -> dict[nn.Module, str]:
     }
 
 
+def _outline(tensor: Tensor) -> Tensor:
+    """Its shape, without its memory."""
+    return torch.empty(() if tensor.is_nested else tensor.shape, device="meta")
+
+
 class Collector:
     """Names each value that it is offered, and keeps those that match."""
 
@@ -101,7 +106,8 @@ class Collector:
         self.wants_gradients = gradients
         self.max_bytes = max_bytes
         self.seen = Capture()
-        self.offers: dict[str, list[Any]] = defaultdict(list)  # the shapes of all, kept or not
+        self.offers: Counter[str] = Counter()  # kept or not
+        self.outlines: dict[str, Any] = {}  # of each name's first value
         self._bytes: dict[str, int] = defaultdict(int)
         self._total_bytes = 0
         # By the id of a copy, where its gradient belongs: an index into the name's list.
@@ -130,7 +136,9 @@ class Collector:
         name = self._full_name(scope, name)
         if not name:
             return
-        self.offers[name].append(map_tensors(lambda tensor: list(tensor.shape), value))
+        self.offers[name] += 1
+        if name not in self.outlines:
+            self.outlines[name] = map_tensors(_outline, value)
         if not any(fnmatchcase(name, pattern) for pattern in self.patterns):
             return
 

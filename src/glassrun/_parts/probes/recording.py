@@ -63,7 +63,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return tuple([map_tensors(function, item) for item in value])  # noqa: C409
+        return tuple([map_tensors(function, item) for item in value])
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return map_tensors(function, fields)

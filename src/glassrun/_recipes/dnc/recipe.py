@@ -1,0 +1,73 @@
+"""The registered model `dnc`, and its hparams sets."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import nn
+from torch.nn import functional as F
+
+from glassrun import GlassrunError, HParams, Mean, Recipe, probe, register_hparams, register_model
+from glassrun._recipes.dnc.model import DNC
+
+
+@dataclass(frozen=True, kw_only=True)
+class DNCHParams(HParams):
+    controller: Literal["lstm", "feedforward"] = "lstm"
+    hidden_size: int = 64
+    slots: int = 32
+    width: int = 16
+    read_heads: int = 1
+    masked_lookup: bool = False
+    wipe_freed: bool = False
+    sharpen_links: bool = True
+    compile_cell: bool = False
+
+    batch_size: int = 16
+    eval_batch_size: int | None = 250
+    learning_rate: float = 0.01
+    beta2: float = 0.99
+    schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "linear"
+    warmup_steps: int = 20
+    clip_norm: float | None = 1.0
+
+
+@register_model("dnc")
+class DNCRecipe(Recipe):
+    """A differentiable neural computer, for sequences of bit vectors."""
+
+    hparams_class = DNCHParams
+
+    def build(self) -> nn.Module:
+        shapes = {name: feature.shape for name, feature in self.data.features.items()}
+        if [len(shapes.get(name, ())) for name in ("inputs", "targets", "mask")] != [2, 2, 1]:
+            raise GlassrunError(
+                "The model 'dnc' needs the features inputs [time, width], targets [time, bits] and "
+                f"mask [time], as the problem 'copy' has. {self.data.name!r} has {shapes}."
+            )
+        options = inspect.getfullargspec(DNC.__init__).kwonlyargs
+        sizes: list[Any] = [shapes["inputs"][1], shapes["targets"][1]]
+        return DNC(*sizes, **{name: getattr(self.hparams, name) for name in options})
+
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Mean]:
+        logits = model(probe("inputs", batch["inputs"]))
+        targets, mask = batch["targets"].to(logits.dtype), batch["mask"][..., None].bool()
+        losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+        answers = probe("answers", (logits > 0) & mask)
+        errors = (answers != (targets.bool() & mask)).sum((1, 2))
+        return {
+            "loss": Mean((losses * mask).sum(), mask.sum() * targets.shape[-1]),
+            "exact_match": Mean((errors == 0).sum(), len(errors)),
+            "bit_errors": Mean(errors.sum(), len(errors)),
+        }
+
+
+# With no slot to spare, the model must allocate exactly, and that carries over to any length.
+_COPY = DNCHParams(controller="feedforward", slots=10, train_steps=800)
+_LONG = DNCHParams(train_steps=2500, compile_cell=True)
+register_hparams("dnc_copy", "dnc", _COPY)
+register_hparams(
+    "dnc_copy_series", "dnc", replace(_COPY, wipe_freed=True, train_steps=1200, compile_cell=True)
+)
+register_hparams("dnc_repeat_copy", "dnc", replace(_LONG, slots=10))
+register_hparams("dnc_associative_recall", "dnc", replace(_LONG, masked_lookup=True))
