@@ -19,6 +19,7 @@ from ._parts.hooks import every as every
 from ._parts.losses import supervised as supervised
 from ._parts.metrics import Mean as Mean
 from ._parts.metrics import Metric as Metric
+from ._parts.muon import Muon as Muon
 from ._parts.probes import ProbeSummaries as ProbeSummaries
 from ._parts.probes import capture as capture
 from ._parts.probes import probe as probe
@@ -26,6 +27,10 @@ from ._parts.reader import BatchContext as BatchContext
 from ._parts.reader import InputReader as InputReader
 from ._parts.schedules import Schedule as Schedule
 from ._parts.standardize import Standardize as Standardize
+from ._parts.watchers import Histograms as Histograms
+from ._parts.watchers import Profile as Profile
+from ._parts.watchers import SampleImages as SampleImages
+from ._pipeline.average import average_checkpoints as average_checkpoints
 from ._pipeline.decoding import DecodeOptions as DecodeOptions
 from ._pipeline.decoding import KeyValueCache as KeyValueCache
 from ._pipeline.decoding import decode as decode
@@ -33,6 +38,7 @@ from ._pipeline.decoding import generate as generate
 from ._pipeline.decoding import score as score
 from ._pipeline.evaluator import Evaluator as Evaluator
 from ._pipeline.hparams import HParams as HParams
+from ._pipeline.nonfinite import NonFiniteError as NonFiniteError
 from ._pipeline.recipe import Recipe as Recipe
 from ._pipeline.registry import register_hparams as register_hparams
 from ._pipeline.registry import register_model as register_model

@@ -3,11 +3,25 @@
 import difflib
 import importlib
 import logging
+import sys
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
+
+class _NoticeHandler(logging.Handler):
+    """Notices reach standard error with no set-up, unless the program already logs there."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        streams = [getattr(handler, "stream", None) for handler in logging.root.handlers]
+        if sys.stderr not in streams and sys.stdout not in streams:
+            print(record.getMessage(), file=sys.stderr, flush=True)
+
+
 log = logging.getLogger("glassrun")
+log.addHandler(_NoticeHandler())
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
 
 
 class GlassrunError(ValueError):

@@ -1,9 +1,13 @@
 """Reads and checks settings: text from the command line, and values from Python."""
 
+import dataclasses
+import functools
 import inspect
 import re
+import types
 import typing
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -30,12 +34,19 @@ def parse_value(text: str) -> Any:
     return text.strip("'\"")
 
 
+def parse_period(flag: str, text: object) -> int | timedelta:
+    """`500` is a number of steps; `30s`, `5m` and `2h` are times."""
+    match = re.fullmatch(r"(\d+)|(\d*\.?\d+)([smh])", str(text))
+    if match is None:
+        raise GlassrunError(f"{flag} cannot be {text!r}. Give steps (500) or a time (30s, 5m, 2h).")
+    if match[1]:
+        return int(match[1])
+    return timedelta(seconds=float(match[2]) * {"s": 1, "m": 60, "h": 3600}[match[3]])
+
+
 def checked(what: str, name: str, value: Any, annotation: Any) -> Any:
     """`value` as the type that `annotation` gives it, within that type's bounds."""
-    try:
-        adapter = TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False))
-    except TypeError:  # A class that pydantic does not know is taken as it is.
-        return value
+    adapter = _adapter(annotation)
     readings = [value]
     if isinstance(value, str):
         readings = [None, value] if value.lower() in ("none", "null") else [value, [value]]
@@ -66,3 +77,37 @@ def construct(what: str, factory: Callable[..., T], values: Mapping[str, Any]) -
     return factory(
         **{name: checked(what, name, value, hints.get(name, Any)) for name, value in values.items()}
     )
+
+
+def check_fields(settings: Any, what: str = "argument") -> None:
+    """Check, and convert, the plain fields of a dataclass."""
+    for name, hint in _plain_hints(type(settings)).items():
+        object.__setattr__(settings, name, checked(what, name, getattr(settings, name), hint))
+
+
+def plain_fields(settings: Any) -> dict[str, Any]:
+    """The fields of a dataclass that hold numbers, text, choices, or lists of those."""
+    return {name: getattr(settings, name) for name in _plain_hints(type(settings))}
+
+
+@functools.cache
+def _plain_hints(cls: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    names = [field.name for field in dataclasses.fields(cls) if field.init]
+    return {name: hints[name] for name in names if _is_plain(hints[name])}
+
+
+def _is_plain(annotation: Any) -> bool:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _is_plain(arguments[0])
+    if origin in (typing.Union, types.UnionType, tuple, list):
+        return all(map(_is_plain, arguments))
+    plain = (bool, int, float, str, timedelta, types.NoneType, ...)
+    return origin is typing.Literal or annotation in plain
+
+
+@functools.cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    config = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+    return TypeAdapter(annotation, config=None if dataclasses.is_dataclass(annotation) else config)

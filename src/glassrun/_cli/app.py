@@ -33,3 +33,23 @@ Imports = Annotated[
         "--import", "--t2t-usr-dir", help="A file, folder or module with your problems and models."
     ),
 ]
+ProblemName = Annotated[
+    str | None, typer.Option("--problem", "--problems", help="See `glassrun list problems`.")
+]
+ModelName = Annotated[str | None, typer.Option("--model", help="See `glassrun list models`.")]
+HParamsSet = Annotated[
+    str | None, typer.Option("--hparams-set", help="See `glassrun list hparams`.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--hparams", help="Overrides, as 'a=1,b=[2,3]'.")
+]
+TrainingData = Annotated[
+    Path | None,
+    typer.Option("--data-dir", "--input-data-dir", help="The folder that datagen wrote."),
+]
+TrainSteps = Annotated[
+    int | None, typer.Option("--train-steps", "--max-steps", help="The number of steps in all.")
+]
+
+# EX_TEMPFAIL: the run is saved, and the same command will carry it on.
+REQUEUE_STATUS = 75

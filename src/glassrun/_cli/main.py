@@ -18,7 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings():
         _print_warnings_plainly()
         try:
-            app(_with_hyphens(sys.argv[1:] if arguments is None else arguments), "glassrun")
+            arguments = _with_hyphens(sys.argv[1:] if arguments is None else arguments)
+            app(arguments, "glassrun", obj=list(arguments))
         except BrokenPipeError:
             # The reader, such as `head`, has seen enough. Python would complain again at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

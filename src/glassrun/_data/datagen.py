@@ -18,6 +18,7 @@ from glassrun._data.info import MANIFEST, DataInfo, Dataset, info_to_json
 from glassrun._data.kinds import ArrayKind, LabelledKind
 from glassrun._data.problem import Problem
 from glassrun._data.statistics import check_labels, describe_inputs
+from glassrun._data.text.kinds import TextKind
 from glassrun.records import Records, RecordWriter
 
 
@@ -169,12 +170,16 @@ def _write_shard(
 def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) -> DataInfo:
     kind = problem.kind
     splits = {
-        split: Records([name if "://" in name else folder / name for name in names], problem.features)
+        split: Records(
+            [name if "://" in name else folder / name for name in names], problem.features
+        )
         for split, names in files.items()
     }
-    if isinstance(kind, LabelledKind):
-        for split, records in splits.items():
+    for split, records in splits.items():
+        if isinstance(kind, LabelledKind):
             check_labels(kind, split, records)
+        elif isinstance(kind, TextKind):
+            kind.check_records(records, folder / "assets")
     info = DataInfo(
         name=problem.name,
         features=problem.features,

@@ -1,0 +1,25 @@
+"""`glassrun average`"""
+
+from typing import Annotated
+
+from typer import Option
+
+from glassrun._base.errors import log
+from glassrun._cli.app import RunDir, app
+
+
+@app.command()
+def average(
+    run_dir: RunDir,
+    last: Annotated[int | None, Option(min=1, help="The newest N. Default: all retained.")] = None,
+    step: Annotated[list[int] | None, Option(help="A step to include. Repeatable.")] = None,
+    name: Annotated[str, Option(help="What --checkpoint will call the result.")] = "average",
+) -> None:
+    """Average checkpoints into one that every command accepts."""
+    from glassrun._pipeline.average import average_checkpoints
+    from glassrun._pipeline.run import Run
+
+    run = Run(run_dir)
+    steps = step or run.steps[-(last or 0) :]
+    print(average_checkpoints(run, steps, name=name))
+    log.info(f"Averaged the steps {steps}. Use it with --checkpoint {name}")

@@ -1,0 +1,63 @@
+"""`glassrun demo`"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from glassrun._base.errors import GlassrunError
+from glassrun._cli.app import RunDir, app
+
+
+@app.command()
+def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
+    """Train on handwritten digits, with an evaluator beside the trainer. Needs no network."""
+    import torch
+
+    from glassrun._data.datagen import datagen
+    from glassrun._parts.run_directory import RunDirectory
+    from glassrun._pipeline import registry
+    from glassrun._pipeline.training import recipe_trainer
+
+    # Two processes with several threads each would slow one another down.
+    torch.set_num_threads(1)
+    datagen(registry.problem("digits")(), run_dir / "data")
+    trainer = recipe_trainer(
+        run_dir,
+        problem="digits",
+        hparams_set="convnet_digits",
+        data_dir=run_dir / "data",
+        options={"eval_every": 0, "save_every": 50, "histograms_every": 50, "keep": 0},
+    )
+    watch = [sys.executable, "-m", "glassrun", "eval", "--watch", "--run-dir", str(run_dir)]
+    evaluator = None
+    try:
+        for _ in trainer.iterate():
+            # Started once the trainer holds the run, it cannot take a resumed one for dead.
+            evaluator = evaluator or _start(watch)
+        evaluator = evaluator or _start(watch)
+        if evaluator.wait():
+            raise GlassrunError(f"The evaluator failed, with status {evaluator.returncode}.")
+    finally:
+        if evaluator is not None:
+            evaluator.kill()
+    directory = RunDirectory(run_dir)
+    results = directory.read_results("eval", directory.checkpoints.steps()[-1])
+    print(f"Accuracy on {results['examples']} held-out digits: {results['accuracy']:.2%}")
+    print(f"Open the dashboards with: {shlex.join([_own_command(), 'board', str(run_dir)])}")
+
+
+def _start(command: list[str]) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, stdout=2)
+
+
+def _own_command() -> str:
+    """As it must be typed: `make demo` runs glassrun from an environment that is not on PATH."""
+    started_as = Path(sys.argv[0])
+    return (
+        str(started_as)
+        if started_as.stem == "glassrun" and not shutil.which("glassrun")
+        else "glassrun"
+    )

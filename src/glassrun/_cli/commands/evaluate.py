@@ -1,0 +1,59 @@
+"""`glassrun eval`"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any
+
+from typer import Option
+
+from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, app
+
+
+@app.command("eval")
+def evaluate(
+    run_dir: RunDir,
+    watch: Annotated[bool, Option("--watch", help="Score each checkpoint as it appears.")] = False,
+    split: Annotated[str, Option(help="The split to score.")] = "eval",
+    checkpoint: Checkpoint = "latest",
+    as_json: Annotated[bool, Option("--json", help="One JSON object for each result.")] = False,
+    batch_size: Annotated[int | None, Option(min=1, help="Default: the run's own.")] = None,
+    data_dir: DataDir = None,
+    device: Device = None,
+    imports: Imports = None,
+) -> None:
+    """Score a run on every example of a split."""
+    from glassrun._base.files import read_json
+    from glassrun._cli.runs import open_run
+    from glassrun._parts.checkpoints import STATE
+    from glassrun._parts.devices import pick_device
+    from glassrun._parts.run_directory import RunDirectory, strict_json
+    from glassrun._pipeline.evaluator import Evaluator, describe, wait_for_checkpoint
+    from glassrun._pipeline.hparams import with_overrides
+    from glassrun._pipeline.training import results_folder
+
+    def show(results: Mapping[str, Any]) -> None:
+        text = describe(split, results["step"], results)
+        print(json.dumps(strict_json(results)) if as_json else text, flush=True)
+
+    directory, name, chosen = RunDirectory(run_dir), results_folder(split), pick_device(device)
+    if watch:
+        wait_for_checkpoint(directory)
+    run = open_run(run_dir, imports)
+    recipe = run.recipe()
+    if batch_size:
+        hparams = with_overrides(recipe.hparams, {"eval_batch_size": batch_size})
+        recipe = type(recipe)(hparams, run.data)
+    evaluator = Evaluator(recipe.loss, recipe.reader(run.records(split, data_dir), False))
+    if watch:
+        evaluator.watch(run_dir, name=name, device=chosen, on_result=show)
+        return
+    folder = run.checkpoint(checkpoint)
+    step = read_json(folder / STATE)["step"]
+    results = {"step": step, **evaluator.run(run.load(step=folder).to(chosen))}
+    show(results)
+    own = data_dir is None and folder == directory.checkpoints.path(step)
+    stored = directory.read_results(name, step)
+    if own and (not stored or "partial" in stored):
+        with suppress(OSError):  # A run may be read-only.
+            directory.write_results(name, step, results)

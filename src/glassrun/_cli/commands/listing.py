@@ -1,0 +1,56 @@
+"""`glassrun list`"""
+
+from typing import Annotated, Any
+
+from typer import Argument
+
+from glassrun._base.errors import unknown_name
+from glassrun._cli.app import Imports, app
+
+_SECTIONS = {"problems": "problem", "models": "model", "hparams": "hparams set"}
+
+
+@app.command("list")
+def list_names(
+    what: Annotated[
+        str | None, Argument(help="problems, models or hparams; or a model or set, for its values.")
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """List the registered problems, models and hparams sets."""
+    import dataclasses
+
+    from glassrun._pipeline import registry
+
+    registry.import_user_code(imports or ())
+    if what is None or what in _SECTIONS:
+        for title in [what] if what else _SECTIONS:
+            entries = registry.entries(_SECTIONS[title])
+            print(f"{title}:")
+            for name, entry in entries.items():
+                print(f"  {name:{max(map(len, entries))}}  {_summary(title, name, entry)}".rstrip())
+        return
+    values = {name: one.hparams_class() for name, one in registry.entries("model").items()}
+    values |= {name: hparams for name, (_, hparams) in registry.entries("hparams set").items()}
+    if what not in values:
+        raise unknown_name("thing to list", what, [*_SECTIONS, *values])
+    for name, value in dataclasses.asdict(values[what]).items():
+        print(f"{name}={list(value) if isinstance(value, tuple) else value}")
+
+
+def _summary(title: str, name: str, entry: Any) -> str:
+    import inspect
+
+    from glassrun._cli.commands.datagen import flag_of
+
+    if title == "hparams":
+        return f"for the model {entry[0]}"
+    if title == "problems" and entry.name != name:
+        return f"another name for {entry.name}"
+    text = (entry.__doc__ or "").strip().partition("\n")[0]
+    if text.startswith(f"{entry.__name__}("):  # A dataclass without a docstring makes one up.
+        text = ""
+    flags = (
+        " ".join(map(flag_of, inspect.signature(entry).parameters)) if title == "problems" else ""
+    )
+    return f"{text} [{flags}]" if flags else text

@@ -1,0 +1,141 @@
+"""`glassrun train`"""
+
+import ctypes
+import os
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from glassrun._cli.app import (
+    REQUEUE_STATUS,
+    Device,
+    HParamsSet,
+    Imports,
+    ModelName,
+    Overrides,
+    ProblemName,
+    RunDir,
+    TrainingData,
+    TrainSteps,
+    app,
+)
+
+_stop = partial(Option, rich_help_panel="When to stop")
+_watch = partial(Option, rich_help_panel="What to watch")
+_keep = partial(Option, rich_help_panel="What to keep")
+_PERIOD = "Steps (500) or a time (30s, 5m)."
+_OPTIONS = (
+    *("seconds", "tolerance", "patience", "monitor", "nonfinite", "log_every", "eval_every"),
+    *("eval_steps", "eval_splits", "histograms_every", "profile_every", "probe", "probe_every"),
+    *("save_every", "keep", "save_frozen", "resume", "warm_start", "parallel", "device"),
+)
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    run_dir: RunDir,
+    problem: ProblemName = None,
+    model: ModelName = None,
+    hparams_set: HParamsSet = None,
+    hparams: Overrides = None,
+    data_dir: TrainingData = None,
+    imports: Imports = None,
+    seed: Annotated[int | None, Option("--seed", "--random-seed", help="The hparam seed.")] = None,
+    train_steps: TrainSteps = None,
+    epochs: Annotated[float | None, _stop(help="Passes over the data.")] = None,
+    seconds: Annotated[float | None, _stop(help="Training time in all.")] = None,
+    tolerance: Annotated[
+        float | None, _stop(help="Stop when the mean loss of 50 steps moves by less.")
+    ] = None,
+    patience: Annotated[
+        int | None, _stop(help="Stop after this many evaluations without a new best.")
+    ] = None,
+    monitor: Annotated[str | None, _stop(help="The metric that decides the best.")] = None,
+    nonfinite: Annotated[
+        str | None, _stop(help="At a NaN: stop (default), skip or ignore.")
+    ] = None,
+    log_every: Annotated[int | None, _watch(help="Steps. Default: 10.")] = None,
+    eval_every: Annotated[
+        str | None, _watch("--eval-every", "--local-eval-frequency", help=f"{_PERIOD} 0: never.")
+    ] = None,
+    eval_steps: Annotated[
+        int | None, _watch(min=1, help="Cap each inline evaluation's batches.")
+    ] = None,
+    eval_splits: Annotated[
+        list[str] | None, _watch("--eval-split", help="Default: eval. Repeatable.")
+    ] = None,
+    histograms_every: Annotated[str | None, _watch(help="Of weights and gradients.")] = None,
+    profile_every: Annotated[str | None, _watch(help="Trace five steps.")] = None,
+    probe: Annotated[list[str] | None, _watch(help="Send matching tensors to TensorBoard.")] = None,
+    probe_every: Annotated[str | None, _watch(help="Default: at each evaluation.")] = None,
+    tensorboard: Annotated[
+        bool, _watch("--tensorboard", help="Serve the dashboards meanwhile.")
+    ] = False,
+    save_every: Annotated[str | None, _keep(help=f"{_PERIOD} Default: 5m.")] = None,
+    keep: Annotated[
+        int | None,
+        _keep(
+            "--keep",
+            "--keep-checkpoint-max",
+            help="Checkpoints besides the best. Default: 3. 0: all.",
+        ),
+    ] = None,
+    save_frozen: Annotated[
+        bool | None, _keep(help="Whether checkpoints hold frozen weights.")
+    ] = None,
+    resume: Annotated[str | None, _keep(help="auto (default) or never.")] = None,
+    warm_start: Annotated[
+        Path | None, _keep("--warm-start", "--warm-start-from", help="Take weights from this run.")
+    ] = None,
+    processes: Annotated[int, Option(min=1, help="Local processes.")] = 1,
+    parallel: Annotated[str | None, Option(help="ddp (default) or fsdp.")] = None,
+    device: Device = None,
+) -> None:
+    """Train a model. The same command again, or --run-dir alone, resumes."""
+    given = {name: value for name, value in locals().items() if value not in (None, [])}
+    from glassrun._base.settings import parse_overrides
+    from glassrun._cli.processes import end_with_parent, launch
+    from glassrun._cli.tensorboard import serve
+    from glassrun._parts.distributed import RENDEZVOUS_VARIABLE
+    from glassrun._parts.signals import Interrupted
+    from glassrun._pipeline.registry import import_user_code
+    from glassrun._pipeline.training import recipe_trainer
+
+    if RENDEZVOUS_VARIABLE in os.environ:
+        end_with_parent()
+    import_user_code(imports or ())
+    flags = {name: given[name] for name in ("seed", "train_steps", "epochs") if name in given}
+    trainer = recipe_trainer(
+        run_dir,
+        problem=problem,
+        model=model,
+        hparams_set=hparams_set,
+        overrides=parse_overrides(",".join(hparams or ())) | flags,
+        data_dir=data_dir,
+        options={name: given[name] for name in _OPTIONS if name in given},
+    )
+    with ExitStack() as cleanup:
+        first = os.environ.get("RANK", "0") == "0" and RENDEZVOUS_VARIABLE not in os.environ
+        if tensorboard and first:
+            print(f"TensorBoard is at {cleanup.enter_context(serve(run_dir))}", file=sys.stderr)
+        if processes > 1 and "WORLD_SIZE" not in os.environ:
+            raise typer.Exit(launch(context.obj, processes))
+        _keep_freed_memory()
+        try:
+            trainer.run()
+        except Interrupted:
+            raise typer.Exit(REQUEUE_STATUS) from None
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor's pages to the system, and the next step faults them in."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        mmap_max, trim_threshold = -4, -1
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,149 @@
+"""A run directory, opened to use what was trained."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from glassrun._base.errors import GlassrunError, log, warn
+from glassrun._base.files import StrPath, check_format, read_json
+from glassrun._base.order import derive_seed
+from glassrun._data.info import DATA_FORMAT, MANIFEST, DataInfo, Dataset, info_from_json
+from glassrun._parts.checkpoints import AVERAGE, MODEL, STATE, verified_state
+from glassrun._parts.devices import CPU
+from glassrun._parts.run_directory import Monitor, RunDirectory
+from glassrun._parts.seeding import globals_preserved, seed_globals
+from glassrun._parts.weights import list_misfits, load_fitting, load_weights, read_weights
+from glassrun._pipeline import registry
+from glassrun._pipeline.hparams import with_overrides
+from glassrun._pipeline.recipe import Recipe
+from glassrun.records import Records
+
+Which = int | StrPath | None
+ModelSource = nn.Module | Callable[[], nn.Module]
+
+
+class Run:
+    """A trained run, wherever its directory now is.
+
+        model = Run("runs/points").load(net)
+
+    A `step` is a number, "latest" (the default), "best", or the name or path of a checkpoint
+    folder, such as `glassrun average` writes.
+    """
+
+    def __init__(self, run_dir: StrPath) -> None:
+        self._directory = RunDirectory(run_dir)
+        self.path = self._directory.path
+        self.config = self._directory.read_config()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps of the retained checkpoints, in order."""
+        return self._directory.checkpoints.steps()
+
+    def checkpoint(self, step: Which = None) -> Path:
+        """The folder of a checkpoint."""
+        checkpoints = self._directory.checkpoints
+        found: int | None = None
+        if step in (None, "latest"):
+            found = checkpoints.newest_sound(only=(MODEL, AVERAGE))
+        elif step == "best":
+            settings = self.config["trainer"]
+            found = self._directory.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
+        elif str(step).isdigit():
+            found = int(str(step)) if int(str(step)) in self.steps else None
+        else:
+            for folder in (checkpoints.folder / str(step), Path(str(step))):
+                if (folder / STATE).is_file():
+                    return folder
+        if found is None:
+            if step == "best" and self.steps:
+                raise GlassrunError(f"{self.path} has no best checkpoint: none has been evaluated.")
+            raise GlassrunError(
+                f"{self.path} has no checkpoint {step or 'yet'}."
+                + f" It has the steps {self.steps}." * bool(self.steps)
+            )
+        return checkpoints.path(found)
+
+    def load(
+        self, model: ModelSource | None = None, *, step: Which = None, averaged: bool = True
+    ) -> nn.Module:
+        """The model with a checkpoint's weights, in evaluation mode.
+
+        A run with `ema` gives its averaged weights, unless `averaged` is false.
+        """
+        folder = self.checkpoint(step)
+        state = verified_state(folder, only=(MODEL, AVERAGE))
+        with globals_preserved():
+            source = self.recipe().build if model is None else model
+            module = build_model(source, self.config["trainer"]["seed"])
+        load_weights(module, folder / MODEL, state["left_out"])
+        if averaged and AVERAGE in state["checksums"]:
+            load_fitting(module, read_weights(folder / AVERAGE, module))
+        return module.eval()
+
+    @functools.cached_property
+    def data(self) -> DataInfo:
+        """The run's own copy of what datagen knew about its data."""
+        self._need_recipe()
+        path = self._directory.assets / MANIFEST
+        stored = read_json(path)
+        check_format(path, stored.get("format"), DATA_FORMAT)
+        return info_from_json(stored, self._directory.assets)
+
+    def recipe(self) -> Recipe:
+        """The registered model, with the hparams that it was trained with."""
+        self._need_recipe()
+        recipe = registry.model(self.config["model"])
+        return recipe(with_overrides(recipe.hparams_class(), self.config["hparams"]), self.data)
+
+    def records(self, split: str = "eval", data_dir: StrPath | None = None) -> Records:
+        """A split of the run's data, or of other data that has the same features and assets."""
+        self._need_recipe()
+        dataset = Dataset(data_dir or self.path / self.config["data_dir"], self.config["problem"])
+        if dataset.info.schema_fingerprint != self.data.schema_fingerprint:
+            raise GlassrunError(
+                f"The data in {dataset.folder} has other features, classes or another vocabulary "
+                f"than the run in {self.path} was trained with. Give its own data with --data-dir."
+            )
+        return dataset.records(split)
+
+    def _need_recipe(self) -> None:
+        if "model" not in self.config:
+            raise GlassrunError(
+                f"{self.path} was trained from Python, and only a registered model can be rebuilt "
+                "from its directory. In Python, pass the model: Run(run_dir).load(model)."
+            )
+
+
+def build_model(model: ModelSource, seed: int) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    seed_globals(derive_seed("model", seed), CPU)
+    built: Any = model() if callable(model) else model
+    if not isinstance(built, nn.Module):
+        raise GlassrunError(
+            "The model must be an nn.Module, or a function that returns one. "
+            f"Found {type(built).__name__}."
+        )
+    return built
+
+
+def warm_start(model: nn.Module, source: StrPath) -> None:
+    """Take the weights that fit from a run, or from one checkpoint's folder."""
+    folder = Path(source) if (Path(source) / STATE).is_file() else Run(source).checkpoint()
+    verified_state(folder, only=(MODEL,))
+    weights = read_weights(folder / MODEL, model)
+    unfit = load_fitting(model, weights)
+    taken = len(weights.keys() - unfit.keys())
+    if not taken:
+        raise GlassrunError(f"No weight in {folder} fits the model:\n{list_misfits(unfit)}")
+    log.info(f"Warm start: took {taken} weights from {folder}.")
+    if unfit:
+        warn(f"These weights did not fit, and start afresh or are unused:\n{list_misfits(unfit)}")

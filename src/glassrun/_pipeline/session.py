@@ -1,0 +1,301 @@
+"""One sitting of a run: builds its parts, restores them from a checkpoint, and saves them."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from glassrun._base.errors import GlassrunError, log, warn
+from glassrun._base.files import read_json
+from glassrun._base.order import derive_seed
+from glassrun._parts import checkpoints as files
+from glassrun._parts.devices import autocast, pick_device, resolve_precision
+from glassrun._parts.distributed import join_processes
+from glassrun._parts.feeds import IterableFeed, ReaderFeed
+from glassrun._parts.hooks import Hooks, Step
+from glassrun._parts.losses import broadcasts_refused
+from glassrun._parts.parallel import Forward
+from glassrun._parts.reader import InputReader, Share
+from glassrun._parts.run_directory import Monitor, RunDirectory
+from glassrun._parts.saver import Saver
+from glassrun._parts.schedules import Schedule
+from glassrun._parts.seeding import seed_globals
+from glassrun._parts.tensor_files import pack, read_tree
+from glassrun._parts.weights import (
+    MovingAverage,
+    evaluating,
+    load_weights,
+    named_state,
+    read_weights,
+)
+from glassrun._pipeline import config, nonfinite
+from glassrun._pipeline.optimizers import Optimizers
+from glassrun._pipeline.reporting import Reporter
+from glassrun._pipeline.run import build_model, warm_start
+from glassrun._pipeline.stopping import ENDINGS, Stopping
+from glassrun._pipeline.update import Updater
+from glassrun.summary import SummaryWriter
+from glassrun.summary._step import current_step
+
+if TYPE_CHECKING:
+    from glassrun._pipeline.trainer import Trainer
+
+
+class Session:
+    def __init__(self, trainer: "Trainer", cleanup: ExitStack) -> None:
+        self.trainer, self.loss = trainer, trainer.loss
+        self.device = pick_device(trainer.device)
+        self.precision = resolve_precision(trainer.precision, self.device)
+        self.processes = join_processes(self.device)
+        if self.processes.rank:
+            cleanup.callback(log.setLevel, log.level)
+            log.setLevel("WARNING")
+        data = trainer.data
+        is_reader = isinstance(data, InputReader)
+        self.feed = ReaderFeed(data, trainer.seed) if is_reader else IterableFeed(data)  # type: ignore[arg-type]
+        self.hooks = cleanup.enter_context(closing(Hooks(trainer.hooks, self.processes)))
+        self.stopping = Stopping(
+            steps=self._total_steps(),
+            seconds=trainer.seconds,
+            tolerance=trainer.tolerance,
+            patience=trainer.patience,
+            monitor=Monitor.parse(trainer.monitor, trainer.hooks),
+        )
+        self.directory = RunDirectory(trainer.run_dir)
+        cleanup.callback(self.directory.release)
+        self.number = self.saved_number = self.processes.on_first(self._claim)
+        self.skipped, self._earlier_seconds, self.finished = 0, 0.0, False
+        self._build()
+        self.config = config.as_stored(trainer._config(self))
+        if self.number:
+            config.check_resumable(self.directory.path, self.directory.read_config(), self.config)
+            self._restore()
+        pack(
+            self.hooks.state_dict()
+        )  # State that cannot be saved fails now, not at the first save.
+        self.reporter = Reporter(self.directory.path, self.number, self.processes.rank == 0)
+        cleanup.callback(self.reporter.close)
+        self.saver = cleanup.enter_context(Saver(self.processes, self.reporter.flush, self._prune))
+        self.processes.on_first(self._prepare_directory)
+        self._shares = self.feed.shares(self.number, self.processes, self.device)
+        cleanup.callback(self._shares.close)
+        cleanup.callback(current_step.set, current_step.get())
+        self._first_number, self._started = self.number + 1, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """Time spent training, over all sittings."""
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def next_share(self) -> Share | None:
+        self._seed_step(process=0)
+        started = time.perf_counter()
+        share = next(self._shares, None)
+        self.reporter.waited += time.perf_counter() - started
+        return share
+
+    def take_step(self, share: Share) -> Step:
+        current_step.set(self.number + 1)
+        # With these, a replay draws the same dropout whatever the input drew before it.
+        if self.processes.size > 1 or self._input_draws:
+            self._seed_model()
+        with self._first_step(share) if self.number + 1 == self._first_number else nullcontext():
+            metrics, finite = self.updater.update(share, self.number)
+        if not finite:
+            self._meet_nonfinite(share)
+        elif self.average is not None:
+            self.average.update(self.number)
+        self.number += 1
+        self.reporter.examples += share.total_rows
+        return Step(self, self.number, share.batch, metrics)
+
+    def run_hooks(self, step: Step, *, last: bool = False) -> bool:
+        """Returns whether the monitored metric has reached a new best."""
+        due = self.hooks.due(step.number, last=last) if self.hooks.hooks else None
+        if not due:
+            return False
+        with self.forward.unsharded():
+            results = {name: self.hooks.run(name, step) for name in due}
+        monitored = self.stopping.monitor.hook
+        return self.stopping.is_new_best(monitored, results.get(monitored))
+
+    def save(self, ending: int = 0) -> None:
+        if self.number == self.saved_number:
+            return
+        weights = named_state(self.model)
+        frozen = [
+            n for n, w in weights.items() if isinstance(w, nn.Parameter) and not w.requires_grad
+        ]
+        left_out = [] if self.trainer.save_frozen else frozen
+        trees = {
+            files.MODEL: {name: one for name, one in weights.items() if name not in left_out},
+            files.OPTIMIZER: self.updater.optimizers.state_dict(),
+            files.HOOKS: {
+                "hooks": self.hooks.state_dict(),
+                "data": self.processes.gather(self.feed.state_dict()),
+                "stopping": asdict(self.stopping.state),
+            },
+        }
+        if self.average is not None:
+            trees[files.AVERAGE] = self.average.state_dict()
+        state = {
+            "step": self.number,
+            "seconds": self.seconds,
+            "skipped_steps": self.skipped,
+            "loss_scale": self.updater.scale and asdict(self.updater.scale),
+            "left_out": left_out,
+            "finished": {"because": ENDINGS[ending], "limits": self._limits()} if ending else None,
+        }
+        self.saver.save(self.directory.checkpoints.path(self.number), state, trees)
+        self.saved_number = self.number
+
+    def writer(self, folder: str) -> SummaryWriter:
+        return self.reporter.writer(folder)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return autocast(self.precision, self.device)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within a hook, put the moving average in place of the weights."""
+        self._swap_average()
+        try:
+            yield
+        finally:
+            self._swap_average()
+
+    def _swap_average(self) -> None:
+        if self.average is not None:
+            self.forward.reshard()
+            self.average.swap()
+            self.forward.unshard()
+
+    def _total_steps(self) -> int | None:
+        steps, epochs = self.trainer.steps, self.trainer.epochs
+        if epochs is None:
+            return steps
+        if self.feed.steps_per_epoch is None:
+            raise GlassrunError("`epochs` needs data that has a length. Give `steps` instead.")
+        by_epochs = max(1, math.ceil(round(epochs * self.feed.steps_per_epoch, 6)))
+        return min(by_epochs, steps or by_epochs)
+
+    def _limits(self) -> dict[str, Any]:
+        """A run that ended early stays finished for as long as these stay the same."""
+        return {**self.stopping.limits(), "hooks": sorted(self.hooks.hooks)}
+
+    def _claim(self) -> int:
+        if self.trainer.resume == "never" and self.directory.exists():
+            raise GlassrunError(
+                f"{self.directory.path} already holds a run, and resume is 'never'. "
+                "Choose a new run directory."
+            )
+        self.directory.claim(self.hooks.hooks)
+        return self.directory.checkpoints.newest_sound() or 0
+
+    def _build(self) -> None:
+        trainer = self.trainer
+        self.model = build_model(trainer.model, trainer.seed)
+        # Frozen weights that are left out of checkpoints must come from where they first did.
+        if self.number == 0 or not trainer.save_frozen:
+            trainer._initialize(self.model)
+            if trainer.warm_start is not None:
+                warm_start(self.model, trainer.warm_start)
+        self.model.to(self.device).train()
+        self.forward = Forward(
+            self.model, self.loss, self.processes, trainer.parallel, trainer.compile
+        )
+        schedule = trainer.schedule
+        if isinstance(schedule, Schedule) and schedule.steps is None:
+            schedule = replace(schedule, steps=self.stopping.steps)
+        self.updater = Updater(
+            forward=self.forward,
+            optimizers=Optimizers(trainer.optimizer(self.model), self.model, schedule),
+            device=self.device,
+            precision=self.precision,
+            microbatches=trainer.microbatches,
+            clip_norm=trainer.clip_norm,
+            check=trainer.nonfinite != "ignore",
+        )
+        self.average = None if trainer.ema is None else MovingAverage(self.model, trainer.ema)
+        self._input_draws = not isinstance(trainer.data, InputReader) or trainer.data.transform
+
+    def _restore(self) -> None:
+        folder, optimizers = self.directory.checkpoints.path(self.number), self.updater.optimizers
+        state = read_json(folder / files.STATE)
+        load_weights(self.model, folder / files.MODEL, state["left_out"])
+        optimizers.load_state_dict(read_tree(folder / files.OPTIMIZER, optimizers.place))
+        if self.average is not None:
+            source = files.AVERAGE if files.AVERAGE in state["checksums"] else files.MODEL
+            self.average.load_state_dict(read_weights(folder / source, self.model))
+        if self.updater.scale is not None and state["loss_scale"]:
+            self.updater.scale = replace(self.updater.scale, **state["loss_scale"])
+        others = read_tree(folder / files.HOOKS)
+        self.hooks.load_state_dict(others["hooks"])
+        self.feed.load_state_dict(others["data"][self.processes.rank % len(others["data"])])
+        if self.directory.read_config()["trainer"]["monitor"] == self.trainer.monitor:
+            self.stopping.state = replace(self.stopping.state, **others["stopping"])
+        self.skipped, self._earlier_seconds = state["skipped_steps"], state["seconds"]
+        ended_before = state["finished"] and state["finished"]["limits"] == self._limits()
+        self.finished = bool(ended_before) or self.number >= (self.stopping.steps or math.inf)
+
+    def _prepare_directory(self) -> None:
+        directory, restarted = self.directory, self.directory.exists()
+        if restarted:
+            directory.clear_after(self.number, {*self.hooks.hooks, self.stopping.monitor.hook})
+            self._prune()
+        if self.finished:
+            log.info(f"The run in {directory.path} had already finished, at step {self.number}.")
+            return
+        directory.write_config(self.config)
+        if self.number:
+            log.info(f"Resuming the run in {directory.path} from step {self.number}.")
+            return
+        if restarted:
+            log.info(f"The run in {directory.path} has no checkpoint yet, so it starts again.")
+            for outdated in directory.path.glob("events.out.tfevents.*.hparams"):
+                outdated.unlink()
+        self.trainer._write_assets(directory.assets)
+        self.reporter.log_hparams(self.trainer._dashboard_row(self))
+
+    def _prune(self) -> None:
+        self.directory.prune(self.trainer.keep, self.stopping.monitor)
+
+    def _seed_step(self, process: int) -> None:
+        seed_globals(derive_seed("step", self.trainer.seed, self.number, process), self.device)
+
+    def _seed_model(self) -> None:
+        own_seed = self.processes.size > 1 or self._input_draws
+        self._seed_step(process=self.processes.rank + 1 if own_seed else 0)
+
+    @contextmanager
+    def _first_step(self, share: Share) -> Iterator[None]:
+        """The checks and the graph that are worth one step's time, and not every step's."""
+        draws = self.number == 0 and self.processes.rank == 0 and not self.forward.sharded
+        # A hook on the model would be compiled in, so a compiled one gets a pass of its own.
+        apart = draws and self.trainer.compile
+        graph = self.reporter.graph_of(self.model) if draws else nullcontext()
+        with broadcasts_refused():
+            if apart:
+                with graph, evaluating(self.model), self.autocast():
+                    self.forward.eagerly(share.batch)
+                self._seed_model()
+            with nullcontext() if apart else graph:
+                yield
+
+    def _meet_nonfinite(self, share: Share) -> None:
+        if self.trainer.nonfinite == "skip":
+            self.skipped += 1
+            if self.skipped & (self.skipped - 1) == 0 and self.processes.rank == 0:
+                warn(f"Step {self.number + 1} is not finite. Skipped so far: {self.skipped}.")
+            return
+        if isinstance(self.feed, ReaderFeed):  # Any other feed has moved past the batch.
+            self.save()
+        source = getattr(self.trainer.data, "source", None)
+        folder = self.directory.path / "nonfinite"
+        raise nonfinite.explain(
+            self.updater, share, self.number + 1, self._seed_model, source, folder
+        )
