@@ -15,6 +15,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from glassrun._parts.devices import device_of
+from glassrun._parts.weights import evaluating
 from glassrun._pipeline.decoding.cache import KeyValueCache
 from glassrun._pipeline.decoding.context import first_visible
 
@@ -29,10 +31,6 @@ def context_of(model: nn.Module) -> int | None:
     return context if isinstance(context, int) else None
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters(), torch.empty(0)).device
-
-
 def pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """`[batch, longest]` ids, filled out with zeros, and the `[batch]` lengths."""
     lengths = [len(row) for row in rows]
@@ -42,17 +40,14 @@ def pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Te
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn off dropout and gradients, and give each submodule its own mode back."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        with torch.inference_mode():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+def inferring(model: nn.Module) -> Iterator[None]:
+    # Inference mode is the quicker. Inside a trainer's evaluation it is left off, since whatever
+    # a model kept from it could not be trained on.
+    with (
+        torch.inference_mode(torch.is_grad_enabled() or torch.is_inference_mode_enabled()),
+        evaluating(model),
+    ):
+        yield
 
 
 class Stepper:

@@ -16,7 +16,7 @@ from glassrun._base.errors import GlassrunError
 from glassrun._base.order import derive_seed
 from glassrun._pipeline.decoding.choice import likeliest, sample
 from glassrun._pipeline.decoding.context import first_visible
-from glassrun._pipeline.decoding.model import Stepper, context_of, evaluating
+from glassrun._pipeline.decoding.model import Stepper, context_of, inferring
 from glassrun._pipeline.decoding.options import DecodeOptions
 
 
@@ -59,7 +59,7 @@ def generate(
         source = sources[index] if sources else ()
         lines.append(_Line(visible, source, first_number + index, width, eos_id, options))
     by_length = sorted(lines, key=lambda line: (len(line.source), len(line.prompt)))
-    with evaluating(model):
+    with inferring(model):
         for start in range(0, len(lines), options.batch_size):
             _search(model, by_length[start : start + options.batch_size], options, list(banned))
     return [line.finished for line in lines]

@@ -12,8 +12,9 @@ from torch import nn
 
 from glassrun._base.errors import GlassrunError, warn
 from glassrun._data.text.vocabulary import Vocabulary
+from glassrun._parts.devices import device_of
 from glassrun._pipeline.decoding.context import windows
-from glassrun._pipeline.decoding.model import accepts, context_of, device_of, evaluating, pad
+from glassrun._pipeline.decoding.model import accepts, context_of, inferring, pad
 from glassrun._pipeline.decoding.options import DecodeOptions
 from glassrun._pipeline.decoding.search import Hypothesis, generate
 
@@ -92,12 +93,17 @@ def never_generated(vocabulary: Vocabulary) -> list[int]:
     return [] if vocabulary.pad_id is None else [vocabulary.pad_id]
 
 
+def one_line(text: str) -> str:
+    """A space in place of whatever some reader would take for the end of a line."""
+    return _LINE_BREAK.sub(" ", text)
+
+
 def _as_text(vocabulary: Vocabulary, typed: str, prompt: list[int], found: Hypothesis) -> Decoded:
     # The prompt is shown as typed, unknown words too. Only the joint knows if a space belongs.
     head = vocabulary.decode(prompt)
     tail = vocabulary.decode(prompt + found.tokens)[len(head) :]
     text = (typed if head[-1:].isspace() else typed.rstrip()) + tail
-    return Decoded(_LINE_BREAK.sub(" ", text), found.log_prob, found.score)
+    return Decoded(one_line(text), found.log_prob, found.score)
 
 
 def score(
@@ -146,7 +152,7 @@ def _log_probs(model: nn.Module, batch: list[_Window]) -> list[float]:
     device = device_of(model)
     tokens, _ = pad([piece.tokens for piece in batch], device)
     sources = pad([piece.source for piece in batch], device) if batch[0].source else ()
-    with evaluating(model):
+    with inferring(model):
         logits = model(tokens[:, :-1], *sources).float()
         rows = torch.log_softmax(logits, 2).gather(2, tokens[:, 1:, None])[..., 0].tolist()
     return [

@@ -1,0 +1,116 @@
+"""`glassrun decode`: continue prompts, or translate lines."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from glassrun._base.errors import GlassrunError
+from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, app
+
+
+@app.command()
+def decode(
+    run_dir: RunDir,
+    source: Annotated[
+        Path | None,
+        typer.Option("--input", "--decode-from-file", help="Default: standard input."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "--decode-to-file", help="Default: standard output.")
+    ] = None,
+    interactive: Annotated[
+        bool,
+        typer.Option("--interactive", "--decode-interactive", help="Answer each line at once."),
+    ] = False,
+    split: Annotated[str | None, typer.Option(help="Decode this split of the run's data.")] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option(
+            "--samples", "--num-samples", min=1, help="Sample this many lines with no prompt."
+        ),
+    ] = None,
+    beam_size: Annotated[
+        int | None,
+        typer.Option("--beam-size", "--decode-beam-size", help="Default: 4 to translate, else 1."),
+    ] = None,
+    alpha: Annotated[
+        float | None,
+        typer.Option("--alpha", "--decode-alpha", help="Length penalty. Default: 0.6."),
+    ] = None,
+    n_best: Annotated[int | None, typer.Option(help="Results a line, between tabs.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Sample. 0 does not.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from this much mass.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For sampling. Default: 0.")] = None,
+    max_length: Annotated[
+        int | None, typer.Option(help="The most new tokens. Default: 100 more than the source.")
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option("--batch-size", "--decode-batch-size", help="Lines at once. Default: 32."),
+    ] = None,
+    decode_hparams: Annotated[str, typer.Option(help="The same, as 'beam_size=4,alpha=1'.")] = "",
+    scores: Annotated[
+        bool, typer.Option("--scores", help="Follow each result with its score.")
+    ] = False,
+    checkpoint: Checkpoint = "latest",
+    data_dir: DataDir = None,
+    device: Device = None,
+    imports: Imports = None,
+) -> None:
+    """Continue each line with a language model, or translate it. One line out for each line in."""
+    from glassrun._base.settings import construct, parse_overrides
+    from glassrun._cli.runs import open_run
+    from glassrun._cli.text import input_lines, text_model, write_lines
+    from glassrun._data.text.kinds import TextToText
+    from glassrun._data.text.sources import stored_rows
+    from glassrun._pipeline import decoding
+
+    ways = {"--input": source, "--interactive": interactive, "--split": split, "--samples": samples}
+    if len(chosen := [flag for flag, value in ways.items() if value]) > 1:
+        raise GlassrunError(f"{' and '.join(chosen)} each say what to decode. Give one of them.")
+    interactive = interactive or (not chosen and sys.stdin.isatty())
+    flags = {"beam_size": beam_size, "alpha": alpha, "n_best": n_best, "temperature": temperature}
+    flags |= {"top_k": top_k, "top_p": top_p, "seed": seed, "max_length": max_length}
+    flags |= {"batch_size": 1 if interactive else batch_size}
+    settings: dict[str, Any] = parse_overrides(decode_hparams)
+    settings |= {name: value for name, value in flags.items() if value is not None}
+    if samples and not settings.keys() & {"beam_size", "n_best"}:
+        settings.setdefault("temperature", 1.0)
+    options = construct("decode hparam", decoding.DecodeOptions, settings)
+
+    run = open_run(run_dir, imports)
+    model, vocabulary = text_model(run, checkpoint, device)
+    translates = isinstance(run.data.kind, TextToText)
+    if samples and translates:
+        raise GlassrunError("--samples needs a language model. Give this one lines with --input.")
+    lines: Iterator[str]
+    if samples:
+        lines = itertools.repeat("", samples)
+    elif split:
+        # A language model is given the first half of each line.
+        rows = stored_rows(run.records(split, data_dir), "inputs" if translates else "targets")
+        lines = (vocabulary.decode(row if translates else row[: len(row) // 2]) for row in rows)
+    else:
+        lines = _prompting(input_lines(None)) if interactive else input_lines(source)
+
+    def as_line(results: list[Any]) -> str:
+        if options.n_best == 1 and not scores:
+            return str(results[0].text)
+        columns = [(one.text.replace("\t", " "), f"{one.score:.4f}") for one in results]
+        return "\t".join(cell for pair in columns for cell in pair[: 1 + scores])
+
+    write_lines(map(as_line, decoding.decode(model, vocabulary, lines, options=options)), output)
+
+
+def _prompting(lines: Iterator[str]) -> Iterator[str]:
+    end = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
+    print(f"Type a line and press Enter. {end} ends.\n> ", end="", file=sys.stderr, flush=True)
+    for line in lines:
+        yield line
+        print("> ", end="", file=sys.stderr, flush=True)
+    print(file=sys.stderr)

@@ -1,0 +1,69 @@
+"""`glassrun score`: how likely a model finds each line."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from glassrun._base.errors import GlassrunError
+from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, app
+
+
+@app.command()
+def score(
+    run_dir: RunDir,
+    source: Annotated[
+        Path | None,
+        typer.Option(
+            "--input", "--score-file", help="Lines, or source-tab-target. Default: standard input."
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "--decode-to-file", help="Default: standard output.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+    batch_size: Annotated[int, typer.Option(min=1, help="Lines at once.")] = 32,
+    checkpoint: Checkpoint = "latest",
+    device: Device = None,
+    imports: Imports = None,
+) -> None:
+    """Print each line's natural log-probability, perplexity and number of tokens."""
+    from glassrun._cli.runs import open_run
+    from glassrun._cli.text import input_lines, text_model, write_lines
+    from glassrun._data.text.kinds import TextToText
+    from glassrun._pipeline import decoding
+    from glassrun._pipeline.decoding.text import Scored
+
+    run = open_run(run_dir, imports)
+    model, vocabulary = text_model(run, checkpoint, device)
+    lines: Any = input_lines(source)
+    if isinstance(run.data.kind, TextToText):
+        lines = (_pair(line, number, source) for number, line in enumerate(lines, 1))
+
+    def results() -> Iterator[str]:
+        whole = Scored(0.0, 0)
+        for one in decoding.score(model, vocabulary, lines, batch_size=batch_size):
+            whole = Scored(whole.log_prob + one.log_prob, whole.tokens + one.tokens)
+            if as_json:
+                yield json.dumps({**one._asdict(), "perplexity": one.perplexity})
+            else:
+                yield f"{one.log_prob:.4f}\t{one.perplexity:.4f}\t{one.tokens}"
+        if whole.tokens:
+            print(
+                f"perplexity {whole.perplexity:.2f} over {whole.tokens:,} tokens", file=sys.stderr
+            )
+
+    write_lines(results(), output)
+
+
+def _pair(line: str, number: int, path: Path | None) -> tuple[str, str]:
+    source, _, target = line.partition("\t")
+    if line.strip() and line.count("\t") != 1:
+        raise GlassrunError(
+            f"{path or 'Standard input'}, line {number}, has {line.count(chr(9))} tabs. This model "
+            "scores pairs: a source, one tab, and a target. `paste` joins two files that way."
+        )
+    return source, target
