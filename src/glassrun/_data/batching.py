@@ -76,7 +76,7 @@ def once_by_rows(size: int, batch_size: int) -> Iterator[Indices]:
 
 
 def once_by_tokens(lengths: Indices, batch_tokens: int) -> Iterator[Indices]:
-    """In a mixed order, so that an evaluation that is cut short does not see only short examples."""
+    """In a mixed order, so that a partial evaluation does not see only short examples."""
     buckets = _buckets(np.arange(len(lengths)), lengths, batch_tokens)
     batches = [batch for members, parts in buckets for batch in np.array_split(members, parts)]
     return (batches[index] for index in permute(0, len(batches), np.arange(len(batches))))

@@ -163,8 +163,16 @@ def _write_shard(
                 writer.write(example)
             except GlassrunError as error:
                 raise GlassrunError(f"Example {number} of the split {split!r}: {error}") from error
-            if writer.bytes_written >= shard_bytes:
+            shard_bytes -= sum(map(_rough_bytes, example.values()))
+            if shard_bytes <= 0:
                 break
+
+
+def _rough_bytes(value: Any) -> int:
+    """A stored value's size, with its name and framing."""
+    return 16 + (
+        len(value) if isinstance(value, bytes | str | list) else getattr(value, "nbytes", 0)
+    )
 
 
 def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) -> DataInfo:

@@ -144,13 +144,17 @@ def named_metric(name: str, classes: Sequence[str] | None) -> MetricFunction:
     functions: dict[str, MetricFunction] = {
         "accuracy": lambda outputs, targets: _top_k(outputs, targets, 1),
         "confusion": lambda outputs, targets: _confusion(outputs, targets, classes),
-        "mse": lambda outputs, targets: _mean((outputs.float() - targets).square()),
-        "mae": lambda outputs, targets: _mean((outputs.float() - targets).abs()),
+        "mse": lambda outputs, targets: _mean((_wide(outputs) - targets).square()),
+        "mae": lambda outputs, targets: _mean((_wide(outputs) - targets).abs()),
         "r2": _r2,
     }
     if name not in functions:
         raise unknown_name("metric", name, [*functions, "top_5"])
     return functions[name]
+
+
+def _wide(outputs: Tensor) -> Tensor:
+    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
 def _mean(values: Tensor) -> Mean:

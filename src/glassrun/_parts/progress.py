@@ -30,8 +30,8 @@ class Progress:
                 redirect_stdout=sys.stdout.isatty(),
             )
             self._task = self._bar.add_task("starting", total=steps, completed=first)
-        self._started = self._next = time.monotonic()
-        self._shown = first
+        self._started = self._since = time.monotonic()
+        self._next, self._shown = 0.0, first
 
     def __enter__(self) -> Self:
         if self._bar:
@@ -46,12 +46,16 @@ class Progress:
         now = time.monotonic()
         if (now < self._next and not last) or step.number == self._shown or self._silent:
             return
+        if not self._next and not last:  # The first step's warming up would spoil the rate.
+            self.first, self._since, self._next = step.number, now, now + _SECONDS_BETWEEN_FRAMES
+            return
         self._next = now + (_SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES)
         self._shown = step.number
-        elapsed = max(now - self._started, 1e-9)
-        rate = (step.number - self.first) / elapsed
+        rate = max(1, step.number - self.first) / max(now - self._since, 1e-6)
         limits = [(self.steps - step.number) / rate] if self.steps else []
-        limits += [self.seconds_left - elapsed] if self.seconds_left is not None else []
+        limits += (
+            [self.seconds_left - (now - self._started)] if self.seconds_left is not None else []
+        )
         text = f"step {step.number}{f'/{self.steps}' if self.steps else ''}"
         text += f"  loss {step.metrics['loss']:.4g}  {rate:.{0 if rate > 99 else 2}f} steps/s"
         if limits and not last:

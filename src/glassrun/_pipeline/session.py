@@ -244,9 +244,9 @@ class Session:
 
     def _prepare_directory(self) -> None:
         directory, restarted = self.directory, self.directory.exists()
-        if restarted:
-            directory.clear_after(self.number, {*self.hooks.hooks, self.stopping.monitor.hook})
-            self._prune()
+        result_folders = {*self.hooks.hooks, self.stopping.monitor.hook} if restarted else ()
+        directory.clear_after(self.number, result_folders)
+        self._prune()
         if self.finished:
             log.info(f"The run in {directory.path} had already finished, at step {self.number}.")
             return

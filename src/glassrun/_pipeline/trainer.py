@@ -35,7 +35,8 @@ def _adamw(model: nn.Module) -> torch.optim.Optimizer:
 class Trainer:
     """Trains `model` on `loss(model, batch)`. Running it again resumes, bit for bit.
 
-        run = Trainer(net, loss, InputReader(data, batch_size=64), run_dir="runs/a", steps=500).run()
+        train = InputReader(data, batch_size=64)
+        run = Trainer(net, loss, train, run_dir="runs/a", steps=500).run()
 
     `model` is a module, or a function that builds one. docs/training.md describes each option.
     """

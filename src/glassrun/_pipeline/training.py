@@ -76,7 +76,7 @@ def recipe_trainer(
     data_dir: Path | None = None,
     options: Mapping[str, Any] = {},
 ) -> RecipeTrainer:
-    """What is not given comes from the run, if there is one. `options` are `train`'s other flags."""
+    """What is not given comes from the run, if any. `options` are `train`'s other flags."""
     stored: Mapping[str, Any] = {}
     if RunDirectory(run_dir).exists():
         run = Run(run_dir)
