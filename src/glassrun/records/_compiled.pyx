@@ -1,0 +1,160 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False, cdivision=True
+"""The hot loops. `_fallback.py` gives the same results, and says what each function does."""
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdlib cimport free, realloc
+from libc.string cimport memcmp, memcpy, memset
+
+import numpy as np
+
+from glassrun.records._column import Column, MalformedError
+
+include "_wire.pxi"
+
+cdef extern from "_platform.h" nogil:
+    Py_ssize_t read_at(int descriptor, void* out, size_t size, int64_t offset)
+
+include "_parser.pxi"
+
+
+def masked_crc(const uint8_t[::1] data):
+    return masked_crc32c(&data[0], data.shape[0])
+
+
+def frame(list payloads):
+    cdef bytes payload
+    cdef uint64_t length = 0
+    cdef uint32_t crc
+    for payload in payloads:
+        length += len(payload) + FRAMING
+    framed = PyBytes_FromStringAndSize(NULL, length)
+    cdef uint8_t* out = <uint8_t*>PyBytes_AS_STRING(framed)
+    for payload in payloads:
+        length = len(payload)
+        memcpy(out, &length, 8)
+        crc = masked_crc32c(out, 8)
+        memcpy(out + 8, &crc, 4)
+        memcpy(out + HEADER, PyBytes_AS_STRING(payload), length)
+        crc = masked_crc32c(out + HEADER, length)
+        memcpy(out + HEADER + length, &crc, 4)
+        out += length + FRAMING
+    return framed
+
+
+def pack_varints(const int64_t[::1] values):
+    cdef bytearray packed = bytearray(10 * values.shape[0])
+    cdef uint8_t* out = packed
+    cdef Py_ssize_t index, size = 0
+    cdef uint64_t value
+    for index in range(values.shape[0]):
+        value = values[index]
+        while value > 127:
+            out[size] = value & 127 | 128
+            value >>= 7
+            size += 1
+        out[size] = value
+        size += 1
+    return out[:size]
+
+
+def scan(const uint8_t[::1] data):
+    cdef Py_ssize_t count = 0, at = 0, size, total = data.shape[0]
+    bounds = np.empty(total // FRAMING + 1, np.int64)
+    cdef int64_t[::1] out = bounds
+    with nogil:
+        while True:
+            out[count] = at
+            count += 1
+            size = record_size(&data[at], total - at)
+            if size == 0:
+                break
+            at += size
+    return bounds[:count]
+
+
+def find_header(const uint8_t[::1] data):
+    cdef Py_ssize_t at
+    for at in range(data.shape[0]):
+        if is_header(&data[at], data.shape[0] - at):
+            return at
+    return -1
+
+
+def gather(
+    const int64_t[::1] descriptors,
+    const int64_t[::1] offsets,
+    const int64_t[::1] sizes,
+    const int64_t[::1] places,
+    uint8_t[::1] out,
+):
+    cdef Py_ssize_t row = 0, end, size, rows = descriptors.shape[0]
+    if not rows == offsets.shape[0] == sizes.shape[0] <= places.shape[0]:
+        raise ValueError("The arrays differ in length.")
+    for end in range(rows):
+        if places[end] < 0 or not 0 <= sizes[end] <= out.shape[0] - places[end]:
+            raise ValueError("A read lies outside the buffer.")
+    with nogil:
+        while row < rows:
+            size, end = sizes[row], row + 1
+            while (  # neighbours share one system call
+                end < rows
+                and descriptors[end] == descriptors[row]
+                and offsets[end] == offsets[row] + size
+                and places[end] == places[row] + size
+            ):
+                size += sizes[end]
+                end += 1
+            if read_at(descriptors[row], &out[places[row]], size, offsets[row]) != size:
+                break
+            row = end
+    return row
+
+
+def first_damaged(const uint8_t[::1] data, const int64_t[::1] bounds):
+    cdef Py_ssize_t row, size, damaged = -1
+    check_bounds(bounds, data.shape[0])
+    with nogil:
+        for row in range(bounds.shape[0] - 1):
+            size = bounds[row + 1] - bounds[row]
+            if record_size(&data[bounds[row]], size) != size:
+                damaged = row
+                break
+    return damaged
+
+
+def pad(values, const int64_t[::1] counts, Py_ssize_t width):
+    padded = np.empty((counts.shape[0], width), values.dtype)
+    cdef const uint8_t[::1] source = values.view(np.uint8)
+    cdef uint8_t[:, ::1] out = padded.view(np.uint8)
+    cdef Py_ssize_t row, size, at = 0, item = values.itemsize
+    for row in range(counts.shape[0]):
+        if not 0 <= counts[row] <= width or counts[row] * item > source.shape[0] - at:
+            raise ValueError("The counts do not fit the values.")
+        size = counts[row] * item
+        memcpy(&out[row, 0], &source[at], size)
+        memset(&out[row, size], 0, width * item - size)
+        at += size
+    return padded
+
+
+def parse(const uint8_t[::1] data, const int64_t[::1] bounds, tuple names=None):
+    check_bounds(bounds, data.shape[0])
+    cdef Parser parser = Parser(names)
+    cdef Py_ssize_t row
+    cdef Span record
+    with nogil:
+        for row in range(bounds.shape[0] - 1):
+            record.at, record.end = &data[bounds[row] + HEADER], &data[bounds[row + 1] - 4]
+            if not parser.add_record(record, row):
+                with gil:
+                    raise MalformedError(row)
+    return parser.columns()
+
+
+cdef check_bounds(const int64_t[::1] bounds, Py_ssize_t size):
+    cdef Py_ssize_t row
+    for row in range(bounds.shape[0] - 1):
+        if not 0 <= bounds[row] <= size or not bounds[row] + FRAMING <= bounds[row + 1] <= size:
+            raise ValueError("A record lies outside the buffer.")

@@ -1,0 +1,73 @@
+"""JPEG and PNG features. Pillow loads on first use."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from glassrun._base.errors import GlassrunError
+from glassrun.records._column import Array
+
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+MAX_PIXELS = 80_000_000
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def _open(data: bytes) -> Any:
+    """Read only the header, and refuse a picture that would fill the memory."""
+    from PIL import Image
+
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        image = None
+    except (OSError, ValueError):
+        raise GlassrunError(f"is not an image: it starts with {data[:12]!r}.") from None
+    if image is None or image.width * image.height > MAX_PIXELS:
+        raise GlassrunError(f"is an image past the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+    return image
+
+
+def decode_image(data: bytes, shape: tuple[int | None, ...]) -> Array:
+    """[height, width, channels], upright, and scaled and cropped about its centre to fit."""
+    from PIL import Image, ImageOps
+
+    height, width, channels = shape
+    image = _open(data)
+    try:
+        if height and width:  # JPEG can skip detail that scaling would discard.
+            image.draft(None, (2 * max(height, width),) * 2)
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):  # Converting 16 bits would clip them, not scale them.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if "transparency" in image.info:
+            image = image.convert("RGBA")
+        image = image.convert(_MODES[channels or 3])
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise GlassrunError(f"is a damaged image ({error}).") from None
+    size = (width or image.width, height or image.height)
+    return np.array(image if size == image.size else ImageOps.fit(image, size)).reshape(
+        size[1], size[0], -1
+    )
+
+
+def encode_image(value: Any) -> bytes:
+    """Encoded bytes stay as they are; pixels become a PNG."""
+    from PIL import Image
+
+    if isinstance(value, bytes):
+        _open(value)
+        return value
+    if not isinstance(value, Image.Image):
+        pixels = np.asarray(value)
+        if pixels.ndim == 3 and pixels.shape[2] == 1:
+            pixels = pixels[:, :, 0]
+        if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+            raise GlassrunError(
+                "should be an image's encoded bytes, or uint8 of shape [height, width, channels], "
+                f"but is {pixels.dtype} of shape {pixels.shape}."
+            )
+        value = Image.fromarray(pixels)
+    encoded = io.BytesIO()
+    value.save(encoded, "PNG")
+    return encoded.getvalue()
