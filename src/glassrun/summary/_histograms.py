@@ -20,9 +20,9 @@ def default_edges() -> Array:
 
 
 @cache
-def _default_binner() -> Any:
+def _default_binner(dtype: type) -> Any:
     # Without the outermost edges, values beyond ±1e20 fall in the outer buckets.
-    return codec.Binner(default_edges()[1:-1])
+    return codec.Binner(default_edges()[1:-1], dtype)
 
 
 def histogram(call: Call, values: Any, bins: Any, max_bins: int | None) -> Encode:
@@ -39,8 +39,8 @@ def histogram(call: Call, values: Any, bins: Any, max_bins: int | None) -> Encod
 
     def encode() -> bytes:
         dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
-        flat = array.astype(dtype, copy=False).ravel("K")
-        counts, (count, low, high, total, squares) = _default_binner().count(flat)
+        flat = np.require(array.ravel("K"), dtype, "CA")
+        counts, (count, low, high, total, squares) = _default_binner(dtype).count(flat)
         edges = default_edges()
         if count < flat.size:
             call.warn_once(

@@ -129,7 +129,7 @@ def tensor_scalar(tensor: Any) -> float | None:
 class Binner:
     """Counts finite values in the `len(edges) + 1` buckets that `edges` divide."""
 
-    def __init__(self, edges: Array) -> None:
+    def __init__(self, edges: Array, dtype: type) -> None:
         self._edges = edges
 
     def count(self, values: Array) -> tuple[Array, tuple[int, float, float, float, float]]:
