@@ -100,7 +100,7 @@ class WhitenedNet(nn.Module):
         logits = self._mirrored_logits(maps)
         if self.views == 2:
             return logits
-        padded = functional.pad(maps, (1, 1, 1, 1), mode="reflect")
+        padded = functional.pad(maps, (1, 1, 1, 1), mode="replicate")
         up, down = padded[:, :, :-2, :-2], padded[:, :, 2:, 2:]
         return logits / 2 + (self._mirrored_logits(up) + self._mirrored_logits(down)) / 4
 
