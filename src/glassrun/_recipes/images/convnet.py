@@ -137,7 +137,7 @@ register_hparams(
 register_hparams(
     "convnet_digits",
     "convnet",
-    ConvNetHParams(widths=(32, 64), shift=0, batch_size=64, epochs=None, train_steps=400),
+    ConvNetHParams(widths=(32, 64), shift=0, batch_size=64, epochs=None, train_steps=200),
 )
 register_hparams(
     "convnet_classic",
