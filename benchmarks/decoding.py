@@ -14,7 +14,7 @@ import glassrun
 from glassrun._recipes.text.layers import Stack
 from glassrun._recipes.text.networks import AttentionLM, Transformer
 
-GIVEN, NEW = 16, 48
+GIVEN = 16
 
 
 def language_models(size, layers, width, filter_size, heads):
@@ -54,10 +54,12 @@ SHAPES = {
 }
 
 
-def compare(ours, theirs, batch_size, beam_size, repeats):
+def compare(ours, theirs, batch_size, beam_size, new_tokens, repeats):
     """The best tokens a second of each."""
     given = torch.randint(3, 8000, (batch_size, GIVEN))
-    options = glassrun.DecodeOptions(beam_size=beam_size, batch_size=batch_size, max_length=NEW)
+    options = glassrun.DecodeOptions(
+        beam_size=beam_size, batch_size=batch_size, max_length=new_tokens
+    )
     translating = isinstance(ours, Transformer)
     prompts, sources = (
         ([[1]] * batch_size, given.tolist()) if translating else (given.tolist(), None)
@@ -70,7 +72,9 @@ def compare(ours, theirs, batch_size, beam_size, repeats):
     @torch.inference_mode()
     def run_theirs():
         mask = torch.ones_like(given)
-        found = theirs.generate(given, attention_mask=mask, num_beams=beam_size, max_new_tokens=NEW)
+        found = theirs.generate(
+            given, attention_mask=mask, num_beams=beam_size, max_new_tokens=new_tokens
+        )
         return found[:, len(prompts[0]) :].numel()
 
     best = [0.0, 0.0]
@@ -79,26 +83,30 @@ def compare(ours, theirs, batch_size, beam_size, repeats):
             start = time.perf_counter()
             tokens = run()
             best[side] = max(best[side], tokens / (time.perf_counter() - start))
-            assert tokens == batch_size * NEW
+            assert tokens == batch_size * new_tokens
     return best
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--new-tokens", type=int, default=48)
+    parser.add_argument("--shape", choices=SHAPES, action="append")
+    flags = parser.parse_args()
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     print(f"transformers {transformers.__version__}, {torch.get_num_threads()} thread(s)")
     print(f"{'shape':20}{'batch':>6}{'beam':>6}{'glassrun':>10}{'peer':>10}{'ratio':>7}")
-    for name, build in SHAPES.items():
-        ours, theirs = build()
+    for name in flags.shape or SHAPES:
+        ours, theirs = SHAPES[name]()
         # Projections that start at zero would make every step alike, and beams stand still.
         for weight in ours.parameters():
             if weight.ndim == 2:
                 torch.nn.init.normal_(weight, std=0.02)
         for batch_size, beam_size in ((1, 1), (1, 4), (32, 1), (32, 4)):
-            fast, slow = compare(ours.eval(), theirs.eval(), batch_size, beam_size, repeats)
+            fast, slow = compare(
+                ours.eval(), theirs.eval(), batch_size, beam_size, flags.new_tokens, flags.repeats
+            )
             print(
                 f"{name:20}{batch_size:6}{beam_size:6}{fast:10,.0f}{slow:10,.0f}{fast / slow:7.2f}"
             )

@@ -68,10 +68,11 @@ class Fixed(nn.Module):
 
 
 @every_network
+@pytest.mark.parametrize(("rows", "size"), [(1, 11), (3, 70_000), (70, 11)])
 @torch.no_grad()
-def test_cached_logits_equal_uncached_ones(name):
-    model, cache = network(name), KeyValueCache(9)
-    tokens, source = torch.randint(len(WORDS), (3, 9)), source_for(name, 3)
+def test_cached_logits_equal_uncached_ones(name, rows, size):
+    model, cache = network(name, size), KeyValueCache(9)
+    tokens, source = torch.randint(len(WORDS), (rows, 9)), source_for(name, rows)
     whole = model(tokens, *source)
     for end in (3, 4, 7, 8, 9):
         logits = model(tokens[:, cache.length : end], *source, cache=cache)

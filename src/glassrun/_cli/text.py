@@ -14,7 +14,7 @@ from glassrun._data.text.lines import read_lines
 from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._parts.devices import pick_device
 from glassrun._pipeline.run import Run
-from glassrun._pipeline.text_tasks import context_length
+from glassrun._pipeline.text_tasks import give_context
 
 
 def text_model(run: Run, checkpoint: str, device: str | None) -> tuple[nn.Module, Vocabulary]:
@@ -24,8 +24,7 @@ def text_model(run: Run, checkpoint: str, device: str | None) -> tuple[nn.Module
             "Use `glassrun predict` or `glassrun eval`."
         )
     model = run.load(step=checkpoint).to(pick_device(device))
-    if not hasattr(model, "context"):
-        vars(model)["context"] = context_length(run.recipe().hparams)
+    give_context(model, run.recipe().hparams)
     return model, Vocabulary.load(run.data.assets)
 
 

@@ -37,8 +37,14 @@ def model_arguments(batch: Mapping[str, Tensor]) -> list[Tensor]:
     return [batch[name] for name in ("tokens", "inputs", "inputs_length") if name in batch]
 
 
-def context_length(hparams: HParams) -> int:
+def _context_length(hparams: HParams) -> int:
     return int(getattr(hparams, "max_length", 256))
+
+
+def give_context(model: nn.Module, hparams: HParams) -> None:
+    """Keep decoding within the length of training, for a model that states no `context`."""
+    if not hasattr(model, "context"):
+        vars(model)["context"] = _context_length(hparams)
 
 
 class _TextTask(Task):
@@ -46,7 +52,7 @@ class _TextTask(Task):
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         super().__init__(hparams, data)
-        self.context = context_length(hparams)
+        self.context = _context_length(hparams)
         # From the split that was given a reader last: the held-out one, if there is any.
         self.samples: list[list[int]] = []
 
@@ -84,6 +90,7 @@ class _TextTask(Task):
 
     def generate(self, model: nn.Module, prompts: list[list[int]], **more: Any) -> list[list[int]]:
         eos, banned = self.vocabulary.eos_id, never_generated(self.vocabulary)
+        give_context(model, self.hparams)
         started = [[eos, *prompt] for prompt in prompts]
         return [
             best.tokens for (best,) in generate(model, started, eos_id=eos, banned=banned, **more)
@@ -112,7 +119,7 @@ class _LanguageModellingTask(_TextTask):
         return InputReader(doubled, batch_size=rows, transform=_shift_by_epoch)
 
     def sample_lines(self, model: nn.Module) -> list[str]:
-        options = DecodeOptions(temperature=1, top_p=0.9, max_length=min(100, self.context))
+        options = DecodeOptions(temperature=1, top_p=0.9)
         found = self.generate(model, self.samples, options=options)
         return [self.vocabulary.decode(a + b) for a, b in zip(self.samples, found, strict=True)]
 

@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from glassrun._base.errors import GlassrunError
 from glassrun._base.order import Indices
 
-_CAN_PACK = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+_LARGE = 1 << 20
+_MANY_HEADS = 128
 
 
 class KeyValueCache:
     """Room for `capacity` positions of keys and values, allocated once for each layer.
 
         if cache is not None:
-            keys, values = cache.extend(self, keys, values)
+            mixed = cache.attend(self, queries, keys, values)
 
     `length` counts the positions before those of the present call; whoever calls the model
     advances it. `state` holds any other tensors that change with each token, such as a recurrent
@@ -28,7 +31,7 @@ class KeyValueCache:
         self.length = 0
         self.state: dict[Hashable, Tensor] = {}
         self._constants: dict[Hashable, Tensor] = {}
-        self._packed: dict[tuple[Tensor, bool], Tensor] = {}
+        self._weights: dict[tuple[Tensor, bool], Tensor] = {}
         # [rows, heads, capacity, width], and which row wrote each of the positions.
         self._buffers: dict[tuple[Hashable, str], Tensor] = {}
         self._writers = np.empty((0, 0), np.int64)
@@ -37,6 +40,23 @@ class KeyValueCache:
         """Store `[rows, heads, time, width]` keys and values, and return all of them so far."""
         return self._append((layer, "keys"), keys), self._append((layer, "values"), values)
 
+    def attend(self, layer: Hashable, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """`extend`, then causal scaled dot-product attention of the new positions over all."""
+        keys, values = self.extend(layer, keys, values)
+        rows, heads, time, width = queries.shape
+        if time > 1:
+            # `is_causal` would line the new queries up with the oldest keys.
+            mask = keys.new_ones(time, keys.shape[2], dtype=torch.bool).tril(self.length)
+            return F.scaled_dot_product_attention(queries, keys, values, mask)
+        if rows * heads < _MANY_HEADS or not values.is_cpu or values.dtype != torch.float32:
+            return F.scaled_dot_product_attention(queries, keys, values)
+        # One weighted look-up takes half the time of a small matrix product for every head.
+        weights = (queries * width**-0.5 @ keys.mT).softmax(3).view(rows * heads, -1)
+        slots = torch.arange(rows * heads)[:, None] * self.capacity + torch.arange(self.length + 1)
+        table = self._buffers[layer, "values"].flatten(0, 2)
+        mixed = F.embedding_bag(slots, table, mode="sum", per_sample_weights=weights)
+        return mixed.view(rows, heads, 1, -1)
+
     def once(self, name: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """A tensor that depends on a row's source alone, such as an encoder's output."""
         if name not in self._constants:
@@ -44,30 +64,26 @@ class KeyValueCache:
         return self._constants[name]
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`F.linear` for a large layer, such as the output.
+        """`F.linear`, with a copy of `weight` laid out for multiplying few rows.
 
-        A processor's matrix library rearranges the weight on every call, which takes longer than
-        multiplying a few rows by it. This keeps the rearranged copy.
+        Given so few, a processor spends longer fetching and rearranging weights than using them.
         """
         plain = x.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        # The first call has fewer rows than a beam search will, and may be the only one.
-        if not (_CAN_PACK and plain and self.length) or torch.is_grad_enabled():
+        # The first call reads whole prompts, and may be the only one.
+        if not (plain and self.length) or torch.is_grad_enabled():
             return F.linear(x, weight, bias)
-        rows = x.numel() // x.shape[-1]
-        # MKL is the faster for one row, and oneDNN for more.
-        library = torch.ops.mkl if rows == 1 else torch.ops.mkldnn
-        if (weight, rows == 1) not in self._packed:
-            pack = (
-                library._mkl_reorder_linear_weight if rows == 1 else library._reorder_linear_weight
+        blocked = _HAS_ONEDNN and len(x) > 2 and weight.numel() >= _LARGE
+        copy = self._weights.get((weight, blocked))
+        if copy is None:
+            copy = self._weights[weight, blocked] = (
+                torch.ops.mkldnn._reorder_linear_weight(weight.detach(), len(x))
+                if blocked
+                else weight.T.contiguous().T
             )
-            self._packed[weight, rows == 1] = pack(weight.detach(), rows)
-        packed = self._packed[weight, rows == 1]
-        result: Tensor = (
-            library._mkl_linear(x, packed, weight, bias, 1)
-            if rows == 1
-            else library._linear_pointwise(x, packed, bias, "none", [], "")
-        )
-        return result
+        if blocked:
+            result: Tensor = torch.ops.mkldnn._linear_pointwise(x, copy, bias, "none", [], "")
+            return result
+        return F.linear(x, copy, bias)
 
     def select(self, rows: Sequence[int], *, same_sources: bool = False) -> None:
         """Let row `i` go on from what was row `rows[i]`."""
@@ -104,6 +120,8 @@ class KeyValueCache:
             self._writers = np.empty((rows, 0), np.int64)
         if name not in self._buffers:
             self._buffers[name] = new.new_empty(rows, heads, self.capacity, width)
-        filled = self._buffers[name][:rows].narrow(2, 0, self.length + time)
-        filled.narrow(2, self.length, time).copy_(new)
-        return filled
+        buffer, end = self._buffers[name], self.length + time
+        if end > self.capacity:
+            raise GlassrunError(f"The cache has room for {self.capacity} positions, not for {end}.")
+        buffer[:rows, :, self.length : end] = new
+        return buffer[:rows, :, :end]

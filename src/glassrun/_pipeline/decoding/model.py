@@ -9,7 +9,7 @@ the last position. An attribute `context` is the most tokens that the model may 
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -21,9 +21,15 @@ from glassrun._pipeline.decoding.cache import KeyValueCache
 from glassrun._pipeline.decoding.context import first_visible
 
 
-def accepts(model: nn.Module, argument: str) -> bool:
+def _parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
     uncompiled = getattr(model, "_orig_mod", model)
-    return argument in inspect.signature(uncompiled.forward).parameters
+    return inspect.signature(uncompiled.forward).parameters
+
+
+def reads_source(model: nn.Module) -> bool:
+    """Whether `forward` needs three arguments, whatever their names."""
+    named = [p for p in _parameters(model).values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return sum(p.default is p.empty and p.name != "cache" for p in named) >= 3
 
 
 def context_of(model: nn.Module) -> int | None:
@@ -59,7 +65,7 @@ class Stepper:
         self.model, self.device, self.context = model, device_of(model), context_of(model)
         self.capacity = min(longest, self.context or longest)
         self.sources: tuple[Tensor, ...] = pad(sources, self.device) if sources else ()
-        self.cache = KeyValueCache(self.capacity) if accepts(model, "cache") else None
+        self.cache = KeyValueCache(self.capacity) if "cache" in _parameters(model) else None
         self.start = 0
 
     def logits(self, rows: Sequence[Sequence[int]]) -> Tensor:

@@ -14,7 +14,7 @@ from glassrun._base.errors import GlassrunError, warn
 from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._parts.devices import device_of
 from glassrun._pipeline.decoding.context import windows
-from glassrun._pipeline.decoding.model import accepts, context_of, inferring, pad
+from glassrun._pipeline.decoding.model import context_of, inferring, pad, reads_source
 from glassrun._pipeline.decoding.options import DecodeOptions
 from glassrun._pipeline.decoding.search import Hypothesis, generate
 
@@ -166,7 +166,7 @@ class _Reader:
 
     def __init__(self, model: nn.Module, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.context = vocabulary, context_of(model)
-        self.has_source = accepts(model, "inputs")
+        self.has_source = reads_source(model)
         self.unknown = self.long_prompts = self.cut_sources = 0
         self.example = ""
 

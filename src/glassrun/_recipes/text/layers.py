@@ -32,11 +32,16 @@ def frequencies(width: int) -> Tensor:
     return torch.cat([-series, series])
 
 
-def output_projection(inputs: int, outputs: int) -> nn.Linear:
-    """Starts at zero, so that a stack of any depth starts as the identity."""
-    linear = nn.Linear(inputs, outputs, bias=False)
-    nn.init.zeros_(linear.weight)
-    return linear
+class Projection(nn.Linear):
+    """A linear map with no bias. Those that start at `zero` make a new stack the identity."""
+
+    def __init__(self, inputs: int, outputs: int, *, zero: bool = False) -> None:
+        super().__init__(inputs, outputs, bias=False)
+        if zero:
+            nn.init.zeros_(self.weight)
+
+    def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        return F.linear(x, self.weight) if cache is None else cache.linear(x, self.weight)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -49,25 +54,24 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.output = output_projection(width, width)
+        self.qkv = Projection(width, 3 * width)
+        self.output = Projection(width, width, zero=True)
 
     def forward(
         self, x: Tensor, rotate: Rotation, mask: Tensor | None, cache: KeyValueCache | None
     ) -> Tensor:
         """With no `mask`, each position sees itself and those before it."""
         heads = self.heads
-        placed, values = split_heads(self.qkv(self.norm(x)), 3 * heads).split([2 * heads, heads], 1)
+        placed, values = split_heads(self.qkv(self.norm(x), cache), 3 * heads).split(
+            [2 * heads, heads], 1
+        )
         queries, keys = rotate(placed).chunk(2, 1)
-        causal = mask is None
-        if cache is not None:
-            keys, values = cache.extend(self, keys, values)
-            # PyTorch's causal mask would line the new queries up with the oldest keys.
-            causal = cache.length == 0
-            if not causal and x.shape[1] > 1:
-                mask = x.new_ones(x.shape[1], keys.shape[2], dtype=torch.bool).tril(cache.length)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
-        result: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
+        if cache is None:
+            causal = mask is None
+            mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
+        else:
+            mixed = cache.attend(self, queries, keys, values)
+        result: Tensor = self.output(mixed.transpose(1, 2).flatten(2), cache)
         return result
 
 
@@ -76,18 +80,18 @@ class CrossAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.query = nn.Linear(width, width, bias=False)
-        self.key_value = nn.Linear(width, 2 * width, bias=False)
-        self.output = output_projection(width, width)
+        self.query = Projection(width, width)
+        self.key_value = Projection(width, 2 * width)
+        self.output = Projection(width, width, zero=True)
 
     def forward(self, x: Tensor, source: Source, cache: KeyValueCache | None) -> Tensor:
         def project() -> Tensor:
             return split_heads(self.key_value(source.encoded), 2 * self.heads)
 
         keys, values = (project() if cache is None else cache.once(self, project)).chunk(2, 1)
-        queries = split_heads(self.query(self.norm(x)), self.heads)
+        queries = split_heads(self.query(self.norm(x), cache), self.heads)
         mixed = F.scaled_dot_product_attention(queries, keys, values, source.mask)
-        result: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
+        result: Tensor = self.output(mixed.transpose(1, 2).flatten(2), cache)
         return result
 
 
@@ -95,11 +99,11 @@ class FeedForward(nn.Module):
     def __init__(self, width: int, filter_size: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.expand = nn.Linear(width, filter_size, bias=False)
-        self.output = output_projection(filter_size, width)
+        self.expand = Projection(width, filter_size)
+        self.output = Projection(filter_size, width, zero=True)
 
-    def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.output(self.expand(self.norm(x)).relu())
+    def forward(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
+        result: Tensor = self.output(self.expand(self.norm(x), cache).relu(), cache)
         return result
 
 
@@ -124,7 +128,7 @@ class Block(nn.Module):
         x = self._add(x, self.attention(x, rotate, mask, cache))
         if self.cross_attention is not None:
             x = self._add(x, self.cross_attention(x, source, cache))
-        return self._add(x, self.feed_forward(x))
+        return self._add(x, self.feed_forward(x, cache))
 
     def _add(self, x: Tensor, update: Tensor) -> Tensor:
         return x + (F.dropout(update, self.dropout) if self.training else update)

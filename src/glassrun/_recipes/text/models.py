@@ -79,7 +79,8 @@ class TextRecipe(Recipe):
             return super().loss(model, batch)
         source = [batch[name] for name in ("inputs", "inputs_length") if name in batch]
         scored = batch["targets"] >= 0
-        hidden, targets = model.hidden(batch["tokens"], *source)[scored], batch["targets"][scored]
+        hidden = model(batch["tokens"], *source, logits=False)[scored]
+        targets = batch["targets"][scored]
         total = model.sampled_loss(hidden, targets, share, self.hparams.label_smoothing)
         return Mean(total, len(targets))
 

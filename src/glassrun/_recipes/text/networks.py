@@ -14,7 +14,8 @@ class TokenModel(nn.Module):
     """Embeds tokens, and scores the next one against the same table.
 
     `dropout` applies on the way in and on the way out. `context` tells decoding how many
-    positions the model was trained on.
+    positions the model was trained on. With `logits=False`, `forward` gives the states that
+    `sampled_loss` takes.
     """
 
     def __init__(self, size: int, width: int, dropout: float, context: int | None) -> None:
@@ -62,12 +63,11 @@ class AttentionLM(TokenModel):
         super().__init__(size, decoder.width, dropout, context)
         self.decoder = decoder
 
-    def forward(self, tokens: Tensor, *, cache: KeyValueCache | None = None) -> Tensor:
-        return self.logits(self.hidden(tokens, cache=cache), cache)
-
-    def hidden(self, tokens: Tensor, *, cache: KeyValueCache | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, *, cache: KeyValueCache | None = None, logits: bool = True
+    ) -> Tensor:
         hidden: Tensor = self.decoder(self.embed(tokens), cache=cache)
-        return hidden
+        return self.logits(hidden, cache) if logits else hidden
 
 
 class LSTMLM(TokenModel):
@@ -77,10 +77,9 @@ class LSTMLM(TokenModel):
         super().__init__(size, lstm.hidden_size, dropout, context)
         self.lstm = lstm
 
-    def forward(self, tokens: Tensor, *, cache: KeyValueCache | None = None) -> Tensor:
-        return self.logits(self.hidden(tokens, cache=cache), cache)
-
-    def hidden(self, tokens: Tensor, *, cache: KeyValueCache | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, *, cache: KeyValueCache | None = None, logits: bool = True
+    ) -> Tensor:
         hidden: Tensor
         state = None
         if cache is not None and cache.length:
@@ -89,7 +88,7 @@ class LSTMLM(TokenModel):
         hidden, state = self.lstm(self.embed(tokens), state)
         if cache is not None:
             cache.state[self] = torch.stack(state).permute(2, 0, 1, 3)
-        return hidden
+        return self.logits(hidden, cache) if logits else hidden
 
 
 class Transformer(TokenModel):
@@ -113,16 +112,7 @@ class Transformer(TokenModel):
         inputs_length: Tensor,
         *,
         cache: KeyValueCache | None = None,
-    ) -> Tensor:
-        return self.logits(self.hidden(tokens, inputs, inputs_length, cache=cache), cache)
-
-    def hidden(
-        self,
-        tokens: Tensor,
-        inputs: Tensor,
-        inputs_length: Tensor,
-        *,
-        cache: KeyValueCache | None = None,
+        logits: bool = True,
     ) -> Tensor:
         positions = torch.arange(inputs.shape[1], device=inputs.device)
         mask = positions < inputs_length[:, None, None, None]
@@ -133,7 +123,7 @@ class Transformer(TokenModel):
 
         source = Source(encode() if cache is None else cache.once(self, encode), mask)
         hidden: Tensor = self.decoder(self._placed(tokens, cache), source=source, cache=cache)
-        return hidden
+        return self.logits(hidden, cache) if logits else hidden
 
     def _placed(self, tokens: Tensor, cache: KeyValueCache | None) -> Tensor:
         """Rotary positions are relative to one sequence. Aligning two needs absolute ones."""
