@@ -37,14 +37,17 @@ from ._pipeline.decoding import decode as decode
 from ._pipeline.decoding import generate as generate
 from ._pipeline.decoding import score as score
 from ._pipeline.evaluator import Evaluator as Evaluator
+from ._pipeline.export import export as export
 from ._pipeline.hparams import HParams as HParams
 from ._pipeline.nonfinite import NonFiniteError as NonFiniteError
+from ._pipeline.predict import predict as predict
 from ._pipeline.recipe import Recipe as Recipe
 from ._pipeline.registry import register_hparams as register_hparams
 from ._pipeline.registry import register_model as register_model
 from ._pipeline.registry import register_problem as register_problem
 from ._pipeline.run import Run as Run
 from ._pipeline.trainer import Trainer as Trainer
+from ._pipeline.tune import tune as tune
 from ._recipes.dnc import DNC as DNC
 from .records import Feature as Feature
 

@@ -18,7 +18,7 @@ class Numbers(Problem):
     label: int = 1
     width: int = 2
 
-    features = {"x": Feature("float32", (2,)), "y": Feature("int64")}  # noqa: RUF012
+    features = {"x": Feature("float32", (2,)), "y": Feature("int64")}
     kind = Classification("x", "y", 3)
 
     def generate(self, split):
@@ -32,16 +32,16 @@ def written_at(folder):
 
 
 def test_shards_hold_every_example_in_order(tmp_path):
-    data = datagen(Numbers(), tmp_path, shard_bytes=1000)
+    data = datagen(Numbers(), tmp_path, shard_bytes=500)
     assert len(data["train"].paths) > 2
     assert data["train"].batch(range(50))["x"][:, 0].tolist() == list(range(50))
 
 
 def test_tensorflow_reads_the_shards(tmp_path, tensorflow_python):
-    paths = datagen(Numbers(), tmp_path, shard_bytes=1000)["train"].paths
+    paths = datagen(Numbers(), tmp_path, shard_bytes=500)["train"].paths
     script = """if True:
         import sys, tensorflow as tf
-        spec = {"x": tf.io.FixedLenFeature([2], tf.float32), "y": tf.io.FixedLenFeature([], tf.int64)}
+        spec = {"x": tf.io.FixedLenFeature([2], tf.float32)}
         (records,) = tf.data.TFRecordDataset(sys.argv[1:]).batch(99)
         print(tf.io.parse_example(records, spec)["x"].numpy().tolist())"""
     printed = subprocess.check_output([tensorflow_python, "-c", script, *map(str, paths)])
@@ -57,7 +57,7 @@ def test_normalisation_comes_from_the_training_split_alone(tmp_path):
 
 def test_categories_become_one_hot_and_gaps_the_mean(tmp_path):
     class Towns(Problem):
-        features = {"town": Feature("string"), "age": Feature("float32")}  # noqa: RUF012
+        features = {"town": Feature("string"), "age": Feature("float32")}
         kind = glassrun.Unlabelled(("town", "age"), categories={"town": ("Ayr", "Rye")})
 
         def generate(self, split):

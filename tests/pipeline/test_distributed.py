@@ -64,7 +64,7 @@ def runs(tmp_path_factory):
         {"name": "1-fsdp2-ddp3", **QUIET},
         {"name": "ddp2-fsdp3", "parallel": "fsdp", **QUIET},
         *({"name": f"{p['parallel']}-whole", **p} for p in both),
-        *({"name": f"{p['parallel']}-resumed", "steps": n, **p} for p in both for n in (11, 20)),
+        *({"name": f"{p['parallel']}-resumed", "steps": n, **p} for p in both for n in (12, 20)),
     ]
     for count, sittings in ((2, two), (3, three)):
         for rank, (output, status) in enumerate(finish(start(folder, count, *sittings))):

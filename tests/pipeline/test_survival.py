@@ -219,11 +219,8 @@ def test_tensorboard_shows_one_point_a_step_after_kills(tmp_path, undisturbed, l
     toys.assert_identical(outcome(ordeal.trainer(tmp_path).run().path), undisturbed)
     with open_board(tmp_path, loader) as board:
         for run in ("train", "eval"):
-            expected = list(undisturbed[run].items())
-            assert (
-                board.scalars(run, "loss", until=lambda points: points[-1:] == expected[-1:])
-                == expected
-            )  # noqa: B023
+            shown = board.scalars(run, "loss", until=lambda points: points and points[-1][0] == 20)
+            assert shown == list(undisturbed[run].items())
         assert b"Linear" in board.get("plugin/graphs/graph", run="train")
 
 

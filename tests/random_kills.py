@@ -1,0 +1,87 @@
+"""Kills a training run at random moments, with an evaluator watching and keep=1.
+
+    python tests/random_kills.py 200
+
+Each trainer and evaluator is a process of its own, forked after the imports so that the kills
+land in start-up, training, saving and pruning rather than in `import torch`.
+"""
+
+import logging
+import multiprocessing
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import ordeal
+import torch
+import toys
+
+import glassrun
+from glassrun.summary import read_scalars
+
+FORK = multiprocessing.get_context("fork")
+
+
+def train(run_dir, steps):
+    ordeal.trainer(run_dir, steps=steps, save_every=2, keep=1).run()
+
+
+def watch(run_dir):
+    ordeal.evaluator().watch(run_dir, ordeal.Net, name="watched")
+
+
+def started(job, *arguments):
+    process = FORK.Process(target=job, args=arguments)
+    process.start()
+    return process
+
+
+def newest(run_dir):
+    return max(glassrun.Run(run_dir).steps, default=0) if (run_dir / "run.json").exists() else 0
+
+
+def main(kills, folder):
+    torch.set_num_threads(1)
+    logging.getLogger("glassrun").setLevel("WARNING")
+    rng, killed, whole = random.Random(0), folder / "killed", folder / "whole"
+    train(folder / "warm-up", 2)
+    train(killed, 2)
+    watcher, watchers = None, 0
+    for _ in range(kills):
+        before, trainer = newest(killed), started(train, killed, 10**9)
+        # Half of the kills wait for progress first, so that a slow machine still advances.
+        if rng.random() < 0.5:
+            while newest(killed) == before and trainer.is_alive():
+                time.sleep(0.005)
+        if watcher is None or not watcher.is_alive():
+            assert watcher is None or watcher.exitcode == 0, "An evaluator failed."
+            watcher, watchers = started(watch, killed), watchers + 1
+        time.sleep(rng.uniform(0, 0.25))
+        trainer.kill()
+        trainer.join()
+        assert trainer.exitcode == -9, "A trainer failed."
+        assert newest(killed) >= before, "The run went backwards."
+    steps = newest(killed) + 5
+    for run_dir in (killed, whole):
+        train(run_dir, steps)
+    watcher.join()
+    assert watcher.exitcode == 0, "An evaluator failed."
+    for file in ("model", "average", "optimizer"):
+        toys.assert_identical(toys.weights(killed, file=file), toys.weights(whole, file=file))
+    ours, theirs = (read_scalars(run_dir)["train"]["loss"] for run_dir in (killed, whole))
+    assert (ours.steps.tolist(), ours.values.tolist()) == (
+        theirs.steps.tolist(),
+        theirs.values.tolist(),
+    )
+    scored = len(list(killed.glob("watched/*.json")))
+    print(
+        f"{kills} kills over {steps} steps: weights, optimizer and loss curve are bit-identical. "
+        f"{watchers} evaluators scored {scored} checkpoints, and none failed."
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(int(sys.argv[1]), Path(temporary))
