@@ -4,7 +4,6 @@ import contextlib
 import copy
 import importlib
 import inspect
-import io
 import random
 import sys
 import warnings
@@ -16,6 +15,8 @@ import numpy as np
 from glassrun._base.errors import GlassrunError, import_extra
 from glassrun.summary import _protos
 from glassrun.summary._values import is_torch_tensor
+
+_VERSIONS = {"producer": 22}
 
 
 def torch_graph(model: Any, inputs: Any, verbose: bool) -> bytes:
@@ -45,17 +46,23 @@ def torch_graph(model: Any, inputs: Any, verbose: bool) -> bytes:
     # Where the tracer takes the model as it is, the graph is the one that torch's writer draws.
     plain = is_module and structure == trees.tree_structure((tensors, {}))
     candidates = [model, wrapper] if plain and len(tensors) == len(leaves) else [wrapper]
-    with _undisturbed(torch, tensors), contextlib.redirect_stdout(io.StringIO()) as printed:
+    with _undisturbed(torch, [*tensors, *wrapper.parameters()]):
         for candidate in candidates:
             try:
-                graph, _ = tracer.graph(candidate, tensors, verbose, use_strict_trace=False)
+                if any(
+                    map(torch.nn.parameter.is_lazy, wrapper.state_dict(keep_vars=True).values())
+                ):
+                    wrapper.eval()(*tensors)
+                trace = torch.jit.trace(candidate.eval(), tensors, strict=False, check_trace=False)
                 break
             except Exception as error:
                 if candidate is wrapper:
                     raise GlassrunError(f"add_graph could not trace the model: {error}") from error
+    graph = trace.graph
+    torch._C._jit_pass_inline(graph)
     if verbose:
-        print(printed.getvalue())
-    return _event(graph)
+        print(graph)
+    return _event(_protos.GraphDef(node=tracer.parse(graph, trace, tensors), versions=_VERSIONS))
 
 
 def _arguments(forward: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -92,7 +99,8 @@ def _tensors_in(value: Any) -> Iterator[Any]:
 
 def _stand_in(torch: Any, module: Any, copies: dict[int, Any]) -> Any:
     """An uncompiled copy. `deepcopy` fails on models that hold activations, locks or writers."""
-    if isinstance(module, torch.jit.ScriptModule):
+    # A lazy module's first call removes a hook through a handle, which only deepcopy redirects.
+    if isinstance(module, torch.jit.ScriptModule | torch.nn.modules.lazy.LazyModuleMixin):
         return copy.deepcopy(module)
     if "_orig_mod" in module._modules:
         return _stand_in(torch, module._orig_mod, copies)
@@ -104,22 +112,25 @@ def _stand_in(torch: Any, module: Any, copies: dict[int, Any]) -> Any:
     for name, value in vars(module).items():
         if is_torch_tensor(value):
             value = value.detach().clone()
+        elif isinstance(value, torch.Generator):
+            value = value.clone_state()
         elif isinstance(value, dict | list | set):
             value = copy.copy(value)
         vars(twin)[name] = value
     vars(twin).pop("_compiled_call_impl", None)
+    twin._backward_hooks.clear()  # The tracer refuses modules that have any.
+    twin._backward_pre_hooks.clear()
     for name, child in module._modules.items():
         twin._modules[name] = None if child is None else _stand_in(torch, child, copies)
     for name, parameter in module._parameters.items():
         twin._parameters[name] = copy.deepcopy(parameter, copies)
     for name, buffer in module._buffers.items():
-        unset = buffer is None or torch.nn.parameter.is_lazy(buffer)
-        twin._buffers[name] = copy.deepcopy(buffer) if unset else buffer.detach().clone()
+        twin._buffers[name] = None if buffer is None else buffer.detach().clone()
     return twin
 
 
 @contextlib.contextmanager
-def _undisturbed(torch: Any, tensors: tuple[Any, ...]) -> Iterator[None]:
+def _undisturbed(torch: Any, tensors: list[Any]) -> Iterator[None]:
     """Put the random generators back afterwards, and keep the tracer's warnings to itself."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
@@ -142,7 +153,7 @@ def onnx_graph(path: Any) -> bytes:
         source = onnx.load(path, load_external_data=False).graph
     except DecodeError as error:
         raise GlassrunError(f"{path} is not an ONNX model ({error}).") from error
-    graph = _protos.GraphDef(versions={"producer": 22})
+    graph = _protos.GraphDef(versions=_VERSIONS)
     computed = {output: node.output[0] for node in source.node for output in node.output}
     for value in (*source.input, *source.output):
         if value.name not in computed:

@@ -200,7 +200,7 @@ def picture(grid: Array) -> Any:
 
 def _message(tag: str, canvas: Any, format: str = "PNG", **options: Any) -> bytes:
     buffer = io.BytesIO()
-    canvas.save(buffer, format, compress_level=3, **options)
+    canvas.save(buffer, format, compress_level=2, **options)
     fields = {
         "height": canvas.height,
         "width": canvas.width,

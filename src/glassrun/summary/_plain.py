@@ -59,7 +59,7 @@ class Cursor:
         while self._offset + 12 <= len(buffer):
             offset = int(self._offset)
             (size,) = struct.unpack_from("<Q", buffer, offset)
-            if buffer[offset : offset + 12] != _checked(buffer[offset : offset + 8]):
+            if not _intact(buffer, offset, offset + 8):
                 self._offset = math.inf
                 yield offset, 0, BAD_LENGTH
                 return
@@ -68,16 +68,15 @@ class Cursor:
                 return
             self._offset, data = end + 4, buffer[start:end]
             try:
-                intact = buffer[start : end + 4] == _checked(data)
-                event = _protos.Event.FromString(data) if intact else None
+                event = _protos.Event.FromString(data) if _intact(buffer, start, end) else None
             except DecodeError:
                 event = None
             yield (offset, 0, BAD_DATA) if event is None else (start, size, event)
 
 
-def _checked(data: bytes) -> bytes:
-    """`data` followed by its checksum, which is how a record ends."""
-    return kernel.frame([data])[12:]
+def _intact(buffer: Any, start: int, end: int) -> bool:
+    """Whether these bytes match the checksum that follows them."""
+    return kernel.masked_crc(buffer[start:end]) == int.from_bytes(buffer[end : end + 4], "little")
 
 
 def scan_scalars(buffer: Any, numbers: dict[bytes, int]) -> bytes:

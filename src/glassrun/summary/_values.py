@@ -38,7 +38,7 @@ class Call:
             array = self._from_torch(value)
         else:
             try:
-                array = np.asarray(_without_torch(value))
+                array = np.asarray(_readable(value))
             except (TypeError, ValueError) as error:
                 raise self.error(f"expected a number or an array ({error}).") from error
             if array.dtype.name.startswith(("bfloat16", "float8")):
@@ -107,8 +107,10 @@ def is_torch_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _without_torch(value: Any) -> Any:
-    """NumPy cannot read a list of tensors that have gradients or lie on a GPU."""
+def _readable(value: Any) -> Any:
+    """NumPy cannot read TensorFlow's bfloat16 scalars, or torch's tensors in a list."""
+    if hasattr(value, "numpy"):
+        return value.numpy()
     if isinstance(value, list | tuple) and value and is_torch_tensor(value[0]):
         call = Call("a list of tensors", set())
         return [call.now(item) for item in value]
@@ -122,7 +124,7 @@ def quick_float(value: Any) -> float | None:
         return value  # type: ignore[no-any-return]
     if kind in _NUMPY_FLOATS or (kind is int and -(2**63) < value < 2**63):
         return float(value)
-    if kind is getattr(sys.modules.get("torch"), "Tensor", None) and value.is_cpu:
-        if value.numel() == 1 and isinstance(item := value.item(), int | float):
-            return float(item)
+    on_host = kind is getattr(sys.modules.get("torch"), "Tensor", None) and value.is_cpu
+    if on_host and value.numel() == 1 and isinstance(item := value.item(), int | float):
+        return float(item)
     return None

@@ -1,17 +1,17 @@
-import csv
 import json
 import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from glassrun._base.errors import GlassrunError, unknown_name
-from glassrun._base.spreadsheet import as_text
+from glassrun._base.spreadsheet import csv_cell
 from glassrun._cli.app import app
 
 if TYPE_CHECKING:
@@ -75,12 +75,12 @@ def _points(found: "Scalars") -> Iterator[Point]:
 
 
 def _print(points: Iterable[Point], format: Format, flush: bool) -> None:
-    table = csv.writer(sys.stdout, lineterminator="\n")
+    cell = cache(csv_cell)
     if format is Format.CSV:
-        table.writerow(COLUMNS)
+        print(",".join(COLUMNS))
     for run, tag, step, *numbers in points:
         if format is Format.CSV:
-            table.writerow((as_text(run), as_text(tag), step, *numbers))
+            print(f"{cell(run)},{cell(tag)},{step},{numbers[0]},{numbers[1]}")
         else:
             # JSON has no NaN or infinity, so they go as the strings that TensorBoard sends.
             cells = [number if math.isfinite(number) else json.dumps(number) for number in numbers]
