@@ -10,6 +10,8 @@ from glassrun.records._column import Array
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 MAX_PIXELS = 80_000_000
+_ORIENTATION = 274  # the EXIF tag
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -28,6 +30,17 @@ def _open(data: bytes) -> Any:
     return image
 
 
+def image_shape(data: bytes) -> tuple[int, int, int]:
+    """The upright height and width, and 1 channel for grey or else 3."""
+    image = _open(data)
+    try:
+        turned = image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
+    except _DAMAGE as error:
+        raise GlassrunError(f"is a damaged image ({error}).") from None
+    height, width = image.size if turned else image.size[::-1]
+    return height, width, 1 if image.mode[0] in "1LIF" and image.mode != "LAB" else 3
+
+
 def decode_image(data: bytes, shape: tuple[int | None, ...]) -> Array:
     """[height, width, channels], upright, and scaled and cropped about its centre to fit."""
     from PIL import Image, ImageOps
@@ -43,7 +56,7 @@ def decode_image(data: bytes, shape: tuple[int | None, ...]) -> Array:
         if "transparency" in image.info:
             image = image.convert("RGBA")
         image = image.convert(_MODES[channels or 3])
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except _DAMAGE as error:
         raise GlassrunError(f"is a damaged image ({error}).") from None
     size = (width or image.width, height or image.height)
     return np.array(image if size == image.size else ImageOps.fit(image, size)).reshape(

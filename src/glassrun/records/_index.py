@@ -34,17 +34,20 @@ class Index:
     plain: File  # what the offsets refer to: the file, or its decompressed copy
 
 
+def cached_index(file: File) -> Index | None:
+    return next(filter(None, (_load(file, stem) for stem in _cache_stems(file))), None)
+
+
 def open_index(file: File, skip_bad: bool, record_limit: int, inflated_limit: int | None) -> Index:
-    for stem in _cache_stems(file):
-        index = _load(file, stem)
-        # Where the cache holds something to refuse, the scan finds it again and says where.
-        if (
-            index
-            and (skip_bad or not index.skipped.count)
-            and int(index.sizes.max(initial=0)) - FRAMING <= record_limit
-            and not (index.compression and index.plain.size > (inflated_limit or np.inf))
-        ):
-            return index
+    index = cached_index(file)
+    # Where the cache holds something to refuse, the scan finds it again and says where.
+    if (
+        index
+        and (skip_bad or not index.skipped.count)
+        and int(index.sizes.max(initial=0)) - FRAMING <= record_limit
+        and not (index.compression and index.plain.size > (inflated_limit or np.inf))
+    ):
+        return index
     if inflated_limit is None:
         inflated_limit = max(256 << 20, 200 * file.size)
     return _build(file, skip_bad, record_limit, inflated_limit)

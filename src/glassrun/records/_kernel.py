@@ -13,8 +13,6 @@ else:
     try:
         kernel = importlib.import_module(f"{__package__}._{'compiled' if COMPILED else 'fallback'}")
     except ImportError:
-        from glassrun.records import _fallback as kernel
-
         COMPILED = False
 
 if not COMPILED:

@@ -34,9 +34,8 @@ def read_records(
     storage_options: Options = None,
 ) -> Iterator[bytes]:
     """The bytes of each record, in order."""
-    for _, run in _runs(path, skip_bad, max_record_bytes, storage_options):
-        data = bytes(run.data[: run.bounds[-1]])
-        yield from (data[start + HEADER : end - 4] for start, end in pairwise(run.bounds.tolist()))
+    for _, run in runs(path, skip_bad, max_record_bytes, storage_options):
+        yield from payloads(run)
 
 
 def read_examples(
@@ -50,7 +49,7 @@ def read_examples(
 
     A SequenceExample's feature list is a list of those, one for each step.
     """
-    for name, run in _runs(path, skip_bad, max_record_bytes, storage_options):
+    for name, run in runs(path, skip_bad, max_record_bytes, storage_options):
         try:
             yield from stored_examples(run)
         except MalformedError as error:
@@ -59,14 +58,17 @@ def read_examples(
             raise run.fault(row, NOT_AN_EXAMPLE).error(name) from None
 
 
-def _runs(
-    source: Source, skip_bad: bool, limit: int, options: Options
-) -> Iterator[tuple[str, Run]]:
+def runs(source: Source, skip_bad: bool, limit: int, options: Options) -> Iterator[tuple[str, Run]]:
     for file in find_files(source, options):
         skipped = Skipped()
         for run in Stream(file, limit, skipped.add if skip_bad else None):
             yield file.path, run
         skipped.announce(file.path)
+
+
+def payloads(run: Run) -> Iterator[bytes]:
+    data = bytes(run.data[: run.bounds[-1]])
+    return (data[start + HEADER : end - 4] for start, end in pairwise(run.bounds.tolist()))
 
 
 def stored_examples(run: Run) -> list[dict[str, Any]]:

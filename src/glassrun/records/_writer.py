@@ -1,5 +1,7 @@
 """Writing TFRecord files."""
 
+import functools
+import struct
 import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -18,6 +20,7 @@ from glassrun.records._kernel import kernel
 from glassrun.records._stream import WINDOW_BITS
 
 _BUFFER_BYTES = 1 << 18
+_PLAIN = (float, int, str)
 
 
 class RecordWriter:
@@ -47,8 +50,7 @@ class RecordWriter:
                 raise unknown_name("compression", compression, WINDOW_BITS)
             self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression.lower()])
         self._pending: list[bytes] = []
-        self._count = self._drained = 0
-        self.bytes_written = 0  # with the framing, and before compression
+        self._count = self._pending_bytes = 0
         self._stack = ExitStack()
         if is_url(self._path):
             system, name = filesystem(self._path, storage_options)
@@ -74,14 +76,14 @@ class RecordWriter:
             raise GlassrunError(f"{self._path}, record {self._count}: {error}") from None
         self._pending.append(payload)
         self._count += 1
-        self.bytes_written += len(payload) + FRAMING
-        if self.bytes_written - self._drained > _BUFFER_BYTES:
+        self._pending_bytes += len(payload) + FRAMING
+        if self._pending_bytes > _BUFFER_BYTES:
             self._drain()
 
     def _drain(self) -> None:
         framed = kernel.frame(self._pending)
         self._file.write(self._compressor.compress(framed) if self._compressor else framed)
-        self._pending, self._drained = [], self.bytes_written
+        self._pending, self._pending_bytes = [], 0
 
     def close(self) -> None:
         if not self._closed:
@@ -116,6 +118,8 @@ def _encode(example: Mapping[str, Any], features: Mapping[str, Feature] | None) 
             if value is None:
                 if feature and feature.default is None:
                     raise GlassrunError("is missing. Give it a value, or a default.")
+            elif feature and type(value) in _PLAIN and (entry := _scalar(name, value, feature)):
+                context.append(entry)
             elif (steps := _steps(value, feature)) is None:
                 context.append(_entry(name, _cell(value, feature)))
             else:
@@ -123,6 +127,28 @@ def _encode(example: Mapping[str, Any], features: Mapping[str, Feature] | None) 
         except GlassrunError as error:
             raise GlassrunError(f"feature {name!r} {error}") from None
     return _field(1, b"".join(context)) + (_field(2, b"".join(lists)) if lists else b"")
+
+
+def _scalar(name: str, value: Any, feature: Feature) -> bytes | None:
+    """A shortcut for plain numbers and text: NumPy's checks would take most of a table's time."""
+    if feature.shape or feature.encoding:
+        return None
+    if feature.dtype == "float32" and type(value) is float and not abs(value) > 3.4e38:
+        kind, body = FLOAT, struct.pack("<f", value)
+    elif feature.dtype == "int64" and type(value) is int and 0 <= value < 1 << 63:
+        kind, body = INT64, _varint(value)
+    elif feature.dtype == "string" and type(value) is str and value.isascii():
+        kind, body = BYTES, value.encode()
+    else:
+        return None
+    return _head(name, kind, len(body)) + body if len(body) < 128 else None
+
+
+@functools.lru_cache(8192)
+def _head(name: str, kind: int, size: int) -> bytes:
+    """What precedes the `size` bytes of a list's only value."""
+    entry = _entry(name, _field(kind, _field(1, bytes(size))))
+    return entry[: len(entry) - size]
 
 
 def _steps(value: Any, feature: Feature | None) -> list[bytes] | None:
@@ -184,9 +210,8 @@ def _entry(name: str, value: bytes) -> bytes:
 
 
 def _field(number: int, body: bytes) -> bytes:
-    size, head = len(body), [number << 3 | 2]
-    while size > 127:
-        head.append(size & 127 | 128)
-        size >>= 7
-    head.append(size)
-    return bytes(head) + body
+    return b"%c%b%b" % (number << 3 | 2, _varint(len(body)), body)
+
+
+def _varint(value: int) -> bytes:
+    return b"%c" % value if value < 128 else b"%c%b" % (value & 127 | 128, _varint(value >> 7))

@@ -1,0 +1,241 @@
+"""What the problems made from users' files share: the split, and what the label means."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassrun._base.errors import GlassrunError, log, unknown_name, warn
+from glassrun._base.order import derive_seed, permute
+from glassrun._data.kinds import Batch, Classification, Regression, Unlabelled
+from glassrun._data.problem import Problem
+from glassrun.records import Feature
+
+T = TypeVar("T")
+MAX_CLASSES = 100_000
+MAX_CATEGORIES = 1000
+_FEW_CLASSES = 20
+_LABELS = ("label", "labels", "image/class/label", "target", "targets", "class", "y")
+_SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "eval": ("eval", "val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+def split_named_in(name: str) -> tuple[str | None, str]:
+    """The last split that a name mentions, and the name without it: x_val gives eval and x."""
+    for word in reversed([*re.finditer(r"[^\W\d_]+", name)]):
+        for split, spellings in _SPLIT_WORDS.items():
+            if word[0].lower() in spellings:
+                return split, (name[: word.start()] + name[word.end() :]).strip("_-. ")
+    return None, name
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries in order, without those that systems and editors leave."""
+    hidden = re.compile(r"\.|~\$|(__MACOSX|Thumbs\.db|desktop\.ini|@eaDir)$", re.IGNORECASE)
+    return sorted(path for path in folder.iterdir() if not hidden.match(path.name))
+
+
+class Tally:
+    """Counts distinct values, until there are more than `limit`."""
+
+    def __init__(self, limit: int) -> None:
+        self.counts: Counter[Any] = Counter()
+        self._limit = limit
+
+    @property
+    def overflowed(self) -> bool:
+        return len(self.counts) > self._limit
+
+    def add(self, values: NDArray[Any]) -> None:
+        if not self.overflowed:
+            self.counts.update(values.ravel().tolist())
+
+    def looks_like_categories(self) -> bool:
+        """Identifiers and free text hardly ever repeat."""
+        return not self.overflowed and len(self.counts) <= max(10, 0.8 * self.counts.total())
+
+
+def class_name(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+@dataclass(kw_only=True)
+class OwnData(Problem):
+    """Without evaluation data, `eval_fraction` of the source is held out, chosen by `seed`."""
+
+    source: Path
+    eval_source: Path | None = None
+    test_source: Path | None = None
+    eval_fraction: float = 0.2
+    seed: int = 0
+
+    def _given_splits(self, found: Mapping[str, T], flagged: Mapping[str, T]) -> dict[str, T]:
+        """Those `found` in the source, and those of the flags. Sets `splits`."""
+        if not 0 < self.eval_fraction < 1:
+            raise GlassrunError(f"--eval-fraction is between 0 and 1, not {self.eval_fraction}.")
+        given = {**found, **flagged}
+        if "eval" not in given and "test" in found and "test" not in flagged:
+            log.info("The source has no validation split, so its test split serves as eval.")
+            given["eval"] = given.pop("test")
+        self._holds_out = "eval" not in given
+        self.splits = ("train", "eval", "test") if "test" in given else ("train", "eval")
+        return given
+
+    def _flagged_sources(self) -> dict[str, Path]:
+        sources = {"eval": self.eval_source, "test": self.test_source}
+        return {split: Path(path) for split, path in sources.items() if path is not None}
+
+    def _split_paths(self, candidates: Iterable[Path]) -> dict[str, Path]:
+        """The source's own splits if one of `candidates` is named for training, and the flags'."""
+        found: dict[str, Path] = {}
+        for path in candidates:
+            split = split_named_in(path.name)[0]
+            if split and found.setdefault(split, path) != path:
+                raise GlassrunError(
+                    f"Both {found[split]} and {path} are named for the split {split!r}. "
+                    "Choose with --source and --eval-source."
+                )
+        found = found if "train" in found else {"train": Path(self.source)}
+        paths = self._given_splits(found, self._flagged_sources())
+        for path in paths.values():
+            if not path.exists():
+                raise GlassrunError(f"{path} does not exist. Check the path.")
+        return paths
+
+    def _origin(self, split: str) -> str:
+        """The given split that `split` is read from."""
+        return "train" if split == "eval" and self._holds_out else split
+
+    def _in_split(self, split: str, numbers: NDArray[np.int64], size: int) -> NDArray[np.bool_]:
+        """Which of `numbers`, among the `size` examples of the split's origin, belong to it."""
+        if split == "test" or not self._holds_out:
+            return np.ones(len(numbers), bool)
+        if size < 2:
+            raise GlassrunError(f"{self.source} has {size} usable examples, too few to split.")
+        held_out = min(size - 1, max(1, round(size * self.eval_fraction)))
+        is_eval = permute(derive_seed("split", self.seed), size, numbers) < held_out
+        return is_eval if split == "eval" else ~is_eval
+
+    def _select(self, split: str, batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+        first = 0
+        for batch in batches:
+            end = first + len(next(iter(batch.values())))
+            chosen = self._in_split(split, np.arange(first, end), size)
+            yield {name: values[chosen] for name, values in batch.items()}
+            first = end
+
+
+@dataclass(kw_only=True)
+class OwnColumns(OwnData):
+    """Named columns, of which `label` is to be predicted from `inputs`: by default, the rest."""
+
+    label: str | None = None
+    inputs: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    task: Literal["classification", "regression", "unlabelled"] | None = None
+
+    def _choose(self, what: str, names: Collection[str]) -> tuple[str | None, list[str]]:
+        """The label and the candidates for inputs."""
+        by_lower = {name.lower(): name for name in names}
+        usual = next((by_lower[name] for name in _LABELS if name in by_lower), None)
+        label = self._named(what, [self.label], names)[0] if self.label else usual
+        if label is None and self.task not in (None, "unlabelled"):
+            raise GlassrunError(f"Name the {what} to predict with --label: {', '.join(names)}.")
+        left_out = {label, *self._named(what, self.ignore, names)}
+        inputs = self._named(what, self.inputs, names) or names
+        label = None if self.task == "unlabelled" else label
+        return label, [name for name in inputs if name not in left_out]
+
+    def _named(self, what: str, given: Sequence[str], names: Collection[str]) -> list[str]:
+        """The names that a flag gives, one by one or with commas."""
+        by_lower = {name.lower(): name for name in names}
+        chosen = []
+        for text in [given] if isinstance(given, str) else given:
+            for name in [text] if text in names else map(str.strip, text.split(",")):
+                if name.lower() not in by_lower and split_named_in(name)[1] in names:
+                    name = split_named_in(name)[1]  # y_train, where the arrays go by y
+                if name.lower() not in by_lower:
+                    raise unknown_name(f"{what} in {self.source}:", name, names)
+                chosen.append(name if name in names else by_lower[name.lower()])
+        return chosen
+
+    def _classes(self, label: str, labels: Tally) -> list[Any] | None:
+        """The label's distinct values in order if they are classes, and None for regression."""
+        values = sorted(labels.counts)
+        if not values:
+            raise GlassrunError(f"No example in {self.source} has a value for {label!r}.")
+        is_text = isinstance(values[0], str | bytes)
+        if self.task == "regression" and is_text:
+            raise GlassrunError(f"Regression needs numbers, and {label!r} holds {values[0]!r}.")
+        if self.task == "regression" or not (self.task or is_text or _look_like_classes(labels)):
+            return None
+        if labels.overflowed:
+            raise GlassrunError(f"{label!r} has more than the limit of {MAX_CLASSES:,} classes.")
+        if len(values) == 1:
+            raise GlassrunError(f"{label!r} is always {values[0]!r}: there is nothing to learn.")
+        return values
+
+    def _categories(self, tallies: Mapping[str, Tally], forced: Collection[str]) -> dict[str, Any]:
+        """The categories of those text inputs that have some. The others are reported."""
+        categories = {}
+        for name, tally in tallies.items():
+            if tally.looks_like_categories() or (name in forced and not tally.overflowed):
+                categories[name] = tuple(sorted(map(class_name, tally.counts)))
+            else:
+                warn(
+                    f"{name!r} is left out: its text seldom repeats, or has more than "
+                    f"{MAX_CATEGORIES:,} values. Pass --ignore {name!r} to silence this."
+                )
+        return categories
+
+    def _set_kind(
+        self,
+        inputs: Mapping[str, Feature],
+        label: str | None,
+        label_feature: Feature,
+        classes: Sequence[Any] | None,
+        **options: Any,
+    ) -> None:
+        if not inputs:
+            raise GlassrunError(f"{self.source} has no usable input. Check --inputs and --ignore.")
+        self.features = {**inputs, **({label: label_feature} if label else {})}
+        names = tuple(inputs) if len(inputs) > 1 else next(iter(inputs))
+        if label is None:
+            self.kind, said = Unlabelled(names, **options), "No label (name one with --label)"
+        elif classes is None:
+            self.kind = Regression(names, label, **options)
+            said = f"Regression on {label!r} (or pass --task classification)"
+        else:
+            self.kind = Classification(names, label, tuple(map(class_name, classes)), **options)
+            said = f"Classification of {label!r} into {len(classes)} classes"
+        log.info(f"{said}, from {', '.join([*inputs][:12])}{', ...' * (len(inputs) > 12)}.")
+
+
+def _look_like_classes(labels: Tally) -> bool:
+    """Whole numbers that repeat, and are few or count up from 0 or 1."""
+    values = labels.counts.keys()
+    if labels.overflowed or not all(float(value).is_integer() for value in values):
+        return False
+    dense = min(values) in (0, 1) and max(values) <= 1.1 * len(values)
+    repeat = labels.counts.total() >= 2 * len(values) or len(values) <= 2
+    return repeat and (dense or len(values) <= _FEW_CLASSES)
+
+
+def examples(batches: Iterable[Batch]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        columns = [values.tolist() if values.ndim == 1 else values for values in batch.values()]
+        yield from (dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def class_positions(values: NDArray[Any], classes: Sequence[Any]) -> NDArray[np.int64]:
+    return np.searchsorted(np.array(classes, values.dtype), values).astype(np.int64)

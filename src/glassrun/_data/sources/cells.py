@@ -1,0 +1,227 @@
+"""Reading CSV, TSV, JSON Lines and Parquet as chunks of text cells, as people really save them."""
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from glassrun._base.errors import GlassrunError, import_extra
+
+Frame = Any  # a pandas DataFrame of strings, indexed by the row's number in the file
+_CELLS_AT_ONCE = 400_000
+_SAMPLE_CHARACTERS = 1 << 20
+_MAX_LINE_BYTES = 16 << 20
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "an Excel workbook or another zip archive. Save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it",
+}
+
+
+class Cells:
+    """The format is told from the content. `delimiter` is None unless it is delimited text."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.delimiter: str | None = None
+        self._pandas = import_extra("pandas", "tables")
+        if path.is_dir():
+            raise GlassrunError(f"{path} is a folder with no table named train. Name one file.")
+        with path.open("rb") as file:
+            start = file.read(4096)
+        for magic, description in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                raise GlassrunError(f"{path} is {description}.")
+        if start.startswith(b"PAR1"):
+            self._frames = self._parquet
+            return
+        self._encoding = _encoding_of(path, start)
+        with self._open() as file:
+            sample = file.read(_SAMPLE_CHARACTERS)
+        if "\0" in sample or not sample.strip():
+            found = "binary" if sample.strip() else "empty"
+            raise GlassrunError(f"{path} is {found}. Give CSV, TSV, JSON Lines or Parquet.")
+        if re.match(r'\s*(\{\s*["}]|\[\s*\{)', sample):
+            self._frames = self._json_lines
+        else:
+            self._frames = self._delimited
+            self._find_header(sample)
+
+    def __iter__(self) -> Iterator[Frame]:
+        try:
+            for frame in self._frames():
+                frame = frame.fillna("").astype(str).apply(lambda cells: cells.str.strip())
+                frame = frame[(frame != "").any(axis=1)]
+                if len(frame):
+                    yield frame
+        except UnicodeError as error:
+            raise GlassrunError(f"{self.path} is damaged text ({error}). Save it again.") from None
+
+    def _open(self) -> TextIO:
+        return self.path.open(encoding=self._encoding)
+
+    def _find_header(self, sample: str) -> None:
+        """The delimiter is the one that gives most rows one width; the header, the first such."""
+        lines = io.StringIO(sample).readlines()
+        lines = (lines[:-1] or lines if len(sample) == _SAMPLE_CHARACTERS else lines)[:200]
+        hint = re.fullmatch(r'"?sep=(.)"?\n', lines[0])
+        readings = []
+        for delimiter in hint[1] if hint else "\t;,|":
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            try:
+                rows = [([cell.strip() for cell in row], reader.line_num) for row in reader]
+            except csv.Error:
+                continue
+            rows = [(row, line) for row, line in rows[bool(hint) :] if any(row)]
+            width, count = (Counter(len(row) for row, _ in rows).most_common(1) or [(0, 0)])[0]
+            readings.append((count * (width > 1), -len(readings), delimiter, width, rows))
+        if not readings or not max(readings)[-1]:
+            raise GlassrunError(f"{self.path} has no rows that can be read. Check its quotes.")
+        *_, self.delimiter, width, rows = max(readings)
+        used = len({at for row, _ in rows if len(row) == width for at, c in enumerate(row) if c})
+        # A spreadsheet pads its title with delimiters, so count the cells that are filled.
+        enough = max(used - 1, min(used, 2))
+        candidates = [row for row in rows[:30] if sum(map(bool, row[0])) >= enough]
+        if used == 2 and rows[0][0][0] == "" and len(rows[0][0]) == 2:
+            candidates = rows  # an unnamed index, and one column
+        header, self._header_line = next(
+            (row for row in candidates[:2] if len(row[0]) >= width), (candidates or rows)[0]
+        )
+        if candidates and header is not candidates[0][0] and any(map(_NUMBER.fullmatch, header)):
+            header, self._header_line = candidates[0]
+        named = [name for name in header if name]
+        counting = named == [str(number) for number in range(len(named))]
+        if sum(bool(_NUMBER.fullmatch(name)) for name in named) > len(named) / 2 and not counting:
+            values = [name for name in named if re.search(r"[.,]|^-", name)]
+            if values or all(map(_NUMBER.fullmatch, named)) or len(set(named)) < len(named):
+                raise GlassrunError(
+                    f"{self.path}, row {self._header_line}: expected the names of the columns, "
+                    f"and found numbers ({', '.join(named[:4])}). Add a header row."
+                )
+        if twice := [name for name, count in Counter(named).items() if count > 1]:
+            raise GlassrunError(f"{self.path} has two columns named {twice[0]!r}. Rename one.")
+        self._header = header
+
+    def _delimited(self) -> Iterator[Frame]:
+        pandas, width = self._pandas, len(self._header)
+        names = {at: name for at, name in enumerate(self._header) if name}
+        with self._open() as file:
+            for _ in range(self._header_line):
+                file.readline()
+            chunks = pandas.read_csv(
+                file,
+                sep=self.delimiter,
+                names=range(width + 1),  # The spare column shows rows that are too long.
+                index_col=False,
+                dtype=object,
+                na_filter=False,
+                skipinitialspace=True,
+                skip_blank_lines=False,
+                chunksize=max(1, _CELLS_AT_ONCE // width),
+            )
+            while True:
+                try:
+                    with warnings.catch_warnings(
+                        action="error", category=pandas.errors.ParserWarning
+                    ):
+                        frame = next(chunks, None)
+                except (pandas.errors.ParserError, pandas.errors.ParserWarning) as error:
+                    raise GlassrunError(
+                        f"{self.path} has a row with more cells than the header's {width}, or an "
+                        f"open quote. Counting from below the header: {str(error).strip()}"
+                    ) from None
+                if frame is None:
+                    return
+                frame.index += self._header_line + 1
+                if (too_long := frame[width].fillna("") != "").any():
+                    raise GlassrunError(
+                        f"{self.path}, row {too_long.idxmax()}: it has more cells than the "
+                        f"header's {width}. Quote the cells that hold {self.delimiter!r}."
+                    )
+                frame = frame[[*names]].rename(columns=names)
+                repeated_header = (frame == frame.columns).all(axis=1)  # from joined files
+                yield frame[~repeated_header]
+
+    def _json_lines(self) -> Iterator[Frame]:
+        with self._open() as file:
+            lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+            while chunk := list(itertools.islice(lines, 5000)):
+                rows = [self._json_row(number, line) for number, line in chunk]
+                yield self._pandas.DataFrame(rows, [number for number, _ in chunk], dtype=object)
+
+    def _json_row(self, number: int, line: str) -> dict[str, Any]:
+        try:
+            row = json.loads(line.lstrip("\ufeff"), parse_float=str, parse_int=str)
+        except (ValueError, RecursionError) as error:
+            row = error
+        if not isinstance(row, dict):
+            found = row if isinstance(row, Exception) else "another kind of value"
+            raise GlassrunError(
+                f"{self.path}, row {number}: JSON Lines has one whole object on each line, and "
+                f"this is none ({found})."
+            )
+        return dict(_flatten("", row))
+
+    def _parquet(self) -> Iterator[Frame]:
+        arrow = import_extra("pyarrow", "tables")
+        try:
+            with import_extra("pyarrow.parquet", "tables").ParquetFile(self.path) as file:
+                names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
+                rows, first = max(1, _CELLS_AT_ONCE // max(1, len(names))), 1
+                for batch in file.iter_batches(rows, columns=names, use_threads=False):
+                    index = range(first, first + len(batch))
+                    first += len(batch)
+                    try:
+                        texts = {name: batch[name].cast("string").to_pylist() for name in names}
+                    except (arrow.ArrowNotImplementedError, arrow.ArrowInvalid):
+                        texts = [dict(_flatten("", row)) for row in batch.to_pylist()]  # type: ignore[assignment]
+                    yield self._pandas.DataFrame(texts, index, dtype=object)
+        except (arrow.ArrowException, OSError) as error:
+            raise GlassrunError(f"{self.path} is a damaged Parquet file: {error}") from None
+
+
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Nested values become columns such as size.width and vector.0."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flatten(f"{name}.{key}" if name else str(key).strip(), item)
+    else:
+        yield name, value if value is None else str(value)
+
+
+def _encoding_of(path: Path, start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+        if high_bytes.count(0) > len(start) / 3 > start.count(0) - high_bytes.count(0):
+            return encoding
+    # The first accent may come on the last line, so look at all of it.
+    decoder, has_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape"), False
+    first_other, line, unbroken = 0, 1, 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            unbroken = 0 if b"\n" in piece or b"\r" in piece else unbroken + len(piece)
+            if unbroken > _MAX_LINE_BYTES:
+                raise GlassrunError(f"{path}, row {line}: it is past the limit of 16 MB a line.")
+            text = decoder.decode(piece, final=len(piece) < 1 << 20)
+            if not text.isascii():
+                has_utf8 = has_utf8 or bool(re.search("[\x80-\udc7f\udd00-\U0010ffff]", text))
+                if not first_other and (other := re.search("[\udc80-\udcff]", text)):
+                    first_other = line + text.count("\n", 0, other.start())
+            line += text.count("\n")
+    if first_other and has_utf8 and b"\0" not in start:
+        raise GlassrunError(
+            f"{path}, row {first_other}: this is not UTF-8, though other parts are. "
+            "Save the whole file as UTF-8."
+        )
+    return "cp1252" if first_other else "utf-8-sig"
