@@ -10,6 +10,10 @@ from ._data.kinds import Classification as Classification
 from ._data.kinds import Regression as Regression
 from ._data.kinds import Unlabelled as Unlabelled
 from ._data.problem import Problem as Problem
+from ._data.sources.arrays import ArraysProblem as ArraysProblem
+from ._data.sources.images import ImageFolderProblem as ImageFolderProblem
+from ._data.sources.table_problem import TableProblem as TableProblem
+from ._data.sources.tfrecords import TFRecordsProblem as TFRecordsProblem
 from ._data.text.kinds import LanguageModelling as LanguageModelling
 from ._data.text.kinds import TextToText as TextToText
 from ._data.text.lines import read_lines as read_lines

@@ -80,6 +80,8 @@ class Trainer:
         check_fields(self)
         check_batches(self.data)
         check_hooks(self.hooks)
+        if not isinstance(self.hparams, Mapping):
+            raise GlassrunError("`hparams` is a dict. For a dataclass, pass dataclasses.asdict.")
         if not callable(self.optimizer):
             raise GlassrunError(
                 "`optimizer` is a function of the model, so that the model can be moved and "

@@ -89,9 +89,7 @@ def recipe_trainer(
         raise GlassrunError("Missing --data-dir: the folder that datagen wrote.")
     dataset = Dataset(data_dir, problem)
     recipe = registry.model(model)(hparams, dataset.info)
-    reader = recipe.reader(dataset.records("train"), True)
-    if type(recipe).transform is not Recipe.transform:
-        reader = dataclasses.replace(reader, transform=recipe.transform)
+    reader = _training_reader(recipe, dataset)
 
     options = {**stored.get("options", {}), **options}
     unlimited = hparams.epochs or options.get("seconds")
@@ -153,6 +151,16 @@ def resolve_hparams(
     else:
         raise GlassrunError("Missing --model. `glassrun list models` shows them.")
     return model, with_overrides(base, overrides)
+
+
+def _training_reader(recipe: Recipe, dataset: Dataset) -> InputReader:
+    reader = recipe.reader(dataset.records("train"), True)
+    if type(recipe).transform is Recipe.transform:
+        return reader
+    own = reader.transform or (lambda batch, context: batch)
+    return dataclasses.replace(
+        reader, transform=lambda batch, context: recipe.transform(own(batch, context), context)
+    )
 
 
 def _problem_name(problem: str | None, data_dir: Path | None) -> str:
