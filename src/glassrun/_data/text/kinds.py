@@ -50,7 +50,8 @@ class TextKind(Kind):
 
     def read(self, records: Records, indices: Indices, vocabulary_size: int) -> Batch:
         """A padded batch of ids, each of them inside the vocabulary."""
-        stored, batch = records.batch(indices), {}
+        stored = records.batch(indices)
+        batch: Batch = {}
         for name in self.feature_names():
             ids, lengths = stored[name].astype(np.int64, copy=False), stored[f"{name}_length"]
             outside = (ids < 0) | (ids >= vocabulary_size)

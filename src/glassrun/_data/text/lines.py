@@ -51,7 +51,8 @@ def read_lines(source: StrPath | BinaryIO) -> Iterator[str]:
 def _split(stream: io.BufferedReader, name: str) -> Iterator[str]:
     encoding = _encoding(stream.peek(_BLOCK))
     decoder = codecs.getincrementaldecoder(encoding)()
-    count, unfinished, block = 0, [], b"start"
+    unfinished: list[str] = []
+    count, block = 0, b"start"
     while block:
         block = stream.read1(_BLOCK)
         try:

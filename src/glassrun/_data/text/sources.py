@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from glassrun._base.order import Indices
 from glassrun._data.kinds import Batch
@@ -75,6 +76,8 @@ class Pairs:
         }
 
 
-def _real(batch: Batch) -> Indices:
-    real: Indices = np.arange(batch["targets"].shape[1]) < batch["targets_length"][:, None]
+def _real(batch: Batch) -> NDArray[np.bool_]:
+    real: NDArray[np.bool_] = (
+        np.arange(batch["targets"].shape[1]) < batch["targets_length"][:, None]
+    )
     return real

@@ -46,7 +46,7 @@ class Projection(nn.Linear):
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """`[batch, time, width]` to `[batch, heads, time, width / heads]`."""
-    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(x, 2, (heads, -1)).transpose(1, 2)
 
 
 class SelfAttention(nn.Module):
