@@ -1,7 +1,7 @@
 """The model `convnet` and its hparams sets."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -132,12 +132,23 @@ register_hparams("convnet_quick", "convnet", _quick)
 register_hparams(
     "convnet_94",
     "convnet",
-    replace(_quick, widths=(64, 256, 256), views=6, batch_size=500),
+    ConvNetHParams(
+        widths=(64, 256, 256),
+        views=6,
+        scales=(0.5, 0.75, 0.75, 0.75, 0.75, 0.75),
+        flip=True,
+        brightness=9,
+        contrast=0.13,
+        batch_size=500,
+        epochs=14,
+        learning_rate=0.04,
+        muon_learning_rate=0.09,
+    ),
 )
 register_hparams(
     "convnet_digits",
     "convnet",
-    ConvNetHParams(widths=(32, 64), shift=0, batch_size=64, epochs=None, train_steps=200),
+    ConvNetHParams(widths=(32, 64), shift=0, batch_size=64, epochs=None, train_steps=300),
 )
 register_hparams(
     "convnet_classic",
