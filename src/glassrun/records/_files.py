@@ -42,15 +42,17 @@ class File:
     path: str  # absolute, or a URL
     size: int
     version: str  # changes when the contents do
+    modified: int = 0  # in nanoseconds, if it is local
     options: Options = field(default=None, compare=False, repr=False)
 
     @classmethod
     def at(cls, path: str, options: Options = None) -> "File":
         if is_url(path):
             system, name = filesystem(path, options)
-            return cls(path, system.size(name), system.ukey(name), options)
+            return cls(path, system.size(name), system.ukey(name), options=options)
         status = Path(path).stat()
-        return cls(path, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+        version = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+        return cls(path, status.st_size, version, status.st_mtime_ns)
 
     def open(self) -> BinaryIO:
         if is_url(self.path):

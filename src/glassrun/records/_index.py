@@ -102,6 +102,9 @@ def _build(file: File, skip_bad: bool, record_limit: int, inflated_limit: int) -
                 copy = copy or stack.enter_context(atomic_file(f"{stem}.plain"))
                 copy.seek(run.offset)
                 copy.write(run.data[: run.bounds[-1]])
+        if copy:  # Racing processes replace one another's copies, so all get the same time.
+            copy.flush()
+            os.utime(copy.name, ns=(file.modified, file.modified))
     plain = File.at(f"{stem}.plain") if copy else file
     index = Index(
         np.concatenate(offsets), np.concatenate(sizes), survey, skipped, stream.compression, plain

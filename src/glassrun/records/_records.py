@@ -63,7 +63,6 @@ class Records:
         for shard, index in enumerate(indexes):
             index.skipped.announce(self.paths[shard])
             self._survey.add(index.survey, shard)
-        self._compressions = {index.compression for index in indexes}
         self._firsts = starts_of(np.array([len(index.sizes) for index in indexes], np.int64))
         self._offsets = np.concatenate([index.offsets for index in indexes])
         self._sizes = np.concatenate([index.sizes for index in indexes])

@@ -13,7 +13,7 @@ from glassrun.records._column import Ints, starts_of
 from glassrun.records._files import File, filesystem, is_url
 from glassrun.records._kernel import kernel
 
-_GROUP = 32  # the files that one read holds open at once
+_GROUP = 16  # the files that one read holds open at once
 _PAGE_BYTES = 4 << 20
 _CACHED_PAGES = 32
 _DENSE = 4  # A remote page is fetched whole once a batch wants this many records from it.
@@ -31,12 +31,17 @@ def _descriptor_budget() -> int:
 class _Handle:
     """An open file. It closes with its last user, so eviction never disturbs another thread."""
 
-    def __init__(self, path: str) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    def __init__(self, file: File) -> None:
+        self.descriptor = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         weakref.finalize(self, os.close, self.descriptor)
         self._lock = threading.Lock()
+        # Another file under the old name could have sound records at the old offsets.
+        if os.fstat(self.descriptor).st_mtime_ns != file.modified:
+            self.descriptor = -1
 
     def read(self, offset: int, size: int) -> bytes:
+        if self.descriptor < 0:
+            return b""
         if sys.platform == "win32":
             with self._lock:
                 os.lseek(self.descriptor, offset, os.SEEK_SET)
@@ -44,12 +49,8 @@ class _Handle:
         return os.pread(self.descriptor, size, offset)
 
 
-# All datasets of a process share these two caches. `version` keeps a file's versions apart.
-@functools.lru_cache(_descriptor_budget())
-def _handle(path: str, version: str) -> _Handle:
-    return _Handle(path)
-
-
+# All datasets of a process share these two caches.
+_handle = functools.lru_cache(_descriptor_budget())(_Handle)
 _pages: dict[tuple[File, int], bytes] = {}
 
 
@@ -60,7 +61,7 @@ class Storage:
         weakref.finalize(self, _handle.cache_clear)  # Windows cannot delete an open file.
 
     def read(self, shards: Ints, offsets: Ints, sizes: Ints) -> tuple[memoryview, Ints]:
-        """The pieces end to end, and their bounds. What a cut file lacks comes as zeros."""
+        """The pieces end to end, and their bounds. What a changed file lacks comes as zeros."""
         bounds = starts_of(sizes)
         out = np.empty(bounds[-1], np.uint8).data
         if len(self._files) <= _GROUP and not self._remote:
@@ -88,7 +89,7 @@ class Storage:
         places: Ints,
         out: memoryview,
     ) -> None:
-        handles = [_handle(self._files[shard].path, self._files[shard].version) for shard in group]
+        handles = [_handle(self._files[shard]) for shard in group]
         descriptors = np.array([handle.descriptor for handle in handles], np.int64)[slots]
         for row in range(kernel.gather(descriptors, offsets, sizes, places, out), len(slots)):
             piece = handles[slots[row]].read(offsets[row], sizes[row])

@@ -1,6 +1,7 @@
 """Writing TFRecord files."""
 
 import functools
+import os
 import struct
 import zlib
 from collections.abc import Mapping
@@ -42,7 +43,7 @@ class RecordWriter:
         compression: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._closed = True
+        self._closed, self._process = True, os.getpid()
         self._path, self._features = str(path), features
         self._compressor = None
         if compression:
@@ -92,6 +93,10 @@ class RecordWriter:
                 self._drain()
                 if self._compressor:
                     self._file.write(self._compressor.flush())
+
+    def __del__(self) -> None:
+        if not self._closed and self._process == os.getpid():
+            self.close()
 
     def __enter__(self) -> Self:
         return self

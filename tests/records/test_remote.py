@@ -1,0 +1,65 @@
+import os
+
+import pytest
+
+from glassrun import GlassrunError
+from glassrun.records import Records, RecordWriter, _storage, read_examples
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """Options for moto's S3 server on loopback, which has the bucket `data`."""
+    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("no_proxy", "127.0.0.1")
+        server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        options = {
+            "key": "dummy",
+            "secret": "dummy",
+            "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+        s3fs.S3FileSystem(**options).call_s3("create_bucket", Bucket="data")
+        yield options
+        server.stop()
+
+
+def upload(url, numbers, options, compression=None):
+    with RecordWriter(url, compression=compression, storage_options=options) as writer:
+        for number in numbers:
+            writer.write({"n": number, "pad": bytes(100)})
+
+
+def test_shards_on_s3_read_like_local_ones(s3):
+    upload("s3://data/set/a-00000-of-00002", range(50), s3)
+    upload("s3://data/set/a-00001-of-00002", range(50, 100), s3, "gzip")
+    for source in ("s3://data/set", "s3://data/set/a-*", "s3://data/set/a@2"):
+        records = Records(source, storage_options=s3)
+        assert records.batch([70, 3, 49, 3])["n"].tolist() == [70, 3, 49, 3]
+    assert len(list(read_examples("s3://data/set", storage_options=s3))) == 100
+    with pytest.raises(GlassrunError, match="No file matches"):
+        Records("s3://data/set/b*", storage_options=s3)
+
+
+def test_a_changed_object_is_indexed_again_and_a_failed_write_changes_nothing(s3):
+    for count in (5, 9):
+        upload("s3://data/changes", range(count), s3)
+        with pytest.raises(GlassrunError):
+            upload("s3://data/changes", [1, object()], s3)
+        assert len(Records("s3://data/changes", storage_options=s3)) == count
+
+
+def test_a_block_shuffle_fetches_each_page_about_once(s3, monkeypatch):
+    upload("s3://data/blocks", range(1000), s3)
+    records, requests, fetch = Records("s3://data/blocks", storage_options=s3), [], _storage._fetch
+    monkeypatch.setattr(_storage, "_PAGE_BYTES", 16384)  # nine pages
+    monkeypatch.setattr(
+        _storage, "_fetch", lambda f, ranges: requests.extend(ranges) or fetch(f, ranges)
+    )
+    seen = [n for batch in records.batches(50, block=250) for n in batch["n"].tolist()]
+    assert sorted(seen) == list(range(1000)) != seen
+    assert len(requests) < 25
