@@ -50,6 +50,7 @@ def translators(size, layers, width, filter_size, heads):
 
 SHAPES = {
     "attention_lm_quick": lambda: language_models(10_001, 3, 192, 768, 4),
+    "attention_lm 6x128": lambda: language_models(10_001, 6, 128, 512, 8),
     "transformer_small": lambda: translators(8192, 2, 256, 1024, 4),
 }
 

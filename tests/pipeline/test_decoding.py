@@ -68,7 +68,7 @@ class Fixed(nn.Module):
 
 
 @every_network
-@pytest.mark.parametrize(("rows", "size"), [(1, 11), (3, 70_000), (70, 11)])
+@pytest.mark.parametrize(("rows", "size"), [(1, 11), (3, 70_000), (130, 11)])
 @torch.no_grad()
 def test_cached_logits_equal_uncached_ones(name, rows, size):
     model, cache = network(name, size), KeyValueCache(9)

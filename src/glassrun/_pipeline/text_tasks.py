@@ -62,7 +62,7 @@ class _TextTask(Task):
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Metric]:
         logits, targets = model(*model_arguments(batch)), batch["targets"]
-        if logits.shape[:-1] != targets.shape or logits.shape[-1] < len(self.vocabulary):
+        if logits.shape != (*targets.shape, len(self.vocabulary)):
             raise GlassrunError(
                 f"The model gives logits of shape {list(logits.shape)}, and the text needs "
                 f"{[*targets.shape, len(self.vocabulary)]}: [batch, time, vocabulary]. Take the "

@@ -10,9 +10,11 @@ from torch.nn import functional as F
 from glassrun._base.errors import GlassrunError
 from glassrun._base.order import Indices
 
+Layouts = dict[tuple[Tensor, bool], Tensor]
+
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 _LARGE = 1 << 20
-_MANY_HEADS = 128
+_MANY_HEADS = 256
 
 
 class KeyValueCache:
@@ -31,7 +33,7 @@ class KeyValueCache:
         self.length = 0
         self.state: dict[Hashable, Tensor] = {}
         self._constants: dict[Hashable, Tensor] = {}
-        self._weights: dict[tuple[Tensor, bool], Tensor] = {}
+        self._layouts: Layouts = {}
         # [rows, heads, capacity, width], and which row wrote each of the positions.
         self._buffers: dict[tuple[Hashable, str], Tensor] = {}
         self._writers = np.empty((0, 0), np.int64)
@@ -73,9 +75,9 @@ class KeyValueCache:
         if not (plain and self.length) or torch.is_grad_enabled():
             return F.linear(x, weight, bias)
         blocked = _HAS_ONEDNN and len(x) > 2 and weight.numel() >= _LARGE
-        copy = self._weights.get((weight, blocked))
+        copy = self._layouts.get((weight, blocked))
         if copy is None:
-            copy = self._weights[weight, blocked] = (
+            copy = self._layouts[weight, blocked] = (
                 torch.ops.mkldnn._reorder_linear_weight(weight.detach(), len(x))
                 if blocked
                 else weight.T.contiguous().T

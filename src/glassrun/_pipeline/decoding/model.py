@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from glassrun._parts.devices import device_of
 from glassrun._parts.weights import evaluating
-from glassrun._pipeline.decoding.cache import KeyValueCache
+from glassrun._pipeline.decoding.cache import KeyValueCache, Layouts
 from glassrun._pipeline.decoding.context import first_visible
 
 
@@ -60,19 +60,24 @@ class Stepper:
     """Runs a model over rows of tokens that all grow by one at each step."""
 
     def __init__(
-        self, model: nn.Module, sources: Sequence[Sequence[int]] | None, longest: int
+        self,
+        model: nn.Module,
+        sources: Sequence[Sequence[int]] | None,
+        longest: int,
+        layouts: Layouts,
     ) -> None:
         self.model, self.device, self.context = model, device_of(model), context_of(model)
         self.capacity = min(longest, self.context or longest)
         self.sources: tuple[Tensor, ...] = pad(sources, self.device) if sources else ()
-        self.cache = KeyValueCache(self.capacity) if "cache" in _parameters(model) else None
+        self.layouts = layouts
+        self.cache = self._new_cache() if "cache" in _parameters(model) else None
         self.start = 0
 
     def logits(self, rows: Sequence[Sequence[int]]) -> Tensor:
         """The `[rows, vocabulary]` logits of the token after each row."""
         start = first_visible(len(rows[0]), self.context)
         if self.cache is not None and start != self.start:
-            self.cache, self.start = KeyValueCache(self.capacity), start
+            self.cache, self.start = self._new_cache(), start
         seen = start if self.cache is None else start + self.cache.length
         tokens = torch.tensor([row[seen:] for row in rows], device=self.device)
         if self.cache is None:
@@ -88,3 +93,8 @@ class Stepper:
             self.sources = tuple(tensor[rows] for tensor in self.sources)
         if self.cache is not None:
             self.cache.select(rows, same_sources=same_sources)
+
+    def _new_cache(self) -> KeyValueCache:
+        cache = KeyValueCache(self.capacity)
+        cache._layouts = self.layouts  # Laying weights out again would cost as much as five steps.
+        return cache

@@ -5,6 +5,7 @@ line keeps its best. Prompts are never padded. The shortest is read at once, and
 fed their remaining tokens in place of a choice, so no line can affect another.
 """
 
+import itertools
 import math
 import random
 from collections.abc import Collection, Sequence
@@ -14,6 +15,7 @@ from torch import nn
 
 from glassrun._base.errors import GlassrunError
 from glassrun._base.order import derive_seed
+from glassrun._pipeline.decoding.cache import Layouts
 from glassrun._pipeline.decoding.choice import likeliest, sample
 from glassrun._pipeline.decoding.context import first_visible
 from glassrun._pipeline.decoding.model import Stepper, context_of, inferring
@@ -36,33 +38,19 @@ def generate(
     sources: Sequence[Sequence[int]] | None = None,
     options: DecodeOptions | None = None,
     banned: Collection[int] = (),
-    first_number: int = 0,
 ) -> list[list[Hypothesis]]:
     """The `n_best` continuations of each prompt, best first.
 
         best = generate(model, [[eos, 17, 4]], eos_id=eos)[0][0].tokens
 
     A prompt holds at least its start token. `sources` gives an encoder one row for each prompt.
-    Ids in `banned` are never generated. A sample depends on the seed and on its prompt's number,
-    counted from `first_number`.
+    Ids in `banned` are never generated. A sample depends on the seed and on its prompt's position.
     """
-    options = options or DecodeOptions()
     if sources is not None and len(sources) != len(prompts):
         raise GlassrunError(f"There are {len(prompts)} prompts but {len(sources)} sources.")
-    if any(len(row) == 0 for row in [*prompts, *(sources or ())]):
+    if any(len(row) == 0 for row in [*prompts, *(() if sources is None else sources)]):
         raise GlassrunError("A prompt or source is empty. Give it at least a start or end token.")
-    searching = sources is not None and not options.sampling
-    width = options.beam_size or max(options.n_best, 4 if searching else 1)
-    lines = []
-    for index, prompt in enumerate(prompts):
-        visible = prompt[first_visible(len(prompt), context_of(model)) :]
-        source = sources[index] if sources else ()
-        lines.append(_Line(visible, source, first_number + index, width, eos_id, options))
-    by_length = sorted(lines, key=lambda line: (len(line.source), len(line.prompt)))
-    with inferring(model):
-        for start in range(0, len(lines), options.batch_size):
-            _search(model, by_length[start : start + options.batch_size], options, list(banned))
-    return [line.finished for line in lines]
+    return Search(model, eos_id, options or DecodeOptions(), banned).run(prompts, sources)
 
 
 class _Live(NamedTuple):
@@ -137,36 +125,62 @@ class _Line:
         return math.pow((5 + length) / 6, self.options.alpha)
 
 
-def _search(
-    model: nn.Module, lines: list[_Line], options: DecodeOptions, banned: list[int]
-) -> None:
-    shortest = min(len(line.prompt) for line in lines)
-    longest = max(len(line.prompt) + line.limit for line in lines)
-    stepper = Stepper(model, [line.source for line in lines if line.source], longest)
-    for row, line in enumerate(lines):
-        line.live = [_Live(0.0, line.prompt[:shortest], row)]
-    # A beam needs one candidate to spare, in case one of them is EOS.
-    count = lines[0].width + (lines[0].width > 1)
-    owners = lines
-    while lines:
-        logits = stepper.logits([live.tokens for line in lines for live in line.live])
-        log_probs = logits.float().log_softmax(1)
-        # One NaN or infinite logit spreads through its row, so one column shows it.
-        if any(map(math.isnan, log_probs[:, 0].tolist())):
-            raise GlassrunError("The model's logits are not finite. Try an earlier checkpoint.")
-        for token in banned:
-            log_probs[:, token] = -math.inf
-        if options.sampling:
-            ids = sample(log_probs, [line.uniform() for line in lines], options)
-        else:
-            ids = likeliest(log_probs, count)
-        candidates = ids.tolist(), log_probs.gather(1, ids).tolist()
-        row = 0
-        for line in lines:
-            first_row, row = row, row + len(line.live)
-            line.advance(first_row, *candidates)
-        lines = [line for line in lines if line.live]
-        previous, owners = owners, [line for line in lines for _ in line.live]
-        rows = [live.row for line in lines for live in line.live]
-        if rows and rows != list(range(len(previous))):
-            stepper.select(rows, same_sources=owners == previous)
+class Search:
+    """Goes through one stream of prompts, which may come in parts, with unchanging weights."""
+
+    def __init__(
+        self, model: nn.Module, eos_id: int | None, options: DecodeOptions, banned: Collection[int]
+    ) -> None:
+        self.model, self.eos_id, self.options, self.banned = model, eos_id, options, banned
+        self._numbers = itertools.count()
+        self._layouts: Layouts = {}
+
+    def run(
+        self, prompts: Sequence[Sequence[int]], sources: Sequence[Sequence[int]] | None
+    ) -> list[list[Hypothesis]]:
+        options = self.options
+        searching = sources is not None and not options.sampling
+        width = options.beam_size or max(options.n_best, 4 if searching else 1)
+        lines = []
+        for index, prompt in enumerate(prompts):
+            visible = prompt[first_visible(len(prompt), context_of(self.model)) :]
+            source = () if sources is None else sources[index]
+            lines.append(_Line(visible, source, next(self._numbers), width, self.eos_id, options))
+        by_length = sorted(lines, key=lambda line: (len(line.source), len(line.prompt)))
+        with inferring(self.model):
+            for start in range(0, len(lines), options.batch_size):
+                self._finish(by_length[start : start + options.batch_size])
+        return [line.finished for line in lines]
+
+    def _finish(self, lines: list[_Line]) -> None:
+        shortest = min(len(line.prompt) for line in lines)
+        longest = max(len(line.prompt) + line.limit for line in lines)
+        sources = [line.source for line in lines if line.source]
+        stepper = Stepper(self.model, sources, longest, self._layouts)
+        for row, line in enumerate(lines):
+            line.live = [_Live(0.0, line.prompt[:shortest], row)]
+        # A beam needs one candidate to spare, in case one of them is EOS.
+        count = lines[0].width + (lines[0].width > 1)
+        owners = lines
+        while lines:
+            logits = stepper.logits([live.tokens for line in lines for live in line.live])
+            log_probs = logits.float().log_softmax(1)
+            # One NaN or infinite logit spreads through its row, so one column shows it.
+            if any(map(math.isnan, log_probs[:, 0].tolist())):
+                raise GlassrunError("The model's logits are not finite. Try an earlier checkpoint.")
+            for token in self.banned:
+                log_probs[:, token] = -math.inf
+            if self.options.sampling:
+                ids = sample(log_probs, [line.uniform() for line in lines], self.options)
+            else:
+                ids = likeliest(log_probs, count)
+            candidates = ids.tolist(), log_probs.gather(1, ids).tolist()
+            row = 0
+            for line in lines:
+                first_row, row = row, row + len(line.live)
+                line.advance(first_row, *candidates)
+            lines = [line for line in lines if line.live]
+            previous, owners = owners, [line for line in lines for _ in line.live]
+            rows = [live.row for line in lines for live in line.live]
+            if rows and rows != list(range(len(previous))):
+                stepper.select(rows, same_sources=owners == previous)

@@ -16,7 +16,7 @@ from glassrun._parts.devices import device_of
 from glassrun._pipeline.decoding.context import windows
 from glassrun._pipeline.decoding.model import context_of, inferring, pad, reads_source
 from glassrun._pipeline.decoding.options import DecodeOptions
-from glassrun._pipeline.decoding.search import Hypothesis, generate
+from glassrun._pipeline.decoding.search import Hypothesis, Search
 
 _Item = TypeVar("_Item")
 _BATCHES_AHEAD = 16
@@ -61,24 +61,14 @@ def decode(
     options = options or DecodeOptions()
     reader, eos = _Reader(model, vocabulary), vocabulary.eos_id
     ahead = 1 if options.batch_size == 1 else options.batch_size * _BATCHES_AHEAD
-    number = 0
+    search = Search(model, eos, options, never_generated(vocabulary))
     for chunk in _chunks(lines, ahead):
         if reader.has_source:
             sources = [reader.source(line) for line in chunk if line.strip()]
             prompts = [[eos]] * len(sources)
         else:
             sources, prompts = None, [[eos, *reader.prompt(line)] for line in chunk]
-        found = generate(
-            model,
-            prompts,
-            eos_id=eos,
-            sources=sources,
-            options=options,
-            banned=never_generated(vocabulary),
-            first_number=number,
-        )
-        number += len(prompts)
-        results = zip(prompts, found, strict=True)
+        results = zip(prompts, search.run(prompts, sources), strict=True)
         for line in chunk:
             if reader.has_source and not line.strip():
                 yield [Decoded("", 0.0, 0.0)]
