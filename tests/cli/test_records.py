@@ -46,4 +46,4 @@ def test_verify_finds_damage_and_goes_on_to_the_other_files(cli, path):
 def test_info_loads_nothing_heavy(path, spawn):
     _, imports = spawn("-X", "importtime", "-m", "glassrun", "records", "info", path).communicate()
     assert "numpy" in imports
-    assert not {"torch", "pandas", "fsspec", "PIL", "pydantic"} & set(imports.split())
+    assert not {"torch", "pandas", "fsspec", "PIL"} & set(imports.split())

@@ -16,11 +16,12 @@ import tensorflow as tf
 
 def values(feature):
     kind = feature.WhichOneof("kind")
-    return [v.hex() if kind == "bytes_list" else v for v in getattr(feature, kind).value] if kind else []
+    found = getattr(feature, kind).value if kind else []
+    return [value.hex() if kind == "bytes_list" else value for value in found]
 
 def stored(data):
     record = tf.train.SequenceExample.FromString(data)
-    lists = {k: [values(f) for f in v.feature] for k, v in record.feature_lists.feature_list.items()}
+    lists = {k: [*map(values, v.feature)] for k, v in record.feature_lists.feature_list.items()}
     return {k: values(v) for k, v in record.context.feature.items() if v.WhichOneof("kind")} | lists
 
 folder, found = pathlib.Path(sys.argv[1]), {}
@@ -28,9 +29,10 @@ for path, compression, are_examples in json.load(sys.stdin):
     records = list(tf.data.TFRecordDataset(path, compression).as_numpy_iterator())
     found[path] = [stored(data) if are_examples else data.hex() for data in records]
     if path.startswith(str(folder)):
+        fixed = tf.io.FixedLenFeature
         context, lists = tf.io.parse_single_sequence_example(
             records[0],
-            {"n": tf.io.FixedLenFeature([2], tf.int64), "png": tf.io.FixedLenFeature([], tf.string)},
+            {"n": fixed([2], tf.int64), "png": fixed([], tf.string)},
             {"steps": tf.io.FixedLenSequenceFeature([2], tf.float32)},
         )
         parsed = context["n"], tf.io.decode_png(context["png"]), lists["steps"]
