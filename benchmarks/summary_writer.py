@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -53,8 +54,12 @@ def cases():
 
 
 def import_seconds():
+    """With compiled bytecode, as after `pip install`: the first round writes it."""
     code = f"import time; t = time.perf_counter(); import {OURS}; print(time.perf_counter() - t)"
-    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", code]
+        return min(float(subprocess.check_output(command, env=environment)) for _ in range(5))
 
 
 def main():

@@ -71,7 +71,7 @@ def _scale(values: NDArray[np.number], start: float, end: float, size: int) -> N
     # Halving first keeps the span of extreme values from overflowing.
     span = end / 2 - start / 2
     shares = (values / 2 - start / 2) / span if span else np.full(len(values), 0.5)
-    return np.rint(shares * (size - 1)).astype(np.intp)
+    return np.asarray(np.rint(shares * (size - 1)), np.intp)
 
 
 def _line(x: NDArray[np.intp], y: NDArray[np.intp], width: int) -> NDArray[np.intp]:

@@ -39,7 +39,7 @@ def histogram(call: Call, values: Any, bins: Any, max_bins: int | None) -> Encod
 
     def encode() -> bytes:
         dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
-        flat = np.require(array.ravel("K"), dtype, "CA")
+        flat = np.require(array.ravel("K"), dtype, ["CONTIGUOUS", "ALIGNED"])
         counts, (count, low, high, total, squares) = _default_binner(dtype).count(flat)
         edges = default_edges()
         if count < flat.size:

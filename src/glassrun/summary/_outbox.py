@@ -57,11 +57,13 @@ class EventFile:
         if self.path is None or end == (self._synced_size if sync else self._size):
             return
         try:
-            with self.path.open("r+b") as file:
+            # Unbuffered, so that a child forked just now has nothing of ours to flush.
+            with self.path.open("r+b", buffering=0) as file:
                 file.seek(self._size)
-                file.write(self._unwritten)
+                rest = memoryview(self._unwritten)
+                while rest:
+                    rest = rest[file.write(rest) :]
                 if sync:
-                    file.flush()
                     os.fsync(file.fileno())
         except OSError as error:
             message = f"Cannot write summaries: {error.strerror}"
@@ -117,7 +119,7 @@ class Outbox:
     def _reset(self, write_through: bool) -> None:
         self.error: Exception | None = None
         self.write_through = write_through
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._hurry = threading.Event()
         self._size = 0
         self._scheduled = self._draining = False
@@ -152,7 +154,7 @@ class Outbox:
 
     def _drain_later(self) -> None:
         self._hurry.wait(self._period)
-        with self._lock:
+        with self.lock:
             self._hurry.clear()
             self._scheduled = False
             try:
@@ -161,7 +163,7 @@ class Outbox:
                 self.error = error
 
     def drain(self, *, sync: bool = False, close: bool = False) -> None:
-        with self._lock:
+        with self.lock:
             if self._draining:  # A signal handler has interrupted this very thread.
                 return
             self._draining = True

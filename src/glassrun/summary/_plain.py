@@ -137,4 +137,4 @@ class Binner:
         counts = np.diff(np.searchsorted(finite, self._edges), prepend=0, append=len(finite))
         low, high = finite.min(initial=np.inf), finite.max(initial=-np.inf)
         with np.errstate(over="ignore", invalid="ignore"):
-            return counts, (len(finite), low, high, finite.sum(), finite @ finite)
+            return counts, (len(finite), low, high, finite.sum(), float(finite @ finite))

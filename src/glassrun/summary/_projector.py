@@ -3,31 +3,23 @@
 import io
 import math
 import re
-import threading
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from glassrun._base.files import atomic_file
 from glassrun.summary import _media, _protos
+from glassrun.summary._outbox import Outbox
+from glassrun.summary._paths import folder_name
 from glassrun.summary._values import Call
-
-_config_lock = threading.Lock()
 
 
 def add_embedding(
-    call: Call,
-    run: Path,
-    folder: str,
-    step: int,
-    vectors: Any,
-    labels: Any,
-    header: Any,
-    images: Any,
+    call: Call, outbox: Outbox, step: int, vectors: Any, labels: Any, header: Any, images: Any
 ) -> None:
-    """Write one embedding into `run / folder`, and list it beside those already there."""
+    """Write one embedding into a folder of the run, and list it beside those already there."""
     from google.protobuf import text_format
 
+    run, folder = outbox.folder, f"{step:05}/{folder_name(call.tag)}"
     vectors = call.now(vectors)
     if vectors.ndim != 2:
         raise call.error(f"expected mat of shape [points, dimensions], found {vectors.shape}.")
@@ -53,7 +45,7 @@ def add_embedding(
         with atomic_file(run / folder / name) as file:
             file.write(content)
     path = run / "projector_config.pbtxt"
-    with _config_lock:
+    with outbox.lock:
         config = text_format.Parse(
             path.read_bytes() if path.exists() else b"", _protos.ProjectorConfig()
         )

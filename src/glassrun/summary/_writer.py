@@ -12,7 +12,7 @@ from glassrun._base.errors import GlassrunError
 from glassrun._base.files import StrPath
 from glassrun.summary import _graphs, _histograms, _media, _plugins, _projector
 from glassrun.summary._outbox import EVENT_SIZE, EventFile, Outbox
-from glassrun.summary._paths import folder_name, sub_run
+from glassrun.summary._paths import sub_run
 from glassrun.summary._step import current_step
 from glassrun.summary._values import Call, quick_float
 
@@ -230,10 +230,9 @@ class SummaryWriter:
         metadata_header: Sequence[str] | None = None,
     ) -> None:
         """[points, dimensions] for the projector, with a label and an NCHW image for each."""
-        step = self._step(tag, global_step)
-        place = self._outbox.folder, f"{step:05}/{folder_name(tag)}", step
+        step, call = self._step(tag, global_step), Call(tag, self._warned)
         _projector.add_embedding(
-            Call(tag, self._warned), *place, mat, metadata, metadata_header, label_img
+            call, self._outbox, step, mat, metadata, metadata_header, label_img
         )
 
     def add_pr_curve(
