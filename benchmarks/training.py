@@ -88,7 +88,8 @@ def save(folder):
     for _ in range(4):
         advance(steps, 3)
         last = next(steps)
-        # Real saves are minutes apart, so each finds the one before it finished.
+        # Real saves are minutes apart, so each finds the background work before it finished.
+        time.sleep(3)
         while last.number > 4 and glassrun.Run(folder / "run").steps != [last.number - 4]:
             time.sleep(0.1)
         marks.clear()

@@ -152,16 +152,18 @@ class InputReader:
             results = prefetch.in_threads(load, jobs)
         with closing(results):
             for (step, examples, epochs), batch in results:
-                part, rows = rows_or_stand_ins(group, len(examples))
-                if device.type != "cpu":
+                if device is not CPU:
                     batch = to_device(batch, device)
                 if self.transform:
                     generator = torch.Generator().manual_seed(derive_seed("transform", seed, step))
                     context = BatchContext(generator, torch.tensor(examples), torch.tensor(epochs))
                     batch = self.transform(batch, context)
-                    if group.size > 1:
-                        batch = slice_rows(batch, len(examples), part)
-                yield Share(batch, rows, len(examples), examples[part])
+                rows = total_rows = len(examples)
+                if group.size > 1:
+                    part, rows = rows_or_stand_ins(group, total_rows)
+                    batch = slice_rows(batch, total_rows, part) if self.transform else batch
+                    examples = examples[part]
+                yield Share(batch, rows, total_rows, examples)
 
     @functools.cached_property
     def _lengths(self) -> Indices:

@@ -34,10 +34,22 @@ class Saver:
         self._failure: str | None = None
         self._abandoned = False
 
+    def prepare(self, trees: Mapping[str, Any]) -> None:
+        """Claim the copy's memory in the background, so that the first save is quick too."""
+        files = {name: pack(tree) for name, tree in trees.items()}
+
+        def claim() -> None:
+            for file, packed in files.items():
+                for name, tensor in packed.tensors.items():
+                    self._memory_for(file, name, tensor)
+
+        if self.processes.rank == 0 and not _any_sharded(files):
+            self._start(claim)
+
     def save(self, folder: Path, state: Mapping[str, Any], trees: Mapping[str, Any]) -> None:
         self._join()
         files = {name: pack(tree) for name, tree in trees.items()}
-        if any(is_sharded(one) for packed in files.values() for one in packed.tensors.values()):
+        if _any_sharded(files):
             self._attempts(folder, lambda: self._write_sharded(folder, state, files))
         elif self.processes.rank == 0:
             files = {name: self._copy(name, packed) for name, packed in files.items()}
@@ -51,10 +63,7 @@ class Saver:
                 chunks = {k: self._unless_abandoned(file_chunks(v)) for k, v in files.items()}
                 self._write(folder, state, chunks)
 
-            self._thread = threading.Thread(
-                target=self._attempts, args=(folder, write), name="glassrun-save", daemon=True
-            )
-            self._thread.start()
+            self._start(lambda: self._attempts(folder, write))
 
     def finish(self) -> None:
         """Wait for the last save, and raise if it failed."""
@@ -79,19 +88,28 @@ class Saver:
                 raise SystemExit  # Ends the thread quietly, and removes the unfinished files.
             yield chunk
 
+    def _start(self, job: Callable[[], None]) -> None:
+        self._thread = threading.Thread(target=job, name="glassrun-save", daemon=True)
+        self._thread.start()
+
     def _join(self) -> None:
         if self._thread is not None:
             self._thread.join()
 
     def _copy(self, file: str, packed: Packed) -> Packed:
-        """Reuses the last save's memory, since fresh pages cost more than the copying does."""
-        copies = {}
-        for name, tensor in packed.tensors.items():
-            copy = self._copies.get((file, name))
-            if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
-                copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-            copies[name] = self._copies[file, name] = copy.copy_(tensor, tensor.is_cuda)
+        copies = {
+            name: self._memory_for(file, name, tensor).copy_(tensor, non_blocking=tensor.is_cuda)
+            for name, tensor in packed.tensors.items()
+        }
         return Packed(packed.structure, copies)
+
+    def _memory_for(self, file: str, name: str, like: Tensor) -> Tensor:
+        """Reuses the last save's memory, since fresh pages cost more than the copying does."""
+        memory = self._copies.get((file, name))
+        if memory is None or (memory.shape, memory.dtype) != (like.shape, like.dtype):
+            memory = torch.zeros(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+            self._copies[file, name] = memory
+        return memory
 
     def _write(self, folder: Path, state: Mapping[str, Any], chunks: Mapping[str, Any]) -> None:
         self.before()
@@ -130,3 +148,7 @@ class Saver:
         self._failure = f"Could not save the checkpoint {folder}: {cause}. Earlier ones are kept."
         if self.processes.rank == 0:
             warn(f"{self._failure} The next save tries again.")
+
+
+def _any_sharded(files: Mapping[str, Packed]) -> bool:
+    return any(is_sharded(one) for packed in files.values() for one in packed.tensors.values())

@@ -23,7 +23,7 @@ from glassrun._parts.reader import InputReader, Share
 from glassrun._parts.run_directory import Monitor, RunDirectory
 from glassrun._parts.saver import Saver
 from glassrun._parts.schedules import Schedule
-from glassrun._parts.seeding import seed_globals
+from glassrun._parts.seeding import seed_globals, step_seed
 from glassrun._parts.tensor_files import pack, read_tree
 from glassrun._parts.weights import (
     MovingAverage,
@@ -92,7 +92,8 @@ class Session:
         return self._earlier_seconds + time.monotonic() - self._started
 
     def next_share(self) -> Share | None:
-        self._seed_step(process=0)
+        if self._input_draws:
+            seed_globals(step_seed(self._input_seed, self.number), self.device)
         started = time.perf_counter()
         share = next(self._shares, None)
         self.reporter.waited += time.perf_counter() - started
@@ -100,9 +101,7 @@ class Session:
 
     def take_step(self, share: Share) -> Step:
         current_step.set(self.number + 1)
-        # With these, a replay draws the same dropout whatever the input drew before it.
-        if self.processes.size > 1 or self._input_draws:
-            self._seed_model()
+        self._seed_model()
         with self._first_step(share) if self.number + 1 == self._first_number else nullcontext():
             metrics, finite = self.updater.update(share, self.number)
         if not finite:
@@ -126,28 +125,18 @@ class Session:
     def save(self, ending: int = 0) -> None:
         if self.number == self.saved_number:
             return
-        weights = named_state(self.model)
-        frozen = [
-            n for n, w in weights.items() if isinstance(w, nn.Parameter) and not w.requires_grad
-        ]
-        left_out = [] if self.trainer.save_frozen else frozen
-        trees = {
-            files.MODEL: {name: one for name, one in weights.items() if name not in left_out},
-            files.OPTIMIZER: self.updater.optimizers.state_dict(),
-            files.HOOKS: {
-                "hooks": self.hooks.state_dict(),
-                "data": self.processes.gather(self.feed.state_dict()),
-                "stopping": asdict(self.stopping.state),
-            },
+        trees = self._large_trees()
+        trees[files.HOOKS] = {
+            "hooks": self.hooks.state_dict(),
+            "data": self.processes.gather(self.feed.state_dict()),
+            "stopping": asdict(self.stopping.state),
         }
-        if self.average is not None:
-            trees[files.AVERAGE] = self.average.state_dict()
         state = {
             "step": self.number,
             "seconds": self.seconds,
             "skipped_steps": self.skipped,
             "loss_scale": self.updater.scale and asdict(self.updater.scale),
-            "left_out": left_out,
+            "left_out": sorted(named_state(self.model).keys() - trees[files.MODEL].keys()),
             "finished": {"because": ENDINGS[ending], "limits": self._limits()} if ending else None,
         }
         self.saver.save(self.directory.checkpoints.path(self.number), state, trees)
@@ -167,6 +156,19 @@ class Session:
             yield
         finally:
             self._swap_average()
+
+    def _large_trees(self) -> dict[str, Any]:
+        weights = {
+            name: one
+            for name, one in named_state(self.model).items()
+            if self.trainer.save_frozen or not isinstance(one, nn.Parameter) or one.requires_grad
+        }
+        average = {files.AVERAGE: self.average.state_dict()} if self.average else {}
+        return {
+            files.MODEL: weights,
+            files.OPTIMIZER: self.updater.optimizers.state_dict(),
+            **average,
+        }
 
     def _swap_average(self) -> None:
         if self.average is not None:
@@ -221,6 +223,9 @@ class Session:
             check=trainer.nonfinite != "ignore",
         )
         self.average = None if trainer.ema is None else MovingAverage(self.model, trainer.ema)
+        # All processes draw the same input, and each its own dropout.
+        self._input_seed = derive_seed("input", trainer.seed)
+        self._model_seed = derive_seed("step", trainer.seed, self.processes.rank)
         self._input_draws = not isinstance(trainer.data, InputReader) or trainer.data.transform
 
     def _restore(self) -> None:
@@ -264,12 +269,8 @@ class Session:
     def _prune(self) -> None:
         self.directory.prune(self.trainer.keep, self.stopping.monitor)
 
-    def _seed_step(self, process: int) -> None:
-        seed_globals(derive_seed("step", self.trainer.seed, self.number, process), self.device)
-
     def _seed_model(self) -> None:
-        own_seed = self.processes.size > 1 or self._input_draws
-        self._seed_step(process=self.processes.rank + 1 if own_seed else 0)
+        seed_globals(step_seed(self._model_seed, self.number), self.device)
 
     @contextmanager
     def _first_step(self, share: Share) -> Iterator[None]:
@@ -285,6 +286,7 @@ class Session:
                 self._seed_model()
             with nullcontext() if apart else graph:
                 yield
+        self.saver.prepare(self._large_trees())  # The optimizers have made their state by now.
 
     def _meet_nonfinite(self, share: Share) -> None:
         if self.trainer.nonfinite == "skip":
