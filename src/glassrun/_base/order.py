@@ -55,7 +55,7 @@ def _feistel(values: _Words, keys: _Words, bits: int) -> _Words:
         noise = _mix(keys ^ (right | np.uint64(round_number << 56)))
         left, right = right, left ^ (noise & np.uint64((1 << left_bits) - 1))
         left_bits, right_bits = right_bits, left_bits
-    return (left << np.uint64(right_bits)) | right
+    return np.asarray((left << np.uint64(right_bits)) | right)
 
 
 @dataclass(frozen=True)

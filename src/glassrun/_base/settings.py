@@ -6,7 +6,7 @@ import inspect
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -62,12 +62,11 @@ def checked(what: str, name: str, value: Any, annotation: Any) -> Any:
     raise GlassrunError(f"The {what} {name!r} cannot be {value!r}: {reason.lower()}.")
 
 
-def construct(what: str, factory: Callable[..., T], values: Mapping[str, Any]) -> T:
+def construct(what: str, factory: type[T], values: Mapping[str, Any]) -> T:
     """Call `factory` with `values`, each checked against the annotation of its parameter."""
     parameters = inspect.signature(factory).parameters
-    hints = typing.get_type_hints(factory, include_extras=True)
-    if isinstance(factory, type):
-        hints |= typing.get_type_hints(factory.__init__, include_extras=True)
+    annotated = factory if dataclasses.is_dataclass(factory) else factory.__init__
+    hints = typing.get_type_hints(annotated, include_extras=True)
     for name in values.keys() - parameters.keys():
         raise unknown_name(what, name, parameters)
     for name, parameter in parameters.items():
@@ -81,13 +80,13 @@ def construct(what: str, factory: Callable[..., T], values: Mapping[str, Any]) -
 
 def check_fields(settings: Any, what: str = "argument") -> None:
     """Check, and convert, the plain fields of a dataclass."""
-    for name, hint in _plain_hints(type(settings)).items():
+    for name, hint in _plain_hints(settings.__class__).items():
         object.__setattr__(settings, name, checked(what, name, getattr(settings, name), hint))
 
 
 def plain_fields(settings: Any) -> dict[str, Any]:
     """The fields of a dataclass that hold numbers, text, choices, or lists of those."""
-    return {name: getattr(settings, name) for name in _plain_hints(type(settings))}
+    return {name: getattr(settings, name) for name in _plain_hints(settings.__class__)}
 
 
 @functools.cache

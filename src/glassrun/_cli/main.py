@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _with_hyphens(arguments: Sequence[str]) -> list[str]:
     """Spell `--data_dir=my_data` as `--data-dir=my_data`."""
-    result = []
+    result: list[str] = []
     for position, argument in enumerate(arguments):
         if argument == "--":
             return [*result, *arguments[position:]]

@@ -132,7 +132,7 @@ class Hooks:
         self._by_time = any(not timer.steps for timer in self._timers.values())
         self._processes = processes
         self._last_run: dict[str, int] = {}
-        self._spanning: dict[str, Generator[None]] = {}
+        self._spanning: dict[str, Generator[Any, Any, Any]] = {}
 
     def due(self, number: int, *, last: bool = False) -> list[str]:
         """The hooks to run now. At the `last` step, those that have not yet seen it."""

@@ -1,5 +1,6 @@
 """Runs a model and its loss together: plain, compiled, under DDP or under FSDP2."""
 
+import functools
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from glassrun._parts.devices import device_of
 from glassrun._parts.distributed import Processes
 from glassrun._parts.losses import Loss
 
@@ -44,7 +46,7 @@ class _WithLoss(nn.Module):
     def __init__(self, model: nn.Module, loss: Loss) -> None:
         super().__init__()
         self.model = model
-        self.loss = lambda batch: loss(model, batch)
+        self.loss = functools.partial(loss, model)
 
     def forward(self, batch: Any) -> Any:
         result = self.loss(batch)
@@ -73,7 +75,9 @@ class Forward:
             self._shard()
         elif processes.size > 1:
             # Looking for unused weights also fixes DDP's buckets, which it would otherwise
-            # rearrange after a first step, summing differently after a resume.
+            # rearrange after a first step, summing differently after a resume. It complains if
+            # it finds none, so it gets one.
+            self._joint.unused = nn.Parameter(torch.zeros(1, device=device_of(model)))
             self._joint = nn.parallel.DistributedDataParallel(
                 self._joint, init_sync=False, find_unused_parameters=True
             )
@@ -119,7 +123,7 @@ class Forward:
     def _broadcast(self, tensors: list[Tensor]) -> None:
         if tensors:
             detached = [tensor.detach() for tensor in tensors]
-            dist._broadcast_coalesced(dist.group.WORLD, detached, 1 << 27)  # type: ignore[arg-type]
+            dist._broadcast_coalesced(dist.group.WORLD, detached, 1 << 27, 0)  # type: ignore[arg-type]
 
     def _shard(self) -> None:
         from torch.distributed.device_mesh import init_device_mesh

@@ -87,7 +87,7 @@ class InputReader:
         if self.max_length and not self.batch_tokens:
             raise GlassrunError("max_length applies to batch_tokens, not to batch_size.")
         source = self.source
-        self._source = _Columns(source) if isinstance(source, Mapping) else source
+        self._source: Any = _Columns(source) if isinstance(source, Mapping) else source
         indexable = hasattr(self._source, "__getitem__") or hasattr(self._source, "batch")
         if not (indexable and hasattr(self._source, "__len__")):
             raise GlassrunError(
@@ -172,7 +172,7 @@ class InputReader:
         if hasattr(source, "lengths"):
             names = [name for name, one in source.features.items() if one.shape[:1] == (None,)]
             if names:
-                return np.maximum.reduce([source.lengths(name) for name in names], dtype=np.int64)
+                return np.array([source.lengths(name) for name in names]).max(0).astype(np.int64)
         elif any(longest := [_longest(source[index]) for index in range(len(source))]):
             return np.array(longest)
         raise GlassrunError("batch_tokens needs a feature of variable length. Use batch_size.")
@@ -255,7 +255,7 @@ def _longest(example: Any) -> int:
     if isinstance(example, Mapping | tuple):
         parts = example.values() if isinstance(example, Mapping) else example
         return max(map(_longest, parts), default=0)
-    return len(example) if isinstance(example, list) or getattr(example, "ndim", 0) else 0
+    return len(example) if isinstance(example, list) or getattr(example, "shape", None) else 0
 
 
 def _digest(source: Any, indices: Indices) -> str:

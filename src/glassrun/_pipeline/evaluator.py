@@ -81,7 +81,8 @@ class Evaluator:
         on_result: Callable[[Results], None] | None = None,
     ) -> list[Results]:
         """Score each of a run's checkpoints once, until its trainer has ended or died."""
-        directory, scored, passed = RunDirectory(run_dir), [], set()
+        directory, passed = RunDirectory(run_dir), set[int]()
+        scored: list[Results] = []
         wait_for_checkpoint(directory)
         run = Run(run_dir)
         (run.path / name).mkdir(exist_ok=True)

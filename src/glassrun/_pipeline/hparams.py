@@ -55,6 +55,6 @@ def with_overrides(hparams: H, overrides: Mapping[str, Any]) -> H:
     names = [field.name for field in dataclasses.fields(hparams)]
     for name in overrides.keys() - names:
         raise unknown_name("hparam", name, names)
-    lengths = {"train_steps": None, "epochs": None}
+    lengths: dict[str, Any] = {"train_steps": None, "epochs": None}
     cleared = lengths if overrides.keys() & lengths else {}
     return dataclasses.replace(hparams, **{**cleared, **overrides})

@@ -88,7 +88,7 @@ class Optimizers:
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:
     """A group's settings. What cannot be saved, the optimizer function supplies again."""
-    plain = bool | int | float | str | tuple | None
+    plain = (bool, int, float, str, tuple, type(None))
     return {
         name: value.item() if isinstance(value, Tensor) else value
         for name, value in group.items()

@@ -105,11 +105,13 @@ def recipe_trainer(
         "options": {name: value for name, value in options.items() if name not in _NOT_STORED},
     }
     own = {field.name for field in dataclasses.fields(Trainer)}
-    passed_on = {"monitor": recipe.monitor} | {k: v for k, v in options.items() if k in own}
+    passed_on: dict[str, Any] = {"monitor": recipe.monitor} | {
+        k: v for k, v in options.items() if k in own
+    }
     if "save_every" in options:
         passed_on["save_every"] = parse_period("--save-every", options["save_every"])
     if options.get("keep") == 0:
-        passed_on["keep"] = None  # type: ignore[assignment]
+        passed_on["keep"] = None
     shared = ("seed", "epochs", "clip_norm", "ema", "microbatches", "precision", "compile")
     return RecipeTrainer(
         recipe.build,
@@ -125,7 +127,7 @@ def recipe_trainer(
         dataset=dataset,
         names=names,
         **{name: getattr(hparams, name) for name in shared},
-        **passed_on,  # type: ignore[arg-type]
+        **passed_on,
     )
 
 

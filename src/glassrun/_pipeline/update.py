@@ -95,13 +95,13 @@ class Updater:
                     result = forward(batch)
                 loss, found = read_loss(result, rows, only_means=True)
                 total: Any = loss.total if isinstance(loss, Mean) else loss
-                weight = per_row * (min(rows, 1) if isinstance(loss, Mean) else rows)
+                scaling = per_row * (min(rows, 1) if isinstance(loss, Mean) else rows)
                 if not total.requires_grad:
                     raise GlassrunError(
                         "The loss does not depend on any trained weight. Look for .item(), "
                         ".detach() or no_grad() in it, or for a model that is wholly frozen."
                     )
-                (total if math.isclose(weight, 1) else total.float() * weight).backward()
+                (total if math.isclose(scaling, 1) else total.float() * scaling).backward()
             metrics = merged(metrics, found) if metrics else found
         return metrics, isinstance(loss, Mean)
 
