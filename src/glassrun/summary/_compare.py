@@ -16,7 +16,7 @@ from glassrun.summary._read_events import Run
 from glassrun.summary._read_scalars import Series, read_run
 
 _LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|entropy|cost|seconds$|(?<![a-z])(r?mse|mae|nll|ppl|bpc|bpb|wer|fid|err)(?![a-z])"
+    r"loss|error|perplexity|entropy|cost|wait|seconds$|(?<![a-z])(r?mse|mae|nll|ppl|bpc|bpb|wer|fid|err)(?![a-z])"
 )
 _WRITER_FOLDERS = frozenset({"train", "eval", "validation", "val", "test"})
 
