@@ -88,7 +88,18 @@ def with_tfrecord(case, path):
             yield {name: np.concatenate([row[name] for row in batch]) for name in description}
 
 
-READERS = {"glassrun": with_glassrun, "tf.data": with_tf_data, "tfrecord": with_tfrecord}
+def with_glassrun_unmapped(case, path):
+    """As data past the limit for mapping is read."""
+    os.environ["GLASSRUN_MAPPED_BYTES"] = "0"
+    return with_glassrun(case, path)
+
+
+READERS = {
+    "glassrun": with_glassrun,
+    "tf.data": with_tf_data,
+    "tfrecord": with_tfrecord,
+    "glassrun-unmapped": with_glassrun_unmapped,
+}
 
 
 def records_per_second(batches):

@@ -76,7 +76,7 @@ def fuzz(seconds, seed, folder):
             for schema in (None, features):
                 with suppress(GlassrunError):
                     records = Records(path, schema, skip_bad=True)
-                    records.batch(range(len(records)))
+                    records.batch(range(len(records))[::-1])
                     list(records)
             files += 1
     print(f"{inputs:,} mutated records and {files:,} files, with no fault")

@@ -3,6 +3,7 @@ import os
 import struct
 import tracemalloc
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -119,6 +120,23 @@ def test_the_limits_hold_with_or_without_a_cached_index(write):
         with pytest.raises(GlassrunError, match="max_inflated_bytes"):
             Records(path, max_inflated_bytes=5000)
         assert len(Records(path)) == 10
+
+
+def test_a_mapped_file_cut_while_threads_read_it_is_an_error_and_no_crash(write):
+    path = write([{"x": bytes(1000)}] * 300)
+    records, scattered = Records(path), range(299, 0, -7)
+    records.batch(scattered)
+
+    def read_until_it_fails():
+        with pytest.raises(GlassrunError, match="cut or changed"):
+            while True:
+                records.batch(scattered)
+
+    with ThreadPoolExecutor(3) as pool:
+        readers = [pool.submit(read_until_it_fails) for _ in range(3)]
+        os.truncate(path, 5000)
+    assert [reader.result() for reader in readers] == [None] * 3
+    assert len(records.batch([3, 0])["x"]) == 2
 
 
 def test_a_file_cut_while_open_is_an_error_and_no_crash(write):

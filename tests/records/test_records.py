@@ -76,7 +76,9 @@ def test_a_data_loader_sees_each_record_once(shards, workers, method):
     assert sorted(numbers(loader)) == list(range(100))
 
 
-def test_threads_share_one_dataset(shards):
+@pytest.mark.parametrize("mapped_bytes", ["0", "100000"])
+def test_threads_share_one_dataset(shards, monkeypatch, mapped_bytes):
+    monkeypatch.setenv("GLASSRUN_MAPPED_BYTES", mapped_bytes)
     records = pickle.loads(pickle.dumps(Records(shards)))
     wanted = np.random.default_rng(0).integers(100, size=(200, 32))
     with ThreadPoolExecutor(4) as pool:
@@ -141,10 +143,11 @@ def test_more_shards_than_descriptors(write, spawn, tmp_path):
     for shard in range(200):
         write(numbered(2 * shard, 2 * shard + 2), f"{shard:03}")
     code = f"""
-import resource, numpy
+import os, resource, numpy
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 from glassrun.records import Records
 order = numpy.random.default_rng(0).permutation(400)
-print((Records({str(tmp_path)!r}).batch(order)["n"] == order).all())
+for os.environ["GLASSRUN_MAPPED_BYTES"] in ("0", "100000"):
+    print((Records({str(tmp_path)!r}).batch(order)["n"] == order).all())
 """
-    assert spawn("-c", code).communicate() == ("True\n", "")
+    assert spawn("-c", code).communicate() == ("True\nTrue\n", "")

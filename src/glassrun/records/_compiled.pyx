@@ -16,6 +16,16 @@ include "_wire.pxi"
 cdef extern from "_platform.h" nogil:
     Py_ssize_t read_at(int descriptor, void* out, size_t size, int64_t offset)
 
+cdef extern from "_mapping.h" nogil:
+    ctypedef struct Piece:
+        const uint8_t* start
+        size_t size
+    const uint8_t* map_file(int descriptor, size_t size)
+    void unmap_file(const uint8_t* at, size_t size)
+    void guard_enter()
+    void guard_leave()
+    bint guarded_copy(const Piece* pieces, size_t count, uint8_t* out)
+
 include "_parser.pxi"
 
 
@@ -112,6 +122,51 @@ def gather(
     return row
 
 
+cdef class Mappings:
+    cdef Vector files  # of Piece
+
+    def add(self, int descriptor, size_t size):
+        cdef Piece* file = <Piece*>room(&self.files, sizeof(Piece))
+        file.start = map_file(descriptor, size)
+        file.size = 0 if file.start == NULL else size
+        self.files.size += sizeof(Piece)
+
+    def __dealloc__(self):
+        cdef Piece file
+        for file in (<Piece*>self.files.data)[:self.files.size // sizeof(Piece)]:
+            if file.size:
+                unmap_file(file.start, file.size)
+        free(self.files.data)
+
+    def copy(
+        self,
+        const int64_t[::1] shards,
+        const int64_t[::1] offsets,
+        const int64_t[::1] sizes,
+        uint8_t[::1] out,
+    ):
+        cdef size_t row, offset, size, left = out.shape[0], rows = shards.shape[0]
+        cdef bytearray memory = bytearray(rows * sizeof(Piece))
+        cdef Piece* pieces = <Piece*><char*>memory
+        cdef Piece file
+        cdef bint whole
+        if not shards.shape[0] == offsets.shape[0] == sizes.shape[0]:
+            raise ValueError("The arrays differ in length.")
+        for row in range(rows):
+            if <size_t>shards[row] >= self.files.size // sizeof(Piece):
+                return False
+            file, offset, size = (<Piece*>self.files.data)[shards[row]], offsets[row], sizes[row]
+            if offset >= file.size or size > file.size - offset or size > left:
+                return False
+            pieces[row].start, pieces[row].size = file.start + offset, size
+            left -= size
+        guard_enter()
+        with nogil:
+            whole = guarded_copy(pieces, rows, &out[0])
+        guard_leave()
+        return whole
+
+
 def first_damaged(const uint8_t[::1] data, const int64_t[::1] bounds):
     cdef Py_ssize_t row, size, damaged = -1
     check_bounds(bounds, data.shape[0])
@@ -150,6 +205,8 @@ def parse(const uint8_t[::1] data, const int64_t[::1] bounds, tuple names=None):
             if not parser.add_record(record, row):
                 with gil:
                     raise MalformedError(row)
+            if row == 0:  # Expect the rest to be like the first: growing would copy and fault.
+                parser.reserve(data.shape[0] // (bounds[1] - bounds[0]))
     return parser.columns()
 
 

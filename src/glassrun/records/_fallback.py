@@ -88,6 +88,17 @@ def gather(descriptors: Ints, offsets: Ints, sizes: Ints, places: Ints, out: Buf
     return 0
 
 
+class Mappings:
+    """Files mapped into memory, numbered in the order of adding. Here none ever is."""
+
+    def add(self, descriptor: int, size: int) -> None:
+        pass
+
+    def copy(self, shards: Ints, offsets: Ints, sizes: Ints, out: Buffer) -> bool:
+        """Lay pieces of the files end to end in `out`. False if the caller must read them."""
+        return False
+
+
 def first_damaged(data: Buffer, bounds: Ints) -> int:
     """The first row whose bounds do not hold exactly one sound record, or -1."""
     sizes = enumerate(np.diff(bounds))

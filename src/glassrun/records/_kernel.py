@@ -1,20 +1,20 @@
 """The compiled kernel where it was built, and otherwise the same functions in plain Python."""
 
-import importlib
 import os
 from typing import TYPE_CHECKING
 
 from glassrun._base.errors import log
 
-COMPILED = not os.environ.get("GLASSRUN_NO_KERNEL")
-if TYPE_CHECKING:
+if TYPE_CHECKING or os.environ.get("GLASSRUN_NO_KERNEL"):
     from glassrun.records import _fallback as kernel
 else:
     try:
-        kernel = importlib.import_module(f"{__package__}._{'compiled' if COMPILED else 'fallback'}")
+        from glassrun.records import _compiled as kernel
     except ImportError:
-        COMPILED = False
+        from glassrun.records import _fallback as kernel
 
+__all__ = ["COMPILED", "kernel"]
+COMPILED = kernel.__name__.endswith("_compiled")
 if not COMPILED:
     log.warning(
         "glassrun is running without its compiled kernel: records and event files give the same "

@@ -5,6 +5,7 @@ cdef enum:
     BYTES = 1
     FLOAT = 2
     INT64 = 3
+    VECTORS = 8  # in a Builder, side by side
 
 cdef struct Vector:
     uint8_t* data
@@ -13,15 +14,12 @@ cdef struct Vector:
 cdef struct Builder:  # a Column, while it grows
     Span name
     bint is_list
-    Py_ssize_t row  # the last one seen, and the sizes from before it, to undo a repeated key
-    Py_ssize_t cells_before
-    Py_ssize_t values_before[4]
     Vector rows, steps, kinds, counts
     Vector values[4]
 
 
 cdef int grow(Vector* vector, Py_ssize_t extra) except -1 nogil:
-    cdef Py_ssize_t capacity = 2 * (vector.size + extra) + 240
+    cdef Py_ssize_t capacity = vector.size + extra + vector.capacity + 64
     cdef void* data = realloc(vector.data, capacity)
     if data == NULL:
         with gil:
@@ -43,6 +41,16 @@ cdef inline int push(Vector* vector, int64_t value) except -1 nogil:
     return 0
 
 
+cdef inline int64_t last(Vector* vector) noexcept nogil:
+    return (<int64_t*>(vector.data + vector.size - 8))[0]
+
+
+cdef inline int64_t pop(Vector* vector) noexcept nogil:
+    cdef int64_t value = last(vector)
+    vector.size -= 8
+    return value
+
+
 cdef inline int extend(Vector* vector, Span span) except -1 nogil:
     memcpy(room(vector, span.end - span.at), span.at, span.end - span.at)
     vector.size += span.end - span.at
@@ -51,44 +59,60 @@ cdef inline int extend(Vector* vector, Span span) except -1 nogil:
 
 cdef inline int add_varints(Vector* vector, Span packed) except -1 nogil:
     cdef uint64_t* out = <uint64_t*>room(vector, 8 * (packed.end - packed.at))
+    cdef uint32_t word, ends, mask
     while packed.at < packed.end:
-        if not read_varint(&packed, out):
+        word = load32(packed.at)  # Within the buffer, since a checksum follows every payload.
+        ends = ~word & 0x80808080U
+        if ends:  # Lengths are hard to predict, so up to four bytes go without a branch.
+            mask = ends ^ (ends - 1)
+            word &= mask
+            out[0] = word & 0x7F | word >> 1 & 0x3F80 | word >> 2 & 0x1FC000 | word >> 3 & 0xFE00000
+            packed.at += (mask & 0x01010101U) * 0x01010101U >> 24
+        elif not read_varint(&packed, out):
             return False
         out += 1
     vector.size = <uint8_t*>out - vector.data
+    return packed.at == packed.end
+
+
+cdef inline int add_values(Builder* column, int kind, Span body) except -1 nogil:
+    """Append packed numbers, or one byte string. Like those below, False if it is malformed."""
+    if kind == INT64:
+        return add_varints(&column.values[INT64], body)
+    if kind == BYTES:
+        push(&column.values[BYTES], body.end - body.at)
+    elif (body.end - body.at) & 3:
+        return False
+    extend(&column.values[JOINED if kind == BYTES else FLOAT], body)
     return True
 
 
-cdef inline int add_list(Builder* column, int kind, Span span) except -1 nogil:
-    """Append a BytesList, FloatList or Int64List. Like those below, False if it is malformed."""
+cdef int add_list(Builder* column, int kind, Span span) except -1 nogil:
     cdef Field field
     while span.at < span.end:
         if not next_field(&span, &field):
             return False
         if field.number != 1:
             continue
-        if kind == INT64:
-            if field.wire == VARINT:
-                push(&column.values[INT64], field.value)
-            elif field.wire == DELIMITED and not add_varints(&column.values[INT64], field.body):
+        if field.wire == VARINT and kind == INT64:
+            push(&column.values[INT64], field.value)
+        elif field.wire == DELIMITED or (field.wire == FIXED32 and kind == FLOAT):
+            if not add_values(column, kind, field.body):
                 return False
-        elif kind == FLOAT:
-            if field.wire == DELIMITED or field.wire == FIXED32:
-                if (field.body.end - field.body.at) & 3:
-                    return False
-                extend(&column.values[FLOAT], field.body)
-        elif field.wire == DELIMITED:
-            push(&column.values[BYTES], field.body.end - field.body.at)
-            extend(&column.values[JOINED], field.body)
     return True
 
 
-cdef inline int add_cell(Builder* column, Span span, bint in_entry) except -1 nogil:
+cdef inline int end_cell(Builder* column, int kind, Py_ssize_t before) except -1 nogil:
+    push(&column.kinds, kind)
+    return push(&column.counts, (column.values[kind].size - before) >> (2 if kind == FLOAT else 3))
+
+
+cdef int add_cell(Builder* column, Span span, bint in_entry) except -1 nogil:
     """Append a Feature, or the merger of all Features in a map entry. The last kind wins."""
     cdef Field outer, field
     cdef Span feature = span
     cdef int kind = 0
-    cdef Py_ssize_t before = 0, joined_before = column.values[JOINED].size
+    cdef Py_ssize_t joined_before = column.values[JOINED].size, before = joined_before
     while span.at < span.end:
         if not in_entry:
             span.at = span.end
@@ -111,9 +135,7 @@ cdef inline int add_cell(Builder* column, Span span, bint in_entry) except -1 no
             if not add_list(column, kind, field.body):
                 return False
     if kind or not in_entry:
-        push(&column.kinds, kind)
-        before = column.values[kind].size - before if kind else 0
-        push(&column.counts, before >> (2 if kind == FLOAT else 3))
+        end_cell(column, kind, before)
     return True
 
 
@@ -131,33 +153,67 @@ cdef int add_steps(Builder* column, Span entry) except -1 nogil:
     return True
 
 
-cdef inline int add_entry(Builder* column, Span entry, Py_ssize_t row) except -1 nogil:
-    cdef int kind
-    if column.row == row:  # The last entry of a key wins.
-        if column.rows.size and (<int64_t*>(column.rows.data + column.rows.size))[-1] == row:
-            column.rows.size -= 8
-            column.steps.size -= 8 * column.is_list
-        column.kinds.size = column.counts.size = column.cells_before
-        for kind in range(4):
-            column.values[kind].size = column.values_before[kind]
-    column.row, column.cells_before = row, column.kinds.size
-    for kind in range(4):
-        column.values_before[kind] = column.values[kind].size
+cdef inline void forget_row(Builder* column, Py_ssize_t row) noexcept nogil:
+    """Undo an earlier entry of this record, since the last entry of a key wins."""
+    cdef int64_t kind, count, cells
+    if column.rows.size == 0 or last(&column.rows) != row:
+        return
+    pop(&column.rows)
+    for cells in range(pop(&column.steps) if column.is_list else 1):
+        kind, count = pop(&column.kinds), pop(&column.counts)
+        if kind == BYTES:
+            for _ in range(count):
+                column.values[JOINED].size -= pop(&column.values[BYTES])
+        else:
+            column.values[kind].size -= count * (4 if kind == FLOAT else 8)
+
+
+cdef int add_entry(Builder* column, Span entry, Py_ssize_t row) except -1 nogil:
+    cdef Py_ssize_t before = column.kinds.size
     if not (add_steps(column, entry) if column.is_list else add_cell(column, entry, True)):
         return False
     if column.is_list:
-        push(&column.steps, (column.kinds.size - column.cells_before) >> 3)
-    if column.is_list or column.kinds.size > column.cells_before:
+        push(&column.steps, (column.kinds.size - before) >> 3)
+    if column.is_list or column.kinds.size > before:
         push(&column.rows, row)
     return True
 
 
+cdef inline int enter(Span* span) noexcept nogil:
+    """If the span is one delimited field with a one-byte tag, narrow it to the body.
+
+    Returns the field's number, or 0.
+    """
+    cdef uint64_t size
+    if span.at == span.end or span.at[0] & 0x87 != DELIMITED:
+        return 0
+    cdef int number = span.at[0] >> 3
+    span.at += 1
+    return number if read_varint(span, &size) and size == <uint64_t>(span.end - span.at) else 0
+
+
+cdef inline int usual_entry(Span entry, Span* name, Span* body) noexcept nogil:
+    """The kind of an entry as nearly all writers lay it out: a short key and one chunk. Else 0."""
+    if entry.end - entry.at < 2 or entry.at[0] != 0x0A:
+        return 0
+    if entry.at[1] > 127 or entry.at[1] > entry.end - entry.at - 2:
+        return 0
+    name.at = entry.at + 2
+    body.at = name.end = name.at + entry.at[1]
+    body.end = entry.end
+    cdef int kind = enter(body) if enter(body) == 2 else 0
+    return kind if 0 < kind <= INT64 and enter(body) == 1 else 0
+
+
 cdef inline uint64_t hash_name(Span name) noexcept nogil:
     cdef uint64_t value = 0
+    while name.end - name.at >= 8:
+        value = (value ^ value >> 32 ^ load64(name.at)) * 0x9E3779B97F4A7C15ULL
+        name.at += 8
     while name.at < name.end:
-        value = value * 33 + name.at[0]
+        value = value * 129 + name.at[0]
         name.at += 1
-    return value * 0x9E3779B97F4A7C15ULL >> 32
+    return (value ^ value >> 32) * 0x9E3779B97F4A7C15ULL >> 32
 
 
 @cython.final
@@ -181,15 +237,12 @@ cdef class Parser:
 
     def __dealloc__(self):
         cdef Builder* column
-        cdef Py_ssize_t index, kind
+        cdef Vector* vector
+        cdef Py_ssize_t index
         for index in range(self.count):
             column = <Builder*>self.builders.data + index
-            free(column.rows.data)
-            free(column.steps.data)
-            free(column.kinds.data)
-            free(column.counts.data)
-            for kind in range(4):
-                free(column.values[kind].data)
+            for vector in (&column.rows)[:VECTORS]:
+                free(vector.data)
         free(self.builders.data)
         free(self.slots.data)
 
@@ -222,7 +275,7 @@ cdef class Parser:
             return slot[0]
         cdef Builder* column = <Builder*>room(&self.builders, sizeof(Builder))
         memset(column, 0, sizeof(Builder))
-        column.name, column.is_list, column.row = name, is_list, -1
+        column.name, column.is_list = name, is_list
         slot[0] = self.count
         self.builders.size += sizeof(Builder)
         self.count += 1
@@ -231,9 +284,7 @@ cdef class Parser:
         return self.count - 1
 
     cdef int add_record(self, Span record, Py_ssize_t row) except -1 nogil:
-        cdef Field section, entry, field
-        cdef Span rest, name
-        cdef int64_t index
+        cdef Field section, entry
         while record.at < record.end:
             if not next_field(&record, &section):
                 return False
@@ -242,20 +293,45 @@ cdef class Parser:
             while section.body.at < section.body.end:
                 if not next_field(&section.body, &entry):
                     return False
-                if entry.number != 1 or entry.wire != DELIMITED:
-                    continue
-                rest = entry.body
-                name.at = name.end = rest.at
-                while rest.at < rest.end:
-                    if not next_field(&rest, &field):
-                        return False
-                    if field.number == 1 and field.wire == DELIMITED:
-                        name = field.body
-                index = self.find(name, section.number == 2, self.wants_all)
-                if index >= 0:
-                    if not add_entry(<Builder*>self.builders.data + index, entry.body, row):
+                if entry.number == 1 and entry.wire == DELIMITED:
+                    if not self.add(entry.body, section.number == 2, row):
                         return False
         return True
+
+    cdef inline int add(self, Span entry, bint is_list, Py_ssize_t row) except -1 nogil:
+        cdef Span name, body = entry, rest = entry
+        cdef Field field
+        name.at = name.end = entry.at
+        cdef int kind = 0 if is_list else usual_entry(entry, &name, &body)
+        while kind == 0 and rest.at < rest.end:
+            if not next_field(&rest, &field):
+                return False
+            if field.number == 1 and field.wire == DELIMITED:
+                name = field.body
+        cdef int64_t index = self.find(name, is_list, self.wants_all)
+        if index < 0:
+            return True
+        cdef Builder* column = <Builder*>self.builders.data + index
+        forget_row(column, row)
+        if kind == 0:
+            return add_entry(column, entry, row)
+        cdef Py_ssize_t before = column.values[kind].size
+        if not add_values(column, kind, body):
+            return False
+        end_cell(column, kind, before)
+        push(&column.rows, row)
+        return True
+
+    cdef int reserve(self, Py_ssize_t times) except -1 nogil:
+        cdef Builder* column
+        cdef Vector* vector
+        cdef Py_ssize_t index
+        for index in range(self.count):
+            column = <Builder*>self.builders.data + index
+            for vector in (&column.rows)[:VECTORS]:
+                if vector.size:
+                    room(vector, vector.size * times)
+        return 0
 
     cdef tuple columns(self):
         cdef Builder* column

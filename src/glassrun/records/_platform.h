@@ -55,8 +55,26 @@ static uint32_t crc_by_table(uint32_t crc, const uint8_t *at, size_t size) {
 static uint32_t (*crc_update)(uint32_t, const uint8_t *, size_t) = crc_by_table;
 
 #ifdef CRC_WORD
+/* The instruction takes three cycles and can start on each, so three lanes run at once. */
+#define CRC_LANE 256
+static uint32_t lane_table[4][256]; /* what each byte of a CRC becomes after a lane of zeros */
+
+static inline uint32_t past_lane(uint64_t crc) {
+    return lane_table[0][crc & 255] ^ lane_table[1][crc >> 8 & 255]
+        ^ lane_table[2][crc >> 16 & 255] ^ lane_table[3][crc >> 24 & 255];
+}
+
 CRC_TARGET static uint32_t crc_by_instruction(uint32_t start, const uint8_t *at, size_t size) {
     uint64_t crc = start;
+    for (; size >= 3 * CRC_LANE; at += 3 * CRC_LANE, size -= 3 * CRC_LANE) {
+        uint64_t second = 0, third = 0;
+        for (int n = 0; n < CRC_LANE; n += 8) {
+            crc = CRC_WORD(crc, load64(at + n));
+            second = CRC_WORD(second, load64(at + CRC_LANE + n));
+            third = CRC_WORD(third, load64(at + 2 * CRC_LANE + n));
+        }
+        crc = past_lane(past_lane(crc) ^ second) ^ third;
+    }
     for (; size >= 8; at += 8, size -= 8) crc = CRC_WORD(crc, load64(at));
     while (size--) crc = CRC_BYTE((uint32_t)crc, *at++);
     return (uint32_t)crc;
@@ -70,7 +88,11 @@ static void crc_setup(void) {
         crc_table[byte] = crc;
     }
 #ifdef CRC_WORD
-    if (CRC_SUPPORTED) crc_update = crc_by_instruction;
+    static const uint8_t zeros[CRC_LANE] = {0};
+    if (!CRC_SUPPORTED) return;
+    crc_update = crc_by_instruction;
+    for (uint32_t n = 0; n < 1024; n++)
+        lane_table[n >> 8][n & 255] = crc_update((n & 255) << 8 * (n >> 8), zeros, CRC_LANE);
 #endif
 }
 

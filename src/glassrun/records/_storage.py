@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from glassrun.records._column import Ints, starts_of
 from glassrun.records._files import File, filesystem, is_url
 from glassrun.records._kernel import kernel
 
+_MAPPED_BYTES, _MAPPED_FILES = 512 << 20, 8192
+_SCRATCH_BYTES = 8 << 20
 _GROUP = 16  # the files that one read holds open at once
 _PAGE_BYTES = 4 << 20
 _CACHED_PAGES = 32
@@ -52,6 +55,7 @@ class _Handle:
 # All datasets of a process share these two caches.
 _handle = functools.lru_cache(_descriptor_budget())(_Handle)
 _pages: dict[tuple[File, int], bytes] = {}
+_scratch = threading.local()
 
 
 class Storage:
@@ -60,10 +64,33 @@ class Storage:
         self._remote = any(is_url(file.path) for file in files)
         weakref.finalize(self, _handle.cache_clear)  # Windows cannot delete an open file.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self._files,)
+
+    @functools.cached_property
+    def _mappings(self) -> kernel.Mappings:
+        """A system call for each record takes longer than decoding it, so small data is mapped.
+
+        Mapped pages count as resident memory, which is why large data is not.
+        """
+        mappings = kernel.Mappings()
+        limit = int(os.environ.get("GLASSRUN_MAPPED_BYTES", _MAPPED_BYTES))
+        fits = sum(file.size for file in self._files) <= limit and len(self._files) <= _MAPPED_FILES
+        for file in self._files if fits and not self._remote else ():
+            handle = _handle(file)
+            mappings.add(handle.descriptor, file.size)
+        return mappings
+
     def read(self, shards: Ints, offsets: Ints, sizes: Ints) -> tuple[memoryview, Ints]:
-        """The pieces end to end, and their bounds. What a changed file lacks comes as zeros."""
+        """The pieces end to end, valid until this thread reads again, and their bounds.
+
+        What a changed file lacks comes as zeros.
+        """
         bounds = starts_of(sizes)
-        out = np.empty(bounds[-1], np.uint8).data
+        out = _buffer(int(bounds[-1]))
+        scattered = len(sizes) > 1 and offsets[0] + sizes[0] != offsets[1]
+        if scattered and self._mappings.copy(shards, offsets, sizes, out):
+            return out, bounds
         if len(self._files) <= _GROUP and not self._remote:
             self._read_local(range(len(self._files)), shards, offsets, sizes, bounds, out)
             return out, bounds
@@ -94,6 +121,15 @@ class Storage:
         for row in range(kernel.gather(descriptors, offsets, sizes, places, out), len(slots)):
             piece = handles[slots[row]].read(offsets[row], sizes[row])
             out[places[row] : places[row] + sizes[row]] = piece.ljust(sizes[row], b"\0")
+
+
+def _buffer(size: int) -> memoryview:
+    """Fresh memory costs a fault for each page, so each thread keeps a buffer."""
+    if size > _SCRATCH_BYTES:
+        return np.empty(size, np.uint8).data
+    if not hasattr(_scratch, "buffer"):
+        _scratch.buffer = _buffer(_SCRATCH_BYTES + 1)
+    return memoryview(_scratch.buffer[:size])
 
 
 def _read_remote(file: File, offsets: Ints, sizes: Ints, places: Ints, out: memoryview) -> None:

@@ -54,6 +54,10 @@ cdef inline Py_ssize_t record_size(const uint8_t* at, Py_ssize_t available) noex
 cdef inline bint read_varint(Span* span, uint64_t* value) noexcept nogil:
     cdef uint64_t result = 0, byte
     cdef int shift = 0
+    if span.at < span.end and span.at[0] < 128:
+        value[0] = span.at[0]
+        span.at += 1
+        return True
     while span.at < span.end and shift < 70:
         byte = span.at[0]
         span.at += 1
@@ -67,6 +71,7 @@ cdef inline bint read_varint(Span* span, uint64_t* value) noexcept nogil:
 
 cdef inline bint read_field(Span* span, Field* field) noexcept nogil:
     cdef uint64_t tag, size
+    field.value = 0
     field.body.at = field.body.end = span.at
     if not read_varint(span, &tag) or tag < 8 or tag >> 32:
         return False

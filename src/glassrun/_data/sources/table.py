@@ -115,7 +115,7 @@ class Table:
         """The column's decimal mark: its own evidence, then the file's, then the format's."""
         column = self.columns[name]
         if column.first_text:
-            mend = f"Correct it, or pass --categorical {name!r} or --ignore {name!r}."
+            mend = f"Correct it, or give datagen --categorical {name!r} or --ignore {name!r}."
             raise self._error(name, column.first_text, f"is not a number. {mend}")
         marks = {*column.only_with, *filter(None, [self._decimal])}
         if len(marks) > 1:
