@@ -11,6 +11,15 @@ import numpy as np
 
 from glassrun.records._column import Column, MalformedError
 
+# Left to itself the compiler makes calls of the parser's small functions, at twice the time.
+cdef extern from *:
+    """
+    #ifdef __GNUC__
+    #undef CYTHON_INLINE
+    #define CYTHON_INLINE inline __attribute__((always_inline))
+    #endif
+    """
+
 include "_wire.pxi"
 
 cdef extern from "_platform.h" nogil:
