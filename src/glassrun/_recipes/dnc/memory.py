@@ -33,8 +33,8 @@ def retention(free_gates: Tensor, read_weights: Tensor) -> Tensor:
     return kept
 
 
-def next_usage(usage: Tensor, write_weights: Tensor, retained: Tensor) -> Tensor:
-    return (usage + write_weights - usage * write_weights) * retained
+def usage_after_write(usage: Tensor, write_weights: Tensor) -> Tensor:
+    return usage + write_weights - usage * write_weights
 
 
 def allocation(usage: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def allocation(usage: Tensor) -> Tensor:
 
     Comparing all pairs costs no more than the links do and, unlike a sort, compiles well.
     """
-    slot = torch.arange(usage.shape[-1], device=usage.device)
+    slot = _slot_numbers(usage)
     own, other = usage[:, :, None], usage[:, None, :]
     freer = torch.where(slot < slot[:, None], other <= own, other < own)
     log_usage = (EPSILON + (1 - EPSILON) * other).log()
@@ -57,7 +57,8 @@ def write(memory: Tensor, weights: Tensor, erase: Tensor, vector: Tensor) -> Ten
 def next_links(links: Tensor, precedence: Tensor, write_weights: Tensor) -> Tensor:
     """Entry `[i, j]` is the degree to which slot i was written just after slot j."""
     rows, columns = write_weights[:, :, None], write_weights[:, None, :]
-    off_diagonal = 1 - torch.eye(links.shape[-1], dtype=links.dtype, device=links.device)
+    slot = _slot_numbers(precedence)
+    off_diagonal = slot != slot[:, None]
     return ((1 - rows - columns) * links + rows * precedence[:, None, :]) * off_diagonal
 
 
@@ -79,3 +80,8 @@ def sharpen(weights: Tensor, exponents: Tensor) -> Tensor:
 def read(memory: Tensor, weights: Tensor) -> Tensor:
     """One vector for each head: `[batch, heads, width]`."""
     return (weights[..., None] * memory[:, None]).sum(-2)
+
+
+def _slot_numbers(weights: Tensor) -> Tensor:
+    """As floats, since compiled code compares those several times as fast as it does int64."""
+    return torch.arange(weights.shape[-1], dtype=torch.float32, device=weights.device)

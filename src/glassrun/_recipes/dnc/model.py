@@ -14,14 +14,14 @@ from glassrun._recipes.dnc import memory as ops
 
 
 class State(NamedTuple):
+    """As few tensors as will do, since each costs time on its way through the compiled cell."""
+
     memory: Tensor  # [batch, slots, width]
     links: Tensor  # [batch, slots, slots]
     precedence: Tensor  # [batch, slots]
-    usage: Tensor  # [batch, slots]
-    write_weights: Tensor  # [batch, slots]
+    usage: Tensor  # [batch, slots], counting the last write
     read_weights: Tensor  # [batch, heads, slots]
-    read_vectors: Tensor  # [batch, heads, width]
-    hidden: Tensor  # [batch, hidden]
+    features: Tensor  # [batch, hidden + heads * width]: the controller's output, and what was read
     cell: Tensor  # [batch, hidden], which only the LSTM uses
 
 
@@ -102,13 +102,11 @@ class DNC(nn.Module):
             compiled = self.compile_cell and self.training and torch.is_grad_enabled()
             compiled = compiled and not torch.compiler.is_compiling()
             state = self._empty_state(projected[0], requires_grad=compiled)
-            hidden, reads = [], []
+            features = []
             for time in range(len(steps := projected.unbind())):
                 state = (self._compiled_step if compiled else self._step)(steps[time], state)
-                hidden.append(state.hidden)
-                reads.append(state.read_vectors)
-            features = torch.cat([torch.stack(hidden, 1), torch.stack(reads, 1).flatten(2)], -1)
-            return self.output(features)  # type: ignore[no-any-return]
+                features.append(state.features)
+            return self.output(torch.stack(features, 1))  # type: ignore[no-any-return]
 
     def _empty_state(self, like: Tensor, *, requires_grad: bool) -> State:
         """With `requires_grad`, the first step looks like the others, and shares their graph."""
@@ -123,10 +121,8 @@ class DNC(nn.Module):
             links=full(slots, slots),
             precedence=full(slots),
             usage=full(slots),
-            write_weights=full(slots),
             read_weights=full(heads, slots),
-            read_vectors=full(heads, self._width),
-            hidden=full(self._hidden_size),
+            features=full(self.output.in_features),
             cell=full(self._hidden_size),
         )
 
@@ -163,8 +159,7 @@ class DNC(nn.Module):
             )
 
         retained = ops.retention(gate("free_gates"), state.read_weights)
-        # Learning is steadier when a write is not credited for the usage that it causes.
-        usage = probe("usage", ops.next_usage(state.usage, state.write_weights.detach(), retained))
+        usage = probe("usage", state.usage * retained)
         by_content = look_up(state.memory, "write_key", "write_strength", "write_mask")
         by_allocation = probe("allocation", ops.allocation(usage))[:, None]
         chosen = torch.lerp(by_content, by_allocation, gate("allocation_gate"))
@@ -185,16 +180,17 @@ class DNC(nn.Module):
         read_weights = modes[0] * backward + modes[1] * content + modes[2] * forward
         read_weights = probe("read_weights", read_weights)
         vectors = probe("read_vectors", ops.read(memory, read_weights))
-        return State(
-            memory, links, precedence, usage, write_weights, read_weights, vectors, hidden, cell
-        )
+        # Learning is steadier when a write is not credited for the usage that it causes.
+        usage = ops.usage_after_write(usage, write_weights.detach())
+        features = torch.cat([hidden, vectors.flatten(1)], -1)
+        return State(memory, links, precedence, usage, read_weights, features, cell)
 
     def _control(self, projected: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        reads = state.read_vectors.flatten(1)
         if not self._lstm:
+            reads = state.features[:, self._hidden_size :]
             first = (projected + self.from_state(reads)).tanh()
             return self.second_layer(first).tanh(), state.cell
-        gates = projected + self.from_state(torch.cat([reads, state.hidden], -1))
+        gates = projected + self.from_state(state.features)
         enter, forget, candidate, leave = gates.chunk(4, -1)
         cell = forget.sigmoid() * state.cell + enter.sigmoid() * candidate.tanh()
         return leave.sigmoid() * cell.tanh(), cell
@@ -202,7 +198,8 @@ class DNC(nn.Module):
 
 @functools.cache
 def _compile(step: Callable[..., State]) -> Callable[..., State]:
-    return torch.compile(step)
+    # The tensors are so small that allocating and checking them in Python would show.
+    return torch.compile(step, options={"cpp_wrapper": True, "size_asserts": False})
 
 
 def _check_positive(**sizes: int) -> None:
