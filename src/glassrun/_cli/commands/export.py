@@ -1,0 +1,31 @@
+"""`glassrun export`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from glassrun._cli.app import Checkpoint, Imports, RunDir, app
+
+
+@app.command()
+def export(
+    run_dir: RunDir,
+    output: Annotated[Path, Option(help="The file to write.")],
+    file_format: Annotated[
+        str | None, Option("--format", help="safetensors, pt2 or onnx. Default: by the suffix.")
+    ] = None,
+    checkpoint: Checkpoint = "latest",
+    length: Annotated[
+        int | None, Option(min=1, help="Fix the length of sequences. Default: it stays free.")
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """Write a run's model as one file, checked against the model itself."""
+    from glassrun._cli.runs import open_run
+    from glassrun._pipeline.export import export as write
+
+    options: dict[str, Any] = {"format": file_format, "step": checkpoint, "length": length}
+    difference = write(open_run(run_dir, imports), output, **options)
+    size = output.stat().st_size / 1e6
+    print(f"Wrote {output} ({size:.3g} MB). It agrees with the model within {difference:.1g}.")
