@@ -1,5 +1,6 @@
 """Time and peak memory at 1 and 10 million records, and with 5,000 shards. For Linux and macOS."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -36,7 +37,8 @@ def stage(name, folder, count):
         glassrun.datagen(Numbers(count), folder)
     elif name in ("index", "reopen"):
         assert len(records := Records(source)) == count and records.features
-    elif name == "epoch":
+    elif name in ("epoch", "mapped"):  # The same way of reading at both sizes.
+        os.environ["GLASSRUN_MAPPED_BYTES"] = str(2**40 if name == "mapped" else 0)
         shuffled_epoch(source, count)
     else:
         assert sum(1 for _ in read_records(source)) == count
@@ -63,7 +65,9 @@ def main():
         with tempfile.TemporaryDirectory() as name:
             print(f"{count:,} records", flush=True)
             run_stages(
-                folder := Path(name), count, ["datagen", "index", "reopen", "epoch", "stream"]
+                folder := Path(name),
+                count,
+                ["datagen", "index", "reopen", "epoch", "mapped", "stream"],
             )
             data, index = (
                 sum(path.stat().st_size for path in folder.glob(f"numbers/{pattern}"))
@@ -76,7 +80,7 @@ def main():
             with RecordWriter(Path(name, "numbers", f"{shard:05}")) as writer:
                 for number in numbers:
                     writer.write({"n": number})
-        run_stages(Path(name), 100_000, ["index", "reopen", "epoch"])
+        run_stages(Path(name), 100_000, ["index", "reopen", "epoch", "mapped"])
 
 
 if __name__ == "__main__":

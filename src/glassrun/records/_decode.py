@@ -57,7 +57,7 @@ def decode(column: Column, feature: Feature, rows: int) -> Decoded:
         and not feature._variable
         and feature.encoding is None
     ):
-        return Decoded(_cast(column, feature).reshape(rows, *feature.shape))  # type: ignore[arg-type]
+        return Decoded(_cast(column, feature).reshape(rows, *feature.shape))
     if feature.encoding == "image":
         return _images(column, feature, rows)
     values, counts = _values(column, feature)
@@ -77,7 +77,7 @@ def decode(column: Column, feature: Feature, rows: int) -> Decoded:
     if len(counts) < rows:
         values, counts = _with_defaults(column, values, counts, feature, rows)
     if not feature._variable:
-        return Decoded(values.reshape(rows, *feature.shape))  # type: ignore[arg-type]
+        return Decoded(values.reshape(rows, *feature.shape))
     padded, size = _pad(values, counts, feature), max(feature._size, 1)
     shape: Any = (rows, padded.shape[1] // size, *feature.shape[1:])
     return Decoded(padded.reshape(shape), counts // size)

@@ -125,9 +125,10 @@ def _save(index: Index, file: File, stem: Path) -> None:
     }
     checksum = 0
     with atomic_file(f"{stem}.index") as out:
-        for part in json.dumps(head, default=vars).encode() + b"\n", index.offsets, index.sizes:
-            out.write(memoryview(part))
-            checksum = zlib.crc32(memoryview(part), checksum)
+        text = json.dumps(head, default=vars).encode() + b"\n"
+        for part in memoryview(text), index.offsets.data, index.sizes.data:
+            out.write(part)
+            checksum = zlib.crc32(part, checksum)
         out.write(checksum.to_bytes(4))
 
 

@@ -160,7 +160,9 @@ class Records:
         lengths = np.full(len(self), (*feature.shape, 1)[0] or 0, np.int64)
         if feature.shape[:1] == (None,):
             for numbers in self._sweep(1024):
-                lengths[numbers] = self._decode(numbers, {name: feature})[name].lengths
+                found = self._decode(numbers, {name: feature})[name].lengths
+                assert found is not None
+                lengths[numbers] = found
         return lengths
 
     def locate(self, index: int) -> tuple[str, int]:

@@ -16,7 +16,6 @@ from glassrun.records._kernel import kernel
 
 _MAPPED_BYTES, _MAPPED_FILES = 512 << 20, 8192
 _SCRATCH_BYTES = 8 << 20
-_GROUP = 16  # the files that one read holds open at once
 _PAGE_BYTES = 4 << 20
 _CACHED_PAGES = 32
 _DENSE = 4  # A remote page is fetched whole once a batch wants this many records from it.
@@ -29,6 +28,9 @@ def _descriptor_budget() -> int:
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return min(4096, limit // 4) if limit > 0 else 4096
+
+
+_GROUP = min(64, _descriptor_budget())  # the files that one read holds open at once
 
 
 class _Handle:

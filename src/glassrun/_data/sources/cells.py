@@ -73,7 +73,7 @@ class Cells:
         lines = io.StringIO(sample).readlines()
         lines = (lines[:-1] or lines if len(sample) == _SAMPLE_CHARACTERS else lines)[:200]
         hint = re.fullmatch(r'"?sep=(.)"?\n', lines[0])
-        readings = []
+        readings: list[Any] = []
         for delimiter in hint[1] if hint else "\t;,|":
             reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             try:
