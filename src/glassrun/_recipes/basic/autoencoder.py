@@ -20,11 +20,12 @@ _PICTURE_HEIGHT = 128
 class DenseAutoencoder(nn.Module):
     """Gives back its input, in the same shape and units, by way of a short code."""
 
-    def __init__(self, data: DataInfo, hidden: Sequence[int], code_size: int) -> None:
+    def __init__(self, data: DataInfo, hidden: Sequence[int], code_size: int | None) -> None:
         super().__init__()
         self.standardize = Standardize(data)
         self.shape = data.input_shape
         size = math.prod(self.standardize.shape)
+        code_size = code_size or min(16, max(1, size // 2))
         self.encoder = dense_layers(size, hidden, code_size)
         self.decoder = dense_layers(code_size, hidden[::-1], size)
         columns = self.standardize.one_hot_columns.tolist()
@@ -35,12 +36,14 @@ class DenseAutoencoder(nn.Module):
         codes: Tensor = self.encoder(self.standardize(inputs).flatten(1))
         return codes
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self.decoder(self.encode(inputs)).float()
+    def forward(self, inputs: Tensor, *, raw: bool = False) -> Tensor:
+        """With `raw`, the decoder's own output: flat, standardised, with categories as scores."""
+        outputs: Tensor = self.decoder(self.encode(inputs)).float()
+        if raw:
+            return outputs
         mean, std = self.standardize.mean, self.standardize.std
         if not self._categories:
-            restored: Tensor = outputs.reshape(-1, *self.shape) * std + mean
-            return restored
+            return outputs.reshape(-1, *self.shape) * std + mean
         numeric = self.standardize.numeric
         numbers, *scores = outputs.split([len(numeric), *self._categories.values()], dim=1)
         restored = torch.zeros_like(inputs).index_copy(1, numeric, numbers) * std + mean
@@ -51,8 +54,10 @@ class DenseAutoencoder(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class AutoencoderHParams(LinearHParams):
+    """By default the code has half as many values as the input, and at most 16."""
+
     hidden_sizes: tuple[PositiveInt, ...] = (256,)
-    code_size: PositiveInt = 16
+    code_size: PositiveInt | None = None
     learning_rate: NonNegativeFloat = 0.003
 
 
@@ -68,8 +73,7 @@ class Autoencoder(Recipe):
     def loss(self, model: Any, batch: Any) -> Tensor:
         """The squared error of standardised values, so that guessing the mean scores about 1."""
         inputs = self._inputs(batch)
-        outputs = model.decoder(model.encode(inputs))
-        return functional.mse_loss(outputs, model.standardize(inputs).flatten(1))
+        return functional.mse_loss(model(inputs, raw=True), model.standardize(inputs).flatten(1))
 
     def hooks(self) -> dict[str, Any]:
         return {"reconstructions": self._show_reconstructions}
