@@ -56,8 +56,8 @@ def speed():
     median = {name: statistics.median(t for one in rounds for t in one[name]) for name in steps}
     for name, seconds in median.items():
         print(
-            f"{name:24}{seconds * 1e3:6.1f} ms of CPU a step, {median['dnc'] / seconds:4.1f} times as fast"
-            f" (first step {first[name]:.1f} s)"
+            f"{name:24}{seconds * 1e3:6.1f} ms of CPU a step, "
+            f"{median['dnc'] / seconds:4.1f} times as fast (first step {first[name]:.1f} s)"
         )
 
 

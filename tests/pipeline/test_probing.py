@@ -84,7 +84,8 @@ def test_training_reports_the_first_nan_with_its_line_and_iteration(tmp_path, mi
     report = str(stop.value)
     assert "In the forward pass, log produced NaN." in report
     assert f"{__file__}:{fault.__code__.co_firstlineno + 1}" in report
-    assert "time = 2" in report
+    assert "(time = 2)" in report
+    assert "update.py" not in report
     assert "examples [0, 1, 2, 3, 4, 5, 6, 7]" in report
 
 

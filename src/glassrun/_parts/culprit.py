@@ -9,6 +9,7 @@ import ast
 import functools
 import linecache
 import math
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,7 +25,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from glassrun._parts.probes.capturing import module_paths, named_tensors
 
-_TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
+_TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
+_OWN_FOLDERS = tuple(
+    f"{Path(__file__).parents[1] / name}{os.sep}" for name in ("_parts", "_pipeline")
+)
 # In rising order of harm: -inf is usually a mask, and NaN is never meant.
 _FINITE, _MINUS_INFINITY, _INFINITY, _NAN = range(4)
 _WORDS = ("finite values", "-inf", "inf", "NaN")
@@ -46,9 +50,9 @@ def find_culprit(model: nn.Module, batch: Any, replay: Callable[[], None]) -> st
         first = next((origin for origin in watcher.history if not origin.meant), None)
         stopped = f"The replay stopped early ({type(error).__name__}: {error})."
         return stopped if first is None else f"{first.report}\n{stopped}"
-    spoiled = [watcher.loss_origin] if watcher.loss_origin else []
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    spoiled = spoiled or [watcher.origin_of(each) for each in gradients if _harm(each)]
+    spoiled = [watcher.origin_of(gradient) for gradient in gradients if _harm(gradient)]
+    spoiled = [watcher.loss_origin] if watcher.loss_origin else spoiled
     if origins := [origin for origin in spoiled if origin]:
         return min(origins, key=lambda origin: (origin.meant, origin.order)).report
     return (
@@ -86,7 +90,7 @@ class _Watcher(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.paths = module_paths(model)
         self.history: list[_Origin] = []
         self.loss_origin: _Origin | None = None
@@ -117,7 +121,7 @@ class _Watcher(TorchDispatchMode):
         if name == "ones_like" and spoiled and args[0].numel() == 1:  # how backward() begins
             self.loss_origin = self.loss_origin or spoiled[0][1]
         if name.endswith("_"):  # it is about to overwrite its first input
-            inputs = [x.clone() if x is args[0] else x for x in inputs]  # type: ignore[union-attr]
+            inputs = [x.clone() if x is args[0] else x for x in inputs]
         heading, place = self._locate(name)
         result = func(*args, **kwargs)
         for output in pytree.tree_leaves(result):
@@ -137,7 +141,7 @@ class _Watcher(TorchDispatchMode):
 
     def _locate(self, operation: str) -> tuple[str, _Place]:
         """The pass that is running, and the line of the forward pass that it belongs to."""
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         if node is None or torch.is_grad_enabled():  # the latter: a checkpoint's recomputation
             place = self._current_place(operation)
             self._forward_places.setdefault(torch.autograd._get_sequence_nr() - 1, place)
@@ -156,7 +160,10 @@ class _Watcher(TorchDispatchMode):
             if module is None and frame.f_code.co_varnames[:1] == ("self",):
                 owner = frame.f_locals.get("self")
                 module = owner if isinstance(owner, nn.Module) and owner in self.paths else None
-            if not file.startswith(_TORCH_FOLDER):
+            # The trainer's own lines and loops matter only if the fault lies in one of them.
+            if not file.startswith(_TORCH_FOLDER) and not (
+                frames and file.startswith(_OWN_FOLDERS)
+            ):
                 frames.append((file, line))
                 for name in _loop_variables(file, line):
                     if isinstance(value := frame.f_locals.get(name), int):

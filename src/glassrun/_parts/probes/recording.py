@@ -193,7 +193,7 @@ class _Scope:
 
 
 # These join the graph of the code that calls them, and are never worth a graph of their own.
-_skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)  # type: ignore[attr-defined]
+_skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
 for _function in (probe, _Scope.enter, _Scope.leave):
     eval_frame.set_code_exec_strategy(_function.__code__, _skip)
 

@@ -64,10 +64,10 @@ class DNCRecipe(Recipe):
 
 # With no slot to spare, the model must allocate exactly, and that carries over to any length.
 _COPY = DNCHParams(controller="feedforward", slots=10, train_steps=800)
-_LONG = DNCHParams(train_steps=2500, compile_cell=True)
+_LSTM = DNCHParams(train_steps=1000, compile_cell=True)
 register_hparams("dnc_copy", "dnc", _COPY)
 register_hparams(
     "dnc_copy_series", "dnc", replace(_COPY, wipe_freed=True, train_steps=1200, compile_cell=True)
 )
-register_hparams("dnc_repeat_copy", "dnc", replace(_LONG, slots=10))
-register_hparams("dnc_associative_recall", "dnc", replace(_LONG, masked_lookup=True))
+register_hparams("dnc_repeat_copy", "dnc", replace(_LSTM, slots=10, train_steps=2000))
+register_hparams("dnc_associative_recall", "dnc", replace(_LSTM, masked_lookup=True))
