@@ -201,7 +201,8 @@ _register(
     _MUON,
     "3/192/512/4",
     batch_size=2560,
-    epochs=8,
+    epochs=12,
+    dropout=0.15,
     label_smoothing=0.1,
     softmax_share=0.15,
 )
