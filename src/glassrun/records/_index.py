@@ -109,7 +109,7 @@ def _build(file: File, skip_bad: bool, record_limit: int, inflated_limit: int) -
     index = Index(
         np.concatenate(offsets), np.concatenate(sizes), survey, skipped, stream.compression, plain
     )
-    with suppress(OSError):  # A full disk costs only the next scan.
+    with suppress(OSError):  # Another process may be saving it; a full disk costs a scan.
         _save(index, file, stem)
     return index
 
@@ -124,7 +124,10 @@ def _save(index: Index, file: File, stem: Path) -> None:
         "copy_size": None if index.plain is file else index.plain.size,
     }
     checksum = 0
-    with atomic_file(f"{stem}.index") as out:
+    # The checksum shows up a torn file, so it needs no sync, which would slow many small shards.
+    path = Path(f"{stem}.index")
+    path.unlink(missing_ok=True)
+    with path.open("xb") as out:
         text = json.dumps(head, default=vars).encode() + b"\n"
         for part in memoryview(text), index.offsets.data, index.sizes.data:
             out.write(part)
