@@ -82,7 +82,8 @@ def _write_onnx(served: Served, example: Example, settings: str) -> bytes:
         ],
         verbose=False,
     )
-    graph, names = converted.model.graph, {}
+    graph = converted.model.graph
+    names: dict[str, str] = {}
     for value, axes in zip(graph.inputs, example.free_axes(), strict=True):
         names |= {str(value.shape[axis]): name for axis, name in axes.items()}
     converted.rename_axes(names)
