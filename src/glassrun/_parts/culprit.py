@@ -152,7 +152,8 @@ class _Watcher(TorchDispatchMode):
         return heading, known or self._current_place(operation)
 
     def _current_place(self, operation: str) -> _Place:
-        module, frames, site, variables = None, [], [], []
+        frames: list[tuple[str, int]] = []
+        module, site, variables = None, [], []
         frame: FrameType | None = sys._getframe(3)
         while frame and frame.f_code is not find_culprit.__code__:
             file, line = frame.f_code.co_filename, frame.f_lineno
