@@ -114,6 +114,11 @@ def test_an_unknown_flag_gets_the_nearest_one(cli, train, tmp_path):
     assert "'--force'" in unknown.stderr
 
 
+def test_a_probe_that_matches_nothing_fails_at_the_first_step(cli, train, tmp_path):
+    assert "nothing_here" in cli(*train, "--probe=nothing_here", "--log-every=1", status=1).stderr
+    assert list(read_scalars(tmp_path / "run")["train"]["loss"].steps) == [1]
+
+
 def test_list_names_what_is_registered(cli):
     assert {"cifar10", "convnet", "convnet_quick"} <= set(cli("list").stdout.split())
     assert "convnet" not in cli("list", "problems").stdout.split()

@@ -86,6 +86,7 @@ Hook = Callable[[Step], Any]
 class Periodic:
     period: int | timedelta
     hook: Hook
+    at_first_step: bool = False
 
 
 def every(period: int | timedelta, hook: Hook) -> Periodic:
@@ -129,6 +130,7 @@ class Hooks:
         periodic = {k: v if isinstance(v, Periodic) else every(1, v) for k, v in hooks.items()}
         self.hooks: dict[str, Any] = {name: one.hook for name, one in periodic.items()}
         self._timers = {name: Timer(one.period) for name, one in periodic.items()}
+        self._at_first_step = {name for name, one in periodic.items() if one.at_first_step}
         self._by_time = any(not timer.steps for timer in self._timers.values())
         self._processes = processes
         self._last_run: dict[str, int] = {}
@@ -143,7 +145,10 @@ class Hooks:
                 del self._spanning[name]
         flags = [timer.due(number) for timer in self._timers.values()]
         agreed = self._processes.any(flags) if self._by_time else flags
-        return [name for name, due in zip(self._timers, agreed, strict=True) if due]
+        early = self._at_first_step if number == 1 else ()
+        return [
+            name for name, due in zip(self._timers, agreed, strict=True) if due or name in early
+        ]
 
     def run(self, name: str, step: Step) -> Any:
         step._hook = name

@@ -201,9 +201,9 @@ def _hooks(recipe: Recipe, dataset: Dataset, options: Mapping[str, Any]) -> dict
     if isinstance(kind, ArrayKind) and len(shape) == 3 and shape[-1] in (1, 3, 4):
         others.setdefault("samples", SampleImages(kind.input_key))
     if options.get("probe"):
-        others["probes"] = every(
-            period("probe_every") or watching, ProbeSummaries(*options["probe"])
-        )
+        # Also at the first step, so that a pattern that matches nothing fails at once.
+        probes = ProbeSummaries(*options["probe"])
+        others["probes"] = Periodic(period("probe_every") or watching, probes, at_first_step=True)
     for name, hook in (("histograms", Histograms()), ("profile", Profile())):
         if period(f"{name}_every"):
             others[name] = every(period(f"{name}_every"), hook)
