@@ -127,8 +127,19 @@ def _fix_filter_norms(muon: torch.optim.Optimizer, *_: Any) -> None:
         filters.mul_(len(filters) ** 0.5 / filters.square().sum().sqrt())
 
 
-_quick = ConvNetHParams(flip=True, epochs=7, scales=(0.5, 0.5, 0.75, 0.75, 0.75))
-register_hparams("convnet_quick", "convnet", _quick)
+register_hparams(
+    "convnet_quick",
+    "convnet",
+    ConvNetHParams(
+        scales=(0.5, 0.75, 0.75),
+        shift=1,
+        flip=True,
+        batch_size=160,
+        epochs=8,
+        learning_rate=0.06,
+        muon_learning_rate=0.08,
+    ),
+)
 register_hparams(
     "convnet_94",
     "convnet",
