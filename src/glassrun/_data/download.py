@@ -70,8 +70,10 @@ def download(url: str, folder: StrPath, *, checksum: str) -> Path:
 
 
 def _checksum_of(path: Path, algorithm: str) -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, partial(hashlib.new, algorithm, usedforsecurity=False))
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
     return f"{algorithm}:{digest.hexdigest()}"
 
 

@@ -37,7 +37,7 @@ def random_light(
 ) -> Tensor:
     """Add up to +-`brightness`, and scale each channel about its mean by 1 +- `contrast`."""
     draws = 2 * torch.rand(2, len(images), 1, 1, 1, generator=context.generator) - 1
-    offset, stretch = draws.to(images.device)
+    offset, stretch = draws.to(images.device).unbind()
     mean = images.float().mean((1, 2), keepdim=True)
     return (images - mean) * (1 + contrast * stretch) + mean + brightness * offset
 

@@ -6,6 +6,7 @@ Autograd gives the backward pass the same saving.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ def _along_both_axes(matrix: Tensor, grid: Tensor) -> Tensor:
 
 
 @functools.cache
-def _transforms(side: int) -> tuple[NDArray[np.float64], ...]:
+def _transforms(side: int) -> tuple[NDArray[Any], ...]:
     """From a row to its points, from a filter's 9 taps to a grid of points, and back to a row."""
     of_maps, of_filters, back = [], [], []
     for start in range(0, side, _TILE):
@@ -50,7 +51,7 @@ def _transforms(side: int) -> tuple[NDArray[np.float64], ...]:
     return np.vstack(of_maps), np.kron(taps, taps), np.vstack(back).T
 
 
-def _evaluation(length: int, terms: int) -> NDArray[np.float64]:
+def _evaluation(length: int, terms: int) -> NDArray[Any]:
     """From a polynomial's coefficients to its values at a tile's points, infinity last."""
     finite = np.vander(_POINTS[: length + 1], terms, increasing=True)
     return np.vstack([finite, np.eye(terms)[-1:]])
