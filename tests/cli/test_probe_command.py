@@ -31,7 +31,7 @@ def test_the_dnc_learns_to_copy(cli, run):
 
 
 def test_train_sends_probes_to_tensorboard(run):
-    assert list(read_scalars(run)["train"]["probes/write_gate/mean"].steps) == [100, 200]
+    assert list(read_scalars(run)["train"]["probes/write_gate/mean"].steps) == [1, 100, 200]
 
 
 @pytest.mark.parametrize("problem", ["copy_series", "repeat_copy", "associative_recall"])

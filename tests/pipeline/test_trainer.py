@@ -364,6 +364,13 @@ def test_a_nonfinite_step_is_neither_applied_nor_saved(tmp_path):
     assert (tmp_path / "nonfinite/00000003.safetensors").is_file()
 
 
+def test_weights_that_an_update_spoiled_do_not_replace_a_good_checkpoint(tmp_path):
+    toys.trainer(tmp_path, steps=2, optimizer=toys.sgd).run()
+    with pytest.raises(glassrun.NonFiniteError, match="not finite before the step"):
+        toys.trainer(tmp_path, optimizer=toys.sgd, schedule=lambda _: torch.inf, keep=1).run()
+    assert Run(tmp_path).steps == [2]
+
+
 @pytest.mark.parametrize("clip_norm", [None, 1.0])
 def test_nonfinite_steps_can_be_skipped_and_are_counted(tmp_path, clip_norm):
     options = {"nonfinite": "skip", "save_every": 1, "keep": None, "clip_norm": clip_norm}

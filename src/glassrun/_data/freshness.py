@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import os
 import sys
+import zoneinfo
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,7 +64,7 @@ def watch_reads() -> Iterator[set[str]]:
 
 @functools.cache
 def _install_audit_hook() -> None:
-    not_data = (sys.prefix, sys.base_prefix, "/proc/", "/sys/", "/dev/", "/etc/")
+    not_data = (sys.prefix, sys.base_prefix, "/proc/", "/sys/", "/dev/", "/etc/", *zoneinfo.TZPATH)
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if _watchers and event == "open" and isinstance(arguments[0], str | os.PathLike):

@@ -48,7 +48,8 @@ def explain(
     return NonFiniteError(
         f"Step {number} has a loss or gradient that is not finite, and was not applied.\n"
         + "\n".join(body)
-        + "\nTry a lower learning rate or clip_norm, or pass over such steps with nonfinite=skip."
+        + "\nMend that cause, or pass over such steps with nonfinite=skip. If the values grew step "
+        "by step, lower the learning rate or set clip_norm."
     )
 
 

@@ -18,7 +18,7 @@ from glassrun._parts.distributed import join_processes
 from glassrun._parts.feeds import IterableFeed, ReaderFeed
 from glassrun._parts.hooks import Hooks, Step
 from glassrun._parts.losses import broadcasts_refused
-from glassrun._parts.parallel import Forward
+from glassrun._parts.parallel import Forward, local_part
 from glassrun._parts.reader import InputReader, Share
 from glassrun._parts.run_directory import Monitor, RunDirectory
 from glassrun._parts.saver import Saver
@@ -294,7 +294,9 @@ class Session:
             if self.skipped & (self.skipped - 1) == 0 and self.processes.rank == 0:
                 warn(f"Step {self.number + 1} is not finite. Skipped so far: {self.skipped}.")
             return
-        if isinstance(self.feed, ReaderFeed):  # Any other feed has moved past the batch.
+        # The step before may itself have overflowed, and any other feed has moved past the batch.
+        spoiled = not all(local_part(one).isfinite().all() for one in self.model.parameters())
+        if isinstance(self.feed, ReaderFeed) and not self.processes.any([spoiled])[0]:
             self.save()
         source = getattr(self.trainer.data, "source", None)
         folder = self.directory.path / "nonfinite"
