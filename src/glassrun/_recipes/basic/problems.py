@@ -14,7 +14,7 @@ from glassrun import Feature, Problem, Regression, register_problem
 class NoisyPlane(Problem):
     """Synthetic regression: y = 2 x0 - 3 x1 + 0.5 x2 + 1, with noise of deviation 0.1."""
 
-    features = {"x": Feature("float32", (3,)), "y": Feature("float32")}  # noqa: RUF012
+    features = {"x": Feature("float32", (3,)), "y": Feature("float32")}
     kind = Regression("x", "y")
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
