@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 
@@ -203,3 +204,29 @@ def test_an_image_past_the_limit_is_refused_from_its_header(write):
     path = write([{"x": b"P5 30000 30000 255 "}])
     with pytest.raises(GlassrunError, match="past the limit"):
         Records(path, {"x": Feature("uint8", (8, 8, 1), encoding="image")})[0]
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_transparency_is_white_unless_alpha_is_kept(write, mode):
+    image = Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 255]]], np.uint8)).convert(mode)
+    path = write([{"x": encoded(image, "PNG")}])
+    for channels, pixels in [(1, [255, 0]), (3, [255] * 3 + [0] * 3), (4, [0] * 7 + [255])]:
+        records = Records(path, {"x": Feature("uint8", (1, 2, channels), encoding="image")})
+        assert records[0]["x"].ravel().tolist() == pixels
+
+
+def test_deep_pixels_are_scaled_or_refused_by_name(write):
+    def read(value, kind="TIFF"):
+        path = write([{"x": encoded(Image.fromarray(np.full((1, 1), value)), kind)}])
+        return Records(path, {"x": Feature("uint8", (1, 1, 1), encoding="image")})[0]["x"].item()
+
+    assert read(np.float32(0.6)) == read(np.uint16(153 * 257)) == 153
+    assert read(np.uint16(153 * 257), "PPM") == 153
+    for value in (np.int32(200), np.float32(200), np.float32("nan")):
+        with pytest.raises(GlassrunError, match=f"'x'.* is a TIFF image of {value.dtype}"):
+            read(value)
+
+
+def test_the_suffix_gz_compresses(write):
+    path = write([{"x": 1}], "a.tfrecord.gz")
+    assert gzip.decompress(path.read_bytes()) == write([{"x": 1}]).read_bytes()

@@ -50,17 +50,33 @@ def decode_image(data: bytes, shape: tuple[int | None, ...]) -> Array:
     try:
         if height and width:  # JPEG can skip detail that scaling would discard.
             image.draft(None, (2 * max(height, width),) * 2)
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # Converting 16 bits would clip them, not scale them.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if "transparency" in image.info:
+        stored_as, image = image.format, ImageOps.exif_transpose(image)
+        if image.mode[0] in "IF":  # Converting would clip these, not scale them.
+            image = Image.fromarray(_eight_bits(np.asarray(image), stored_as))
+        if image.has_transparency_data:
             image = image.convert("RGBA")
+            if channels != 4:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         image = image.convert(_MODES[channels or 3])
+    except GlassrunError:
+        raise
     except _DAMAGE as error:
         raise GlassrunError(f"is a damaged image ({error}).") from None
     size = (width or image.width, height or image.height)
     return np.array(image if size == image.size else ImageOps.fit(image, size)).reshape(
         size[1], size[0], -1
+    )
+
+
+def _eight_bits(pixels: Array, stored_as: str) -> Array:
+    """Floats run from 0 to 1, and 16 bits to 65,535. Other integers have no agreed white."""
+    if pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
+        return (pixels * 255).round().astype(np.uint8)
+    if pixels.dtype.kind == "u" or (pixels.dtype.kind == "i" and stored_as != "TIFF"):
+        return (pixels >> 8).astype(np.uint8)
+    raise GlassrunError(
+        f"is a {stored_as} image of {pixels.dtype.name} from {pixels.min():g} to {pixels.max():g}, "
+        "with no known scale. Save it as uint8, uint16, or floats from 0 to 1."
     )
 
 

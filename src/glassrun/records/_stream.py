@@ -13,7 +13,10 @@ MAX_RECORD_BYTES = 256 << 20
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _PIECE_BYTES = 1 << 20
 _REMOTE_PIECE_BYTES = 8 << 20
-_SKIP_HINT = "Restore the file, or pass skip_bad=True to read the sound records."
+_SKIP_HINT = (
+    "Restore the file, or read its sound records with `glassrun records show --skip-bad` "
+    "(in Python, skip_bad=True)."
+)
 
 
 class Fault(NamedTuple):
@@ -85,7 +88,8 @@ class Stream:
                 self._record,
                 self._offset,
                 f"its length of {length:,} bytes is past the limit of {self._limit:,}. "
-                "If the record is meant to be so large, raise max_record_bytes.",
+                "If the record is meant to be so large, raise --max-record-bytes "
+                "(in Python, max_record_bytes).",
             ).error(self._file.path)
         if len(self._data) >= size:
             self._report(f"the data fails its checksum. {_SKIP_HINT}")

@@ -21,6 +21,7 @@ from glassrun.records._kernel import kernel
 from glassrun.records._stream import WINDOW_BITS
 
 _BUFFER_BYTES = 1 << 18
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "zlib"}
 _PLAIN = (float, int, str)
 
 
@@ -46,6 +47,8 @@ class RecordWriter:
         self._closed, self._process = True, os.getpid()
         self._path, self._features = str(path), features
         self._compressor = None
+        if compression is None:
+            compression = _COMPRESSIONS.get(Path(path).suffix.lower())
         if compression:
             if compression.lower() not in WINDOW_BITS:
                 raise unknown_name("compression", compression, WINDOW_BITS)
