@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from glassrun import Classification, GlassrunError, Regression, Unlabelled
+from glassrun import Classification, GlassrunError, GlassrunWarning, Regression, Unlabelled
 from glassrun._data.sources import arrays
 from glassrun._data.sources.arrays import ArraysProblem
 
@@ -50,3 +50,23 @@ def test_unusable_arrays_are_named(npz, make, tmp_path):
     (tmp_path / "a.npz").write_bytes((tmp_path / "a.npz").read_bytes()[:-30])
     with pytest.raises(GlassrunError, match="no sound .npz"):
         make(ArraysProblem(source=tmp_path / "a.npz"))
+
+
+@pytest.mark.parametrize("withheld", [{}, {"y_test": np.full(20, -1)}])
+def test_a_split_whose_labels_are_withheld_is_left_out(npz, withheld):
+    info, _ = npz({"x_train": X, "y_train": Y, "x_test": X, **withheld})
+    assert (info.kind.classes, info.sizes) == (("0", "1", "2"), {"train": 16, "eval": 4})
+
+
+def test_a_class_that_training_lacks_is_named(npz):
+    with pytest.warns(GlassrunWarning, match="no training example: '-1'"):
+        npz({"x_train": X, "y_train": Y, "x_test": X, "y_test": Y - 1})
+
+
+def test_numbers_that_float32_cannot_hold_are_named(npz):
+    with pytest.raises(GlassrunError, match="row 13 of 'x': -inf"):
+        npz({"x": np.where(X == 40, -np.inf, X), "y": Y})
+    with pytest.raises(GlassrunError, match="NaN, which is no class"):
+        npz({"x": X, "y": np.where(Y, Y, np.nan)}, task="classification")
+    with pytest.warns(GlassrunWarning, match="'x', column 1, spans only"):
+        npz({"x": X.astype(int) + np.array([0, 1_700_000_000, 0]), "y": Y})

@@ -49,3 +49,16 @@ def test_a_cut_image_is_named_and_skipping_it_is_opt_in(make, tmp_path):
     with pytest.warns(GlassrunWarning, match=r"bad images \(1\)"):
         info, _ = make(ImageFolderProblem(source=tmp_path / "in", skip_bad=True, image_size=4))
     assert (sum(info.sizes.values()), info.input_shape) == (5, (4, 4, 3))
+
+
+def test_a_test_folder_without_classes_is_left_out(make, tmp_path):
+    fill(tmp_path / "in/train"), fill(tmp_path / "in", ("test", "val"))
+    assert make(ImageFolderProblem(source=tmp_path / "in"))[0].sizes == {"train": 5, "eval": 1}
+
+
+def test_white_shapes_on_a_transparent_ground_are_noticed(make, tmp_path):
+    (tmp_path / "in").mkdir()
+    for alpha in (0, 255):
+        Image.new("LA", (4, 4), (255, alpha)).save(tmp_path / f"in/{alpha}.png")
+    with pytest.warns(GlassrunWarning, match="all white"):
+        make(ImageFolderProblem(source=tmp_path / "in"))

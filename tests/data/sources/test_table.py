@@ -27,6 +27,9 @@ SAVED_AS = {
     "thousands points": GERMAN.replace("\n1", "\n1."),
     "Excel's hint": "sep=;\n" + GERMAN,
     "title": "Houses, sold and not\n\n" + CLEAN,
+    "wide title": "Houses, sold, unsold, 2024\nBy, town, and, size\n\n" + CLEAN,
+    "blank below the header": CLEAN.replace("sold\n", "sold\n\n"),
+    "double spacing": CLEAN.replace("\n", "\n\n"),
     "padded title": "Houses;;;\n;;;\n" + GERMAN,
     "blank rows": CLEAN.replace("yes\n", "yes\n\n,,,\n"),
     "spaces": CLEAN.replace(",", " , "),
@@ -141,3 +144,58 @@ def test_new_rows_are_read_by_stored_features(tmp_path):
     }
     with pytest.raises(GlassrunError, match="lacks the column 'city'"):
         next(Table(tmp_path / "new").batches({"city": Feature("string")}))
+
+
+def rows_of(header, row):
+    return "\n".join([header, *map(row, range(40))]) + "\n"
+
+
+@pytest.mark.parametrize("last", [6, 25])
+def test_stray_quotes_that_swallow_rows_are_named_once(table, last):
+    notes = {0: '"two\nlines"', 5: '"big', last: '"big'}
+    content = rows_of("note,a,sold", lambda n: f"{notes.get(n, 's')},{n},{n % 2}")
+    with pytest.warns(GlassrunWarning, match=f"line 8: a quote .* up to {last + 3},") as caught:
+        table(content)
+    assert len(caught) == 1
+
+
+def test_a_wide_title_above_text_alone_is_a_doubt(table):
+    content = rows_of("city,sold", lambda n: f"c{n % 3},k{n % 2}")
+    with pytest.warns(GlassrunWarning, match="line 3 is taken for the header"):
+        assert table("Sales report, 2024\n\n" + content)[0].kind.inputs == "city"
+    assert table(content.replace("sold\n", "sold\n\n"))[0].sizes == {"train": 32, "eval": 8}
+
+
+@pytest.mark.parametrize("labels", [("3.1", "3.10", "3.9"), ("001", "01", "1")])
+def test_labels_that_are_one_number_stay_apart(table, labels):
+    with pytest.warns(GlassrunWarning, match="one number in several ways"):
+        info, splits = table(
+            rows_of("a,sold", lambda n: f"{n},{labels[n % 3]}"), task="classification"
+        )
+    assert info.kind.classes == labels
+    assert all(row["sold"] == row["a"] % 3 for row in splits["train"])
+
+
+def test_a_whole_number_is_one_class_with_or_without_its_point(table, caplog):
+    caplog.set_level("INFO", "glassrun")
+    table(rows_of("a,sold", lambda n: f"{n},{['1', '1.0', '2'][n % 3]}"))
+    assert "into 2 classes ('1', '2')" in caplog.text
+
+
+def test_classes_that_may_mean_missing_are_named(table):
+    with pytest.warns(GlassrunWarning, match="missing label: 'N/A', 'NA'"):
+        table(CLEAN + "1,1,Nice,NA\n1,1,Nice,N/A\n")
+
+
+def test_a_test_table_without_labels_is_left_out(make, tmp_path):
+    (tmp_path / "in").mkdir()
+    FRAME.to_csv(tmp_path / "in/train.csv")
+    FRAME.drop(columns="sold").to_csv(tmp_path / "in/test.csv")
+    info, _ = make(TableProblem(source=tmp_path / "in", label="sold"))
+    assert info.sizes == {"train": 16, "eval": 4}
+
+
+def test_a_column_that_float32_flattens_is_named(table):
+    with pytest.warns(GlassrunWarning, match="'time' spans only"):
+        table(rows_of("time,sold", lambda n: f"{1_700_000_000 + n},{n % 2}"))
+    table(rows_of("time,sold", lambda n: f"{1_700_000_000 + n * 86_401},{n % 2}"))

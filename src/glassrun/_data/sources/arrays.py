@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ from glassrun._data.sources.base import (
     split_named_in,
     visible,
 )
+from glassrun._data.sources.rounding import watch_rounding
 from glassrun.records import Feature
 
 _CHUNK_BYTES = 4 << 20
@@ -147,6 +148,9 @@ class ArraysProblem(OwnColumns):
         if not self.inputs:
             names = [name for name in names if self._is_input(name)]
         self._label = label
+        for split, arrays in [*self._arrays.items()]:
+            if label and label not in arrays.headers and set(names) <= arrays.headers.keys():
+                self._leave_out(split, self._arrays)
         stored = dict.fromkeys([*names, *filter(None, [label])])
         self._sizes = {split: one.rows(stored) for split, one in self._arrays.items()}
         self._stored = {name: _feature_of(train.headers[name]) for name in stored}
@@ -168,25 +172,45 @@ class ArraysProblem(OwnColumns):
         return bool(header.shape) and header.dtype.kind not in "SU"
 
     def _scan_labels(self, label: str) -> list[Any] | None:
-        labels, wanted = Tally(MAX_CLASSES), {label: self._stored[label]}
-        for arrays in self._arrays.values():
-            for batch in arrays.batches(wanted):
+        tallies = {split: Tally(MAX_CLASSES) for split in self._arrays}
+        for split, arrays in self._arrays.items():
+            for batch in arrays.batches({label: self._stored[label]}):
                 values = _one_for_each_row(batch[label])
                 if values is None:
                     if self.task == "classification":
                         raise GlassrunError(f"{label!r} has several values in a row, not one-hot.")
                     return None
-                labels.add(values)
-        return self._classes(label, labels)
+                tallies[split].add(values)
+        self._leave_out_withheld(tallies, self._arrays)
+        return self._classes(label, tallies)
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
+        batches = self._batches(split)
+        return examples(watch_rounding(batches) if split == "train" else batches)
+
+    def _batches(self, split: str) -> Iterator[Batch]:
         origin = self._origin(split)
-        batches = self._arrays[origin].batches(self._stored)
+        arrays = self._arrays[origin]
+        batches = _within_float32(arrays.batches(self._stored), arrays.path)
         for batch in self._select(split, batches, self._sizes[origin]):
             if self._label and self._class_values:
                 values: Any = _one_for_each_row(batch[self._label])
                 batch[self._label] = class_positions(values, self._class_values)
-            yield from examples([batch])
+            yield batch
+
+
+def _within_float32(batches: Iterable[Batch], path: Path) -> Iterator[Batch]:
+    first = 0
+    for batch in batches:
+        for name, values in batch.items():
+            if values.dtype.kind == "f":
+                for place in np.argwhere(abs(values) > np.finfo(np.float32).max)[:1]:
+                    raise GlassrunError(
+                        f"{path}, row {first + place[0]} of {name!r}: {values[*place]} is too "
+                        "large for float32. Correct it, or write NaN for a missing input."
+                    )
+        first += len(values)
+        yield batch
 
 
 def _one_for_each_row(labels: NDArray[Any]) -> NDArray[Any] | None:

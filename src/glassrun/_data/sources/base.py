@@ -19,6 +19,7 @@ from glassrun.records import Feature
 T = TypeVar("T")
 MAX_CLASSES = 100_000
 MAX_CATEGORIES = 1000
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—", ".", "\\n")
 _FEW_CLASSES = 20
 _LABELS = ("label", "labels", "image/class/label", "target", "targets", "class", "y")
 _SPLIT_WORDS = {
@@ -63,10 +64,21 @@ class Tally:
         return not self.overflowed and len(self.counts) <= max(10, 0.8 * self.counts.total())
 
 
+def joined(labels: Mapping[str, Tally]) -> Tally:
+    total = Tally(MAX_CLASSES)
+    for tally in labels.values():
+        total.counts += tally.counts
+    return total
+
+
 def class_name(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def first_few(values: Sequence[Any]) -> str:
+    return ", ".join(f"{class_name(v)!r:.40}" for v in values[:6]) + ", ..." * (len(values) > 6)
 
 
 @dataclass(kw_only=True)
@@ -90,6 +102,17 @@ class OwnData(Problem):
         self._holds_out = "eval" not in given
         self.splits = ("train", "eval", "test") if "test" in given else ("train", "eval")
         return given
+
+    def _leave_out(self, split: str, given: dict[str, Any]) -> None:
+        """Do without a split whose labels are withheld, as in a competition."""
+        del given[split]
+        said = f"The data for the split {split!r} has no labels, and is left out."
+        if split == "eval":
+            self._holds_out = True
+            said += " Part of the training data is held out in its place."
+        else:
+            self.splits = ("train", "eval")
+        (warn if split in self._flagged_sources() else log.info)(said)
 
     def _flagged_sources(self) -> dict[str, Path]:
         sources = {"eval": self.eval_source, "test": self.test_source}
@@ -169,21 +192,42 @@ class OwnColumns(OwnData):
                 chosen.append(name if name in names else by_lower[name.lower()])
         return chosen
 
-    def _classes(self, label: str, labels: Tally) -> list[Any] | None:
-        """The label's distinct values in order if they are classes, and None for regression."""
+    def _leave_out_withheld(self, tallies: dict[str, Tally], given: dict[str, Any]) -> None:
+        """The splits with no labels, or only -1, which is how TFDS and others withhold them."""
+        marks = {-1} - tallies["train"].counts.keys()
+        for split in ("eval", "test"):
+            if split in given and tallies[split].counts.keys() <= marks:
+                del tallies[split]
+                self._leave_out(split, given)
+
+    def _classes(self, label: str, tallies: Mapping[str, Tally]) -> list[Any] | None:
+        """The distinct labels of all splits in order if they are classes; None for regression."""
+        labels = joined(tallies)
         values = sorted(labels.counts)
         if not values:
             raise GlassrunError(f"No example in {self.source} has a value for {label!r}.")
         is_text = isinstance(values[0], str | bytes)
         if self.task == "regression" and is_text:
             raise GlassrunError(f"Regression needs numbers, and {label!r} holds {values[0]!r}.")
-        if self.task == "regression" or not (self.task or is_text or _look_like_classes(labels)):
+        if not (is_text or self._numbers_are_classes(labels)):
             return None
         if labels.overflowed:
             raise GlassrunError(f"{label!r} has more than the limit of {MAX_CLASSES:,} classes.")
         if len(values) == 1:
             raise GlassrunError(f"{label!r} is always {values[0]!r}: there is nothing to learn.")
+        if any(value != value for value in values):
+            raise GlassrunError(f"{label!r} holds NaN, which is no class. Remove those examples.")
+        if marks := [value for value in values if class_name(value).lower() in MISSING]:
+            warn(
+                f"{label!r} has classes that may mean a missing label: {first_few(marks)}. "
+                "If they do, remove those examples, or in a table empty those cells."
+            )
+        if unseen := [value for value in values if value not in tallies["train"].counts]:
+            warn(f"{label!r} has classes with no training example: {first_few(unseen)}.")
         return values
+
+    def _numbers_are_classes(self, labels: Tally) -> bool:
+        return self.task == "classification" if self.task else _look_like_classes(labels)
 
     def _categories(self, tallies: Mapping[str, Tally], forced: Collection[str]) -> dict[str, Any]:
         """The categories of those text inputs that have some. The others are reported."""
@@ -217,7 +261,7 @@ class OwnColumns(OwnData):
             said = f"Regression on {label!r} (or pass --task classification)"
         else:
             self.kind = Classification(names, label, tuple(map(class_name, classes)), **options)
-            said = f"Classification of {label!r} into {len(classes)} classes"
+            said = f"Classification of {label!r} into {len(classes)} classes ({first_few(classes)})"
         log.info(f"{said}, from {', '.join([*inputs][:12])}{', ...' * (len(inputs) > 12)}.")
 
 

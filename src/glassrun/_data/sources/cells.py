@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from glassrun._base.errors import GlassrunError, import_extra
+from glassrun._data.sources.base import MISSING
 
+Row = tuple[list[str], int]  # its cells, and its last line
 Frame = Any  # a pandas DataFrame of strings, indexed by the row's number in the file
 _CELLS_AT_ONCE = 400_000
 _SAMPLE_CHARACTERS = 1 << 20
@@ -27,11 +29,15 @@ _OTHER_FORMATS = {
 
 
 class Cells:
-    """The format is told from the content. `delimiter` is None unless it is delimited text."""
+    """The format is told from the content. `delimiter` is None unless it is delimited text.
+
+    `doubts` says where the file may have been misread, once it has been read through.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.delimiter: str | None = None
+        self.doubts: dict[str, str] = {}
         self._pandas = import_extra("pandas", "tables")
         if path.is_dir():
             raise GlassrunError(f"{path} is a folder with no table named train. Name one file.")
@@ -97,6 +103,8 @@ class Cells:
         )
         if candidates and header is not candidates[0][0] and any(map(_NUMBER.fullmatch, header)):
             header, self._header_line = candidates[0]
+        if below := self._header_below_title(rows, width, enough):
+            header, self._header_line = below
         named = [name for name in header if name]
         counting = named == [str(number) for number in range(len(named))]
         if sum(bool(_NUMBER.fullmatch(name)) for name in named) > len(named) / 2 and not counting:
@@ -110,8 +118,53 @@ class Cells:
             raise GlassrunError(f"{self.path} has two columns named {twice[0]!r}. Rename one.")
         self._header = header
 
+    def _header_below_title(self, rows: list[Row], width: int, enough: int) -> Row | None:
+        """A row of names after the first blank line, where the title above is as wide."""
+        for (_, above), (row, line) in itertools.pairwise(rows[:6]):
+            if line - "".join(row).count("\n") > above + 1:
+                break
+        else:
+            return None
+        names = {at: name for at, name in enumerate(row) if name}
+        if self._header_line >= line or len(row) != width or len(names) < enough:
+            return None
+        others = [(cells, n) for cells, n in rows if n != line and len(cells) == width]
+        if any(re.search(r"^\W*\d", name) for name in names.values()) or any(
+            cells[at] == name for cells, _ in others for at, name in names.items()
+        ):
+            return None
+        following = [cells for cells, n in others if n == line + 1]
+        if not following:  # Some programs write a blank line after every row.
+            return None
+        if not any(
+            _NUMBER.fullmatch(following[0][at]) and name.lower() not in MISSING
+            for at, name in names.items()
+        ):
+            self.doubts["header"] = (
+                f"{self.path}: line {line} is taken for the header, and the lines above for a "
+                "title. Remove the title, or else the blank line."
+            )
+        return row, line
+
+    def _note_joined_rows(self, frame: Frame, breaks: int) -> int:
+        """Two stray quotes make one cell of the rows between. Counts on the cells' `breaks`."""
+        delimiter, per_row = self.delimiter or "", len(self._header) - 1
+        for number, cells in zip(frame.index, frame.to_numpy().tolist(), strict=True):
+            for cell in [cell for cell in cells if isinstance(cell, str) and "\n" in cell]:
+                counts = [line.count(delimiter) for line in cell.split("\n")]
+                inner, line = counts[1:-1], number + breaks
+                breaks += len(counts) - 1
+                whole = sum(counts) == per_row * (len(counts) - 1)
+                if whole or inner.count(per_row) > len(inner) / 2:
+                    self.doubts.setdefault(
+                        "quote",
+                        f"{self.path}, line {line}: a quote makes one cell of the lines up to "
+                        f"{number + breaks}, which look like rows. If it is stray, remove it.",
+                    )
+        return breaks
+
     def _delimited(self) -> Iterator[Frame]:
-        pandas, width = self._pandas, len(self._header)
+        pandas, width, breaks = self._pandas, len(self._header), 0
         names = {at: name for at, name in enumerate(self._header) if name}
         with self._open() as file:
             for _ in range(self._header_line):
@@ -141,6 +194,7 @@ class Cells:
                 if frame is None:
                     return
                 frame.index += self._header_line + 1
+                breaks = self._note_joined_rows(frame, breaks)
                 if (too_long := frame[width].fillna("") != "").any():
                     raise GlassrunError(
                         f"{self.path}, row {too_long.idxmax()}: it has more cells than the "

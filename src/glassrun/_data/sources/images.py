@@ -11,7 +11,7 @@ import numpy as np
 
 from glassrun._base.errors import GlassrunError, log, warn
 from glassrun._data.kinds import Batch, Classification, Unlabelled
-from glassrun._data.sources.base import OwnData, split_named_in, visible
+from glassrun._data.sources.base import OwnData, first_few, split_named_in, visible
 from glassrun.records import Feature
 from glassrun.records._images import decode_image, image_shape
 
@@ -82,11 +82,15 @@ class ImageFolderProblem(OwnData):
         paths = self._split_paths(folders if are_splits else ())
         self._files = {split: self._scan(path) for split, path in paths.items()}
         names = {name for _, name in self._files["train"]}
-        for split, files in self._files.items():
+        for split, files in [*self._files.items()]:
+            if "" not in names and not any(name for _, name in files):
+                self._leave_out(split, self._files)
+                continue
             for file, name in files:
                 if name not in names:
                     raise GlassrunError(
-                        f"{file}, of the split {split!r}, is in no class that has training images."
+                        f"{file}, of the split {split!r}, is in no class that has training images. "
+                        f"To do without that split, give --source {paths['train']}."
                     )
         self._classes = sorted(filter(None, names))
         if len(self._classes) == 1:
@@ -99,7 +103,8 @@ class ImageFolderProblem(OwnData):
         if self._classes:
             self.features["label"] = Feature("int64")
             self.kind = Classification("image", "label", tuple(self._classes))
-            log.info(f"Classification into {len(self._classes)} classes, one for each folder.")
+            count, shown = len(self._classes), first_few(self._classes)
+            log.info(f"Classification into {count} classes ({shown}), one for each folder.")
         else:
             self.kind = Unlabelled("image")
             log.info("No label: the images are in no folders of classes.")
@@ -108,13 +113,15 @@ class ImageFolderProblem(OwnData):
         """Each sound image with its class, which is "" where there are no classes."""
         found, files, faults = ImageFolder(folder), [], []
         has_classes = any(len(file.relative_to(folder).parts) > 1 for file in found.files)
+        darkest = 255
         for file in found.files:
             if has_classes and file.parent == folder:
                 found.others.append(file)
                 continue
             try:
                 self._shapes[file] = _read(file, image_shape)
-                _read(file, decode_image, (8, 8, 3))  # A cut file shows only when it is decoded.
+                # A cut file shows only when it is decoded.
+                darkest = min(darkest, _read(file, decode_image, (8, 8, 3)).min())
             except GlassrunError as error:
                 if not self.skip_bad:
                     raise GlassrunError(f"{error} Remove it, or pass --skip-bad.") from None
@@ -129,6 +136,11 @@ class ImageFolderProblem(OwnData):
             log.info(f"Left out the files that are no image of a class ({count:,}), first {first}.")
         if not files:
             raise GlassrunError(f"{folder} holds no images ({', '.join(sorted(_SUFFIXES))}).")
+        if darkest == 255:
+            warn(
+                f"The images in {folder} are all white. Transparency is read as white, so "
+                "white shapes need a ground of their own."
+            )
         return files
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError, unknown_name
+from glassrun._base.errors import GlassrunError, unknown_name, warn
 from glassrun._data.kinds import Batch
+from glassrun._data.sources.base import MISSING
 from glassrun._data.sources.cells import Cells
 from glassrun.records import Feature
 
 Series = Any  # of pandas
-_NO_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—", ".", "\\n")
 _ORNAMENT = "^[$€£¥][ \xa0]?|[ \xa0]?[$€£¥%]$"
 _SPACES = " \xa0\u202f'’"
 
@@ -27,7 +27,7 @@ def _number_pattern(decimal: str) -> str:
 
 def _number_texts(cells: Series) -> Series:
     """The cells that are not marked as missing, without currency signs and the like."""
-    cells = cells[~cells.str.lower().isin(_NO_NUMBER)].str.replace("−", "-")
+    cells = cells[~cells.str.lower().isin(MISSING)].str.replace("−", "-")
     if cells.str.contains("[$€£¥%(]").any():
         cells = cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
         cells = cells.str.replace("^-[$€£¥]", "-", regex=True).str.replace(
@@ -79,8 +79,10 @@ class Table:
         for frame in self._frames():
             for name in frame:
                 self.columns.setdefault(name, Profile()).add(frame[name])
-        if not self.columns:
-            raise GlassrunError(f"{path} has no rows of data{f' with a {label!r}' * bool(label)}.")
+        for doubt in self._cells.doubts.values():
+            warn(doubt)
+        if not self.columns and not self.unlabelled:
+            raise GlassrunError(f"{path} has no rows of data.")
 
     def _frames(self) -> Iterator[Any]:
         self.unlabelled = 0

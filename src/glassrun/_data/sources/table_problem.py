@@ -1,5 +1,7 @@
 """The problem `table`."""
 
+import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,21 +9,25 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glassrun._base.errors import warn
+from glassrun._base.errors import GlassrunError, GlassrunWarning, warn
 from glassrun._data.kinds import Batch
 from glassrun._data.sources.base import (
     MAX_CATEGORIES,
     MAX_CLASSES,
+    MISSING,
     OwnColumns,
     Tally,
     class_positions,
     examples,
+    first_few,
+    joined,
     visible,
 )
+from glassrun._data.sources.rounding import watch_rounding
 from glassrun._data.sources.table import Table
 from glassrun.records import Feature
 
-_TEXT, _NUMBER = Feature("string"), Feature("float32")
+_TEXT, _NUMBER, _EXACT = Feature("string"), Feature("float32"), Feature("float64")
 
 
 @dataclass(kw_only=True)
@@ -38,13 +44,15 @@ class TableProblem(OwnColumns):
     def prepare(self, assets: Path) -> None:
         source = Path(self.source)
         paths = self._split_paths(visible(source) if source.is_dir() else ())
-        train = Table(paths["train"], decimal=self.decimal)
+        with warnings.catch_warnings(action="ignore", category=GlassrunWarning):  # read again below
+            train = Table(paths["train"], decimal=self.decimal)
         label, names = self._choose("column", train.columns)
         categorical = self._named("column", self.categorical, train.columns)
         self._tables = {
             split: Table(path, decimal=self.decimal, label=label) for split, path in paths.items()
         }
-        columns = self._tables["train"].columns
+        if not (columns := self._tables["train"].columns):
+            raise GlassrunError(f"{paths['train']} has no rows of data with a {label!r}.")
 
         def feature_of(name: str) -> Feature:
             return _NUMBER if columns[name].numeric and name not in categorical else _TEXT
@@ -53,8 +61,11 @@ class TableProblem(OwnColumns):
         inputs = {name: feature_of(name) for name in names}
         self._label: dict[str, Feature] = {}
         if label:  # Classes such as 20240101 need more digits than float32 has.
-            self._label[label] = _TEXT if feature_of(label) is _TEXT else Feature("float64")
+            self._label[label] = _TEXT if feature_of(label) is _TEXT else _EXACT
         labels = self._count_rows()
+        if label and self._label[label] is _EXACT and self._merges(label, joined(labels)):
+            self._label[label] = _TEXT
+            labels = self._count_rows()
         self._class_values = self._classes(label, labels) if label else None
 
         tallies = {name: Tally(MAX_CATEGORIES) for name in inputs if inputs[name] is _TEXT}
@@ -66,20 +77,44 @@ class TableProblem(OwnColumns):
         stored = Feature("int64") if self._class_values else _NUMBER
         self._set_kind(self._inputs, label, stored, self._class_values, categories=categories)
 
-    def _count_rows(self) -> Tally:
-        """Find the size of each table, and tally the labels of all."""
-        labels, self._sizes = Tally(MAX_CLASSES), dict.fromkeys(self._tables, 0)
+    def _count_rows(self) -> dict[str, Tally]:
+        """Find the size of each table, and tally its labels."""
+        tallies = {split: Tally(MAX_CLASSES) for split in self._tables}
+        self._sizes = dict.fromkeys(self._tables, 0)
         for split, table in self._tables.items():
+            if not table.columns:
+                continue
             counted = self._label or {next(iter(table.columns)): _TEXT}
             dropped = 0
             for batch in table.batches(counted):
                 (values,) = batch.values()
-                labels.add(values[values == values])
+                tallies[split].add(values[values == values])
                 self._sizes[split] += int(np.sum(values == values))
                 dropped += int(np.sum(values != values))
             if dropped := dropped + table.unlabelled:
                 warn(f"{table.path}: left out the rows that have no label ({dropped:,}).")
-        return labels
+        if self._label:
+            self._leave_out_withheld(tallies, self._tables)
+        return tallies
+
+    def _merges(self, label: str, numbers: Tally) -> bool:
+        """Whether reading the label as a number makes one class of two, as of 3.1 and 3.10."""
+        if numbers.overflowed or not numbers.counts or not self._numbers_are_classes(numbers):
+            return False
+        spellings = {
+            re.sub(r"\.0*$|,0{0,2}$", "", text)
+            for table in self._tables.values()
+            for batch in table.batches({label: _TEXT})
+            for text in set(batch[label])
+            if text.lower() not in MISSING
+        }
+        if merges := len(spellings) > len(numbers.counts):
+            warn(
+                f"{label!r} writes one number in several ways, which are kept as separate classes: "
+                f"{first_few(sorted(spellings))}. Write it one way, "
+                f"or pass --categorical {label!r}."
+            )
+        return merges
 
     def _batches(self, split: str, features: Mapping[str, Feature]) -> Iterator[Batch]:
         def labelled(batch: Batch) -> Batch:
@@ -92,7 +127,10 @@ class TableProblem(OwnColumns):
         return self._select(split, map(labelled, batches), self._sizes[origin])
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
-        for batch in self._batches(split, self._inputs):
-            if self._class_values:
-                batch |= {n: class_positions(batch[n], self._class_values) for n in self._label}
-            yield from examples([batch])
+        exact = {name: _EXACT if one is _NUMBER else one for name, one in self._inputs.items()}
+        batches = self._batches(split, exact)
+        if classes := self._class_values:
+            batches = (
+                b | {n: class_positions(b[n], classes) for n in self._label} for b in batches
+            )
+        return examples(watch_rounding(batches) if split == "train" else batches)

@@ -20,6 +20,7 @@ from glassrun._data.sources.base import (
     split_named_in,
 )
 from glassrun._data.sources.images import image_feature
+from glassrun._data.sources.rounding import watch_rounding
 from glassrun.records import Feature, Records
 from glassrun.records._files import find_files
 from glassrun.records._images import image_shape
@@ -102,6 +103,7 @@ class TFRecordsProblem(OwnColumns):
             warn(
                 f"Left out the features that vary in length, or are missing: {', '.join(varying)}."
             )
+        list(watch_rounding([{name: sample[name] for name in fixed}]))
         return fixed
 
     def _as_image(self, name: str, values: Any, alone: bool) -> Feature | None:
@@ -149,20 +151,16 @@ class TFRecordsProblem(OwnColumns):
             raise GlassrunError(f"The label {label!r} is missing at times, or varies in length.")
         if feature.shape:
             return feature, None
-        labels = Tally(MAX_CLASSES)
-        for split in [*self.splits]:
-            own = Tally(MAX_CLASSES)
+        tallies = {split: Tally(MAX_CLASSES) for split in self.splits}
+        for split, tally in tallies.items():
             for batch in self._batches(split, {label: feature}):
-                own.add(batch[label])
-            if split == "test" and [*own.counts] == [-1]:  # how TFDS marks labels that it withholds
-                self.splits = ("train", "eval")
-            else:
-                labels.counts += own.counts
+                tally.add(batch[label])
+        self._leave_out_withheld(tallies, self._files)
         # TFDS keeps the names of the classes beside its shards.
         names = Path(train.paths[0]).with_name(f"{label.replace('/', '-')}.labels.txt")
         if feature.dtype == "int64" and self.task != "regression" and names.is_file():
             return feature, names.read_text(encoding="utf-8").splitlines()
-        classes = self._classes(label, labels)
+        classes = self._classes(label, tallies)
         if classes is None or feature.dtype == "bytes":
             return feature, classes
         if not 0 <= classes[0] <= classes[-1] < MAX_CLASSES:
