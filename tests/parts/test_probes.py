@@ -1,6 +1,8 @@
+import contextlib
 import copy
 import shutil
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from glassrun import GlassrunError, capture, probe
+from glassrun import GlassrunError, GlassrunWarning, ProbeSummaries, capture, probe
 
 
 @pytest.fixture(autouse=True)
@@ -272,3 +274,22 @@ def test_misuse_is_explained():
         seen.stack("growing")
     with pytest.raises(GlassrunError, match="Did you mean 'growing'"):
         seen["growin"]
+
+
+@pytest.mark.parametrize("name", ["layers", "layers.0.self_attn.out_proj"])
+def test_a_module_that_is_never_called_is_said_to_exist(name):
+    net = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 1, 4), 1, enable_nested_tensor=False)
+    said = f"'{name}' exists, but was never called"
+    with pytest.warns(GlassrunWarning, match=said), capture(net, name) as seen:
+        net(torch.ones(3, 2))
+    with pytest.raises(GlassrunError, match=said):
+        seen[name]
+
+
+def test_summaries_leave_an_embedding_with_a_largest_norm_as_it_was():
+    net = nn.Sequential(nn.Embedding(3, 4, max_norm=0.1))
+    before = net[0].weight.clone()
+    step = Mock(model=net, batch=torch.arange(3), autocast=contextlib.nullcontext)
+    step.loss_function = lambda model, batch: model(batch)
+    ProbeSummaries("0")(step)
+    assert step.writer.add_scalar.called and torch.equal(net[0].weight, before)

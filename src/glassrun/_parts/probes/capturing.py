@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from glassrun._base.errors import GlassrunError, unknown_name
+from glassrun._base.errors import GlassrunError, unknown_name, warn
 from glassrun._parts.probes.recording import listening, map_tensors
 
 MAX_BYTES = 2**30
@@ -25,8 +25,13 @@ class Capture(dict[str, list[Any]]):
 
     def __init__(self) -> None:
         self.gradients: dict[str, list[Any]] = {}
+        self._module_paths: set[str] = set()
 
     def __missing__(self, name: str) -> list[Any]:
+        if name in self._module_paths:
+            raise GlassrunError(
+                f"The module {name!r} exists, but was never called, or no pattern asked for it."
+            )
         raise unknown_name("captured name", name, self)
 
     def stack(self, name: str, *, dim: int = 0) -> Any:
@@ -106,6 +111,7 @@ class Collector:
         self.wants_gradients = gradients
         self.max_bytes = max_bytes
         self.seen = Capture()
+        self.seen._module_paths = set(self.paths.values()) - {""}
         self.offers: Counter[str] = Counter()  # kept or not
         self.outlines: dict[str, Any] = {}  # of each name's first value
         self._bytes: dict[str, int] = defaultdict(int)
@@ -122,15 +128,19 @@ class Collector:
             yield
 
     def check_patterns(self) -> None:
-        # A module that was not called, such as an idle expert, is no misspelling.
-        callable_modules = [m for m in self.modules if type(m).forward is not nn.Module.forward]
-        names = (self.offers.keys() | {self.paths[id(module)] for module in callable_modules}) - {
-            ""
-        }
+        names = self.offers.keys() | self.seen._module_paths
         for pattern in self.patterns:
-            if not any(fnmatchcase(name, pattern) for name in names):
+            matches = sorted(name for name in names if fnmatchcase(name, pattern))
+            if not matches:
                 endings = sorted(name for name in names if fnmatchcase(name, f"*.{pattern}"))
                 raise unknown_name("probe or module", pattern, endings or names)
+            # No error, since an expert may be idle for one batch.
+            if pattern != "*" and self.offers.keys().isdisjoint(matches):
+                warn(
+                    f"{pattern!r} captured nothing: the module {matches[0]!r} exists, but was "
+                    "never called. Name the module that uses its weights, or for a container, "
+                    f"its members ('{matches[0]}.*')."
+                )
 
     def receive(self, scope: int, name: str, value: Any, *, traced: bool) -> None:
         name = self._full_name(scope, name)

@@ -28,7 +28,7 @@ class ProbeSummaries:
         with (
             torch.no_grad(),
             globals_preserved(),
-            _scratch_buffers(step.model),
+            _state_preserved(step.model),
             step.autocast(),
             capture(step.model, *self._patterns, max_bytes=self._max_bytes) as seen,
         ):
@@ -46,9 +46,12 @@ class ProbeSummaries:
 
 
 @contextmanager
-def _scratch_buffers(model: nn.Module) -> Iterator[None]:
+def _state_preserved(model: nn.Module) -> Iterator[None]:
     """Let a forward pass write to copies of the buffers, such as batch norm's statistics."""
     originals = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    # An embedding with `max_norm` rescales the rows that it looks up, in place.
+    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    weights = [(m.weight, m.weight.clone()) for m in embeddings if m.max_norm is not None]
     try:
         for buffers, original in originals:
             buffers.update({name: one.clone() for name, one in original.items() if one is not None})
@@ -56,3 +59,5 @@ def _scratch_buffers(model: nn.Module) -> Iterator[None]:
     finally:
         for buffers, original in originals:
             buffers.update(original)
+        for weight, before in weights:
+            weight.copy_(before)
