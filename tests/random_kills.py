@@ -47,7 +47,7 @@ def main(kills, folder):
     logging.getLogger("glassrun").setLevel("WARNING")
     rng, killed, whole = random.Random(0), folder / "killed", folder / "whole"
     train(folder / "warm-up", 2)
-    train(killed, 2)
+    train(killed, 3)  # Hooks also run at the end, so end where the one that nudges runs anyway.
     watcher, watchers = None, 0
     for _ in range(kills):
         before, trainer = newest(killed), started(train, killed, 10**9)

@@ -20,7 +20,6 @@ from ._data.text.lines import read_lines as read_lines
 from ._data.text.vocabulary import Vocabulary as Vocabulary
 from ._parts.hooks import Step as Step
 from ._parts.hooks import every as every
-from ._parts.losses import supervised as supervised
 from ._parts.metrics import Mean as Mean
 from ._parts.metrics import Metric as Metric
 from ._parts.muon import Muon as Muon
@@ -31,6 +30,7 @@ from ._parts.reader import BatchContext as BatchContext
 from ._parts.reader import InputReader as InputReader
 from ._parts.schedules import Schedule as Schedule
 from ._parts.standardize import Standardize as Standardize
+from ._parts.supervised import supervised as supervised
 from ._parts.watchers import Histograms as Histograms
 from ._parts.watchers import Profile as Profile
 from ._parts.watchers import SampleImages as SampleImages
@@ -51,6 +51,7 @@ from ._pipeline.registry import register_model as register_model
 from ._pipeline.registry import register_problem as register_problem
 from ._pipeline.run import Run as Run
 from ._pipeline.trainer import Trainer as Trainer
+from ._pipeline.tune import BestTrial as BestTrial
 from ._pipeline.tune import tune as tune
 from ._recipes.dnc import DNC as DNC
 from .records import Feature as Feature

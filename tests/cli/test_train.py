@@ -14,7 +14,7 @@ from boards import open_board
 import glassrun
 from glassrun import Run
 from glassrun._pipeline import registry
-from glassrun.summary import read_scalars
+from glassrun.summary import read_events, read_scalars
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /proc")
 
@@ -76,6 +76,15 @@ def test_the_run_directory_alone_resumes(cli, train, tmp_path):
     resumed = cli("train", "--run-dir", run_dir, "--train-steps=6", "--hparams=learning_rate=0.25")
     assert "learning_rate: 0.5 -> 0.25" in resumed.stderr and "from step 4" in resumed.stderr
     assert list(read_scalars(run_dir)["train"]["learning_rate"].values) == [0.5] * 4 + [0.25] * 2
+    rows = [event.value for event in read_events(run_dir) if event.kind == "hparams"]
+    assert [row["learning_rate"] for row in rows] == [0.25]
+    table = cli("compare", run_dir).stdout
+    assert "eval/accuracy" in table and "recall" not in table and "gradient_norm" not in table
+
+
+def test_a_flag_that_failed_the_first_attempt_is_forgotten(cli, train):
+    assert "acuracy" in cli(*train, "--train-steps=2", "--monitor=acuracy", status=1).stderr
+    assert "starts again" in cli(*train, "--train-steps=2").stderr
 
 
 def test_a_resume_with_other_settings_shows_the_difference(cli, train):

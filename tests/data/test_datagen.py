@@ -97,6 +97,32 @@ def test_data_is_redone_when_the_code_or_a_file_that_it_read_changes(tmp_path, m
     assert first_value(2) == 10
 
 
+def test_data_is_redone_for_a_new_file_or_value_and_not_for_a_counter(tmp_path):
+    extra = []
+
+    class Listed(Problem):
+        features = {"x": Feature("int64")}
+        splits = ("train",)
+        calls = 0
+
+        def generate(self, split):
+            Listed.calls += 1
+            for text in [*(path.read_text() for path in tmp_path.glob("*.txt")), *extra]:
+                yield {"x": int(text)}
+
+    def count():
+        return len(datagen(Listed(), tmp_path / "data")["train"]), Listed.calls
+
+    (tmp_path / "a.txt").write_text("1")
+    assert count() == (1, 1)
+    (tmp_path / "notes.md").write_text("no source")
+    assert count() == (1, 1)
+    (tmp_path / "b.txt").write_text("2")
+    assert count() == (2, 2)
+    extra.append("3")
+    assert count() == (3, 3)
+
+
 def test_a_lost_shard_is_made_again(tmp_path):
     Path(datagen(Numbers(), tmp_path)["train"].paths[0]).unlink()
     assert len(datagen(Numbers(), tmp_path)["train"]) == 50

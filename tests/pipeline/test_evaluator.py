@@ -56,6 +56,39 @@ def test_regression_metrics_hold_far_from_zero(batch_size):
     assert results["r2"] == pytest.approx(np.mean(1 - np.mean(errors**2, 0) / true.var(0)))
 
 
+@pytest.mark.parametrize("batch_size", [1, 3, 4])
+@pytest.mark.parametrize(
+    ("criterion", "outputs", "targets"),
+    [
+        (nn.BCEWithLogitsLoss(), [[2], [0.3], [-1], [-1]], [[1.0], [1], [0], [1]]),
+        (functional.binary_cross_entropy, [0.9, 0.3, 0.1, 0.2], [1.0, 0, 0, 1]),
+        (
+            nn.CrossEntropyLoss(),
+            [[2.0, 0], [0, 2], [1, 0], [1, 0]],
+            [[1.0, 0], [0, 1], [1, 0], [0, 1]],
+        ),
+        (
+            nn.CrossEntropyLoss(torch.tensor([1.0, 9])),
+            [[2.0, 0], [0, 2], [1, 0], [1, 0]],
+            [0, 1, 0, 1],
+        ),
+        (functional.cross_entropy, [[2.0, 0], [0, 2], [1, 0], [1, 0], [1, 0]], [0, 1, 0, -100, 1]),
+        (nn.NLLLoss(ignore_index=2), [[2.0, 0], [0, 2], [1, 0], [1, 0], [1, 0]], [0, 1, 0, 2, 1]),
+    ],
+)
+def test_each_form_of_label_scores_as_one_whole_batch_does(criterion, outputs, targets, batch_size):
+    data = {"x": torch.tensor(outputs), "y": torch.tensor(targets)}
+    loss = supervised(criterion, metrics=["accuracy", "confusion"])
+    results = Evaluator(loss, InputReader(data, batch_size=batch_size)).run(nn.Identity())
+    assert results["loss"] == pytest.approx(criterion(data["x"], data["y"]).item())
+    assert (results["accuracy"], results["recall/0"]) == (0.75, 1)
+
+
+def test_a_criterion_that_sums_is_refused():
+    with pytest.raises(GlassrunError, match="reduction='sum'"):
+        supervised(nn.MSELoss(reduction="sum"))
+
+
 def test_entries_that_are_no_metrics_are_ignored():
     def loss(model, batch):
         return {"loss": toys.loss(model, batch), "logits": model(batch["x"]), "cache": None}

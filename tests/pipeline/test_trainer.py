@@ -221,6 +221,36 @@ def test_a_changed_run_is_refused_and_left_as_it_was(tmp_path, change, message):
     assert Run(tmp_path).config == before
 
 
+def test_a_losss_own_weight_and_a_thawed_layer_survive_a_resume(tmp_path):
+    def net():
+        model = toys.plain_net()
+        model[0].requires_grad_(False)
+        return model
+
+    def train(name, steps):
+        warmth = nn.Parameter(torch.ones(()))
+        toys.trainer(
+            tmp_path / name,
+            net,
+            lambda model, batch: functional.cross_entropy(model(batch["x"]) * warmth, batch["y"]),
+            optimizer=lambda model: torch.optim.SGD([*model.parameters(), warmth], 0.1),
+            hooks={"thaw": lambda step: step.number == 2 and step.model.requires_grad_(True)},
+            steps=steps,
+        ).run()
+        return toys.weights(tmp_path / name)
+
+    train("resumed", 4)
+    toys.assert_identical(train("resumed", 8), train("whole", 8))
+
+
+def test_one_changed_label_is_changed_data(tmp_path):
+    toys.trainer(tmp_path).run()
+    data = toys.points()
+    data["y"][51] = 2 - data["y"][51] // 2 * 2
+    with pytest.raises(GlassrunError, match="data.sample"):
+        toys.trainer(tmp_path, data=InputReader(data, batch_size=16), steps=20).run()
+
+
 def test_a_moved_run_resumes(tmp_path):
     toys.trainer(tmp_path / "whole", toys.noisy_net, steps=20).run()
     toys.trainer(tmp_path / "here", toys.noisy_net).run()
@@ -332,6 +362,9 @@ def test_other_peoples_files_are_left_alone(tmp_path, name):
     [
         ({"steps": 0}, "'steps' cannot be 0"),
         ({"precision": "fp16"}, "'float16'"),
+        ({"loss": nn.CrossEntropyLoss()}, "supervised"),
+        ({"optimizer": torch.optim.Adam}, "function of the model"),
+        ({"data": InputReader({"x": torch.ones(4, 4).double()}, batch_size=2)}, "float64"),
         ({"patience": 2}, "patience needs"),
         ({"hooks": {"../x": print}}, "cannot be named"),
         ({"data": toys.points()}, "InputReader"),

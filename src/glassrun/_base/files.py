@@ -16,6 +16,12 @@ StrPath = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".partial"
 
 
+def make_folder(path: Path) -> None:
+    if path.is_file():
+        raise GlassrunError(f"{path} is a file, and a folder is needed there. Choose another path.")
+    path.mkdir(parents=True, exist_ok=True)
+
+
 def sync_directory(path: Path) -> None:
     """Make a rename in `path` durable. Windows cannot open a directory, and needs no sync."""
     if sys.platform != "win32":

@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from glassrun._base.errors import GlassrunError, log
-from glassrun._base.files import TEMPORARY_SUFFIX, ProcessLock, StrPath, sync_directory, write_json
+from glassrun._base.files import (
+    TEMPORARY_SUFFIX,
+    ProcessLock,
+    StrPath,
+    make_folder,
+    sync_directory,
+    write_json,
+)
 from glassrun._data import freshness
 from glassrun._data.info import MANIFEST, DataInfo, Dataset, info_to_json
 from glassrun._data.kinds import ArrayKind, LabelledKind
@@ -33,7 +40,7 @@ def datagen(
     data_dir = Path(data_dir).absolute()
     definition = freshness.definition_digest(problem)
     if force or not _is_current(problem.name, data_dir, definition):
-        data_dir.mkdir(parents=True, exist_ok=True)
+        make_folder(data_dir)
         lock = ProcessLock(data_dir / f".{problem.name}.lock")
         while not lock.acquire():
             time.sleep(0.1)
@@ -58,7 +65,7 @@ def _is_current(name: str, data_dir: Path, definition: str) -> bool:
             return False
     # Raw files are often deleted once converted, which is no reason to give up the data.
     sources_gone = not any(Path(source).exists() for source in manifest["sources"])
-    return manifest["definition"] == definition and (
+    return definition in manifest["definitions"] and (
         sources_gone
         or manifest["sources_digest"] == freshness.sources_digest(manifest["sources"], data_dir)
     )
@@ -74,7 +81,9 @@ def _replace(problem: Problem, data_dir: Path, definition: str, shard_bytes: int
     try:
         (staging / "assets").mkdir(parents=True)
         manifest = _build(problem, staging, shard_bytes)
-        write_json(staging / MANIFEST, {**manifest, "definition": definition})
+        # A problem may change itself as it runs, and is then asked again in either state.
+        definitions = [definition, freshness.definition_digest(problem)]
+        write_json(staging / MANIFEST, {**manifest, "definitions": definitions})
         if folder.exists():
             folder.rename(outdated)
         staging.rename(folder)
@@ -100,7 +109,7 @@ def _build(problem: Problem, folder: Path, shard_bytes: int) -> dict[str, Any]:
     """Fill `folder`, and return its manifest."""
     named = freshness.named_paths(problem)
     files: dict[str, list[str]] = {}
-    with freshness.watch_reads() as opened:
+    with freshness.watch_reads() as reads:
         problem.prepare(folder / "assets")
         _check_definition(problem)
         for split in problem.splits:
@@ -112,7 +121,7 @@ def _build(problem: Problem, folder: Path, shard_bytes: int) -> dict[str, Any]:
                 named.update(path for path in files[split] if "://" not in path)
     shards = {path.name: path.stat().st_size for path in sorted(folder.glob("*.tfrecord"))}
     covered = tuple(f"{path}{os.sep}" for path in (*named, folder))
-    sources = named | {p for p in opened if not p.startswith(covered) and Path(p).is_file()}
+    sources = named | {path for path in reads.sources() if not path.startswith(covered)}
     return {
         **info_to_json(_describe(problem, folder, files)),
         "files": files,

@@ -17,7 +17,20 @@ import numpy as np
 
 from glassrun._data.problem import Problem
 
-_watchers: list[set[str]] = []
+
+@dataclasses.dataclass
+class Reads:
+    opened: set[Path] = dataclasses.field(default_factory=set)
+    listed: set[Path] = dataclasses.field(default_factory=set)
+
+    def sources(self) -> set[str]:
+        """The files. Where their folder was listed, also `folder/*.suffix`, for more like them."""
+        files = set(filter(Path.is_file, self.opened))
+        alike = {file.parent / f"*{file.suffix}" for file in files if file.parent in self.listed}
+        return set(map(str, files | alike))
+
+
+_watchers: list[Reads] = []
 
 
 def definition_digest(problem: Problem) -> str:
@@ -41,7 +54,10 @@ def sources_digest(paths: Iterable[str], data_dir: Path) -> str:
     """Changes when a file among or under `paths` is added, removed or written."""
     digest = hashlib.sha256()
     for top in map(Path, sorted(paths)):
-        for path in sorted(top.rglob("*")) if top.is_dir() else [top]:
+        paths_below = top.rglob("*") if top.is_dir() else [top]
+        if top.name.startswith("*"):
+            top, paths_below = top.parent, top.parent.glob(top.name)
+        for path in sorted(paths_below):
             hidden = any(part.startswith(".") for part in path.relative_to(top).parts)
             generated = top != path and data_dir != top and path.is_relative_to(data_dir)
             if path.is_file() and not hidden and not generated:
@@ -51,13 +67,12 @@ def sources_digest(paths: Iterable[str], data_dir: Path) -> str:
 
 
 @contextmanager
-def watch_reads() -> Iterator[set[str]]:
+def watch_reads() -> Iterator[Reads]:
     """Collect the files that Python opens to read, so that a problem need not list its sources."""
     _install_audit_hook()
-    opened: set[str] = set()
-    _watchers.append(opened)
+    _watchers.append(Reads())
     try:
-        yield opened
+        yield _watchers[-1]
     finally:
         _watchers.pop()
 
@@ -67,11 +82,17 @@ def _install_audit_hook() -> None:
     not_data = (sys.prefix, sys.base_prefix, "/proc/", "/sys/", "/dev/", "/etc/", *zoneinfo.TZPATH)
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if _watchers and event == "open" and isinstance(arguments[0], str | os.PathLike):
-            path = str(Path(arguments[0]).absolute())
-            reading = not arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            if reading and not path.startswith(not_data) and not path.endswith((".py", ".pyc")):
-                _watchers[-1].add(path)
+        if not _watchers or event not in ("open", "os.listdir", "os.scandir"):
+            return
+        name = "." if arguments[0] is None else arguments[0]
+        if not isinstance(name, str | os.PathLike):
+            return
+        path = Path(name).absolute()
+        if event != "open":
+            _watchers[-1].listed.add(path)
+        elif not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            is_code = path.suffix in (".py", ".pyc") or str(path).startswith(not_data)
+            _watchers[-1].opened.update(() if is_code else [path])
 
     sys.addaudithook(on_event)
 
@@ -88,7 +109,11 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
     """Text that changes with `value`, and not from one process to the next."""
     if isinstance(value, str | bytes | int | float | type(None) | os.PathLike | range | np.generic):
         yield repr(value)
-    elif isinstance(value, property | staticmethod | classmethod):
+        return
+    if id(value) in seen:  # It refers to itself.
+        return
+    seen = seen | {id(value)}
+    if isinstance(value, property | staticmethod | classmethod):
         yield from _describe(value.fget if isinstance(value, property) else value.__func__, seen)
     elif isinstance(value, FunctionType):
         yield from _describe_function(value, seen)
@@ -115,16 +140,9 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
 
 
 def _describe_function(function: FunctionType, seen: set[int]) -> Iterator[str]:
-    """Its code, and what it uses from around it: helpers of its module, numbers and arrays.
-
-    Lists, dicts and sets from outside are left out: they are more often counters and caches.
-    """
-    if id(function) in seen:
-        return
-    seen.add(id(function))
+    """Its code, and what it uses from around it: helpers of its module, and values."""
     yield from _describe([function.__code__, function.__defaults__], seen)
     used = inspect.getclosurevars(function)
-    for value in [*used.nonlocals.values(), *used.globals.values()]:
-        foreign = isinstance(value, FunctionType) and value.__module__ != function.__module__
-        if not foreign and not isinstance(value, list | dict | set):
-            yield from _describe(value, seen)
+    for name, value in sorted({**used.globals, **used.nonlocals}.items()):
+        if not isinstance(value, FunctionType) or value.__module__ == function.__module__:
+            yield from _describe((name, value), seen)

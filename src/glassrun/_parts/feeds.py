@@ -77,7 +77,8 @@ class IterableFeed:
             self.steps_per_epoch = None
 
     def settings(self) -> dict[str, Any]:
-        return {}
+        is_global = isinstance(self.data, DataLoader) and _same_on_every_process(self.data)
+        return {"batch_size": self.data.batch_size} if is_global else {}
 
     def shares(self, start: int, group: Processes, device: torch.device) -> Generator[Share]:
         if not self.stateful:

@@ -1,29 +1,22 @@
-"""What a loss may return, and the loss of the common supervised case."""
+"""What a loss may return."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from glassrun._base.errors import GlassrunError, unknown_name
+from glassrun._base.errors import GlassrunError
 from glassrun._parts.metrics import (
     Mean,
     Metric,
-    MetricFunction,
     TorchMetric,
     is_torchmetric,
-    named_metric,
 )
 
 Loss = Callable[[Any, Any], Any]
-
-_LABEL_NAMES = ("label", "labels", "target", "targets", "y")
-_ELEMENTWISE = ("mse", "l1", "smoothl1", "huber", "bce", "binarycrossentropy")
-_ONLY_IN_EVALUATION = ("confusion", "r2")
 
 
 def read_loss(
@@ -73,7 +66,7 @@ def _number(value: Tensor | float) -> Tensor | float:
 
 
 @contextmanager
-def broadcasts_refused() -> Iterator[None]:
+def usual_mistakes_named() -> Iterator[None]:
     """PyTorch only warns of a target that broadcasts against the outputs, giving a wrong loss."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Using a target size")
@@ -83,78 +76,18 @@ def broadcasts_refused() -> Iterator[None]:
             if "Using a target size" not in str(warning):
                 raise
             raise GlassrunError(f"The loss broadcasts its target. {warning}") from warning
-
-
-def supervised(
-    criterion: Callable[[Any, Any], Any],
-    *,
-    inputs: str | None = None,
-    label: str | None = None,
-    metrics: Sequence[str] | Mapping[str, Any] = (),
-    classes: Sequence[str] | None = None,
-) -> Loss:
-    """The loss `criterion(model(inputs), label)`, with its shapes checked.
-
-        supervised(F.cross_entropy, inputs="image", label="label", metrics=["accuracy", "top_5"])
-
-    A batch that is a pair, or has just two features, needs no names. `metrics` lists accuracy,
-    top_K, confusion, mse, mae or r2, or maps names to torchmetrics objects or to functions of
-    outputs and targets. `classes` names the classes of the confusion matrix.
-    """
-    named = metrics.items() if isinstance(metrics, Mapping) else [(name, name) for name in metrics]
-    functions: dict[str, MetricFunction] = {
-        name: named_metric(one, classes) if isinstance(one, str) else one for name, one in named
-    }
-    criterion_name = getattr(criterion, "__name__", type(criterion).__name__)
-    elementwise = criterion_name.lower().replace("_", "").startswith(_ELEMENTWISE)
-
-    def loss(model: nn.Module, batch: Any) -> Any:
-        input_key, label_key = _keys(batch, inputs, label)
-        outputs, targets = model(batch[input_key]), batch[label_key]
-        shapes_differ = isinstance(outputs, Tensor) and outputs.shape != targets.shape
-        if shapes_differ and (elementwise or outputs.numel() == targets.numel()):
-            raise _mismatch(label_key, outputs, targets, "Reshape the outputs to match.")
-        try:
-            result = {"loss": criterion(outputs, targets)}
-        except (IndexError, RuntimeError, ValueError) as error:
-            if not isinstance(outputs, Tensor) or isinstance(error, torch.OutOfMemoryError):
+        except RuntimeError as error:
+            if "double" not in str(error).lower() or "float" not in str(error).lower():
                 raise
-            raise _mismatch(label_key, outputs, targets, str(error)) from error
-        for name, function in functions.items():
-            if is_torchmetric(function):
-                if not model.training:
-                    function.to(targets.device).update(outputs, targets)  # type: ignore[attr-defined]
-                    result[name] = function
-            elif not (model.training and name in _ONLY_IN_EVALUATION):
-                with torch.no_grad():
-                    result[name] = function(outputs, targets)
-        return result
-
-    return loss
+            raise GlassrunError(
+                f"The loss mixes float64, which is NumPy's default, with float32 ({error}). "
+                'Convert the data with .astype("float32").'
+            ) from error
 
 
-def _keys(batch: Any, inputs: str | None, label: str | None) -> tuple[Any, Any]:
-    if isinstance(batch, list | tuple) and len(batch) == 2:
-        return 0, 1
-    names = list(batch) if isinstance(batch, Mapping) else []
-    label = label or next((name for name in _LABEL_NAMES if name in names), None)
-    if inputs is None:
-        others = [name for name in names if name != label and not name.endswith("_length")]
-        inputs = others[0] if len(others) == 1 else None
-    if inputs is None or label is None:
+def check_loss(loss: object) -> None:
+    if not callable(loss) or str(getattr(loss, "__module__", "")).startswith("torch.nn."):
         raise GlassrunError(
-            f"Cannot tell the input and the label in a batch of {names or type(batch).__name__}. "
-            "Name them: supervised(criterion, inputs=..., label=...)."
+            f"The loss is called as loss(model, batch), which {loss!r} cannot take. "
+            "For a criterion, pass glassrun.supervised(criterion)."
         )
-    for name in (inputs, label):
-        if name not in names:
-            raise unknown_name("feature", name, names)
-    return inputs, label
-
-
-def _mismatch(label: str | int, outputs: Tensor, targets: Tensor, reason: str) -> GlassrunError:
-    name = f"the label {label!r}" if isinstance(label, str) else "the label"
-    return GlassrunError(
-        f"The loss cannot take {name} of shape {list(targets.shape)} with the model's outputs of "
-        f"shape {list(outputs.shape)}. {reason}"
-    )

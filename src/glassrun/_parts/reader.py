@@ -25,6 +25,8 @@ from glassrun._parts.distributed import ALONE, Processes
 from glassrun._parts.nested import as_tensor, collate_examples, map_leaves, slice_rows, to_device
 from glassrun._parts.seeding import globals_preserved, seed_globals
 
+_HASHED_BYTES = 16 << 20
+
 
 @dataclass(frozen=True)
 class BatchContext:
@@ -172,7 +174,7 @@ class InputReader:
         if hasattr(source, "lengths"):
             names = [name for name, one in source.features.items() if one.shape[:1] == (None,)]
             if names:
-                return np.array([source.lengths(name) for name in names]).max(0).astype(np.int64)
+                return np.asarray(np.max([source.lengths(one) for one in names], 0), np.int64)
         elif any(longest := [_longest(source[index]) for index in range(len(source))]):
             return np.array(longest)
         raise GlassrunError("batch_tokens needs a feature of variable length. Use batch_size.")
@@ -182,7 +184,12 @@ class InputReader:
         names = ("batch_size", "batch_tokens", "max_length", "shuffle", "shuffle_block", "seed")
         settings = {name: getattr(self, name) for name in names} | {"examples": len(self._source)}
         if self._reads_batches:
-            spread = np.linspace(0, len(self._source) - 1, 16).astype(np.int64)
+            rows = (
+                self._source.rows_within(_HASHED_BYTES)
+                if isinstance(self._source, _Columns)
+                else 16
+            )
+            spread = np.linspace(0, len(self._source) - 1, rows).round().astype(np.int64)
             settings["sample"] = _digest(self._source, spread)
         return settings
 
@@ -232,6 +239,10 @@ class _Columns:
     def __getitem__(self, index: int) -> dict[str, Any]:
         # Indexing by a list copies, so that a `map` that works in place cannot spoil the source.
         return {name: values[[index]][0] for name, values in self.columns.items()}
+
+    def rows_within(self, size: int) -> int:
+        total = sum(values.nbytes for values in self.columns.values())
+        return min(len(self), max(16, len(self) * size // max(1, total)))
 
     def batch(self, indices: Indices) -> dict[str, Any]:
         return {

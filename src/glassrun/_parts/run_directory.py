@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from glassrun._base.direction import lower_is_better
 from glassrun._base.errors import GlassrunError
 from glassrun._base.files import (
     TEMPORARY_SUFFIX,
     ProcessLock,
     StrPath,
     check_format,
+    make_folder,
     read_json,
     write_json,
 )
 from glassrun._parts.checkpoints import RUN_FORMAT, Checkpoints
-
-_LOWER_IS_BETTER = ("loss", "error", "mse", "mae", "perplexity", "bits")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Monitor:
         hook, slash, metric = name.partition("/")
         if not slash or hook not in ("eval", *hooks):
             hook, metric = "eval", name
-        lower = direction == "min" or (not direction and any(w in metric for w in _LOWER_IS_BETTER))
+        lower = direction == "min" or (not direction and lower_is_better(metric))
         return Monitor(hook, metric, -1 if lower else 1)
 
     def merit(self, results: Mapping[str, Any]) -> float:
@@ -76,14 +76,15 @@ class RunDirectory:
                     f"{self.path} is not a run directory, and {taken} holds files that a run "
                     "would mix with its own. Choose a new folder."
                 )
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         # A watching evaluator holds the lock for an instant each time it looks for a trainer.
         for _ in range(10):
             if self._lock.acquire():
                 return
             time.sleep(0.05)
         raise GlassrunError(
-            f"Another trainer is running in {self.path}. Stop it, or choose another run directory."
+            f"Another trainer is running in {self.path}. Stop it, or choose another run directory. "
+            "An unfinished iterate() in this process counts too, until it is closed."
         )
 
     def release(self) -> None:

@@ -20,7 +20,7 @@ from glassrun._parts.devices import Precision, autocast, device_of, resolve_prec
 from glassrun._parts.distributed import ALONE, Processes
 from glassrun._parts.feeds import check_batches, shares_once
 from glassrun._parts.hooks import Step
-from glassrun._parts.losses import Loss, broadcasts_refused, read_loss
+from glassrun._parts.losses import Loss, check_loss, read_loss, usual_mistakes_named
 from glassrun._parts.metrics import Mean, Metric, computed, merged
 from glassrun._parts.run_directory import RunDirectory
 from glassrun._parts.seeding import globals_preserved, seed_globals
@@ -53,6 +53,7 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        check_loss(self.loss)
         check_batches(self.data)
 
     def run(self, model: nn.Module) -> Results:
@@ -130,7 +131,7 @@ class Evaluator:
         metrics: dict[str, Metric] = {}
         examples = 0
         with ExitStack() as scope:
-            for context in (evaluating(model), globals_preserved(), broadcasts_refused()):
+            for context in (evaluating(model), globals_preserved(), usual_mistakes_named()):
                 scope.enter_context(context)
             seed_globals(derive_seed("evaluation"), device)
             shares = scope.enter_context(closing(shares_once(self.data, processes, device)))

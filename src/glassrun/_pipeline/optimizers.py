@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from glassrun._base.errors import GlassrunError, log
 from glassrun._parts.parallel import placed_like
@@ -22,6 +22,10 @@ class Optimizers:
             raise GlassrunError(
                 f"`optimizer` must return an optimizer or a list of them, and returned {built!r}."
             )
+        if any(isinstance(one, LBFGS) for one in self.all):
+            raise GlassrunError(
+                "LBFGS evaluates the loss many times a step. Use a loop of your own."
+            )
         self.schedule = schedule
         self.groups = [group for one in self.all for group in one.param_groups]
         self.initial = [_options(group) for group in self.groups]
@@ -30,7 +34,9 @@ class Optimizers:
             names.get(id(weight), f"#{position}"): weight
             for position, weight in enumerate(self.weights())
         }
-        self._names = {id(weight): name for name, weight in self._weights.items()}
+        self._names = names | {id(weight): name for name, weight in self._weights.items()}
+        # Trained weights that are not the model's, such as a loss's own, are saved from here.
+        self.outside = {name: one for name, one in self._weights.items() if id(one) not in names}
         if not self._weights.keys() & names.values():
             raise GlassrunError(
                 "The optimizer holds none of the model's parameters. Build it from the model that "
@@ -56,7 +62,8 @@ class Optimizers:
             for one in self.all
             for weight, values in one.state.items()
         }
-        return {"state": state, "groups": [*map(_options, self.groups)], "initial": self.initial}
+        groups = [*map(_options, self.groups)]
+        return {"state": state, "groups": groups, "initial": self.initial, "outside": self.outside}
 
     def place(self, path: TreePath, tensor: Tensor) -> Tensor:
         """Shard a saved tensor as its parameter is sharded."""
@@ -69,14 +76,18 @@ class Optimizers:
                 f"The run has {len(saved['groups'])} parameter groups, and the optimizer now has "
                 f"{len(self.groups)}. Start a new run from this one with warm_start."
             )
+        changes = set()
         for group, then, now, last in zip(
             self.groups, saved["initial"], self.initial, saved["groups"], strict=True
         ):
             changed = [name for name in now.keys() & then.keys() if now[name] != then[name]]
             group.update({name: value for name, value in last.items() if name not in changed})
-            for name in changed:
-                label = "learning rate" if name == "lr" else name
-                log.info(f"The optimizer's {label} changes from {then[name]} to {now[name]}.")
+            changes |= {(name, str(then[name]), str(now[name])) for name in changed}
+        for name, old, new in sorted(changes):
+            label = "learning rate" if name == "lr" else name
+            log.info(f"The optimizer's {label} changes from {old} to {new}.")
+        for name in self.outside.keys() & saved["outside"].keys():
+            self.outside[name].detach().copy_(saved["outside"][name])
         for optimizer in self.all:
             names = [
                 self._names[id(w)] for group in optimizer.param_groups for w in group["params"]

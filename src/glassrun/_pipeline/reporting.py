@@ -73,7 +73,10 @@ class Reporter:
                 writer.add_scalar(tag, value, step.number)
 
     def log_hparams(self, hparams: Mapping[str, Any]) -> None:
+        """TensorBoard keeps the first hparams that it finds, so earlier ones must go."""
         if self.writes:
+            for outdated in self.run_dir.glob("events.out.tfevents.*.hparams"):
+                outdated.unlink()
             with (
                 write_errors_tolerated(),
                 SummaryWriter(self.run_dir, filename_suffix=".hparams") as writer,

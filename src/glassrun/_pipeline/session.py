@@ -17,7 +17,7 @@ from glassrun._parts.devices import autocast, pick_device, resolve_precision
 from glassrun._parts.distributed import join_processes
 from glassrun._parts.feeds import IterableFeed, ReaderFeed
 from glassrun._parts.hooks import Hooks, Step
-from glassrun._parts.losses import broadcasts_refused
+from glassrun._parts.losses import usual_mistakes_named
 from glassrun._parts.parallel import Forward, local_part
 from glassrun._parts.reader import InputReader, Share
 from glassrun._parts.run_directory import Monitor, RunDirectory
@@ -130,6 +130,7 @@ class Session:
             "hooks": self.hooks.state_dict(),
             "data": self.processes.gather(self.feed.state_dict()),
             "stopping": asdict(self.stopping.state),
+            "refrozen": sorted(self._frozen() ^ self._frozen_at_first),
         }
         state = {
             "step": self.number,
@@ -157,12 +158,14 @@ class Session:
         finally:
             self._swap_average()
 
+    def _frozen(self) -> set[str]:
+        state = named_state(self.model).items()
+        return {n for n, one in state if isinstance(one, nn.Parameter) and not one.requires_grad}
+
     def _large_trees(self) -> dict[str, Any]:
-        weights = {
-            name: one
-            for name, one in named_state(self.model).items()
-            if self.trainer.save_frozen or not isinstance(one, nn.Parameter) or one.requires_grad
-        }
+        # A weight that a hook has frozen since has been trained, so it cannot be left out.
+        left_out = () if self.trainer.save_frozen else self._frozen() & self._frozen_at_first
+        weights = {k: one for k, one in named_state(self.model).items() if k not in left_out}
         average = {files.AVERAGE: self.average.state_dict()} if self.average else {}
         return {
             files.MODEL: weights,
@@ -222,6 +225,12 @@ class Session:
             clip_norm=trainer.clip_norm,
             check=trainer.nonfinite != "ignore",
         )
+        if self.updater.optimizers.outside and self.processes.size > 1:
+            raise GlassrunError(
+                "The optimizer trains weights that are not the model's, and only the model's "
+                "gradients are shared between processes. Make them a part of the model."
+            )
+        self._frozen_at_first = self._frozen()
         self.average = None if trainer.ema is None else MovingAverage(self.model, trainer.ema)
         # All processes draw the same input, and each its own dropout.
         self._input_seed = derive_seed("input", trainer.seed)
@@ -240,6 +249,8 @@ class Session:
             self.updater.scale = replace(self.updater.scale, **state["loss_scale"])
         others = read_tree(folder / files.HOOKS)
         self.hooks.load_state_dict(others["hooks"])
+        for name in others["refrozen"]:  # What a hook has frozen or thawed since the run began.
+            named_state(self.model)[name].requires_grad_(name in self._frozen_at_first)
         self.feed.load_state_dict(others["data"][self.processes.rank % len(others["data"])])
         if self.directory.read_config()["trainer"]["monitor"] == self.trainer.monitor:
             self.stopping.state = replace(self.stopping.state, **others["stopping"])
@@ -253,18 +264,21 @@ class Session:
         directory.clear_after(self.number, result_folders)
         self._prune()
         if self.finished:
-            log.info(f"The run in {directory.path} had already finished, at step {self.number}.")
+            log.info(
+                f"The run in {directory.path} had already finished, at step {self.number}. "
+                "Nothing changes unless it is given more steps."
+            )
             return
+        same_row = self.number and directory.read_config()["hparams"] == self.config["hparams"]
         directory.write_config(self.config)
         if self.number:
             log.info(f"Resuming the run in {directory.path} from step {self.number}.")
-            return
-        if restarted:
-            log.info(f"The run in {directory.path} has no checkpoint yet, so it starts again.")
-            for outdated in directory.path.glob("events.out.tfevents.*.hparams"):
-                outdated.unlink()
-        self.trainer._write_assets(directory.assets)
-        self.reporter.log_hparams(self.trainer._dashboard_row(self))
+        else:
+            if restarted:
+                log.info(f"The run in {directory.path} has no checkpoint yet, so it starts again.")
+            self.trainer._write_assets(directory.assets)
+        if not same_row:
+            self.reporter.log_hparams(self.trainer._dashboard_row(self))
 
     def _prune(self) -> None:
         self.directory.prune(self.trainer.keep, self.stopping.monitor)
@@ -279,7 +293,7 @@ class Session:
         # A hook on the model would be compiled in, so a compiled one gets a pass of its own.
         apart = draws and self.trainer.compile
         graph = self.reporter.graph_of(self.model) if draws else nullcontext()
-        with broadcasts_refused():
+        with usual_mistakes_named():
             if apart:
                 with graph, evaluating(self.model), self.autocast():
                     self.forward.eagerly(share.batch)

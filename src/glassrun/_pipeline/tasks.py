@@ -13,8 +13,8 @@ from glassrun._base.order import Indices
 from glassrun._data.info import DataInfo
 from glassrun._data.kinds import ArrayKind, Batch, Classification, Kind, Regression
 from glassrun._parts.hooks import Hook, Periodic
-from glassrun._parts.losses import supervised
 from glassrun._parts.reader import InputReader
+from glassrun._parts.supervised import supervised
 from glassrun._pipeline.hparams import HParams
 from glassrun.records import Records
 

@@ -11,13 +11,13 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import nn
 
-from glassrun._base.errors import GlassrunError, log, unknown_name
+from glassrun._base.errors import GlassrunError, log
 from glassrun._base.files import StrPath
 from glassrun._base.settings import check_fields, plain_fields
 from glassrun._parts.devices import Precision
 from glassrun._parts.feeds import check_batches
 from glassrun._parts.hooks import Hook, Period, Periodic, Step, Timer, check_hooks
-from glassrun._parts.losses import Loss
+from glassrun._parts.losses import Loss, check_loss
 from glassrun._parts.parallel import Parallel
 from glassrun._parts.progress import Progress
 from glassrun._parts.run_directory import Monitor
@@ -78,18 +78,22 @@ class Trainer:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        check_loss(self.loss)
         check_batches(self.data)
         check_hooks(self.hooks)
         if not isinstance(self.hparams, Mapping):
             raise GlassrunError("`hparams` is a dict. For a dataclass, pass dataclasses.asdict.")
-        if not callable(self.optimizer):
+        if not callable(self.optimizer) or isinstance(self.optimizer, type):
             raise GlassrunError(
                 "`optimizer` is a function of the model, so that the model can be moved and "
                 "sharded first: optimizer=lambda model: torch.optim.AdamW(model.parameters())."
             )
         monitored = Monitor.parse(self.monitor, self.hooks).hook
         if self.patience is not None and monitored not in self.hooks:
-            raise unknown_name("evaluation hook, which patience needs:", monitored, self.hooks)
+            raise GlassrunError(
+                f"patience needs an evaluation hook named {monitored!r}, and the hooks are "
+                f"{list(self.hooks)}. On the command line, --eval-every must not be 0."
+            )
 
     def run(self) -> Run:
         for _ in self.iterate():

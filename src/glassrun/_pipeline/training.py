@@ -78,7 +78,10 @@ def recipe_trainer(
 ) -> RecipeTrainer:
     """What is not given comes from the run, if any. `options` are `train`'s other flags."""
     stored: Mapping[str, Any] = {}
-    if RunDirectory(run_dir).exists():
+    directory = RunDirectory(run_dir)
+    # A full command owes nothing to an attempt that failed before its first checkpoint.
+    starts_afresh = problem and (model or hparams_set) and not directory.checkpoints.steps()
+    if directory.exists() and not starts_afresh:
         run = Run(run_dir)
         run._need_recipe()
         stored = run.config

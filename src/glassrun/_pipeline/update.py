@@ -89,6 +89,7 @@ class Updater:
             weight.grad = None
         per_row = self.processes.size / share.total_rows * (self.scale.value if self.scale else 1)
         metrics: dict[str, Any] = {}
+        counted = False
         for batch, rows, last in self._microbatches(share):
             with nullcontext() if last else self.forward.accumulating():
                 with autocast(self.precision, self.device):
@@ -103,7 +104,8 @@ class Updater:
                     )
                 (total if math.isclose(scaling, 1) else total.float() * scaling).backward()
             metrics = merged(metrics, found) if metrics else found
-        return metrics, isinstance(loss, Mean)
+            counted |= isinstance(loss, Mean)
+        return metrics, counted
 
     def gradient_norm(self) -> Tensor:
         """The last step's, before clipping."""

@@ -1,6 +1,5 @@
 """Runs side by side: their settings, and the best and last of each metric."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from glassrun._base.direction import lower_is_better
 from glassrun._base.errors import GlassrunError
 from glassrun._base.files import StrPath
 from glassrun.summary._logs import Tags, find_runs, mapped, tag_filter
@@ -15,9 +15,6 @@ from glassrun.summary._plugins import HPARAMS_TAG
 from glassrun.summary._read_events import Run
 from glassrun.summary._read_scalars import Series, read_run
 
-_LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|entropy|cost|wait|seconds$|(?<![a-z])(r?mse|mae|nll|ppl|bpc|bpb|wer|fid|err)(?![a-z])"
-)
 _WRITER_FOLDERS = frozenset({"train", "eval", "validation", "val", "test"})
 
 
@@ -61,7 +58,7 @@ def compare_runs(
             for tag, series in read_run(files, lambda tag: True, purge=True).items():
                 name = group + tag
                 if wanted(name) or wanted(tag):
-                    low = lower(name) or lower(tag) or bool(_LOWER_IS_BETTER.search(tag.lower()))
+                    low = lower(name) or lower(tag) or lower_is_better(tag)
                     run.metrics[name] = _result(series, low and not (higher(name) or higher(tag)))
     for name in {name for run in runs.values() for name in run.hparams}:
         if len({run.hparams.get(name) for run in runs.values()}) == 1:
@@ -89,8 +86,8 @@ def _owner(folder: PurePosixPath, hparams: dict[str, dict[str, Any] | None]) -> 
     return folder.parent if folder.name in _WRITER_FOLDERS else folder
 
 
-def _result(series: Series, lower_is_better: bool) -> Result:
-    costs = series.values if lower_is_better else -series.values
+def _result(series: Series, lowest: bool) -> Result:
+    costs = series.values if lowest else -series.values
     best = int(np.argmin(np.where(np.isfinite(costs), costs, np.inf)))
     steps, values = series.steps, series.values
     return Result(float(values[best]), int(steps[best]), float(values[-1]), int(steps[-1]))

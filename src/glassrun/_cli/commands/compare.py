@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,6 +9,12 @@ from glassrun._cli.app import app
 
 if TYPE_CHECKING:
     from glassrun.summary._compare import ComparedRun
+
+# What the trainer logs about itself, or for each class, would bury the results.
+_DETAIL = re.compile(
+    r"train/(learning_rate.*|gradient_norm|examples_per_second|data_wait_share|loss_scale|probes/.*)"
+    r"|.+/(precision|recall)/.+"
+)
 
 
 @app.command()
@@ -35,7 +42,7 @@ def compare(
     if tag and not any(run.metrics for run in runs.values()):
         present = {name for run in compare_runs(logdirs).values() for name in run.metrics}
         raise unknown_name("metric", tag[0], present)
-    grid = _grid(runs)
+    grid = _grid(runs, every_metric=bool(tag))
     # A line for each run reads best, but many metrics fit a screen only as a line for each.
     console = Console()
     header, *rows = (
@@ -49,9 +56,10 @@ def compare(
     Console(width=1_000_000).print(table)  # Never cut a number short.
 
 
-def _grid(runs: "dict[str, ComparedRun]") -> list[list[str]]:
+def _grid(runs: "dict[str, ComparedRun]", every_metric: bool) -> list[list[str]]:
     hparams = sorted({name for run in runs.values() for name in run.hparams})
     metrics = sorted({name for run in runs.values() for name in run.metrics})
+    metrics = [name for name in metrics if every_metric or not _DETAIL.fullmatch(name)]
     columns = [(name, which) for name in metrics for which in ("best", "last")]
     return [
         ["run", *hparams, *(f"{name} {which}" for name, which in columns)],

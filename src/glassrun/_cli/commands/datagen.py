@@ -40,6 +40,8 @@ def datagen(
     problem_class = registry.problem(problem)
     accepted = inspect.signature(problem_class).parameters
     options = _further_flags(context.args)
+    if source and "source" not in accepted:
+        raise GlassrunError(f"The problem {problem!r} brings its own data, and takes no --source.")
     if source:
         options["source"] = source[0] if len(source) == 1 else source
     if tmp_dir is not None and "tmp_dir" in accepted:
