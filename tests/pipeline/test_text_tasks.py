@@ -8,11 +8,11 @@ import pytest
 import sacrebleu
 import torch
 from torch import nn
-from torch.export._patches import register_lstm_while_loop_decomposition
 
 from glassrun import Evaluator, GlassrunError, GlassrunWarning, Vocabulary, datagen, score
 from glassrun._data.info import Dataset
 from glassrun._pipeline import registry
+from glassrun._pipeline.export.formats import recurrent_layers_as_loops
 from glassrun._pipeline.hparams import with_overrides
 from glassrun._pipeline.text_metrics import bleu
 from glassrun._pipeline.text_tasks import model_arguments
@@ -122,8 +122,10 @@ def test_models_export_with_free_batch_size_and_length(setup, name):
     arguments = [torch.tensor(one) for one in arguments]
     free = torch.export.Dim.DYNAMIC
     shapes = [dict.fromkeys(range(one.ndim), free) for one in arguments]
-    # Without this, PyTorch unrolls an LSTM for the example's length.
-    with register_lstm_while_loop_decomposition():
+    torch.export.export(
+        model.eval(), tuple(arguments)
+    )  # An earlier, unrolled trace must not stick.
+    with recurrent_layers_as_loops():
         exported = torch.export.export(
             model.eval(), tuple(arguments), dynamic_shapes=shapes
         ).module()

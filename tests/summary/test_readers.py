@@ -1,11 +1,14 @@
 import json
+import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
+import glassrun
 from glassrun import GlassrunError, GlassrunWarning
 from glassrun.records import RecordWriter, read_records
 from glassrun.summary import SummaryWriter, compare_runs, read_events, read_scalars
@@ -169,7 +172,8 @@ _, scalar, histogram = tf.compat.v1.train.summary_iterator(file)
 assert (scalar.step, scalar.summary.value[0].simple_value) == (7, 2**17)
 assert histogram.summary.value[0].histo.sum == 3
 """
-    subprocess.run([tensorflow_python, "-c", code, tmp_path], check=True)
+    environment = {**os.environ, "PYTHONPATH": str(Path(glassrun.__file__).parent.parent)}
+    subprocess.run([tensorflow_python, "-c", code, tmp_path], check=True, env=environment)
     assert_one_of_each_kind(tmp_path / "theirs")
 
 

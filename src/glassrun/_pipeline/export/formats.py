@@ -44,12 +44,28 @@ def _program(served: Served, example: Example) -> torch.export.ExportedProgram:
     # A size of 1 would be taken for a constant.
     inputs, free = example.sized(2), torch.export.Dim.DYNAMIC
     axes = tuple(dict.fromkeys(named, free) for named in example.free_axes())
-    # Without these, PyTorch unrolls a recurrent layer for the example's length.
-    with (
-        _patches.register_lstm_while_loop_decomposition(),
-        _patches.register_gru_while_loop_decomposition(),
-    ):
+    with recurrent_layers_as_loops():
         return torch.export.export(served, inputs, dynamic_shapes=(axes,))
+
+
+@contextmanager
+def recurrent_layers_as_loops() -> Iterator[None]:
+    """PyTorch would unroll a recurrent layer for the example's length."""
+
+    def forget_kernels() -> None:
+        # Each operator remembers how it was last traced, whatever has been registered since.
+        for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            operator._dispatch_cache.clear()
+
+    forget_kernels()
+    try:
+        with (
+            _patches.register_lstm_while_loop_decomposition(),
+            _patches.register_gru_while_loop_decomposition(),
+        ):
+            yield
+    finally:
+        forget_kernels()
 
 
 def _write_pt2(served: Served, example: Example, settings: str) -> bytes:
