@@ -5,6 +5,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from glassrun._base.errors import GlassrunError
@@ -31,26 +34,43 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
         data_dir=run_dir / "data",
         options={"eval_every": 0, "save_every": 50, "histograms_every": 50, "keep": 0},
     )
-    watch = [sys.executable, "-m", "glassrun", "eval", "--watch", "--run-dir", str(run_dir)]
-    evaluator = None
-    try:
-        for _ in trainer.iterate():
-            # Started once the trainer holds the run, it cannot take a resumed one for dead.
-            evaluator = evaluator or _start(watch)
-        evaluator = evaluator or _start(watch)
-        if evaluator.wait():
-            raise GlassrunError(f"The evaluator failed, with status {evaluator.returncode}.")
-    finally:
-        if evaluator is not None:
-            evaluator.kill()
+    with ExitStack() as cleanup:
+        steps = cleanup.enter_context(closing(trainer.iterate()))
+        # Started once the trainer holds the run, the evaluator cannot take a resumed one for dead.
+        next(steps, None)
+        cleanup.enter_context(_evaluator_watching(run_dir))
+        for _ in steps:
+            pass
     directory = RunDirectory(run_dir)
     results = directory.read_results("eval", directory.checkpoints.steps()[-1])
     print(f"Accuracy on {results['examples']} held-out digits: {results['accuracy']:.2%}")
     print(f"Open the dashboards with: {shlex.join([_own_command(), 'board', str(run_dir)])}")
 
 
-def _start(command: list[str]) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, stdout=2)
+@contextmanager
+def _evaluator_watching(run_dir: Path) -> Iterator[None]:
+    """Its lines pass through this process, which keeps them above the progress bar."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "glassrun", "eval", "--watch", "--run-dir", run_dir],
+        env={**os.environ, "OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as evaluator:
+
+        def relay() -> None:
+            for line in evaluator.stdout or ():
+                print(line, end="", file=sys.stderr)
+
+        relaying = threading.Thread(target=relay)
+        relaying.start()
+        try:
+            yield
+            if evaluator.wait():
+                raise GlassrunError(f"The evaluator failed, with status {evaluator.returncode}.")
+        finally:
+            evaluator.kill()
+            relaying.join()
 
 
 def _own_command() -> str:
