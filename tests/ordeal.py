@@ -91,6 +91,7 @@ def trainer(run_dir, noisy=True, workers=0, pause=0, hooks=(), **options):
         **({"nudge": every(3, Nudge())} if noisy else {}),
         **dict(hooks),
     }
+    hooks["histograms"] = every(10, glassrun.Histograms())
     hooks["pause"] = lambda step: time.sleep(pause)
     defaults = {"steps": 20, "save_every": 5, "log_every": 1, "ema": 0.9, "clip_norm": 1.0}
     return glassrun.Trainer(

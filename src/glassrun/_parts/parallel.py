@@ -64,6 +64,7 @@ class Forward:
         self.model, self.loss, self.processes = model, loss, processes
         self.sharded = processes.size > 1 and parallel == "fsdp"
         self._shards: list[Any] = []
+        self._lent: list[tuple[Tensor, Tensor]] = []
         self._joint: Any = None
         if processes.size > 1 or compile:
             self._joint = _WithLoss(model, loss)
@@ -102,23 +103,29 @@ class Forward:
     @contextmanager
     def unsharded(self) -> Iterator[None]:
         """Under FSDP2, the whole weights on every process, so that hooks see a plain module."""
-        for block in self._shards:
-            block.unshard()
-            block.set_reshard_after_forward(False, recurse=False)
+        self.unshard()
         try:
             yield
         finally:
-            for block in self._shards:
-                block.reshard()
-                block.set_reshard_after_forward(block is not self._joint, recurse=False)
-
-    def reshard(self) -> None:
-        for block in self._shards:
-            block.reshard()
+            self.reshard()
 
     def unshard(self) -> None:
         for block in self._shards:
             block.unshard()
+            block.set_reshard_after_forward(False, recurse=False)
+        # FSDP2 frees its memory by resizing it, which fails once a hook has called .numpy() on it.
+        for weight in self.model.parameters() if self.sharded else ():
+            gathered, weight.data = weight.data, weight.data.clone()
+            gathered.untyped_storage().resize_(0)
+            self._lent.append((weight, gathered))
+
+    def reshard(self) -> None:
+        while self._lent:
+            weight, gathered = self._lent.pop()
+            weight.data = gathered
+        for block in self._shards:
+            block.reshard()
+            block.set_reshard_after_forward(block is not self._joint, recurse=False)
 
     def _broadcast(self, tensors: list[Tensor]) -> None:
         if tensors:
