@@ -74,14 +74,12 @@ def join_processes(device: torch.device) -> Processes:
         address = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
         store, rank, _ = next(dist.rendezvous(address, int(os.environ["RANK"]), size))
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(
-            backend, store=_fresh(store, rank, size), rank=rank, world_size=size
-        )
+        dist.init_process_group(backend, store=_fresh(store), rank=rank, world_size=size)
         atexit.register(_leave)
     return current_processes()
 
 
-def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
+def _fresh(store: dist.Store) -> dist.Store:
     """Keep a restarted group from reading the addresses that the dead one left in the store."""
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 

@@ -97,7 +97,8 @@ def recipe_trainer(
     options = {**stored.get("options", {}), **options}
     unlimited = hparams.epochs or options.get("seconds")
     steps = hparams.train_steps or (None if unlimited else _DEFAULT_STEPS)
-    options.setdefault("eval_every", _evaluation_period(reader, dataset, steps, hparams.epochs))
+    if "eval_every" not in options:
+        options["eval_every"] = _evaluation_period(reader, dataset, steps, hparams.epochs)
     data_dir, run_path = data_dir.resolve(), run_dir.resolve()
     names = {
         "problem": problem,
