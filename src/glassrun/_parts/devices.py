@@ -43,11 +43,13 @@ def resolve_precision(precision: Precision, device: torch.device) -> Precision:
     """`auto` is bfloat16 where the hardware computes in it; emulated, it is slower than float32."""
     if precision != "auto":
         return precision
+    return "bfloat16" if has_bfloat16(device) else "float32"
+
+
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return "bfloat16" if native else "float32"
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:

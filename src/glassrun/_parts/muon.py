@@ -1,7 +1,7 @@
 """Muon (Keller Jordan and others, 2024): momentum, with each update made nearly orthogonal."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,9 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from glassrun._base.errors import GlassrunError
+from glassrun._parts.devices import has_bfloat16
+from glassrun._parts.parallel import is_sharded, placed_like
 
 # The published quintic. It is steep at zero, and leaves singular values near 1 but not on it.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+_VALUES_AT_ONCE = 1 << 22
 
 
 class Muon(torch.optim.Optimizer):
@@ -21,7 +24,7 @@ class Muon(torch.optim.Optimizer):
 
     A filter counts as a matrix with one row for each output channel. `weight_decay` is decoupled,
     as in AdamW, and `iterations` counts Newton-Schulz steps. Unlike `torch.optim.Muon` this takes
-    filters, and avoids bfloat16 on processors, where it can be fifty times slower.
+    filters, and uses bfloat16 only where the hardware has it: emulated, it can be 50 times slower.
     """
 
     def __init__(
@@ -56,43 +59,49 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(weight, weight.grad, group)
+            for weights in _alike([one for one in group["params"] if one.grad is not None]):
+                self._update(weights, group)
         return loss
 
     @torch.no_grad()
-    def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        directions = torch.stack([self._direction(one, group["momentum"]) for one in weights])
+        updates = _orthogonalize(directions.flatten(2), group["iterations"])
+        rate, (rows, columns) = group["lr"], updates.shape[1:]
+        for weight, update in zip(weights, updates.reshape(directions.shape), strict=True):
+            own = placed_like(update.to(weight.dtype), weight)
+            weight.mul_(1 - rate * group["weight_decay"])
+            weight.add_(own, alpha=-rate * math.sqrt(max(1, rows / columns)))
+
+    def _direction(self, weight: Any, momentum: float) -> Any:
+        """Nesterov's. Under FSDP2 a process holds some rows only, and gathers the rest."""
         state = self.state[weight]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(weight)
-        velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(gradient)
-        nesterov = gradient.add(velocity, alpha=group["momentum"])
-        update = _orthogonalize_shards(nesterov, group["iterations"])
-        rows, columns = weight.shape[0], math.prod(weight.shape[1:])
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.add_(update, alpha=-group["lr"] * math.sqrt(max(1, rows / columns)))
+        velocity = state["momentum_buffer"].mul_(momentum).add_(weight.grad)
+        direction = weight.grad.add(velocity, alpha=momentum)
+        return direction.full_tensor() if is_sharded(direction) else direction
 
 
-def _orthogonalize_shards(update: Any, iterations: int) -> Tensor:
-    """Under FSDP2 a process holds some rows only: it gathers the rest, then keeps its own."""
-    if not hasattr(update, "full_tensor"):
-        return _orthogonalize(update, iterations)
-    from torch.distributed.tensor import distribute_tensor
+def _alike(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Small matrices of one shape go much faster together."""
+    kinds: dict[object, list[Tensor]] = {}
+    for weight in weights:
+        kinds.setdefault((weight.shape, weight.dtype, weight.device), []).append(weight)
+    for same in kinds.values():
+        count = max(1, _VALUES_AT_ONCE // max(1, same[0].numel()))
+        yield from (same[first : first + count] for first in range(0, len(same), count))
 
-    whole = _orthogonalize(update.full_tensor(), iterations)
-    return distribute_tensor(whole, update.device_mesh, update.placements, src_data_rank=None)
 
-
-def _orthogonalize(update: Tensor, iterations: int) -> Tensor:
-    """Move every singular value of `update`, seen as `[rows, the rest]`, towards 1."""
-    halve = update.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-    matrix = update.flatten(1).float()
-    matrix = (matrix / matrix.norm().clamp(min=1e-12)).to(torch.bfloat16 if halve else torch.float)
-    tall = matrix.shape[0] > matrix.shape[1]
-    matrix = matrix.T if tall else matrix
+def _orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
+    """Move every singular value of `[count, rows, columns]` matrices towards 1."""
+    matrices = matrices.float()
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    matrices = matrices.bfloat16() if has_bfloat16(matrices.device) else matrices
+    tall = matrices.shape[1] > matrices.shape[2]
+    matrices = matrices.mT if tall else matrices
     for _ in range(iterations):
-        gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=_LINEAR)
-    return (matrix.T if tall else matrix).reshape(update.shape).to(update.dtype)
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=_LINEAR)
+    return matrices.mT if tall else matrices

@@ -18,7 +18,7 @@ _FIXED_SECTIONS = ("problem", "model", "data", "hparams", "optimizers", "trainer
 _CHANGEABLE_HPARAMS = {
     *("train_steps", "steps", "epochs", "lr", "schedule", "warmup_steps", "weight_decay"),
     *("momentum", "beta2", "clip_norm", "ema", "eval_batch_size", "microbatches", "precision"),
-    "compile",
+    *("hold", "compile"),
 }
 
 

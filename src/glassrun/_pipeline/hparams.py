@@ -35,6 +35,7 @@ class HParams:
     weight_decay: NonNegativeFloat = 0.0
     schedule: Decay = "constant"
     warmup_steps: NonNegativeInt = 0
+    hold: Fraction = 0.0
     clip_norm: PositiveFloat | None = None
     label_smoothing: Fraction = 0.0
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None

@@ -25,6 +25,8 @@ class Task:
     """The defaults of a problem with no kind."""
 
     monitor = "loss"
+    evaluation_cost = 1 / 3
+    """The time to evaluate a batch, in training steps."""
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         self.hparams, self.data = hparams, data

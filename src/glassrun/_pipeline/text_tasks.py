@@ -134,6 +134,8 @@ def _shift_by_epoch(batch: Mapping[str, Tensor], context: BatchContext) -> dict[
 
 @task_for(TextToText)
 class _TextToTextTask(_TextTask):
+    evaluation_cost = 3  # It includes a beam search.
+
     def reader(self, records: Records, training: bool) -> InputReader:
         first_lines = itertools.islice(stored_rows(records, "inputs"), _SAMPLES)
         self.samples = [row[: self.context] for row in first_lines]

@@ -98,7 +98,7 @@ def recipe_trainer(
     unlimited = hparams.epochs or options.get("seconds")
     steps = hparams.train_steps or (None if unlimited else _DEFAULT_STEPS)
     if "eval_every" not in options:
-        options["eval_every"] = _evaluation_period(reader, dataset, steps, hparams.epochs)
+        options["eval_every"] = _evaluation_period(recipe, reader, steps)
     data_dir, run_path = data_dir.resolve(), run_dir.resolve()
     names = {
         "problem": problem,
@@ -124,7 +124,7 @@ def recipe_trainer(
         run_dir=run_dir,
         steps=steps,
         optimizer=recipe.optimizer,
-        schedule=Schedule(hparams.schedule, warmup=hparams.warmup_steps),
+        schedule=Schedule(hparams.schedule, warmup=hparams.warmup_steps, hold=hparams.hold),
         hooks=_hooks(recipe, dataset, options),
         hparams=asdict(hparams),
         recipe=recipe,
@@ -178,14 +178,13 @@ def _problem_name(problem: str | None, data_dir: Path | None) -> str:
     return registry.problem(problem).name
 
 
-def _evaluation_period(
-    reader: InputReader, dataset: Dataset, steps: int | None, epochs: float | None
-) -> int:
+def _evaluation_period(recipe: Recipe, reader: InputReader, steps: int | None) -> int:
     """At most 20 evaluations, and no more than cost about a twentieth of the training."""
-    sizes, steps_per_epoch = dataset.info.sizes, reader._steps_per_epoch()
-    eval_batches = steps_per_epoch * sizes.get("eval", 0) / sizes["train"]
+    sizes, steps_per_epoch = recipe.data.sizes, reader._steps_per_epoch()
+    cost = recipe._task.evaluation_cost * steps_per_epoch * sizes.get("eval", 0) / sizes["train"]
+    epochs = recipe.hparams.epochs
     total = steps or (epochs * steps_per_epoch if epochs else 20 * _DEFAULT_STEPS)
-    return 10 * math.ceil(max(total / 20, 7 * eval_batches) / 10)
+    return 10 * math.ceil(max(total / 20, 20 * cost) / 10)
 
 
 def _hooks(recipe: Recipe, dataset: Dataset, options: Mapping[str, Any]) -> dict[str, Any]:

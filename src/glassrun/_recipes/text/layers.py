@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from glassrun import GlassrunError, KeyValueCache
+from glassrun._recipes.text.operations import attend, dropout
 
 
 class Rotation(NamedTuple):
@@ -67,8 +68,7 @@ class SelfAttention(nn.Module):
         )
         queries, keys = rotate(placed).chunk(2, 1)
         if cache is None:
-            causal = mask is None
-            mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
+            mixed = attend(queries, keys, values, mask)
         else:
             mixed = cache.attend(self, queries, keys, values)
         result: Tensor = self.output(mixed.transpose(1, 2).flatten(2), cache)
@@ -90,7 +90,7 @@ class CrossAttention(nn.Module):
 
         keys, values = (project() if cache is None else cache.once(self, project)).chunk(2, 1)
         queries = split_heads(self.query(self.norm(x), cache), self.heads)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, source.mask)
+        mixed = attend(queries, keys, values, source.mask)
         result: Tensor = self.output(mixed.transpose(1, 2).flatten(2), cache)
         return result
 
@@ -131,7 +131,7 @@ class Block(nn.Module):
         return self._add(x, self.feed_forward(x, cache))
 
     def _add(self, x: Tensor, update: Tensor) -> Tensor:
-        return x + (F.dropout(update, self.dropout) if self.training else update)
+        return x + (dropout(update, self.dropout) if self.training else update)
 
 
 class Stack(nn.Module):

@@ -135,6 +135,7 @@ _MUON = AttentionHParams(
     weight_decay=0.1,
     schedule="linear",
     warmup_steps=40,
+    hold=0.3,
     clip_norm=1.0,
 )
 
@@ -161,7 +162,7 @@ _register(
     "3/192/768/4",
     batch_size=3072,
     max_length=96,
-    epochs=6,
+    epochs=8,
     embedding_dropout=0.2,
     softmax_share=0.15,
 )

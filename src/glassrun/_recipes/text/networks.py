@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from glassrun import KeyValueCache
 from glassrun._recipes.text.layers import Source, Stack, frequencies, position_angles
+from glassrun._recipes.text.operations import dropout
 
 
 class TokenModel(nn.Module):
@@ -53,7 +54,7 @@ class TokenModel(nn.Module):
         return F.cross_entropy(logits, positions, reduction="sum", label_smoothing=smoothing)
 
     def _drop(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.dropout) if self.training else x
+        return dropout(x, self.dropout) if self.training else x
 
 
 class AttentionLM(TokenModel):
