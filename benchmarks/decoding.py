@@ -1,10 +1,11 @@
 """Tokens a second of glassrun.generate, against Hugging Face's generate on models of one shape.
 
 Both have random weights in float32, use their key-value cache, and write the same number of
-tokens: neither has an EOS. They take turns, and each one's best time counts.
+tokens: neither has an EOS. They take turns, and the ratio is the median over the turns.
 """
 
 import argparse
+import statistics
 import time
 
 import torch
@@ -56,7 +57,7 @@ SHAPES = {
 
 
 def compare(ours, theirs, batch_size, beam_size, new_tokens, repeats):
-    """The best tokens a second of each."""
+    """The median tokens a second of each, and the median of their ratio."""
     given = torch.randint(3, 8000, (batch_size, GIVEN))
     options = glassrun.DecodeOptions(
         beam_size=beam_size, batch_size=batch_size, max_length=new_tokens
@@ -78,19 +79,19 @@ def compare(ours, theirs, batch_size, beam_size, new_tokens, repeats):
         )
         return found[:, len(prompts[0]) :].numel()
 
-    best = [0.0, 0.0]
-    for _ in range(repeats):
-        for side, run in enumerate((run_ours, run_theirs)):
-            start = time.perf_counter()
-            tokens = run()
-            best[side] = max(best[side], tokens / (time.perf_counter() - start))
-            assert tokens == batch_size * new_tokens
-    return best
+    def rate(run):
+        start = time.perf_counter()
+        tokens = run()
+        assert tokens == batch_size * new_tokens
+        return tokens / (time.perf_counter() - start)
+
+    _, *turns = [(rate(run_ours), rate(run_theirs)) for _ in range(1 + repeats)]
+    return map(statistics.median, (*zip(*turns, strict=True), [a / b for a, b in turns]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--shape", choices=SHAPES, action="append")
     flags = parser.parse_args()
@@ -105,12 +106,10 @@ def main():
             if weight.ndim == 2:
                 torch.nn.init.normal_(weight, std=0.02)
         for batch_size, beam_size in ((1, 1), (1, 4), (32, 1), (32, 4)):
-            fast, slow = compare(
+            fast, slow, ratio = compare(
                 ours.eval(), theirs.eval(), batch_size, beam_size, flags.new_tokens, flags.repeats
             )
-            print(
-                f"{name:20}{batch_size:6}{beam_size:6}{fast:10,.0f}{slow:10,.0f}{fast / slow:7.2f}"
-            )
+            print(f"{name:20}{batch_size:6}{beam_size:6}{fast:10,.0f}{slow:10,.0f}{ratio:7.2f}")
 
 
 if __name__ == "__main__":

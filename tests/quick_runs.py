@@ -4,7 +4,7 @@ import random
 
 import glassrun
 from glassrun._data.sources.table_problem import TableProblem
-from glassrun._pipeline.training import recipe_trainer
+from glassrun._pipeline.registered.assembly import recipe_trainer
 
 TOWNS = ["Oslo", "Rome", "Köln"]
 FORMULA = "=1+1"

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from glassrun.summary import read_scalars
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -36,6 +38,28 @@ def test_a_problem_and_model_in_one_file_train_from_the_command_line(cli):
     )
     results = json.loads(cli("eval", *own, "--run-dir=run", "--json").stdout)
     assert results["accuracy"] > 0.98 and results["recall/2"] > 0.95
+
+
+def test_a_hugging_face_model_is_fine_tuned_and_probed(tmp_path, monkeypatch, capsys):
+    import tokenizers
+    import transformers
+
+    words = ["the", "cat", "sat", "down"]
+    cutter = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}))
+    cutter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=cutter).save_pretrained("tiny")
+    shape = {"n_layer": 1, "n_embd": 16, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=4, **shape)).save_pretrained(
+        "tiny"
+    )
+    Path("story.txt").write_text("the cat sat down\n" * 320)
+    monkeypatch.setattr("sys.argv", ["", "story.txt", "--model=tiny", "--learning-rate=0.02"])
+    runpy.run_path(ROOT / "examples/fine_tune_hugging_face.py")
+    printed = capsys.readouterr().out
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
+    assert before > 3 and after < 1.5 and "gave [2, 64, 16]" in printed
+    curve = read_scalars("runs/fine_tune")["train"]["probes/transformer.h.0.mlp/std"]
+    assert curve.steps.tolist() == [10, 20, 30, 40]
 
 
 def python_blocks(page):

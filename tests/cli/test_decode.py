@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import sacrebleu
+import toys
 
 from glassrun import Run, Vocabulary
 from glassrun._cli.main import main
@@ -109,6 +110,38 @@ def test_eval_reports_the_metrics_of_what_decode_writes(cli, reverser):
     same = sum(a == b for a, b in zip(decoded, references, strict=True)) / len(references)
     assert results["exact_match"] == same > 0.8
     assert results["bleu"] == pytest.approx(sacrebleu.corpus_bleu(decoded, [references]).score)
+
+
+@pytest.mark.parametrize("name", ["attention_lm_quick", "lstm_lm_base", "transformer_quick"])
+def test_a_text_run_resumes_exactly_and_its_average_decodes(cli, tmp_path, name):
+    data = ("--problem=text", "--data-dir", tmp_path / "data")
+    if name == "transformer_quick":
+        data = ("--problem=algorithmic_sort", *data[1:])
+        cli("datagen", *data, "--examples=60")
+    else:
+        (tmp_path / "story.txt").write_text(STORY * 10)
+        cli("datagen", *data, "--source", tmp_path / "story.txt", "--vocabulary=words")
+    hparams = "--hparams=hidden_size=16,batch_size=48,max_length=12"
+    train = ("train", *data, "--hparams-set", name, hparams, "--train-steps=14", "--eval-every=0")
+    cli(*train, "--save-every=5", "--run-dir", tmp_path / "whole")
+    shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+    for step in (10, 14):
+        shutil.rmtree(Run(tmp_path / "resumed").checkpoint(step))
+    assert "from step 5" in cli("train", "--run-dir", tmp_path / "resumed").stderr
+    toys.assert_identical(toys.weights(tmp_path / "resumed"), toys.weights(tmp_path / "whole"))
+
+    (tmp_path / "lines.txt").write_text("1 2\n" if name == "transformer_quick" else "the cat\n")
+    cli("average", "--run-dir", tmp_path / "whole")
+    decode = (
+        "decode",
+        "--run-dir",
+        tmp_path / "whole",
+        "--input",
+        tmp_path / "lines.txt",
+        "--scores",
+    )
+    averaged, latest = (cli(*decode, "--checkpoint", one).stdout for one in ("average", "latest"))
+    assert averaged.count("\n") == 1 and averaged != latest
 
 
 def test_sample_decodes_reach_tensorboard(reverser):

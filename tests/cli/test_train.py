@@ -13,7 +13,7 @@ from boards import open_board
 
 import glassrun
 from glassrun import Run
-from glassrun._pipeline import registry
+from glassrun._pipeline.registered import registry
 from glassrun.summary import read_events, read_scalars
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /proc")
@@ -55,6 +55,35 @@ def test_eval_prints_one_flat_object_for_every_example(cli, train, tmp_path, dat
     assert json.loads(cli(*evaluate, "--split=train").stdout)["examples"] > 1000
 
 
+def test_a_run_finds_data_that_moved_with_it_and_passes_over_other_data(cli, tmp_path):
+    def make(project, examples):
+        data = ("--problem=copy", "--data-dir", tmp_path / project / "data")
+        cli("datagen", *data, "--train-examples=8", f"--eval-examples={examples}")
+        return data
+
+    def examples(project):
+        result = cli("eval", "--run-dir", tmp_path / project / "run", "--json")
+        return json.loads(result.stdout)["examples"]
+
+    cli(
+        "train",
+        *make("first", 3),
+        "--model=dnc",
+        "--train-steps=1",
+        "--run-dir",
+        tmp_path / "first/run",
+    )
+    make("other", 5)
+    shutil.copytree(tmp_path / "first/run", tmp_path / "other/run")
+    assert examples("other") == 3
+    shutil.move(tmp_path / "first", tmp_path / "moved")
+    assert examples("moved") == 3
+
+
+def test_the_version_is_printed(cli):
+    assert cli("--version").stdout == f"{glassrun.__version__}\n"
+
+
 def test_older_spellings_work(cli, data, tmp_path):
     old = [f"--data_dir={data}", "--problems=linear", "--model=linear", "--train_steps=5"]
     cli("train", *old, f"--output_dir={tmp_path / 'my_run'}", "--hparams=batch_size=8")
@@ -83,7 +112,7 @@ def test_the_run_directory_alone_resumes(cli, train, tmp_path):
 
 
 def test_a_flag_that_failed_the_first_attempt_is_forgotten(cli, train):
-    assert "acuracy" in cli(*train, "--train-steps=2", "--monitor=acuracy", status=1).stderr
+    assert "nowhere" in cli(*train, "--train-steps=2", "--probe=nowhere", status=1).stderr
     assert "starts again" in cli(*train, "--train-steps=2").stderr
 
 
@@ -109,6 +138,7 @@ def test_a_resume_with_other_settings_shows_the_difference(cli, train):
         (["--save-every=soon"], "--save-every cannot be 'soon'"),
         (["--eval-split=evl"], "Did you mean 'eval'"),
         (["--data-dir=nowhere"], "glassrun datagen --problem digits --data-dir nowhere"),
+        (["--monitor=acuracy"], "Did you mean 'accuracy'"),
         (["--import=missing.py"], "missing.py"),
     ],
 )
@@ -203,7 +233,7 @@ def listening_addresses(pid):
 
 @posix
 def test_local_processes_stay_on_loopback_and_save_together_on_sigterm(cli, spawn, train, tmp_path):
-    fixed = ["--hparams=schedule=constant,dropout=0", "--eval-every=0"]
+    fixed = ["--hparams=schedule=constant,dropout=0,precision=float32", "--eval-every=0"]
     launcher = spawn(
         "-m", "glassrun", *train, *fixed, "--processes=2", "--train-steps=1000000", "--save-every=2"
     )

@@ -69,3 +69,14 @@ def test_uneven_fsdp_shards_move_as_the_whole_filter(spawn, tmp_path):
     for process in [spawn("-c", SHARDED, (tmp_path / "store").as_uri(), rank) for rank in (0, 1)]:
         _, errors = process.communicate(timeout=120)
         assert process.returncode == 0, errors
+
+
+def test_matrices_of_one_shape_move_together_as_each_does_alone():
+    gradients = torch.randn(3, 6, 10, generator=torch.Generator().manual_seed(0))
+    weights = [nn.Parameter(torch.zeros(6, 10)) for _ in range(6)]
+    for weight, gradient, scale in zip(weights, [*gradients] * 2, (1, 100, 0.01) * 2, strict=True):
+        weight.grad = gradient * scale
+    for group in (weights[:3], *([one] for one in weights[3:])):
+        Muon(group, lr=1.0).step()
+    together, alone = torch.stack(weights).chunk(2)
+    assert (together - alone).norm() < 0.03 * alone.norm()

@@ -16,9 +16,9 @@ from torch import nn
 import glassrun
 from glassrun import GlassrunError, Run, Vocabulary, export
 from glassrun._data.sources.arrays import ArraysProblem
-from glassrun._pipeline import registry
 from glassrun._pipeline.export import formats
-from glassrun._pipeline.text_tasks import model_arguments
+from glassrun._pipeline.registered import registry
+from glassrun._pipeline.registered.text_tasks import model_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -17,8 +17,8 @@ import glassrun
 from glassrun import GlassrunError, GlassrunWarning, predict
 from glassrun._data.sources import cells
 from glassrun._data.sources.arrays import ArraysProblem
-from glassrun._pipeline import registry
 from glassrun._pipeline.predict import writing
+from glassrun._pipeline.registered import registry
 from glassrun.records import RecordWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
@@ -73,7 +73,15 @@ def test_a_table_gives_classes_in_order_whatever_the_order_of_its_columns(table,
 def test_text_stays_text_in_a_spreadsheet_and_is_unchanged_in_json(table, cli, tmp_path):
     text = '@id,class,age,town,income\n=cmd(),007,30,Rome,1\n-5,"a\nb",,Oslo,2\n'
     path = written(tmp_path / "new.csv", text)
-    command = ("predict", "--run-dir", table.path, "--input", path, "--keep=@id", "--keep=class")
+    command = (
+        "predict",
+        "--run-dir",
+        table.path,
+        "--input",
+        path,
+        "--keep-column=@id",
+        "--keep-column=class",
+    )
     assert [list(row.items())[:4] for row in rows_of(cli(*command).stdout)] == [
         [("row", "0"), ("'@id", "'=cmd()"), ("input.class", "007"), ("class", f"'{FORMULA}")],
         [("row", "1"), ("'@id", "-5"), ("input.class", "a\nb"), ("class", "no, not Rome")],
@@ -129,7 +137,7 @@ def test_images_arrays_and_records_all_give_what_the_model_gives(digits, tmp_pat
         assert found["class"].tolist() == list(map(str, classes.tolist()))
         np.testing.assert_allclose(found["probability"], chances.detach(), rtol=1e-5)
     assert joined(predict(digits, tmp_path / "pictures"))["file"].tolist() == list(map(str, files))
-    kept = joined(predict(digits, records.paths[0], keep=["label"]))
+    kept = joined(predict(digits, records.paths[0], keep_columns=["label"]))
     assert (kept["label"].astype(str) == kept["class"]).mean() > 0.85
 
 
@@ -189,7 +197,7 @@ def test_a_plain_module_takes_an_array_or_the_features_of_a_problem(tmp_path):
         kind = glassrun.Classification("x", "y", ["left", "right"])
 
     np.savez(tmp_path / "x.npz", x=points, name=np.arange(300).astype(str))
-    named = joined(predict(model, tmp_path / "x.npz", data=Points(), keep=["name"]))
+    named = joined(predict(model, tmp_path / "x.npz", data=Points(), keep_columns=["name"]))
     assert set(named["class"]) == {["left", "right"][found["output"][0].argmax()]}
     assert named["name"][-1] == "299"
     with pytest.raises(GlassrunError, match="pass the problem as `data`"):

@@ -10,7 +10,7 @@ from boards import open_board
 
 import glassrun
 from glassrun import GlassrunError, Run, every, tune
-from glassrun._pipeline.hparams import HParams
+from glassrun._pipeline.registered.hparams import HParams
 from glassrun._pipeline.tune.ranges import ranges_from_flags
 from glassrun.summary import compare_runs
 

@@ -56,10 +56,10 @@ def test_bad_indices_are_refused(shards):
 @pytest.mark.parametrize("block", [None, 16])
 def test_each_epoch_is_a_new_permutation_and_resumes_exactly(shards, block):
     records = Records(shards)
-    order = numbers(records.batches(8, seed=1, epochs=2, block=block))
+    order = numbers(records.batches(8, seed=1, epochs=2, shuffle_block=block))
     assert sorted(order[:100]) == sorted(order[100:]) == list(range(100))
     assert list(range(100)) != order[:100] != order[100:]
-    resumed = records.batches(8, seed=1, epochs=None, block=block, start=11)
+    resumed = records.batches(8, seed=1, epochs=None, shuffle_block=block, start=11)
     assert numbers(islice(resumed, 5)) == order[88:128]
     assert (len({number // 16 for number in order[:16]}) == 1) == bool(block)
 

@@ -60,6 +60,6 @@ def test_a_block_shuffle_fetches_each_page_about_once(s3, monkeypatch):
     monkeypatch.setattr(
         _storage, "_fetch", lambda f, ranges: requests.extend(ranges) or fetch(f, ranges)
     )
-    seen = [n for batch in records.batches(50, block=250) for n in batch["n"].tolist()]
+    seen = [n for batch in records.batches(50, shuffle_block=250) for n in batch["n"].tolist()]
     assert sorted(seen) == list(range(1000)) != seen
     assert len(requests) < 25

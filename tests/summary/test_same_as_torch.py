@@ -144,7 +144,7 @@ def test_every_method_has_the_same_arguments_and_defaults():
                 (one.name, one.kind, one.default)
                 for one in inspect.signature(method).parameters.values()
             ]
-            for name, method in vars(writer).items()
+            for name, method in inspect.getmembers(writer, inspect.isfunction)
             if name == "__init__" or not name.startswith("_")
         }
 

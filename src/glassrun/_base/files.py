@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -99,6 +100,16 @@ class ProcessLock:
         self._file = file
         _held_locks.add(self)
         return True
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Wait for the lock, and hold it for the block."""
+        while not self.acquire():
+            time.sleep(0.05)
+        try:
+            yield
+        finally:
+            self.release()
 
     def release(self) -> None:
         if self._file is not None:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+import glassrun
+
 app = typer.Typer(
     name="glassrun",
     help="From raw data to a trained, evaluated, exported PyTorch model.",
@@ -13,6 +15,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(glassrun.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _own_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
 
 RunDir = Annotated[
     Path, typer.Option("--run-dir", "--output-dir", "--logdir", help="The run directory.")

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.text import Text
 
+from glassrun._base.terminal import printable
 from glassrun.summary import Scalars, Series
 
 _HEIGHT = 10
@@ -13,11 +14,6 @@ _MARGIN = 11
 _COLORS = ("cyan", "yellow", "magenta", "green", "red", "blue")
 _DOT_BITS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
 _BLANK = 0x2800
-
-
-def printable(name: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
 
 
 def draw(scalars: Scalars, width: int, ascii_only: bool) -> Text:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from glassrun._parts.distributed import RENDEZVOUS_VARIABLE
-from glassrun._parts.prefetch import cores
+from glassrun._parts.input.prefetch import cores
 from glassrun._parts.signals import STOP_SIGNALS
 
 _GRACE_SECONDS = 3.0

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from glassrun._pipeline.registry import import_user_code
+from glassrun._pipeline.registered.registry import import_user_code
 from glassrun._pipeline.run import Run
 
 

@@ -13,8 +13,8 @@ from glassrun._data.text.kinds import TextKind
 from glassrun._data.text.lines import read_lines
 from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._parts.devices import pick_device
+from glassrun._pipeline.registered.text_tasks import give_context
 from glassrun._pipeline.run import Run
-from glassrun._pipeline.text_tasks import give_context
 
 
 def text_model(run: Run, checkpoint: str, device: str | None) -> tuple[nn.Module, Vocabulary]:

@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import shutil
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -41,14 +40,9 @@ def datagen(
     definition = freshness.definition_digest(problem)
     if force or not _is_current(problem.name, data_dir, definition):
         make_folder(data_dir)
-        lock = ProcessLock(data_dir / f".{problem.name}.lock")
-        while not lock.acquire():
-            time.sleep(0.1)
-        try:
+        with ProcessLock(data_dir / f".{problem.name}.lock").held():
             if force or not _is_current(problem.name, data_dir, definition):
                 _replace(problem, data_dir, definition, shard_bytes)
-        finally:
-            lock.release()
     else:
         log.info(f"{data_dir / problem.name} is up to date.")
     dataset = Dataset(data_dir, problem.name)
@@ -142,7 +136,7 @@ def _check_definition(problem: Problem) -> None:
             'features = {"x": glassrun.Feature("float32", (4,))}.'
         )
     if problem.kind is not None:
-        problem.kind.check(problem.features)
+        problem.kind._check(problem.features)
 
 
 def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -> list[str]:
@@ -196,7 +190,7 @@ def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) ->
         if isinstance(kind, LabelledKind):
             check_labels(kind, split, records)
         elif isinstance(kind, TextKind):
-            kind.check_records(records, folder / "assets")
+            kind._check_records(records, folder / "assets")
     info = DataInfo(
         name=problem.name,
         features=problem.features,

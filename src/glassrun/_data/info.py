@@ -41,8 +41,8 @@ class DataInfo:
 def info_to_json(info: DataInfo) -> dict[str, Any]:
     stored = {field.name: getattr(info, field.name) for field in fields(info)}
     del stored["assets"]
-    stored["features"] = {name: feature.to_json() for name, feature in info.features.items()}
-    stored["kind"] = info.kind and info.kind.to_json()
+    stored["features"] = {name: feature._to_json() for name, feature in info.features.items()}
+    stored["kind"] = info.kind and info.kind._to_json()
     return {"format": DATA_FORMAT, **stored}
 
 
@@ -52,8 +52,8 @@ def info_from_json(stored: Mapping[str, Any], assets: Path) -> DataInfo:
         name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
         for name in known
     }
-    values["features"] = {name: Feature.from_json(one) for name, one in stored["features"].items()}
-    values["kind"] = stored["kind"] and Kind.from_json(stored["kind"])
+    values["features"] = {name: Feature._from_json(one) for name, one in stored["features"].items()}
+    values["kind"] = stored["kind"] and Kind._from_json(stored["kind"])
     return DataInfo(assets=assets, **values)
 
 

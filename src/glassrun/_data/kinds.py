@@ -25,17 +25,17 @@ class Kind:
         """The features that this kind reads."""
         return ()
 
-    def check(self, features: Mapping[str, Feature]) -> None:
+    def _check(self, features: Mapping[str, Feature]) -> None:
         for name in self.feature_names():
             if name not in features:
                 raise unknown_name("feature", name, features)
 
-    def to_json(self) -> dict[str, Any]:
+    def _to_json(self) -> dict[str, Any]:
         fields = TypeAdapter(type(self)).dump_python(self, mode="json")
         return {"kind": type(self).__name__, **fields}
 
     @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "Kind":
+    def _from_json(stored: Mapping[str, Any]) -> "Kind":
         if stored["kind"] not in Kind._by_name:
             raise unknown_name("kind of problem", stored["kind"], Kind._by_name)
         return TypeAdapter(Kind._by_name[stored["kind"]]).validate_python(stored)
@@ -84,7 +84,7 @@ class ArrayKind(Kind):
         columns = [array.reshape(len(array), -1) for array in arrays]
         return np.concatenate(columns, axis=1, dtype=np.float32)
 
-    def arrange(self, batch: Batch) -> Batch:
+    def _arrange(self, batch: Batch) -> Batch:
         """A stored batch as the loss takes it."""
         return {**batch, self.input_key: self.model_input(batch)}
 
@@ -101,15 +101,15 @@ class LabelledKind(ArrayKind):
     def feature_names(self) -> tuple[str, ...]:
         return (*self.input_names, self.label)
 
-    def targets(self, stored: NDArray[Any]) -> NDArray[Any]:
+    def _targets(self, stored: NDArray[Any]) -> NDArray[Any]:
         raise NotImplementedError
 
-    def invalid(self, stored: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
+    def _invalid(self, stored: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
         """Which rows hold a label that the loss cannot take, and what it expects."""
         raise NotImplementedError
 
-    def arrange(self, batch: Batch) -> Batch:
-        return {**super().arrange(batch), self.label: self.targets(batch[self.label])}
+    def _arrange(self, batch: Batch) -> Batch:
+        return {**super()._arrange(batch), self.label: self._targets(batch[self.label])}
 
 
 @dataclass(frozen=True)
@@ -131,8 +131,8 @@ class Classification(LabelledKind):
         classes = self.classes
         return tuple(map(str, range(classes))) if isinstance(classes, int) else classes
 
-    def check(self, features: Mapping[str, Feature]) -> None:
-        super().check(features)
+    def _check(self, features: Mapping[str, Feature]) -> None:
+        super()._check(features)
         shape = tuple(features[self.label].shape)
         if shape not in ((), (1,)):
             raise GlassrunError(
@@ -140,15 +140,15 @@ class Classification(LabelledKind):
                 "shape []: one class for each example. Store the class's position, not one-hot."
             )
 
-    def targets(self, stored: NDArray[Any]) -> NDArray[Any]:
+    def _targets(self, stored: NDArray[Any]) -> NDArray[Any]:
         if stored.dtype.kind in "OSUT":
             return positions(stored, self.class_names).reshape(-1)
         return stored.reshape(-1).astype(np.int64)
 
-    def invalid(self, stored: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
+    def _invalid(self, stored: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
         count = len(self.class_names)
         with np.errstate(invalid="ignore"):
-            targets = self.targets(stored)
+            targets = self._targets(stored)
         wrong = (targets < 0) | (targets >= count)
         if stored.dtype.kind == "f":
             wrong |= targets != stored.reshape(-1)
@@ -159,11 +159,11 @@ class Classification(LabelledKind):
 class Regression(LabelledKind):
     """A number, or an array of numbers, for each example."""
 
-    def targets(self, stored: NDArray[Any]) -> NDArray[Any]:
+    def _targets(self, stored: NDArray[Any]) -> NDArray[Any]:
         return stored.astype(np.float32)
 
-    def invalid(self, stored: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
-        return ~np.isfinite(self.targets(stored)).reshape(len(stored), -1).all(axis=1), "finite"
+    def _invalid(self, stored: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
+        return ~np.isfinite(self._targets(stored)).reshape(len(stored), -1).all(axis=1), "finite"
 
 
 def positions(values: NDArray[Any], names: Sequence[str]) -> NDArray[np.int64]:

@@ -20,7 +20,7 @@ def check_labels(kind: LabelledKind, split: str, records: Records) -> None:
     labels = Records(records.paths, {kind.label: records.features[kind.label]})
     for indices in _chunks(len(labels), 4096):
         stored = labels.batch(indices)[kind.label]
-        wrong, expected = kind.invalid(stored)
+        wrong, expected = kind._invalid(stored)
         if wrong.any():
             row = int(wrong.argmax())
             raise GlassrunError(
@@ -39,7 +39,7 @@ def describe_inputs(kind: ArrayKind, train: Records) -> dict[str, Any]:
     chunks = [*_chunks(len(train), max(1, _VALUES_AT_ONCE // values), stride)]
 
     def columns(key: str, width: int) -> Iterator[NDArray[Any]]:
-        return (kind.arrange(train.batch(chunk))[key].reshape(-1, width) for chunk in chunks)
+        return (kind._arrange(train.batch(chunk))[key].reshape(-1, width) for chunk in chunks)
 
     described: dict[str, Any] = {"input_shape": shape}
     # The last axis of a grey [height, width] picture is no column or channel.

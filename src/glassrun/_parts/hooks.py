@@ -18,7 +18,7 @@ from glassrun._base.settings import checked
 from glassrun._parts.distributed import Processes
 from glassrun._parts.losses import Loss
 from glassrun._parts.metrics import Metric, computed
-from glassrun._parts.run_directory import RunDirectory
+from glassrun._parts.storage.run_directory import RunDirectory
 from glassrun.summary import SummaryWriter
 
 Period = PositiveInt | timedelta

@@ -130,7 +130,7 @@ def computed(metrics: Mapping[str, Metric]) -> dict[str, float]:
     for name, metric in metrics.items():
         value = metric.compute()
         named = value.items() if isinstance(value, Mapping) else [(name, value)]
-        results.update((key, float(one)) for key, one in named)
+        results.update((key, one if type(one) is int else float(one)) for key, one in named)
     return results
 
 

@@ -30,7 +30,9 @@ class Schedule:
     def __post_init__(self) -> None:
         check_fields(self)
         if self.hold and self.decay not in ("linear", "cosine"):
-            raise GlassrunError(f"`hold` delays a linear or cosine decay, not a {self.decay} one.")
+            raise GlassrunError(
+                f"`hold` delays a linear or cosine decay, and this one is {self.decay!r}."
+            )
 
     def __call__(self, step: int) -> float:
         """The factor for the zero-based `step`."""

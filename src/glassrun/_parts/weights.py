@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from glassrun._base.errors import GlassrunError
 from glassrun._parts.parallel import local_part, placed_like
-from glassrun._parts.tensor_files import read_tree
+from glassrun._parts.storage.tensor_files import read_tree
 
 
 def plain_name(name: str) -> str:

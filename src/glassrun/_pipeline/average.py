@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from glassrun._base.errors import GlassrunError
-from glassrun._parts.checkpoints import MODEL, verified_state, write_checkpoint
-from glassrun._parts.tensor_files import file_chunks, pack, read_tree
+from glassrun._parts.storage.checkpoints import MODEL, verified_state, write_checkpoint
+from glassrun._parts.storage.tensor_files import file_chunks, pack, read_tree
 from glassrun._pipeline.run import Run
 
 

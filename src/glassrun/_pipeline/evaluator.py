@@ -15,18 +15,18 @@ from glassrun._base.errors import GlassrunError, log, warn
 from glassrun._base.files import ProcessLock, StrPath, read_json
 from glassrun._base.order import derive_seed
 from glassrun._base.settings import check_fields
-from glassrun._parts.checkpoints import STATE, DamagedCheckpointError
 from glassrun._parts.devices import Precision, autocast, device_of, resolve_precision
 from glassrun._parts.distributed import ALONE, Processes
-from glassrun._parts.feeds import check_batches, shares_once
 from glassrun._parts.hooks import Step
+from glassrun._parts.input.feeds import check_batches, shares_once
 from glassrun._parts.losses import Loss, check_loss, read_loss, usual_mistakes_named
 from glassrun._parts.metrics import Mean, Metric, computed, merged
-from glassrun._parts.run_directory import RunDirectory
 from glassrun._parts.seeding import globals_preserved, seed_globals
+from glassrun._parts.storage.checkpoints import STATE, DamagedCheckpointError
+from glassrun._parts.storage.run_directory import RunDirectory
 from glassrun._parts.weights import evaluating
-from glassrun._pipeline.reporting import write_errors_tolerated
 from glassrun._pipeline.run import ModelSource, Run
+from glassrun._pipeline.training.reporting import write_errors_tolerated
 from glassrun.summary import SummaryWriter
 
 Results = dict[str, Any]

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from glassrun._base.errors import GlassrunError
 from glassrun._base.files import atomic_file
 from glassrun._parts.devices import device_of
+from glassrun._parts.input.reader import InputReader
 from glassrun._parts.losses import Loss
 from glassrun._parts.nested import count_rows, slice_rows, to_device
 from glassrun._parts.probes.capturing import Collector, named_tensors
 from glassrun._parts.probes.views import all_numbers, heat_map, series, statistics
-from glassrun._parts.reader import InputReader
 
 _MOST_NUMBERS_PRINTED = 1024
 

@@ -1,7 +1,9 @@
 """A run directory, opened to use what was trained."""
 
 import functools
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,14 @@ from glassrun._base.errors import GlassrunError, log, warn
 from glassrun._base.files import StrPath, check_format, read_json
 from glassrun._base.order import derive_seed
 from glassrun._data.info import DATA_FORMAT, MANIFEST, DataInfo, Dataset, info_from_json
-from glassrun._parts.checkpoints import AVERAGE, MODEL, STATE, verified_state
 from glassrun._parts.devices import CPU
-from glassrun._parts.run_directory import Monitor, RunDirectory
 from glassrun._parts.seeding import globals_preserved, seed_globals
+from glassrun._parts.storage.checkpoints import AVERAGE, MODEL, STATE, verified_state
+from glassrun._parts.storage.run_directory import Monitor, RunDirectory
 from glassrun._parts.weights import list_misfits, load_fitting, load_weights, read_weights
-from glassrun._pipeline import registry
-from glassrun._pipeline.hparams import with_overrides
-from glassrun._pipeline.recipe import Recipe
+from glassrun._pipeline.registered import registry
+from glassrun._pipeline.registered.hparams import with_overrides
+from glassrun._pipeline.registered.recipe import Recipe
 from glassrun.records import Records
 
 Which = int | StrPath | None
@@ -106,7 +108,7 @@ class Run:
     def records(self, split: str = "eval", data_dir: StrPath | None = None) -> Records:
         """A split of the run's data, or of other data that has the same features and assets."""
         self._need_recipe()
-        dataset = Dataset(data_dir or self.path / self.config["data_dir"], self.config["problem"])
+        dataset = Dataset(data_dir or self._data_dir(), self.config["problem"])
         if dataset.info.schema_fingerprint != self.data.schema_fingerprint:
             raise GlassrunError(
                 f"The data in {dataset.folder} has other features, classes or another vocabulary "
@@ -114,12 +116,29 @@ class Run:
             )
         return dataset.records(split)
 
+    def _data_dir(self) -> Path:
+        """The run may have moved together with its data, or alone."""
+        near = Path(self.path.resolve(), self.config["data_dir_from_run"]).resolve()
+        far = Path(self.config["data_dir"])
+        with suppress(GlassrunError):
+            same = Dataset(near, self.config["problem"]).info.fingerprint == self.data.fingerprint
+            if same or not far.exists():
+                return near
+        return far
+
     def _need_recipe(self) -> None:
         if "model" not in self.config:
             raise GlassrunError(
                 f"{self.path} was trained from Python, and only a registered model can be rebuilt "
                 "from its directory. In Python, pass the model: Run(run_dir).load(model)."
             )
+
+
+def data_places(data_dir: Path, run_dir: Path) -> dict[str, str]:
+    """Where a run's data is: by its full path, and by the way to it from the run."""
+    data_dir, run_dir = data_dir.resolve(), run_dir.resolve()
+    way = os.path.relpath(data_dir, run_dir) if data_dir.drive == run_dir.drive else data_dir
+    return {"data_dir": str(data_dir), "data_dir_from_run": Path(way).as_posix()}
 
 
 def build_model(model: ModelSource, seed: int) -> nn.Module:

@@ -1,5 +1,6 @@
 """What the kernel makes of a run of records: one column for each feature name."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +42,7 @@ def starts_of(sizes: Ints) -> Ints:
 
 
 def split(values: Any, sizes: Ints) -> list[Any]:
-    bounds = starts_of(sizes).tolist()
-    return [values[start:end] for start, end in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
+    return [values[start:end] for start, end in pairwise(starts_of(sizes).tolist())]
 
 
 def byte_strings(column: Column) -> list[bytes]:

@@ -85,7 +85,7 @@ class Feature:
             )
         return shape
 
-    def to_json(self) -> dict[str, Any]:
+    def _to_json(self) -> dict[str, Any]:
         default = self.default
         if self.dtype == "bytes" and default is not None:
             default = _map_nested(lambda value: base64.b64encode(value).decode(), default)
@@ -94,7 +94,7 @@ class Feature:
         return {"dtype": self.dtype, "shape": list(self.shape), **given}
 
     @classmethod
-    def from_json(cls, value: dict[str, Any]) -> "Feature":
+    def _from_json(cls, value: dict[str, Any]) -> "Feature":
         if value["dtype"] == "bytes" and value.get("default") is not None:
             value = value | {"default": _map_nested(base64.b64decode, value["default"])}
         return cls(**value)

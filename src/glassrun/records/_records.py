@@ -126,20 +126,20 @@ class Records:
         *,
         seed: int | None = 0,
         epochs: int | None = 1,
-        block: int | None = None,
+        shuffle_block: int | None = None,
         start: int = 0,
     ) -> Iterator[dict[str, Array]]:
         """Batches in a new order each epoch, from batch number `start` on.
 
-        `seed=None` keeps the stored order, and `epochs=None` never ends. `block` shuffles runs
-        of that many neighbours, and within each run, for storage that is slow to seek.
+        `seed=None` keeps the stored order, and `epochs=None` never ends. `shuffle_block` shuffles
+        runs of that many neighbours, and within each run, for storage that is slow to seek.
         """
-        if batch_size < 1 or start < 0 or (block is not None and block < 1):
+        if batch_size < 1 or start < 0 or (shuffle_block is not None and shuffle_block < 1):
             raise GlassrunError(
-                "batch_size and block must be positive, and start not negative. "
-                f"Found {batch_size=}, {block=}, {start=}."
+                "batch_size and shuffle_block must be positive, and start not negative. "
+                f"Found {batch_size=}, {shuffle_block=}, {start=}."
             )
-        order = ExampleOrder(len(self), seed or 0, shuffle=seed is not None, block=block)
+        order = ExampleOrder(len(self), seed or 0, shuffle=seed is not None, block=shuffle_block)
         end = np.iinfo(np.int64).max if epochs is None and len(self) else (epochs or 0) * len(self)
         stride = batch_size * max(1, 16384 // batch_size)  # The order is cheaper in bulk.
         for first in range(start * batch_size, end, stride):

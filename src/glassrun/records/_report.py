@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from glassrun._base.errors import GlassrunError
+from glassrun._base.terminal import printable
 from glassrun.records._column import MalformedError
 from glassrun.records._files import Source, find_files
 from glassrun.records._index import cached_index
@@ -75,7 +76,7 @@ def description_lines(found: dict[str, Any]) -> Iterator[str]:
         length = " of ".join(filter(None, [span(one["steps"], " steps"), span(one["length"])]))
         values = span(one.get("range")) or span(one.get("bytes"), " bytes")
         shape = str(tuple(one["shape"]))
-        rows.append((_printable(name), one["dtype"], shape, str(one["records"]), length, values))
+        rows.append((printable(name), one["dtype"], shape, str(one["records"]), length, values))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -113,7 +114,7 @@ def record_lines(number: int, record: Any) -> Iterator[str]:
     if isinstance(record, bytes):
         yield f"  {_shortened(record)}"
     else:
-        yield from (f"  {_printable(name)}: {_shortened(record[name])}" for name in sorted(record))
+        yield from (f"  {printable(name)}: {_shortened(record[name])}" for name in sorted(record))
 
 
 def _shortened(value: Any) -> str:
@@ -129,11 +130,6 @@ def _shortened(value: Any) -> str:
         return str(value)
     more = f", ... ({len(value):,} in all)" * (len(value) > _SHOWN_VALUES)
     return f"[{', '.join(map(_shortened, value[:_SHOWN_VALUES]))}{more}]"
-
-
-def _printable(name: str) -> str:
-    """Keeps a file's control characters away from the terminal."""
-    return name if name.isprintable() and name else repr(name)
 
 
 def check_files(source: Source, *, max_record_bytes: int) -> Iterator[tuple[str, int, list[str]]]:

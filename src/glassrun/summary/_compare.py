@@ -1,5 +1,6 @@
 """Runs side by side: their settings, and the best and last of each metric."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -12,7 +13,7 @@ from glassrun._base.errors import GlassrunError
 from glassrun._base.files import StrPath
 from glassrun.summary._logs import Tags, find_runs, mapped, tag_filter
 from glassrun.summary._plugins import HPARAMS_TAG
-from glassrun.summary._read_events import Run
+from glassrun.summary._read_events import RunReader
 from glassrun.summary._read_scalars import Series, read_run
 
 _WRITER_FOLDERS = frozenset({"train", "eval", "validation", "val", "test"})
@@ -35,7 +36,11 @@ class ComparedRun:
 
 
 def compare_runs(
-    logdirs: Iterable[StrPath], tags: Tags = None, *, minimize: Tags = (), maximize: Tags = ()
+    logdirs: StrPath | Iterable[StrPath],
+    tags: Tags = None,
+    *,
+    minimize: Tags = (),
+    maximize: Tags = (),
 ) -> dict[str, ComparedRun]:
     """Compare the runs in and below `logdirs`, as {path: run}.
 
@@ -45,7 +50,7 @@ def compare_runs(
     """
     wanted, lower, higher = tag_filter(tags), tag_filter(minimize), tag_filter(maximize)
     runs: dict[str, ComparedRun] = {}
-    for logdir in logdirs:
+    for logdir in [logdirs] if isinstance(logdirs, str | os.PathLike) else logdirs:
         folders = find_runs(logdir)
         if not folders:
             raise GlassrunError(f"{logdir} holds no runs. Their files are named *tfevents*.")
@@ -70,7 +75,7 @@ def compare_runs(
 def _hparams(files: list[Path]) -> dict[str, Any] | None:
     # Decoding a long file event by event is slow, and few files hold hparams at all.
     holders = [file for file in files if _mentions_hparams(file)]
-    events = list(Run("", tag_filter(HPARAMS_TAG)).read_new(holders, purge=False))
+    events = list(RunReader("", tag_filter(HPARAMS_TAG)).read_new(holders, purge=False))
     return events[-1].value if events else None
 
 

@@ -62,10 +62,10 @@ def _events(
     purge: bool,
     follow: bool,
 ) -> Iterator[Event]:
-    runs: dict[str, Run] = {}
+    runs: dict[str, RunReader] = {}
     while True:
         for name, files in found.items():
-            yield from runs.setdefault(name, Run(name, wanted)).read_new(files, purge)
+            yield from runs.setdefault(name, RunReader(name, wanted)).read_new(files, purge)
         if not follow:
             return
         time.sleep(_POLL_SECONDS)
@@ -73,7 +73,7 @@ def _events(
 
 
 @dataclass
-class Run:
+class RunReader:
     """Remembers how far each of a run's files has been read."""
 
     name: str

@@ -1,3 +1,5 @@
+"""`glassrun board`"""
+
 import sys
 import time
 from pathlib import Path

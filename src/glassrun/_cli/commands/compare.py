@@ -1,3 +1,5 @@
+"""`glassrun compare`"""
+
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -5,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from glassrun._base.errors import unknown_name
+from glassrun._base.terminal import printable
 from glassrun._cli.app import app
 
 if TYPE_CHECKING:
@@ -35,7 +38,6 @@ def compare(
     from rich.table import Table
     from rich.text import Text
 
-    from glassrun._cli.curves import printable
     from glassrun.summary import compare_runs
 
     runs = compare_runs(logdirs, tag or None, minimize=minimize or (), maximize=maximize or ())

@@ -34,7 +34,7 @@ def datagen(
 
     from glassrun._base.settings import construct
     from glassrun._data.datagen import datagen as write
-    from glassrun._pipeline import registry
+    from glassrun._pipeline.registered import registry
 
     registry.import_user_code(imports or ())
     problem_class = registry.problem(problem)

@@ -1,4 +1,4 @@
-"""`glassrun decode`: continue prompts, or translate lines."""
+"""`glassrun decode`"""
 
 import itertools
 import sys

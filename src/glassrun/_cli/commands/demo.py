@@ -20,9 +20,9 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
     import torch
 
     from glassrun._data.datagen import datagen
-    from glassrun._parts.run_directory import RunDirectory
-    from glassrun._pipeline import registry
-    from glassrun._pipeline.training import recipe_trainer
+    from glassrun._parts.storage.run_directory import RunDirectory
+    from glassrun._pipeline.registered import registry
+    from glassrun._pipeline.registered.assembly import recipe_trainer
 
     # Two processes with several threads each would slow one another down.
     torch.set_num_threads(1)

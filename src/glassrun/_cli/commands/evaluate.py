@@ -25,12 +25,12 @@ def evaluate(
     """Score a run on every example of a split."""
     from glassrun._base.files import read_json
     from glassrun._cli.runs import open_run
-    from glassrun._parts.checkpoints import STATE
     from glassrun._parts.devices import pick_device
-    from glassrun._parts.run_directory import RunDirectory, strict_json
+    from glassrun._parts.storage.checkpoints import STATE
+    from glassrun._parts.storage.run_directory import RunDirectory, strict_json
     from glassrun._pipeline.evaluator import Evaluator, describe, wait_for_checkpoint
-    from glassrun._pipeline.hparams import with_overrides
-    from glassrun._pipeline.training import results_folder
+    from glassrun._pipeline.registered.assembly import results_folder
+    from glassrun._pipeline.registered.hparams import with_overrides
 
     def show(results: Mapping[str, Any]) -> None:
         text = describe(split, results["step"], results)

@@ -20,7 +20,7 @@ def list_names(
     """List the registered problems, models and hparams sets."""
     import dataclasses
 
-    from glassrun._pipeline import registry
+    from glassrun._pipeline.registered import registry
 
     registry.import_user_code(imports or ())
     if what is None or what in _SECTIONS:

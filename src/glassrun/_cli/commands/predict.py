@@ -20,7 +20,7 @@ def predict(
         str | None, Option("--format", help="csv or jsonl. Default: by the suffix, or csv.")
     ] = None,
     top: Annotated[int, Option(min=1, help="How many of the likeliest classes to write.")] = 1,
-    keep: Annotated[
+    keep_column: Annotated[
         list[str] | None, Option(help="Copy this column, such as an id. Repeatable.")
     ] = None,
     decimal: Annotated[
@@ -43,7 +43,7 @@ def predict(
         raise unknown_name("--format", name, writers)
     if output and output.exists() and Path(source).exists() and output.samefile(source):
         raise GlassrunError(f"--output would replace the input, {source}. Choose another file.")
-    options: dict[str, Any] = {"top": top, "keep": keep or (), "decimal": decimal}
+    options: dict[str, Any] = {"top": top, "keep_columns": keep_column or (), "decimal": decimal}
     run = open_run(run_dir, imports)
     batches = results.predict(
         run, source, step=checkpoint, batch_size=batch_size, device=device, **options

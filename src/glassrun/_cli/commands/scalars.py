@@ -1,3 +1,5 @@
+"""`glassrun scalars`"""
+
 import json
 import math
 import sys

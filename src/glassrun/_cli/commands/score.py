@@ -1,4 +1,4 @@
-"""`glassrun score`: how likely a model finds each line."""
+"""`glassrun score`"""
 
 import json
 import sys

@@ -104,8 +104,8 @@ def train(
     from glassrun._cli.tensorboard import serve
     from glassrun._parts.distributed import RENDEZVOUS_VARIABLE
     from glassrun._parts.signals import Interrupted
-    from glassrun._pipeline.registry import import_user_code
-    from glassrun._pipeline.training import recipe_trainer
+    from glassrun._pipeline.registered.assembly import recipe_trainer
+    from glassrun._pipeline.registered.registry import import_user_code
 
     if RENDEZVOUS_VARIABLE in os.environ:
         end_with_parent()

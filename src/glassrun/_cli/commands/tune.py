@@ -60,8 +60,8 @@ def tune(
     from glassrun._base.settings import parse_overrides
     from glassrun._parts.devices import pick_device
     from glassrun._parts.signals import Interrupted
-    from glassrun._pipeline.registry import import_user_code
-    from glassrun._pipeline.training import recipe_trainer, resolve_hparams
+    from glassrun._pipeline.registered.assembly import recipe_trainer, resolve_hparams
+    from glassrun._pipeline.registered.registry import import_user_code
     from glassrun._pipeline.tune import search
     from glassrun._pipeline.tune.ranges import ranges_from_flags, spelled
 

@@ -14,16 +14,9 @@ from numpy.typing import NDArray
 
 from glassrun._base.errors import GlassrunError, unknown_name, warn
 from glassrun._data.kinds import Batch
-from glassrun._data.sources.base import (
-    MAX_CLASSES,
-    OwnColumns,
-    Tally,
-    class_positions,
-    examples,
-    split_named_in,
-    visible,
-)
+from glassrun._data.sources.columns import MAX_CLASSES, OwnColumns, Tally, class_positions, examples
 from glassrun._data.sources.rounding import watch_rounding
+from glassrun._data.sources.splits import split_named_in, visible
 from glassrun.records import Feature
 
 _CHUNK_BYTES = 4 << 20

@@ -1,26 +1,21 @@
 """Reading CSV, TSV, JSON Lines and Parquet as chunks of text cells, as people really save them."""
 
 import codecs
-import csv
-import io
 import itertools
 import json
 import re
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from glassrun._base.errors import GlassrunError, import_extra
-from glassrun._data.sources.base import MISSING
+from glassrun._data.encodings import wide_encoding
+from glassrun._data.sources.header import SAMPLE_CHARACTERS, find_header
 
-Row = tuple[list[str], int]  # its cells, and its last line
 Frame = Any  # a pandas DataFrame of strings, indexed by the row's number in the file
 _CELLS_AT_ONCE = 400_000
-_SAMPLE_CHARACTERS = 1 << 20
 _MAX_LINE_BYTES = 16 << 20
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or another zip archive. Save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -51,7 +46,7 @@ class Cells:
             return
         self._encoding = _encoding_of(path, start)
         with self._open() as file:
-            sample = file.read(_SAMPLE_CHARACTERS)
+            sample = file.read(SAMPLE_CHARACTERS)
         if "\0" in sample or not sample.strip():
             found = "binary" if sample.strip() else "empty"
             raise GlassrunError(f"{path} is {found}. Give CSV, TSV, JSON Lines or Parquet.")
@@ -59,7 +54,8 @@ class Cells:
             self._frames = self._json_lines
         else:
             self._frames = self._delimited
-            self._find_header(sample)
+            self._header, self._header_line, self.delimiter, doubt = find_header(path, sample)
+            self.doubts |= {"header": doubt} if doubt else {}
 
     def __iter__(self) -> Iterator[Frame]:
         try:
@@ -73,78 +69,6 @@ class Cells:
 
     def _open(self) -> TextIO:
         return self.path.open(encoding=self._encoding)
-
-    def _find_header(self, sample: str) -> None:
-        """The delimiter is the one that gives most rows one width; the header, the first such."""
-        lines = io.StringIO(sample).readlines()
-        lines = (lines[:-1] or lines if len(sample) == _SAMPLE_CHARACTERS else lines)[:200]
-        hint = re.fullmatch(r'"?sep=(.)"?\n', lines[0])
-        readings: list[Any] = []
-        for delimiter in hint[1] if hint else "\t;,|":
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            try:
-                rows = [([cell.strip() for cell in row], reader.line_num) for row in reader]
-            except csv.Error:
-                continue
-            rows = [(row, line) for row, line in rows[bool(hint) :] if any(row)]
-            width, count = (Counter(len(row) for row, _ in rows).most_common(1) or [(0, 0)])[0]
-            readings.append((count * (width > 1), -len(readings), delimiter, width, rows))
-        if not readings or not max(readings)[-1]:
-            raise GlassrunError(f"{self.path} has no rows that can be read. Check its quotes.")
-        *_, self.delimiter, width, rows = max(readings)
-        used = len({at for row, _ in rows if len(row) == width for at, c in enumerate(row) if c})
-        # A spreadsheet pads its title with delimiters, so count the cells that are filled.
-        enough = max(used - 1, min(used, 2))
-        candidates = [row for row in rows[:30] if sum(map(bool, row[0])) >= enough]
-        if used == 2 and rows[0][0][0] == "" and len(rows[0][0]) == 2:
-            candidates = rows  # an unnamed index, and one column
-        header, self._header_line = next(
-            (row for row in candidates[:2] if len(row[0]) >= width), (candidates or rows)[0]
-        )
-        if candidates and header is not candidates[0][0] and any(map(_NUMBER.fullmatch, header)):
-            header, self._header_line = candidates[0]
-        if below := self._header_below_title(rows, width, enough):
-            header, self._header_line = below
-        named = [name for name in header if name]
-        counting = named == [str(number) for number in range(len(named))]
-        if sum(bool(_NUMBER.fullmatch(name)) for name in named) > len(named) / 2 and not counting:
-            values = [name for name in named if re.search(r"[.,]|^-", name)]
-            if values or all(map(_NUMBER.fullmatch, named)) or len(set(named)) < len(named):
-                raise GlassrunError(
-                    f"{self.path}, row {self._header_line}: expected the names of the columns, "
-                    f"and found numbers ({', '.join(named[:4])}). Add a header row."
-                )
-        if twice := [name for name, count in Counter(named).items() if count > 1]:
-            raise GlassrunError(f"{self.path} has two columns named {twice[0]!r}. Rename one.")
-        self._header = header
-
-    def _header_below_title(self, rows: list[Row], width: int, enough: int) -> Row | None:
-        """A row of names after the first blank line, where the title above is as wide."""
-        for (_, above), (row, line) in itertools.pairwise(rows[:6]):
-            if line - "".join(row).count("\n") > above + 1:
-                break
-        else:
-            return None
-        names = {at: name for at, name in enumerate(row) if name}
-        if self._header_line >= line or len(row) != width or len(names) < enough:
-            return None
-        others = [(cells, n) for cells, n in rows if n != line and len(cells) == width]
-        if any(re.search(r"^\W*\d", name) for name in names.values()) or any(
-            cells[at] == name for cells, _ in others for at, name in names.items()
-        ):
-            return None
-        following = [cells for cells, n in others if n == line + 1]
-        if not following:  # Some programs write a blank line after every row.
-            return None
-        if not any(
-            _NUMBER.fullmatch(following[0][at]) and name.lower() not in MISSING
-            for at, name in names.items()
-        ):
-            self.doubts["header"] = (
-                f"{self.path}: line {line} is taken for the header, and the lines above for a "
-                "title. Remove the title, or else the blank line."
-            )
-        return row, line
 
     def _note_joined_rows(self, frame: Frame, breaks: int) -> int:
         """Two stray quotes make one cell of the rows between. Counts on the cells' `breaks`."""
@@ -252,13 +176,8 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _encoding_of(path: Path, start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
-        if high_bytes.count(0) > len(start) / 3 > start.count(0) - high_bytes.count(0):
-            return encoding
+    if encoding := wide_encoding(start):
+        return encoding
     # The first accent may come on the last line, so look at all of it.
     decoder, has_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape"), False
     first_other, line, unbroken = 0, 1, 0

@@ -11,7 +11,8 @@ import numpy as np
 
 from glassrun._base.errors import GlassrunError, log, warn
 from glassrun._data.kinds import Batch, Classification, Unlabelled
-from glassrun._data.sources.base import OwnData, first_few, split_named_in, visible
+from glassrun._data.sources.columns import first_few
+from glassrun._data.sources.splits import OwnData, split_named_in, visible
 from glassrun.records import Feature
 from glassrun.records._images import decode_image, image_shape
 

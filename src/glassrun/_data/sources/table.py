@@ -10,8 +10,8 @@ import numpy as np
 
 from glassrun._base.errors import GlassrunError, unknown_name, warn
 from glassrun._data.kinds import Batch
-from glassrun._data.sources.base import MISSING
 from glassrun._data.sources.cells import Cells
+from glassrun._data.sources.columns import MISSING
 from glassrun.records import Feature
 
 Series = Any  # of pandas

@@ -11,7 +11,7 @@ import numpy as np
 
 from glassrun._base.errors import GlassrunError, GlassrunWarning, warn
 from glassrun._data.kinds import Batch
-from glassrun._data.sources.base import (
+from glassrun._data.sources.columns import (
     MAX_CATEGORIES,
     MAX_CLASSES,
     MISSING,
@@ -21,9 +21,9 @@ from glassrun._data.sources.base import (
     examples,
     first_few,
     joined,
-    visible,
 )
 from glassrun._data.sources.rounding import watch_rounding
+from glassrun._data.sources.splits import visible
 from glassrun._data.sources.table import Table
 from glassrun.records import Feature
 

@@ -11,16 +11,10 @@ import numpy as np
 from glassrun._base.errors import GlassrunError, log, warn
 from glassrun._data.kinds import Batch
 from glassrun._data.sources.arrays import is_channels_first
-from glassrun._data.sources.base import (
-    MAX_CATEGORIES,
-    MAX_CLASSES,
-    OwnColumns,
-    Tally,
-    examples,
-    split_named_in,
-)
+from glassrun._data.sources.columns import MAX_CATEGORIES, MAX_CLASSES, OwnColumns, Tally, examples
 from glassrun._data.sources.images import image_feature
 from glassrun._data.sources.rounding import watch_rounding
+from glassrun._data.sources.splits import split_named_in
 from glassrun.records import Feature, Records
 from glassrun.records._files import find_files
 from glassrun.records._images import image_shape

@@ -21,8 +21,8 @@ _CHUNK_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class TextKind(Kind):
-    def check(self, features: Mapping[str, Feature]) -> None:
-        super().check(features)
+    def _check(self, features: Mapping[str, Feature]) -> None:
+        super()._check(features)
         for name in self.feature_names():
             feature = features[name]
             if feature.dtype not in ("int64", "int32") or tuple(feature.shape) != (None,):
@@ -31,7 +31,7 @@ class TextKind(Kind):
                     'and text needs token ids: Feature("int64", (None,)).'
                 )
 
-    def check_records(self, records: Records, assets: Path) -> None:
+    def _check_records(self, records: Records, assets: Path) -> None:
         """Read a whole split, and refuse what its vocabulary cannot have written."""
         if not (assets / FILE_NAME).is_file():
             raise GlassrunError(
@@ -39,16 +39,16 @@ class TextKind(Kind):
                 "Vocabulary.build(lines).save(assets)."
             )
         size = len(Vocabulary.load(assets))
-        for indices in self.chunks(records):
-            self.read(records, indices, size)
+        for indices in self._chunks(records):
+            self._read(records, indices, size)
 
-    def chunks(self, records: Records) -> list[Indices]:
+    def _chunks(self, records: Records) -> list[Indices]:
         """All record numbers in order, in groups that are small even when padded."""
         longest = max(int(records.lengths(name).max(initial=1)) for name in self.feature_names())
         step = max(1, _CHUNK_TOKENS // longest)
         return np.split(np.arange(len(records)), range(step, len(records), step))
 
-    def read(self, records: Records, indices: Indices, vocabulary_size: int) -> Batch:
+    def _read(self, records: Records, indices: Indices, vocabulary_size: int) -> Batch:
         """A padded batch of ids, each of them inside the vocabulary."""
         stored = records.batch(indices)
         batch: Batch = {}

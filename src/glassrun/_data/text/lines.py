@@ -12,15 +12,9 @@ from typing import Any, BinaryIO
 
 from glassrun._base.errors import GlassrunError
 from glassrun._base.files import StrPath
+from glassrun._data.encodings import wide_encoding
 
 _BLOCK = 1 << 16
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_lines(source: StrPath | BinaryIO) -> Iterator[str]:
@@ -49,7 +43,7 @@ def read_lines(source: StrPath | BinaryIO) -> Iterator[str]:
 
 
 def _split(stream: io.BufferedReader, name: str) -> Iterator[str]:
-    encoding = _encoding(stream.peek(_BLOCK))
+    encoding = wide_encoding(stream.peek(_BLOCK)) or "utf-8"
     decoder = codecs.getincrementaldecoder(encoding)()
     unfinished: list[str] = []
     count, block = 0, b"start"
@@ -75,14 +69,3 @@ def _split(stream: io.BufferedReader, name: str) -> Iterator[str]:
         unfinished.append(rest)
     if last := "".join(unfinished).removeprefix("\ufeff"):
         yield from [last] if count else last.removesuffix("\r").split("\r")
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 shows as zero bytes that keep to the odd places, or to the even ones.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + len(start) // 32:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"

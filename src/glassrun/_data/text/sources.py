@@ -23,8 +23,8 @@ def token_stream(records: Records, vocabulary: Vocabulary) -> Indices:
     """Every record's `targets` end to end, after one EOS, in the narrowest type that fits."""
     kind, dtype = LanguageModelling(), np.min_scalar_type(len(vocabulary))
     pieces = [np.array([vocabulary.eos_id], dtype)]
-    for indices in kind.chunks(records):
-        batch = kind.read(records, indices, len(vocabulary))
+    for indices in kind._chunks(records):
+        batch = kind._read(records, indices, len(vocabulary))
         pieces.append(batch["targets"][_real(batch)].astype(dtype))
     return np.concatenate(pieces)
 
@@ -67,7 +67,7 @@ class Pairs:
         return len(self.records)
 
     def batch(self, indices: Indices) -> Batch:
-        batch = TextToText().read(self.records, indices, self.size)
+        batch = TextToText()._read(self.records, indices, self.size)
         tokens = np.roll(batch["targets"], 1, axis=1)
         tokens[:, 0] = self.eos_id
         return batch | {

@@ -13,8 +13,8 @@ from glassrun._base.order import Indices
 Layouts = dict[tuple[Tensor, bool], Tensor]
 
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-_LARGE = 1 << 20
-_MANY_HEADS = 256
+_MANY_PRODUCTS = 1 << 18  # Below this, calling oneDNN costs more than it saves.
+_MANY_HEADS = 128
 
 
 class KeyValueCache:
@@ -71,10 +71,9 @@ class KeyValueCache:
         Given so few, a processor spends longer fetching and rearranging weights than using them.
         """
         plain = x.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        # The first call reads whole prompts, and may be the only one.
-        if not (plain and self.length) or torch.is_grad_enabled():
+        if not plain or torch.is_grad_enabled():
             return F.linear(x, weight, bias)
-        blocked = _HAS_ONEDNN and len(x) > 2 and weight.numel() >= _LARGE
+        blocked = _HAS_ONEDNN and len(x) > 2 and len(x) * weight.numel() >= _MANY_PRODUCTS
         copy = self._layouts.get((weight, blocked))
         if copy is None:
             copy = self._layouts[weight, blocked] = (
@@ -87,7 +86,7 @@ class KeyValueCache:
             return result
         return F.linear(x, copy, bias)
 
-    def select(self, rows: Sequence[int], *, same_sources: bool = False) -> None:
+    def _select(self, rows: Sequence[int], *, same_sources: bool = False) -> None:
         """Let row `i` go on from what was row `rows[i]`."""
         rows = list(rows)
         self.state = {name: tensor[rows] for name, tensor in self.state.items()}

@@ -92,7 +92,7 @@ class Stepper:
         if not same_sources:
             self.sources = tuple(tensor[rows] for tensor in self.sources)
         if self.cache is not None:
-            self.cache.select(rows, same_sources=same_sources)
+            self.cache._select(rows, same_sources=same_sources)
 
     def _new_cache(self) -> KeyValueCache:
         cache = KeyValueCache(self.capacity)

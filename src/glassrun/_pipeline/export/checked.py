@@ -33,7 +33,7 @@ _RELATIVE_TOLERANCE = 1e-5
 
 
 def export(
-    source: Run | nn.Module,
+    model: Run | nn.Module,
     path: StrPath,
     *,
     format: Literal["safetensors", "pt2", "onnx"] | None = None,
@@ -57,15 +57,15 @@ def export(
         raise unknown_name("format" if format else "--format, from the suffix", name, FORMATS)
     if path.exists() and not path.is_file():
         raise GlassrunError(f"{path} is not a file. Name the file to write, such as model.{name}.")
-    model = model_of(source, step)
-    model = model if device_of(model) == CPU else copy.deepcopy(model).cpu()
+    module = model_of(model, step)
+    module = module if device_of(module) == CPU else copy.deepcopy(module).cpu()
     settings: dict[str, Any] = {"format": _SETTINGS_FORMAT, "version": glassrun.__version__}
     inputs, kind = None, None
-    if isinstance(source, Run):
-        if path.resolve().is_relative_to(source._directory.checkpoints.folder.resolve()):
+    if isinstance(model, Run):
+        if path.resolve().is_relative_to(model._directory.checkpoints.folder.resolve()):
             raise GlassrunError(f"{path} is among the run's checkpoints. Write it elsewhere.")
-        inputs, kind = interface.made_up_example(source, model, length), source.data.kind
-        settings |= interface.run_settings(source, model, step)
+        inputs, kind = interface.made_up_example(model, module, length), model.data.kind
+        settings |= interface.run_settings(model, module, step)
     if example is not None:
         inputs = interface.given_example(example, free_length)
     if inputs is None and name != "safetensors":
@@ -73,7 +73,7 @@ def export(
             f"An export as {name} must know the model's input, and only a problem's kind tells "
             "it. In Python, give one batch: glassrun.export(model, path, example=inputs)."
         )
-    served = Served(model, kind)
+    served = Served(module, kind)
     with evaluating(served), exporters_silenced():
         cases = [] if inputs is None else _cases(served, inputs)
         with _refusing(f"The model cannot be exported as {name}"):

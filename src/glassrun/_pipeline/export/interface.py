@@ -16,11 +16,11 @@ from glassrun._data.info import DataInfo, info_to_json
 from glassrun._data.kinds import ArrayKind, Classification, Kind
 from glassrun._data.text.kinds import TextKind, TextToText
 from glassrun._data.text.vocabulary import FILE_NAME, Vocabulary
-from glassrun._parts.checkpoints import STATE
 from glassrun._parts.nested import as_tensor
+from glassrun._parts.storage.checkpoints import STATE
+from glassrun._pipeline.registered.text_tasks import give_context
 from glassrun._pipeline.run import Run, Which
 from glassrun._pipeline.serving import named_outputs
-from glassrun._pipeline.text_tasks import give_context
 
 ROWS = 37
 _MOST_TOKENS = 64

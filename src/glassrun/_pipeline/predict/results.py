@@ -27,13 +27,13 @@ from glassrun.records import Feature
 
 
 def predict(
-    source: Run | nn.Module,
+    model: Run | nn.Module,
     inputs: Any,
     *,
     data: Problem | DataInfo | None = None,
     step: Which = None,
     top: int = 1,
-    keep: Sequence[str] = (),
+    keep_columns: Sequence[str] = (),
     decimal: Literal[".", ","] | None = None,
     batch_size: int = 256,
     device: str | torch.device | None = None,
@@ -49,13 +49,13 @@ def predict(
     top = checked("argument", "top", top, PositiveInt)
     batch_size = checked("argument", "batch_size", batch_size, PositiveInt)
     decimal = checked("argument", "decimal", decimal, Literal[".", ","] | None)
-    kind, features = _described(source.data if isinstance(source, Run) else data, inputs)
-    model = model_of(source, step)
-    if device is not None or isinstance(source, Run):
-        model.to(pick_device(device))
-    kept = list(dict.fromkeys([keep] if isinstance(keep, str) else keep))
+    kind, features = _described(model.data if isinstance(model, Run) else data, inputs)
+    module = model_of(model, step)
+    if device is not None or isinstance(model, Run):
+        module.to(pick_device(device))
+    kept = list(dict.fromkeys([keep_columns] if isinstance(keep_columns, str) else keep_columns))
     pairs = Inputs(features, kind.channels_first, kept, decimal).read(inputs)
-    return _Predictor(model, kind, features, top).stream(pairs, batch_size)
+    return _Predictor(module, kind, features, top).stream(pairs, batch_size)
 
 
 def _described(

@@ -1,5 +1,5 @@
 """Searches ranges of hparams with Optuna. Each trial is an ordinary run."""
 
-from glassrun._pipeline.tune.search import BestTrial, tune
+from glassrun._pipeline.tune.search import tune
 
-__all__ = ["BestTrial", "tune"]
+__all__ = ["tune"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from glassrun._base.errors import GlassrunError
 from glassrun._base.settings import parse_value
-from glassrun._pipeline.hparams import HParams, with_overrides
+from glassrun._pipeline.registered.hparams import HParams, with_overrides
 
 Written = str | Sequence[Any]
 _FORMS = "Write LOW..HIGH, LOW..HIGH:log, or a list of choices."

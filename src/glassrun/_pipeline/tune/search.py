@@ -16,10 +16,10 @@ from glassrun._base.errors import GlassrunError, log
 from glassrun._base.files import StrPath, read_json
 from glassrun._base.settings import checked
 from glassrun._parts.hooks import Step
-from glassrun._parts.run_directory import Monitor, RunDirectory
-from glassrun._pipeline.nonfinite import NonFiniteError
-from glassrun._pipeline.trainer import Trainer
-from glassrun._pipeline.training import RecipeTrainer
+from glassrun._parts.storage.run_directory import Monitor, RunDirectory
+from glassrun._pipeline.registered.assembly import RecipeTrainer
+from glassrun._pipeline.training.nonfinite import NonFiniteError
+from glassrun._pipeline.training.trainer import Trainer
 from glassrun._pipeline.tune.ranges import Range, Written, read_range, spelled
 from glassrun._pipeline.tune.sweep import Sweep, Trial
 

@@ -9,7 +9,7 @@ from typing import Any
 from glassrun._base.errors import GlassrunError, import_extra, log
 from glassrun._base.files import ProcessLock
 from glassrun._base.order import derive_seed
-from glassrun._parts.run_directory import RunDirectory
+from glassrun._parts.storage.run_directory import RunDirectory
 from glassrun._pipeline.tune.ranges import Range
 
 Trial = Any  # of Optuna
@@ -25,6 +25,7 @@ class Sweep:
         if RunDirectory(folder).exists():
             raise GlassrunError(f"{folder} holds a run. A sweep needs a folder of its own.")
         self.folder, self.ranges, self._cleanup = folder, ranges, cleanup
+        self._turn = ProcessLock(folder / ".sweep.lock")
         self._optuna = import_extra("optuna", "tune")
         cleanup.callback(self._optuna.logging.set_verbosity, self._optuna.logging.get_verbosity())
         self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
@@ -32,7 +33,7 @@ class Sweep:
     def open(self, url: str | None, name: str, sign: int, settings: Mapping[str, str]) -> None:
         """Create the study, or join one that has the same `settings`."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with self._turn():
+        with self._turn.held():
             self._storage = self._connect(url)
             self._study = self._optuna.create_study(
                 storage=self._storage,
@@ -67,7 +68,7 @@ class Sweep:
     def next_trial(self, budget: int, seed: int) -> Iterator[tuple[Trial, dict[str, Any]] | None]:
         """A trial that a dead worker left, or else a new one, with its values."""
         with ExitStack() as held:
-            with self._turn():
+            with self._turn.held():
                 trial, values = self._abandoned(held) or self._new(budget, held), {}
                 if trial is not None:
                     # Seeded by its number, a trial does not depend on when the sweep was killed.
@@ -115,16 +116,6 @@ class Sweep:
         lock = ProcessLock(self.run_dir(number) / ".trial.lock")
         held.callback(lock.release)
         return lock.acquire()
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        lock = ProcessLock(self.folder / ".sweep.lock")
-        while not lock.acquire():
-            time.sleep(0.05)
-        try:
-            yield
-        finally:
-            lock.release()
 
     def _connect(self, url: str | None) -> Any:
         sqlalchemy = import_extra("sqlalchemy", "tune")

@@ -16,7 +16,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
     slow_if_fused = values.is_cpu and values.dtype == torch.bfloat16 and values.requires_grad
     if not slow_if_fused or keys.shape[2] > _LONGEST_UNFUSED:
         return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None)
-    scores = queries * queries.shape[3] ** -0.5 @ keys.mT
+    scores: Tensor = queries * queries.shape[3] ** -0.5 @ keys.mT
     visible = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril() if mask is None else mask
     return (scores + torch.where(visible, 0, -math.inf).to(scores.dtype)).softmax(3) @ values
 

@@ -1,6 +1,5 @@
 """The Penn Treebank (Marcus et al., 1993), as Mikolov prepared it for language modelling."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +34,7 @@ class PennTreebank(Corpus):
 
     def locate(self) -> Iterable[str]:
         self._lines: dict[str, list[str]] = {}
-        folder = self.source or self.tmp_dir or Path(tempfile.gettempdir(), "glassrun")
+        folder = self.source or self.tmp_dir or Path.home() / ".cache" / "glassrun" / "ptb"
         for place in (folder, folder / "data", folder / "simple-examples" / "data"):
             if (place / "ptb.train.txt").is_file():
                 present = {

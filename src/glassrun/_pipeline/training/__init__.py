@@ -1,0 +1,1 @@
+"""The trainer. Start with `Trainer.iterate` in trainer.py, which is the loop."""

@@ -1,0 +1,124 @@
+"""What the writer does with any summary: gives it a step, and queues it for the disk."""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from glassrun._base.errors import GlassrunError
+from glassrun._base.files import StrPath
+from glassrun.summary._outbox import EVENT_SIZE, EventFile, Outbox
+from glassrun.summary._step import current_step
+from glassrun.summary._values import Call
+
+Step = int | None
+Time = float | None
+_STEP_LIMIT = 2**63
+
+
+class EventWriter:
+    def __init__(
+        self,
+        log_dir: StrPath | None = None,
+        comment: str = "",
+        purge_step: Step = None,
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        filename_suffix: str = "",
+    ) -> None:
+        default = Path("runs", f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}")
+        self.log_dir = os.fspath(log_dir or default)
+        if re.match(r"\w\w+://", self.log_dir):
+            raise GlassrunError(
+                f"Cannot log to {self.log_dir}: it is a URL. Log to a local or mounted folder."
+            )
+        if re.search(r"[/\\]", filename_suffix):
+            raise GlassrunError(f"filename_suffix={filename_suffix!r} must not hold a slash.")
+        purge_step = None if purge_step is None else _whole_step(purge_step)
+        self._outbox = Outbox(
+            Path(self.log_dir).absolute(), filename_suffix, purge_step, min(flush_secs, 1)
+        )
+        self._file = self._outbox.file(".")
+        self._first_step = purge_step or 0
+        self._encoded_tags: dict[str, bytes] = {}
+        self._last_steps: dict[str, int] = {}
+        self._warned: set[tuple[str, str]] = set()
+        self._hparams: dict[str, Any] | None = None
+        self._layout: dict[str, dict[str, Any]] = {}
+
+    def get_logdir(self) -> str:
+        return self.log_dir
+
+    def flush(self) -> None:
+        """Return once everything logged so far is on the disk."""
+        self._outbox.drain(sync=True)
+        self._outbox.raise_error()
+
+    def close(self) -> None:
+        """Flush. Anything logged afterwards goes to a new file."""
+        self._outbox.drain(sync=True, close=True)
+        self._outbox.raise_error()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _step(self, tag: str, step: Any) -> int:
+        """Check a tag and its step, and fill in an omitted one."""
+        if type(tag) is not str or tag not in self._encoded_tags:
+            if not isinstance(tag, str):
+                raise GlassrunError(f"A tag must be a str, found {tag!r:.60}.")
+            self._last_steps.setdefault(tag, self._first_step - 1)
+            self._encoded_tags[tag] = tag.encode()
+        if step is None and (step := current_step.get()) is None:
+            step = self._last_steps[tag] + 1
+        elif type(step) is not int or not -_STEP_LIMIT <= step < _STEP_LIMIT:
+            step = _whole_step(step)
+        self._last_steps[tag] = step
+        return step  # type: ignore[no-any-return]
+
+    def _add(
+        self,
+        tag: str,
+        step: Step,
+        walltime: Time,
+        encoder: Callable[..., Callable[[], float | bytes]],
+        *arguments: Any,
+        file: EventFile | None = None,
+    ) -> None:
+        """Encode now, or in the background if a value is still on its way from a GPU."""
+        call, outbox = Call(tag, self._warned), self._outbox
+        encode = encoder(call, *arguments)
+        step = self._step(tag, step)
+        head = time.time() if walltime is None else float(walltime), step, self._encoded_tags[tag]
+
+        def encode_on_arrival() -> float | bytes:
+            try:
+                call.wait()
+                return encode()
+            except Exception as error:
+                outbox.error = error
+                return b""
+
+        content = encode_on_arrival if call.transfers else encode()
+        size = len(content) if isinstance(content, bytes) else call.size
+        outbox.put(file or self._file, (*head, content), EVENT_SIZE + size)
+
+    def _put(self, content: bytes, file: EventFile | None = None) -> None:
+        """Queue an event that belongs to no step."""
+        event = time.time(), self._first_step, b"", content
+        self._outbox.put(file or self._file, event, EVENT_SIZE + len(content))
+
+
+def _whole_step(step: Any) -> int:
+    try:
+        if -_STEP_LIMIT <= (whole := int(step)) < _STEP_LIMIT:
+            return whole
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise GlassrunError(f"A step must be an integer of at most 64 bits, found {step!r:.60}.")
