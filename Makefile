@@ -5,7 +5,7 @@ PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --constraint co
 KERNEL = $(wildcard src/glassrun/records/*.pyx src/glassrun/records/*.pxi src/glassrun/records/*.h)
 INPUTS = pyproject.toml setup.py constraints.txt $(KERNEL)
 
-.PHONY: demo test lint benchmarks kills
+.PHONY: demo test lint benchmarks kills release
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/glassrun demo
@@ -24,6 +24,9 @@ benchmarks: $(PEERS)/.peers
 
 kills: $(VENV)/.test
 	$(VENV)/bin/python tests/random_kills.py 200
+
+release: $(VENV)/.test
+	cd tests && $(abspath $(VENV))/bin/python -m released.record
 
 $(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

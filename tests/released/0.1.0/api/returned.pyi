@@ -1,0 +1,29 @@
+class Capture(dict):
+    gradients: object
+    def stack(self, name, *, dim=0): ...
+class Hypothesis(tuple):
+    log_prob: object
+    score: object
+    tokens: object
+class Decoded(tuple):
+    log_prob: object
+    score: object
+    text: object
+class Scored(tuple):
+    log_prob: object
+    perplexity: object
+    tokens: object
+class BestTrial:
+    hparams: object
+    metric: object
+    number: object
+    run_dir: object
+    value: object
+class ComparedRun:
+    hparams: object
+    metrics: object
+class Result:
+    best: object
+    best_step: object
+    last: object
+    last_step: object

@@ -1,0 +1,35 @@
+"""Record what this version promises, for every later one to be tested against.
+
+make release
+"""
+
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from released import stored, surface
+
+import glassrun
+
+
+def record(folder):
+    if folder.exists():
+        sys.exit(f"{folder} exists, and a release's record never changes. Raise the version.")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        with mock.patch("socket.gethostname", return_value="host"):  # It is in event files' names.
+            stored.write()
+        for unneeded in ("raw", *Path().rglob(".glassrun")):
+            shutil.rmtree(unneeded)
+        surface.write_stubs(folder / "api")
+        surface.write_command_line(folder / "command_line.json")
+        shutil.make_archive(str(folder / "stored"), "zip")
+        text = json.dumps(stored.results(), indent=2)
+        (folder / "results.json").write_text(text + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    record(Path(__file__).resolve().parent / glassrun.__version__)
