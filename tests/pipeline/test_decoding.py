@@ -195,6 +195,12 @@ def test_output_continues_the_prompt_as_typed_with_no_padding():
         assert [one[0].text for one in found] == ["b zebra yak a a", "a a"]
 
 
+def test_an_accent_scores_alike_however_it_was_saved():
+    letters = Vocabulary.build([], unit="bytes")
+    composed, apart = score(network("lstm", len(letters)), letters, ["caf\u00e9", "cafe\u0301"])
+    assert composed == pytest.approx(apart)
+
+
 def test_a_generated_newline_cannot_add_a_line():
     vocabulary = Vocabulary.build([], unit="bytes")
     model = Fixed([float(token == "\n") for token in vocabulary.tokens])

@@ -146,3 +146,19 @@ def test_real_tensor2tensor_shards_train_in_place(make, cli, real_data, tmp_path
     cli("train", *flags.split(), "--hparams", hparams, "--train-steps", 2, "--eval-every", 0)
     result = cli("decode", "--run-dir", "run", "--split", "eval", "--max-length", 2)
     assert result.stdout.count("\n") == 10
+
+
+@pytest.mark.parametrize(
+    ("saved", "expected"),
+    [
+        ('"Say ""hi"""\tx\nplain\tx\n', ['Say "hi"', "plain"]),
+        ('"one"\t"x"\n"two"\t"x"\n', ["one", "two"]),
+        ('"Hello."\tx\nplain\tx\n', ['"Hello."', "plain"]),
+        ('"Say ""hi"""\tx\nSay "hi"\tx\n', ['"Say ""hi"""', 'Say "hi"']),
+        ("one\tx\t\n\t\t\ntwo\tx\t\n", ["one", "two"]),
+        ("cafe\u0301\tx\ncaf\u00e9\tx\n", ["caf\u00e9", "caf\u00e9"]),
+    ],
+)
+def test_a_tsv_reads_alike_from_a_spreadsheet_and_from_a_corpus(make, saved, expected):
+    make("translate", "--source a.tsv --eval-source a.tsv --vocabulary bytes", {"a.tsv": saved})
+    assert texts("translate", "train", "inputs") == expected

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -189,7 +190,7 @@ class _Reader:
 
     def _encode(self, line: str) -> list[int]:
         unknown: Counter[str] = Counter()
-        ids = self.vocabulary.encode(line, unknown=unknown)
+        ids = self.vocabulary.encode(unicodedata.normalize("NFC", line), unknown=unknown)
         self.unknown += unknown.total()
         self.example = self.example or next(iter(unknown), "")
         return ids

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -58,11 +59,15 @@ class Corpus(Problem):
             yield encoded
         log.info(f"{split}: {tokens:,} tokens, {unknown.total():,} unknown to the vocabulary.")
 
-    def _examples(self, split: str) -> Iterable[Example]:
+    def _examples(self, split: str) -> Iterator[Example]:
         if self._held_out_from is None or split == "test":
-            return self.read(split)
-        start, end = (0, self._held_out_from) if split == "train" else (self._held_out_from, None)
-        return itertools.islice(self.read("train"), start, end)
+            examples = self.read(split)
+        else:
+            part = (0, self._held_out_from) if split == "train" else (self._held_out_from, None)
+            examples = itertools.islice(self.read("train"), *part)
+        # Some systems save an accent apart from its letter. Decoding joins them in the same way.
+        for example in examples:
+            yield {name: unicodedata.normalize("NFC", text) for name, text in example.items()}
 
     def _make_vocabulary(self) -> Vocabulary:
         if self.vocabulary in _UNITS:

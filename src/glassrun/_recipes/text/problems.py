@@ -1,6 +1,7 @@
 """Problems for the user's own text: plain files, parallel files, tensor2tensor's shards."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from glassrun import (
 )
 from glassrun._recipes.text.corpus import IDS, Corpus, Example, files_by_split, find_files, log
 from glassrun.records import read_examples
+
+_QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 
 
 @register_problem("text")
@@ -100,15 +103,33 @@ def _parallel(source: Path, target: Path) -> Iterator[tuple[str, str]]:
 
 
 def _columns(path: Path) -> Iterator[tuple[str, str]]:
+    quoted = _is_quoted(path)
     for number, line in enumerate(read_lines(path), 1):
-        columns = line.split("\t")
-        if len(columns) == 2:
-            yield columns[0], columns[1]
-        elif line.strip():
+        if not line.strip():
+            continue
+        cells = line.split("\t")
+        if len(cells) < 2 or any(cells[2:]):
             raise GlassrunError(
-                f"{path}, line {number}, has {len(columns)} column(s), and a TSV of pairs needs 2. "
+                f"{path}, line {number}, has {len(cells)} column(s), and a TSV of pairs needs 2. "
                 "For parallel files, name the other with --target, or give --languages en,de."
             )
+        if quoted:
+            cells = [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells]
+        yield cells[0], cells[1]
+
+
+def _is_quoted(path: Path) -> bool:
+    """A corpus holds quotes as they are. A spreadsheet doubles them, or quotes every cell."""
+    doubled, everywhere = False, True
+    for line in read_lines(path):
+        for cell in filter(None, line.split("\t")):
+            if '"' not in cell:
+                everywhere = False
+            elif _QUOTED_CELL.fullmatch(cell):
+                doubled = doubled or '"' in cell[1:-1]
+            else:
+                return False
+    return doubled or everywhere
 
 
 @register_problem("tensor2tensor", "t2t")
