@@ -60,7 +60,7 @@ def compare(ours, theirs, batch_size, beam_size, new_tokens, repeats):
     """The median tokens a second of each, and the median of their ratio."""
     given = torch.randint(3, 8000, (batch_size, GIVEN))
     options = glassrun.DecodeOptions(
-        beam_size=beam_size, batch_size=batch_size, max_length=new_tokens
+        beam_size=beam_size, batch_size=batch_size, max_new_tokens=new_tokens
     )
     translating = isinstance(ours, Transformer)
     prompts, sources = (
@@ -69,7 +69,7 @@ def compare(ours, theirs, batch_size, beam_size, new_tokens, repeats):
 
     def run_ours():
         found = glassrun.generate(ours, prompts, sources=sources, eos_id=None, options=options)
-        return sum(len(hypotheses[0].tokens) for hypotheses in found)
+        return sum(len(hypotheses[0].ids) for hypotheses in found)
 
     @torch.inference_mode()
     def run_theirs():

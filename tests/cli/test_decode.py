@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import math
@@ -44,7 +45,7 @@ def language_model(tmp_path_factory):
 def reverser(tmp_path_factory):
     return trained(
         tmp_path_factory.mktemp("reverser"),
-        ["--problem=algorithmic_reverse", "--length=4", "--examples=2000"],
+        ["--problem=algorithmic_reverse", "--max-length=4", "--train-examples=2000"],
         "--problem=algorithmic_reverse --hparams_set=transformer_quick --train_steps=250 "
         f"--eval_every=250 --hparams={SMALL},batch_size=256,softmax_share=1,learning_rate=0.02",
     )
@@ -117,7 +118,7 @@ def test_a_text_run_resumes_exactly_and_its_average_decodes(cli, tmp_path, name)
     data = ("--problem=text", "--data-dir", tmp_path / "data")
     if name == "transformer_quick":
         data = ("--problem=algorithmic_sort", *data[1:])
-        cli("datagen", *data, "--examples=60")
+        cli("datagen", *data, "--train-examples=60")
     else:
         (tmp_path / "story.txt").write_text(STORY * 10)
         cli("datagen", *data, "--source", tmp_path / "story.txt", "--vocabulary=words")
@@ -222,3 +223,21 @@ def test_a_model_of_the_users_own_decodes_within_its_training_length(piped, tmp_
     )
     result = piped("the " * 300 + "dog", "decode", "--run-dir", run)
     assert result.stdout.endswith("the the dog ran off\n")
+
+
+def test_output_may_be_gzipped_and_never_replaces_the_input(cli, reverser, tmp_path):
+    (lines := tmp_path / "lines.txt").write_text("1 2 3\n")
+    decode = ("decode", "--run-dir", reverser, "--input", lines, "--output")
+    assert "replace the input" in cli(*decode, lines, status=1).stderr
+    cli(*decode, tmp_path / "out.gz")
+    assert gzip.decompress((tmp_path / "out.gz").read_bytes()) == b"3 2 1\n"
+
+
+def test_a_warm_start_warns_of_another_vocabulary(cli, language_model, tmp_path):
+    (tmp_path / "other.txt").write_text(STORY.upper() * 20)
+    data = ("--problem=text", "--data-dir", tmp_path / "data")
+    train = ("train", *data, "--model=attention_lm", "--hparams", SMALL, "--train-steps=1")
+    for name, vocabulary in {"other": "words", "same": language_model}.items():
+        cli("datagen", *data, "--source", tmp_path / "other.txt", "--vocabulary", vocabulary)
+        notices = cli(*train, "--run-dir", tmp_path / name, "--warm-start", language_model).stderr
+        assert ("another vocabulary" in notices) == (name == "other")

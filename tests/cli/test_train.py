@@ -78,6 +78,8 @@ def test_a_run_finds_data_that_moved_with_it_and_passes_over_other_data(cli, tmp
     assert examples("other") == 3
     shutil.move(tmp_path / "first", tmp_path / "moved")
     assert examples("moved") == 3
+    make("moved", 4)
+    assert "has been remade" in cli("eval", "--run-dir", tmp_path / "moved/run").stderr
 
 
 def test_the_version_is_printed(cli):

@@ -104,10 +104,10 @@ def test_a_wide_beam_equals_exhaustive_search(name, alpha):
             log_prob = rows[range(len(new)), new].sum().item()
             ranked.append((log_prob / ((5 + len(new)) / 6) ** alpha, list(words)))
     scores, expected = zip(*sorted(ranked, reverse=True)[:6], strict=True)
-    options = DecodeOptions(beam_size=256, n_best=6, max_length=4, alpha=alpha)
+    options = DecodeOptions(beam_size=256, n_best=6, max_new_tokens=4, alpha=alpha)
     sources = source[0].tolist() if source else None
     (found,) = generate(model, [[EOS, 2]], eos_id=EOS, sources=sources, options=options)
-    assert [one.tokens for one in found] == list(expected)
+    assert [one.ids for one in found] == list(expected)
     assert [one.score for one in found] == pytest.approx(scores, abs=1e-4)
 
 
@@ -123,7 +123,7 @@ def test_results_depend_on_neither_batch_size_nor_cache(name, search):
     def run(model, batch_size):
         options = DecodeOptions(batch_size=batch_size, extra_length=9, **search)
         found = generate(model, prompts, eos_id=EOS, sources=sources, options=options)
-        return [[one.tokens for one in hypotheses] for hypotheses in found]
+        return [[one.ids for one in hypotheses] for hypotheses in found]
 
     assert run(model, 1) == run(model, 3) == run(model, 32) == run(Uncached(model), 32)
 
@@ -133,7 +133,7 @@ def test_results_depend_on_neither_batch_size_nor_cache(name, search):
 def test_decoding_and_scoring_agree_past_the_end_of_the_context(name):
     model = network(name, context=4)
     model.output_bias.data[EOS] = -3
-    options = DecodeOptions(temperature=2, max_length=500)
+    options = DecodeOptions(temperature=2, max_new_tokens=500)
     lines = ["a b" if name == "transformer" else ""] * 6
     results = [found[0] for found in decode(model, WORDS, lines, options=options)]
     assert max(len(one.text.split()) for one in results) > 8
@@ -162,16 +162,16 @@ def test_windows_score_each_position_once_with_the_context_of_decoding(context):
     ],
 )
 def test_samples_follow_the_chosen_distribution(options, expected):
-    options = DecodeOptions(max_length=40, batch_size=100, **options)
+    options = DecodeOptions(max_new_tokens=40, batch_size=100, **options)
     found = generate(Fixed([0.1, 0.5, 0.15, 0.25]), [[0]] * 100, eos_id=None, options=options)
-    counts = Counter(token for (one,) in found for token in one.tokens)
+    counts = Counter(token for (one,) in found for token in one.ids)
     for token, share in enumerate(expected):
         assert counts[token] / 4000 == pytest.approx(share / sum(expected), abs=0.025 * (share > 0))
 
 
 def test_the_seed_alone_decides_a_sample():
     def texts(**options):
-        options = DecodeOptions(temperature=1, max_length=8, **options)
+        options = DecodeOptions(temperature=1, max_new_tokens=8, **options)
         return [one[0].text for one in decode(Fixed([1.0] * 11), WORDS, [""] * 40, options=options)]
 
     assert texts(seed=1) == texts(seed=1, batch_size=2) != texts(seed=2)
@@ -190,7 +190,7 @@ def test_output_continues_the_prompt_as_typed_with_no_padding():
     likes_padding = Fixed([0.9, 0.001, 0.001, 0.05, *[0.001] * 7])
     with pytest.warns(GlassrunWarning, match="2 unknown token.*'zebra'"):
         found = decode(
-            likes_padding, WORDS, ["b zebra yak ", ""], options=DecodeOptions(max_length=2)
+            likes_padding, WORDS, ["b zebra yak ", ""], options=DecodeOptions(max_new_tokens=2)
         )
         assert [one[0].text for one in found] == ["b zebra yak a a", "a a"]
 
@@ -204,12 +204,12 @@ def test_an_accent_scores_alike_however_it_was_saved():
 def test_a_generated_newline_cannot_add_a_line():
     vocabulary = Vocabulary.build([], unit="bytes")
     model = Fixed([float(token == "\n") for token in vocabulary.tokens])
-    (found,) = decode(model, vocabulary, ["é"], options=DecodeOptions(max_length=2))
+    (found,) = decode(model, vocabulary, ["é"], options=DecodeOptions(max_new_tokens=2))
     assert found[0].text == "é  "
 
 
 def test_blank_sources_stay_blank_and_keep_their_places():
-    model, options = network("transformer"), DecodeOptions(max_length=5)
+    model, options = network("transformer"), DecodeOptions(max_new_tokens=5)
     model.output_bias.data[EOS] = -9
     together = [one[0].text for one in decode(model, WORDS, LINES, options=options)]
     assert together == [next(decode(model, WORDS, [one], options=options))[0].text for one in LINES]
@@ -218,30 +218,30 @@ def test_blank_sources_stay_blank_and_keep_their_places():
 
 def test_an_endless_input_is_streamed():
     model = Fixed([1.0] * 11)
-    found = decode(model, WORDS, itertools.repeat("a"), options=DecodeOptions(max_length=1))
+    found = decode(model, WORDS, itertools.repeat("a"), options=DecodeOptions(max_new_tokens=1))
     assert next(found)[0].text.startswith("a")
     assert next(score(model, WORDS, itertools.repeat("a b"))).perplexity == pytest.approx(11)
 
 
 def test_a_long_prompt_is_continued_from_its_end():
-    model, options = network("attention", context=4), DecodeOptions(max_length=5)
+    model, options = network("attention", context=4), DecodeOptions(max_new_tokens=5)
     line = "a b c d " * 5000 + "e f"
     with pytest.warns(GlassrunWarning, match="1 line.* longer than the model's context of 4"):
         ((found,),) = decode(model, WORDS, [line], options=options)
     ((tail,),) = generate(model, [WORDS.encode("d e f")], eos_id=EOS, options=options, banned=[0])
-    assert found.text == f"{line} {WORDS.decode(tail.tokens)}".strip()
+    assert found.text == f"{line} {WORDS.decode(tail.ids)}".strip()
     assert found.log_prob == pytest.approx(tail.log_prob)
 
 
 def test_a_long_source_is_read_up_to_the_context():
-    model, options = network("transformer", context=4), DecodeOptions(max_length=3)
+    model, options = network("transformer", context=4), DecodeOptions(max_new_tokens=3)
     with pytest.warns(GlassrunWarning, match="1 source line.* longer than the model's context"):
         (long,), (short,) = decode(model, WORDS, ["a b c d " * 5000, "a b c"], options=options)
     assert (long.text, long.log_prob) == (short.text, pytest.approx(short.log_prob))
 
 
 def test_decoding_leaves_a_training_model_as_it_was():
-    model, options = network("attention"), DecodeOptions(max_length=9)
+    model, options = network("attention"), DecodeOptions(max_new_tokens=9)
     expected = generate(model, [[EOS, 4]], eos_id=None, options=options)
     model.train().decoder.norm.eval()
     assert generate(model, [[EOS, 4]], eos_id=None, options=options) == expected
@@ -266,3 +266,32 @@ def test_impossible_options_are_refused_by_name(options):
 def test_a_diverged_model_is_refused():
     with pytest.raises(GlassrunError, match="not finite"):
         generate(Fixed([0.5, math.nan]), [[0]], eos_id=None)
+
+
+class Reshaped(Uncached):
+    def __init__(self, change):
+        super().__init__(network("attention"))
+        self.change = change
+
+    def forward(self, tokens):
+        return self.change(self.model(tokens))
+
+
+@pytest.mark.parametrize("job", [decode, score])
+@pytest.mark.parametrize(
+    "change", [lambda x: x[..., :9], lambda x: x.mT, lambda x: x[:, -1], lambda x: (x, None)]
+)
+def test_logits_that_do_not_fit_the_vocabulary_are_refused(job, change):
+    with pytest.raises(GlassrunError, match=r"here \[1, 3, 11\]"):
+        list(job(Reshaped(change), WORDS, ["a b"]))
+
+
+@pytest.mark.parametrize("job", [decode, score])
+def test_logits_may_come_in_a_mapping(job):
+    wrapped, plain = Reshaped(lambda x: {"logits": x}), Reshaped(lambda x: x)
+    assert list(job(wrapped, WORDS, ["a b"])) == list(job(plain, WORDS, ["a b"]))
+
+
+def test_a_blank_source_fills_every_place_of_an_n_best_list():
+    options = DecodeOptions(n_best=2, max_new_tokens=3)
+    assert [*map(len, decode(network("transformer"), WORDS, ["a", ""], options=options))] == [2, 2]

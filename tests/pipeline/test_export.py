@@ -244,7 +244,7 @@ def test_mistakes_are_named(trained, cli, tmp_path, monkeypatch):
         (["--output", tmp_path, "--format=onnx"], "is not a file"),
         (["--output", file, "--length=3"], "fixed shape"),
         (["--output", file, "--checkpoint=7"], "no checkpoint 7"),
-        (["--output", run.checkpoint() / "model.safetensors"], "among the run's checkpoints"),
+        (["--output", run.checkpoint() / "model.safetensors"], "assets or checkpoints"),
     ]:
         assert message in cli("export", "--run-dir", run.path, *flags, status=1).stderr
     with pytest.raises(GlassrunError, match="example=inputs"):

@@ -259,3 +259,19 @@ def test_memory_does_not_grow_with_the_number_of_rows(table, tmp_path, monkeypat
             tracemalloc.stop()
 
     assert peak(20_000) < 1.5 * peak(4000)
+
+
+@pytest.mark.parametrize("command", ["predict", "export"])
+def test_an_output_never_replaces_the_runs_own_files(cli, table, tmp_path, command):
+    path = written(tmp_path / "new.csv", "age,town,income\n30,Rome,1\n")
+    flags = ("--input", path) if command == "predict" else ("--format", "safetensors")
+    output = ("--output", table.path / "run.json")
+    assert "elsewhere" in cli(command, "--run-dir", table.path, *flags, *output, status=1).stderr
+    assert glassrun.Run(table.path).config == table.config
+
+
+def test_missing_numbers_are_counted_and_a_misleading_suffix_is_refused(cli, table, tmp_path):
+    path = written(tmp_path / "new.csv", "age,town,income\n30,Rome,\n,Oslo,\n1,Oslo,2\n")
+    command = ("predict", "--run-dir", table.path, "--input", path)
+    assert "missing: 2 in 'income', 1 in 'age'." in cli(*command).stderr
+    assert ".jsonl" in cli(*command, "--output", tmp_path / "out.parquet", status=1).stderr

@@ -1,5 +1,7 @@
 import shlex
 import shutil
+import signal
+import sys
 import time
 
 import optuna
@@ -12,6 +14,7 @@ import glassrun
 from glassrun import GlassrunError, Run, every, tune
 from glassrun._pipeline.registered.hparams import HParams
 from glassrun._pipeline.tune.ranges import ranges_from_flags
+from glassrun._pipeline.tune.sweep import Sweep
 from glassrun.summary import compare_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
@@ -223,3 +226,15 @@ def test_the_command_ends_with_one_that_trains_the_best_and_dashboards_show_tria
     toys.assert_identical(toys.weights(best.path), toys.weights(arguments[-1]))
     assert "both a value and a --range" in cli(*command, "--range=batch_size=1,2", status=1).stderr
     assert "model: mlp -> autoencoder" in cli(*command, "--model=autoencoder", status=1).stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+def test_a_signal_between_trials_asks_for_a_requeue(cli, tmp_path, monkeypatch):
+    cli("datagen", "--problem=linear", "--data-dir", tmp_path)
+    names = ("--problem=linear", "--model=linear", "--data-dir", tmp_path, "--train-steps=2")
+    command = ("tune", *names, "--range=learning_rate=0.01..0.1", "--trials=2")
+    with monkeypatch.context() as patch:
+        patch.setattr(Sweep, "finish", lambda *_: signal.raise_signal(signal.SIGTERM))
+        cli(*command, "--sweep-dir", tmp_path / "sweep", status=75)
+    cli(*command, "--sweep-dir", tmp_path / "sweep")
+    assert outcomes(tmp_path / "sweep") == ["complete", "complete"]

@@ -88,3 +88,8 @@ def test_the_autoencoder_ignores_labels_and_shows_reconstructions_under_their_im
     *_, shown = read_events(run.path / "train", "reconstructions")
     above, below = np.split(np.asarray(Image.open(io.BytesIO(shown.value)), float), 2)
     assert 0.9 < np.corrcoef(above.ravel(), below.ravel())[0, 1] < 1
+
+
+def test_plain_gradient_descent_fits_labels_of_any_size(train):
+    scores, _ = train(Houses(labelled=True), "linear", "optimizer=sgd,train_steps=200")
+    assert scores["r2"] > 0.99 and scores["loss"] < 0.01 and scores["mse"] > 1

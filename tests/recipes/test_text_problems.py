@@ -100,7 +100,7 @@ def test_pairs_stay_aligned_in_any_layout_and_encoding(make, flags):
         ("translate", "--source three --target five", "three has 3 lines and five has 5"),
         ("translate", "--source three", "three, line 1, has 1 column"),
         ("translate", "--source three --target three --eval-target five", "--eval-source"),
-        ("translate", "--source three --languages en,de", "no name ends in .en"),
+        ("translate", "--source three --languages en,de", "no .en or .en.gz file"),
         ("text", "--source empty", "holds 0 line"),
         ("text", "--source absent", "no file at absent"),
         ("text", "--source five --vocabulary word", "words, characters, bytes, subwords or a file"),
@@ -123,7 +123,7 @@ def test_unusable_sources_are_explained(make, problem, flags, message):
 )
 def test_algorithmic_answers_are_right_and_splits_share_no_question(make, problem, solve):
     name = f"algorithmic_{problem}"
-    make(name, "--examples 800 --length 3")
+    make(name, "--train-examples 800 --max-length 3")
     questions = texts(name, "train", "inputs")
     assert texts(name, "train") == [" ".join(solve(one.replace(" ", ""))) for one in questions]
     assert not set(questions) & {*texts(name, "eval", "inputs"), *texts(name, "test", "inputs")}
@@ -144,7 +144,7 @@ def test_real_tensor2tensor_shards_train_in_place(make, cli, real_data, tmp_path
     hparams = "hidden_size=8,filter_size=8,num_hidden_layers=1"
     flags = "--problem tensor2tensor --model transformer --data-dir data --run-dir run"
     cli("train", *flags.split(), "--hparams", hparams, "--train-steps", 2, "--eval-every", 0)
-    result = cli("decode", "--run-dir", "run", "--split", "eval", "--max-length", 2)
+    result = cli("decode", "--run-dir", "run", "--split", "eval", "--max-new-tokens", 2)
     assert result.stdout.count("\n") == 10
 
 
@@ -162,3 +162,34 @@ def test_real_tensor2tensor_shards_train_in_place(make, cli, real_data, tmp_path
 def test_a_tsv_reads_alike_from_a_spreadsheet_and_from_a_corpus(make, saved, expected):
     make("translate", "--source a.tsv --eval-source a.tsv --vocabulary bytes", {"a.tsv": saved})
     assert texts("translate", "train", "inputs") == expected
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.txt", "newsdev2013.txt", "newstest2014.txt"),
+        ("train/a.txt", "valid/a.txt", "testset/a.txt"),
+    ],
+)
+def test_splits_are_told_by_the_names_of_files_or_folders(make, tmp_path, names):
+    (tmp_path / "raw").mkdir()
+    files = {f"raw/{name}": text for name, text in zip(names, "abc", strict=True)}
+    result = make("text", "--source raw --vocabulary bytes", files | {"raw/README.md": "notes"})
+    assert [texts("text", split) for split in ("train", "eval", "test")] == [["a"], ["b"], ["c"]]
+    assert f"'test' is read from raw/{names[2]}" in result.stderr
+
+
+def test_missing_shards_and_padded_or_packed_targets_are_reported(make, tmp_path):
+    write_shard(tmp_path / "lm-train-00003-of-00010", [[3, 1], [3, 1, 0], [3, 1, 3, 1], [3], [1]])
+    write_shard(tmp_path / "lm-dev-00000-of-00001", [[2, 1]])
+    notices = make("t2t", "--source .", {"v.tokens": "<pad>\n<EOS>\nUNK\na\n"}).stderr
+    assert "'train' has only 1 of its 10 shards" in notices
+    assert "3 of 5 records" in notices and "00010, record 1." in notices
+    assert notices.count("records have targets") == 1
+
+
+def test_shards_whose_inputs_are_a_lone_padding_id_model_language(make, tmp_path):
+    with RecordWriter(tmp_path / "lm-train-00000-of-00001") as writer:
+        writer.write({"inputs": [0], "targets": [3, 1]})
+    make("t2t", "--source .", {"v.tokens": "<pad>\n<EOS>\nUNK\na\n"})
+    assert list(Dataset("data", "tensor2tensor").info.features) == ["targets"]

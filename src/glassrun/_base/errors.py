@@ -49,6 +49,15 @@ def unknown_name(what: str, name: str, valid: Iterable[str]) -> GlassrunError:
     return GlassrunError(f"Unknown {what} {name!r}. {hint}")
 
 
+def lacking(place: object, what: str, name: str, present: Iterable[str]) -> GlassrunError:
+    """The error for a file without something that is needed, listing the likest names first."""
+    names = list(present)
+    names = difflib.get_close_matches(name, names, n=20, cutoff=0) + ["..."] * (len(names) > 20)
+    return GlassrunError(
+        f"{place} lacks the {what} {name!r}." + f" It has: {', '.join(names)}." * bool(names)
+    )
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

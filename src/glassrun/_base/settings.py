@@ -59,6 +59,8 @@ def checked(what: str, name: str, value: Any, annotation: Any) -> Any:
         except ValidationError as error:
             errors.append(error.errors()[0]["msg"])
     reason = errors[readings.index(value)] if isinstance(value, str) else errors[0]
+    if isinstance(value, list) and reason.startswith("Input is not a valid path"):
+        reason = "it takes one path"
     raise GlassrunError(f"The {what} {name!r} cannot be {value!r}: {reason.lower()}.")
 
 

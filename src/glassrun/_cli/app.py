@@ -41,7 +41,9 @@ DataDir = Annotated[
         "--data-dir", "--input-data-dir", help="Where the data is, if it moved since training."
     ),
 ]
-Checkpoint = Annotated[str, typer.Option(help="latest, best, a step, or a checkpoint's folder.")]
+Checkpoint = Annotated[
+    str, typer.Option(help="latest, best, a step, an average's name, or a folder.")
+]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1, mps. Default: the fastest present.")
 ]

@@ -68,6 +68,8 @@ def _is_current(name: str, data_dir: Path, definition: str) -> bool:
 def _replace(problem: Problem, data_dir: Path, definition: str, shard_bytes: int) -> None:
     folder = data_dir / problem.name
     _refuse_other_files(folder)
+    if (folder / MANIFEST).is_file():
+        log.info(f"Replacing {folder}. Give each data set a --data-dir of its own to keep both.")
     staging = data_dir / f".{problem.name}{TEMPORARY_SUFFIX}"
     outdated = data_dir / f".{problem.name}.old{TEMPORARY_SUFFIX}"
     for leftover in (staging, outdated):

@@ -63,6 +63,9 @@ class Dataset:
     def __init__(self, data_dir: StrPath, problem: str) -> None:
         self.folder = Path(data_dir) / problem
         if not (self.folder / MANIFEST).is_file():
+            if Path(data_dir, MANIFEST).is_file():
+                above = Path(data_dir).resolve().parent
+                raise GlassrunError(f"{data_dir} is one problem's folder. Give --data-dir {above}")
             raise GlassrunError(
                 f"{data_dir} holds no finished data for the problem {problem!r}. Make it with: "
                 f"glassrun datagen --problem {problem} --data-dir {data_dir}"

@@ -15,10 +15,13 @@ class Interrupted(KeyboardInterrupt):
 
 
 class StopSignals:
-    """Notes the first stop signal in `received`. A second Ctrl-C interrupts at once."""
+    """Notes the first stop signal in `received`. A second Ctrl-C interrupts at once.
 
-    def __init__(self) -> None:
-        self.received = 0
+    With `at_once`, for work that is safe to leave at any moment, the first one does.
+    """
+
+    def __init__(self, *, at_once: bool = False) -> None:
+        self.received, self._at_once = 0, at_once
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -31,6 +34,8 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._at_once:
+            raise Interrupted
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = self.received or number

@@ -67,9 +67,13 @@ class Run:
         if found is None:
             if step == "best" and self.steps:
                 raise GlassrunError(f"{self.path} has no best checkpoint: none has been evaluated.")
+            named = sorted(
+                path.parent.name for path in checkpoints.folder.glob(f"[A-Za-z]*/{STATE}")
+            )
             raise GlassrunError(
                 f"{self.path} has no checkpoint {step or 'yet'}."
                 + f" It has the steps {self.steps}." * bool(self.steps)
+                + f" Its averages are {named}." * bool(named)
             )
         return checkpoints.path(found)
 
@@ -82,6 +86,9 @@ class Run:
         """
         folder = self.checkpoint(step)
         state = verified_state(folder, only=(MODEL, AVERAGE))
+        failed_next = any((self.path / "nonfinite").glob(f"{state['step'] + 1:08}*"))
+        if failed_next and state["step"] >= max(self.steps, default=0):
+            warn(f"Training stopped after step {state['step']}, because the next was not finite.")
         with globals_preserved():
             source = self.recipe().build if model is None else model
             module = build_model(source, self.config["trainer"]["seed"])
@@ -113,6 +120,11 @@ class Run:
             raise GlassrunError(
                 f"The data in {dataset.folder} has other features, classes or another vocabulary "
                 f"than the run in {self.path} was trained with. Give its own data with --data-dir."
+            )
+        if data_dir is None and dataset.info.fingerprint != self.data.fingerprint:
+            warn(
+                f"The data in {dataset.folder} has been remade since the run trained on it. If it "
+                f"was split anew, {split!r} may now hold examples that were trained on."
             )
         return dataset.records(split)
 

@@ -21,6 +21,8 @@ def test_a_nonfinite_step_is_neither_applied_nor_saved(tmp_path):
     toys.assert_identical(toys.weights(tmp_path), dict(model.state_dict()))
     assert model[1].running_mean.isfinite().all()
     assert (tmp_path / "nonfinite/00000003.safetensors").is_file()
+    with pytest.warns(GlassrunWarning, match="stopped after step 2"):
+        Run(tmp_path).load(model)
 
 
 def test_weights_that_an_update_spoiled_do_not_replace_a_good_checkpoint(tmp_path):

@@ -14,6 +14,7 @@ import torch
 import toys
 from boards import LOADERS, open_board
 
+import glassrun
 from glassrun import GlassrunError, GlassrunWarning, Run
 from glassrun._parts.storage import saver, tensor_files
 from glassrun.summary import read_scalars
@@ -171,6 +172,13 @@ def test_a_signal_saves_at_the_step_boundary(tmp_path, undisturbed, name):
     assert Run(tmp_path).steps[-1] == 8
     assert signal.getsignal(number) is handler
     toys.assert_identical(outcome(ordeal.trainer(tmp_path).run().path), undisturbed)
+
+
+def test_a_ctrl_c_during_the_last_evaluation_is_not_swallowed(tmp_path):
+    at_the_end = glassrun.every(1000, lambda step: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        toys.trainer(tmp_path, hooks={"signal": at_the_end}).run()
+    assert Run(tmp_path).steps == [10]
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from glassrun._base.errors import log
+from glassrun._base.errors import GlassrunError, log
 from glassrun._cli.app import RunDir, app
 
 
@@ -19,7 +19,9 @@ def average(
     from glassrun._pipeline.average import average_checkpoints
     from glassrun._pipeline.run import Run
 
+    if last and step:
+        raise GlassrunError("--last and --step each say what to average. Give one of them.")
     run = Run(run_dir)
-    steps = step or run.steps[-(last or 0) :]
+    steps = sorted(set(step)) if step else run.steps[-(last or 0) :]
     print(average_checkpoints(run, steps, name=name))
     log.info(f"Averaged the steps {steps}. Use it with --checkpoint {name}")

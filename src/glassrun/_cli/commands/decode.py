@@ -46,14 +46,16 @@ def decode(
     top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from this much mass.")] = None,
     seed: Annotated[int | None, typer.Option(help="For sampling. Default: 0.")] = None,
-    max_length: Annotated[
+    max_new_tokens: Annotated[
         int | None, typer.Option(help="The most new tokens. Default: 100 more than the source.")
     ] = None,
     batch_size: Annotated[
         int | None,
         typer.Option("--batch-size", "--decode-batch-size", help="Lines at once. Default: 32."),
     ] = None,
-    decode_hparams: Annotated[str, typer.Option(help="The same, as 'beam_size=4,alpha=1'.")] = "",
+    decode_hparams: Annotated[
+        list[str] | None, typer.Option(help="The same, as 'beam_size=4,alpha=1'.")
+    ] = None,
     scores: Annotated[
         bool, typer.Option("--scores", help="Follow each result with its score.")
     ] = False,
@@ -64,8 +66,9 @@ def decode(
 ) -> None:
     """Continue each line with a language model, or translate it. One line out for each line in."""
     from glassrun._base.settings import construct, parse_overrides
+    from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
-    from glassrun._cli.text import input_lines, text_model, write_lines
+    from glassrun._cli.text import input_lines, text_model
     from glassrun._data.text.kinds import TextToText
     from glassrun._data.text.sources import stored_rows
     from glassrun._pipeline import decoding
@@ -75,14 +78,15 @@ def decode(
         raise GlassrunError(f"{' and '.join(chosen)} each say what to decode. Give one of them.")
     interactive = interactive or (not chosen and sys.stdin.isatty())
     flags = {"beam_size": beam_size, "alpha": alpha, "n_best": n_best, "temperature": temperature}
-    flags |= {"top_k": top_k, "top_p": top_p, "seed": seed, "max_length": max_length}
+    flags |= {"top_k": top_k, "top_p": top_p, "seed": seed, "max_new_tokens": max_new_tokens}
     flags |= {"batch_size": 1 if interactive else batch_size}
-    settings: dict[str, Any] = parse_overrides(decode_hparams)
+    settings: dict[str, Any] = parse_overrides(",".join(decode_hparams or ()))
     settings |= {name: value for name, value in flags.items() if value is not None}
-    if samples and not settings.keys() & {"beam_size", "n_best"}:
+    if samples:
         settings.setdefault("temperature", 1.0)
     options = construct("decode hparam", decoding.DecodeOptions, settings)
 
+    check_output(output, source, run_dir)
     run = open_run(run_dir, imports)
     model, vocabulary = text_model(run, checkpoint, device)
     translates = isinstance(run.data.kind, TextToText)

@@ -32,17 +32,18 @@ def predict(
     imports: Imports = None,
 ) -> None:
     """Run a model on new input, and write one line of results for each example, in order."""
+    from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
-    from glassrun._cli.text import write_lines
     from glassrun._pipeline.predict import results, writing
 
     writers = {"csv": writing.as_csv, "jsonl": writing.as_json_lines}
-    is_json = output is not None and output.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    name = file_format or ("jsonl" if is_json else "csv")
+    suffix = Path(str(output).lower().removesuffix(".gz")).suffix
+    if suffix in (".tsv", ".parquet", ".xlsx", ".npz", ".npy") and not file_format:
+        raise GlassrunError(f"predict writes CSV or JSON lines. End {output} in .csv or .jsonl.")
+    name = file_format or ("jsonl" if suffix in (".jsonl", ".ndjson", ".json") else "csv")
     if name not in writers:
         raise unknown_name("--format", name, writers)
-    if output and output.exists() and Path(source).exists() and output.samefile(source):
-        raise GlassrunError(f"--output would replace the input, {source}. Choose another file.")
+    check_output(output, Path(source), run_dir)
     options: dict[str, Any] = {"top": top, "keep_columns": keep_column or (), "decimal": decimal}
     run = open_run(run_dir, imports)
     batches = results.predict(

@@ -31,12 +31,14 @@ def score(
     imports: Imports = None,
 ) -> None:
     """Print each line's natural log-probability, perplexity and number of tokens."""
+    from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
-    from glassrun._cli.text import input_lines, text_model, write_lines
+    from glassrun._cli.text import input_lines, text_model
     from glassrun._data.text.kinds import TextToText
     from glassrun._pipeline import decoding
     from glassrun._pipeline.decoding.text import Scored
 
+    check_output(output, source, run_dir)
     run = open_run(run_dir, imports)
     model, vocabulary = text_model(run, checkpoint, device)
     lines: Any = input_lines(source)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from glassrun._base.errors import GlassrunError
+from glassrun._base.errors import GlassrunError, log
 from glassrun._cli.app import (
     REQUEUE_STATUS,
     Device,
@@ -42,11 +42,12 @@ def tune(
     imports: Imports = None,
     trials: Annotated[int, Option(min=1, help="The number of trials in all.")] = 20,
     train_steps: TrainSteps = None,
+    epochs: Annotated[float | None, Option(help="Passes over the data.")] = None,
     monitor: Annotated[str | None, Option(help="The metric that decides the best.")] = None,
     eval_every: Annotated[str | None, Option(help="Steps (500) or a time (30s, 5m).")] = None,
     eval_steps: Annotated[int | None, Option(min=1, help="Cap each evaluation's batches.")] = None,
     prune: Annotated[bool, Option(help="Whether to stop poor trials early.")] = True,
-    seed: Annotated[int, Option(help="Seeds the search. Training has the hparam seed.")] = 0,
+    search_seed: Annotated[int, Option(help="Training has its own, the hparam seed.")] = 0,
     storage: Annotated[
         str | None,
         Option(envvar="GLASSRUN_STORAGE", help="A database URL. Default: SQLite, in the folder."),
@@ -59,14 +60,16 @@ def tune(
     """Search ranges of hparams. The same command again resumes, or adds a worker."""
     from glassrun._base.settings import parse_overrides
     from glassrun._parts.devices import pick_device
-    from glassrun._parts.signals import Interrupted
+    from glassrun._parts.signals import Interrupted, StopSignals
     from glassrun._pipeline.registered.assembly import recipe_trainer, resolve_hparams
     from glassrun._pipeline.registered.registry import import_user_code
     from glassrun._pipeline.tune import search
     from glassrun._pipeline.tune.ranges import ranges_from_flags, spelled
 
     import_user_code(imports or ())
-    fixed = parse_overrides(",".join(hparams or ())) | _given(train_steps=train_steps)
+    fixed = parse_overrides(",".join(hparams or ())) | _given(
+        train_steps=train_steps, epochs=epochs
+    )
     space = ranges_from_flags(ranges, resolve_hparams(model, hparams_set, fixed)[1])
     for name in fixed.keys() & space.keys():
         raise GlassrunError(f"The hparam {name!r} has both a value and a --range. Leave one out.")
@@ -74,23 +77,25 @@ def tune(
     options = _given(monitor=monitor, eval_every=eval_every, eval_steps=eval_steps, device=device)
     pick_device(device)  # A device that is not there fails now, and not in every trial.
     try:
-        best = search.tune(
-            lambda values, run_dir: recipe_trainer(
-                run_dir, **names, overrides=fixed | values, options=options
-            ),
-            space,
-            sweep_dir=sweep_dir,
-            trials=trials,
-            prune=prune,
-            seed=seed,
-            storage=storage,
-            study=study,
-        )
+        with StopSignals(at_once=True):
+            best = search.tune(
+                lambda values, run_dir: recipe_trainer(
+                    run_dir, **names, overrides=fixed | values, options=options
+                ),
+                space,
+                sweep_dir=sweep_dir,
+                trials=trials,
+                prune=prune,
+                search_seed=search_seed,
+                storage=storage,
+                study=study,
+            )
     except Interrupted:
         raise typer.Exit(REQUEUE_STATUS) from None
     values = ",".join(f"{k}={spelled(value)}" for k, value in (fixed | best.hparams).items())
     again = {"hparams": values, "run_dir": sweep_dir / f"best-{best.number:04}"}
     print(f"The best is trial {best.number}, with {best.metric} {best.value:.5g}: {best.run_dir}")
+    log.info("That result is of its --checkpoint best. This command trains it again:")
     print(_train_command(names | options | again, imports or []))
 
 

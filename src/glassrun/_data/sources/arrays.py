@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._base.errors import GlassrunError, unknown_name, warn
+from glassrun._base.errors import GlassrunError, lacking, warn
 from glassrun._data.kinds import Batch
 from glassrun._data.sources.columns import MAX_CLASSES, OwnColumns, Tally, class_positions, examples
 from glassrun._data.sources.rounding import watch_rounding
@@ -61,8 +61,7 @@ class Arrays:
         """The length that the named arrays share."""
         for name in names:
             if name not in self.headers:
-                error = unknown_name("array", name, self.headers)
-                raise GlassrunError(f"{self.path} lacks the array {name!r}. {error}")
+                raise lacking(self.path, "array", name, self.headers)
             if self.headers[name].dtype.kind not in "biufSU":
                 raise GlassrunError(
                     f"{self.path}: {name!r} has dtype {self.headers[name].dtype}. Save it as "

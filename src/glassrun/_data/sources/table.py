@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError, unknown_name, warn
+from glassrun._base.errors import GlassrunError, lacking, warn
 from glassrun._data.kinds import Batch
 from glassrun._data.sources.cells import Cells
 from glassrun._data.sources.columns import MISSING
@@ -97,8 +97,7 @@ class Table:
     def require(self, names: Collection[str]) -> None:
         for name in names:
             if name not in self.columns:
-                error = unknown_name("column", name, self.columns)
-                raise GlassrunError(f"{self.path} lacks the column {name!r}. {error}")
+                raise lacking(self.path, "column", name, self.columns)
 
     def batches(self, features: Mapping[str, Feature]) -> Iterator[Batch]:
         """Text for "string" features, and otherwise floats, with NaN for an empty cell."""
@@ -117,7 +116,7 @@ class Table:
         """The column's decimal mark: its own evidence, then the file's, then the format's."""
         column = self.columns[name]
         if column.first_text:
-            mend = f"Correct it, or give datagen --categorical {name!r} or --ignore {name!r}."
+            mend = f"Correct it. For datagen, --categorical {name!r} or --ignore {name!r} also do."
             raise self._error(name, column.first_text, f"is not a number. {mend}")
         marks = {*column.only_with, *filter(None, [self._decimal])}
         if len(marks) > 1:

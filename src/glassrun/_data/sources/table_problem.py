@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError, GlassrunWarning, warn
+from glassrun._base.errors import GlassrunError, GlassrunWarning, log, warn
 from glassrun._data.kinds import Batch
 from glassrun._data.sources.columns import (
     MAX_CATEGORIES,
@@ -59,6 +59,9 @@ class TableProblem(OwnColumns):
 
         names = [n for n in names if n in columns and columns[n].numbers + columns[n].texts]
         inputs = {name: feature_of(name) for name in names}
+        for name in (n for n in names if inputs[n] is _NUMBER and not self.inputs):
+            if re.fullmatch(r"(.*[\W_])?id", name, re.IGNORECASE):
+                log.info(f"{name!r} is an input. If it only tells rows apart, --ignore it.")
         self._label: dict[str, Feature] = {}
         if label:  # Classes such as 20240101 need more digits than float32 has.
             self._label[label] = _TEXT if feature_of(label) is _TEXT else _EXACT

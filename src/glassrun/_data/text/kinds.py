@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from glassrun._base.errors import GlassrunError
+from glassrun._base.errors import GlassrunError, warn
 from glassrun._base.order import Indices
 from glassrun._data.kinds import Batch, Kind
 from glassrun._data.text.vocabulary import FILE_NAME, Vocabulary
@@ -38,9 +39,17 @@ class TextKind(Kind):
                 "A text problem needs a vocabulary. In prepare(self, assets), call "
                 "Vocabulary.build(lines).save(assets)."
             )
-        size = len(Vocabulary.load(assets))
+        vocabulary, odd = Vocabulary.load(assets), list[int]()
         for indices in self._chunks(records):
-            self._read(records, indices, size)
+            batch = self._read(records, indices, len(vocabulary))
+            odd += indices[_not_one_line(batch, vocabulary)].tolist()
+        if odd:
+            path, number = records.locate(odd[0])
+            warn(
+                f"{len(odd):,} of {len(records):,} records have targets that hold padding, or "
+                "whose first EOS is not their last id. They are used as they are. "
+                f"First: {path}, record {number}."
+            )
 
     def _chunks(self, records: Records) -> list[Indices]:
         """All record numbers in order, in groups that are small even when padded."""
@@ -66,6 +75,13 @@ class TextKind(Kind):
                 )
             batch |= {name: ids, f"{name}_length": lengths}
         return batch
+
+
+def _not_one_line(batch: Batch, vocabulary: Vocabulary) -> NDArray[np.bool_]:
+    ids, last = batch["targets"], batch["targets_length"][:, None] - 1
+    places = np.arange(ids.shape[1])
+    wrong = ((ids == vocabulary.eos_id) != (places == last)) | (ids == vocabulary.pad_id)
+    return np.asarray((wrong & (places <= last)).any(axis=1))
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,8 @@ class Vocabulary:
         """
         if unit not in (*_PLAIN, "subwords"):
             raise unknown_name("unit of text", unit, [*_PLAIN, "subwords"])
+        if isinstance(lines, str):
+            raise GlassrunError("Expected lines of text, but found one string. Put it in a list.")
         least = _BYTES_AND_RESERVED if unit in ("bytes", "subwords") else 4
         if size is not None and size < least:
             raise GlassrunError(f"A vocabulary of {unit} needs a size of {least} or more: {size}.")
@@ -78,7 +80,9 @@ class Vocabulary:
 
     @classmethod
     def load(cls, path: StrPath) -> "Vocabulary":
-        """Read a saved vocabulary, its folder, or tensor2tensor's `.tokens` or `.subwords`."""
+        """Read a saved vocabulary, the folder or run that has one, or tensor2tensor's files."""
+        if Path(path, "assets", FILE_NAME).is_file():
+            path = Path(path, "assets")
         path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
         merges = []
         if path.suffix == ".json":

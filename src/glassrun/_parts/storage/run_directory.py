@@ -96,6 +96,13 @@ class RunDirectory:
         probe.release()
         return not free
 
+    def refuse_as_output(self, path: Path) -> None:
+        own = (self._config_path, self.assets, self.checkpoints.folder)
+        if any(path.resolve().is_relative_to(one.resolve()) for one in own):
+            raise GlassrunError(
+                f"{path} is among the run's settings, assets or checkpoints. Write it elsewhere."
+            )
+
     def results_path(self, name: str, step: int) -> Path:
         return self.path / name / f"{step:08}.json"
 

@@ -11,10 +11,12 @@ the last position. An attribute `context` is the most tokens that the model may 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from glassrun._base.errors import GlassrunError
 from glassrun._parts.devices import device_of
 from glassrun._parts.weights import evaluating
 from glassrun._pipeline.decoding.cache import KeyValueCache, Layouts
@@ -35,6 +37,20 @@ def reads_source(model: nn.Module) -> bool:
 def context_of(model: nn.Module) -> int | None:
     context = getattr(model, "context", None)
     return context if isinstance(context, int) else None
+
+
+def logits_in(output: Any, tokens: Tensor, size: int | None) -> Tensor:
+    """The logits in what a model returned for `tokens`, checked against the vocabulary's `size`."""
+    logits = output.get("logits") if isinstance(output, Mapping) else output
+    shape = list(logits.shape) if isinstance(logits, Tensor) else []
+    fits = len(shape) == 3 and shape[0] == len(tokens) and shape[1] in (1, tokens.shape[1])
+    if isinstance(logits, Tensor) and fits and size in (None, shape[2]):
+        return logits
+    found = f"the shape {shape}" if shape else f"a {type(output).__name__}"
+    raise GlassrunError(
+        f"The model must give logits of shape [batch, time, vocabulary], here [{len(tokens)}, "
+        f"{tokens.shape[1]}, {size or 'any'}], or a mapping with 'logits'. It gave {found}."
+    )
 
 
 def pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -65,11 +81,12 @@ class Stepper:
         sources: Sequence[Sequence[int]] | None,
         longest: int,
         layouts: Layouts,
+        size: int | None,
     ) -> None:
         self.model, self.device, self.context = model, device_of(model), context_of(model)
         self.capacity = min(longest, self.context or longest)
         self.sources: tuple[Tensor, ...] = pad(sources, self.device) if sources else ()
-        self.layouts = layouts
+        self.layouts, self.size = layouts, size
         self.cache = self._new_cache() if "cache" in _parameters(model) else None
         self.start = 0
 
@@ -81,11 +98,11 @@ class Stepper:
         seen = start if self.cache is None else start + self.cache.length
         tokens = torch.tensor([row[seen:] for row in rows], device=self.device)
         if self.cache is None:
-            logits: Tensor = self.model(tokens, *self.sources)
+            output = self.model(tokens, *self.sources)
         else:
-            logits = self.model(tokens, *self.sources, cache=self.cache)
+            output = self.model(tokens, *self.sources, cache=self.cache)
             self.cache.length += tokens.shape[1]
-        return logits[:, -1]
+        return logits_in(output, tokens, self.size)[:, -1]
 
     def select(self, rows: list[int], *, same_sources: bool) -> None:
         """Let row `i` go on from what was row `rows[i]`."""

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from glassrun._base.errors import GlassrunError
+from glassrun._base.settings import check_fields
 
 _RANGES = {
     "beam_size": (1, 1024),
@@ -12,7 +13,7 @@ _RANGES = {
     "temperature": (0, 1000),
     "top_k": (0, math.inf),
     "top_p": (0, 1),
-    "max_length": (1, 100_000),
+    "max_new_tokens": (1, 100_000),
     "extra_length": (0, 100_000),
     "batch_size": (1, 100_000),
 }
@@ -20,7 +21,7 @@ _RANGES = {
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeOptions:
-    """How to choose tokens. Setting `temperature`, `top_k` or `top_p` turns sampling on."""
+    """How to choose tokens. A `temperature`, a `top_k`, or a `top_p` below 1 turns sampling on."""
 
     beam_size: int | None = None
     """Default: 4 for a model that reads a source, 1 (greedy) for a language model."""
@@ -31,13 +32,14 @@ class DecodeOptions:
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
-    max_length: int | None = None
+    max_new_tokens: int | None = None
     """The most tokens to generate. Default: the length of the source plus `extra_length`."""
     extra_length: int = 100
     batch_size: int = 32
     """Lines decoded together. It changes the speed, not the results."""
 
     def __post_init__(self) -> None:
+        check_fields(self)
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not least <= value <= most:
@@ -58,3 +60,9 @@ class DecodeOptions:
         if self.temperature is not None:
             return self.temperature > 0
         return self.top_k > 0 or self.top_p < 1
+
+
+def given_or_default(options: object) -> DecodeOptions:
+    if not isinstance(options, DecodeOptions | None):
+        raise GlassrunError(f"`options` must be a glassrun.DecodeOptions. Found {options!r:.60}.")
+    return options or DecodeOptions()

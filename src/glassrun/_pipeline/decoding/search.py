@@ -19,11 +19,11 @@ from glassrun._pipeline.decoding.cache import Layouts
 from glassrun._pipeline.decoding.choice import likeliest, sample
 from glassrun._pipeline.decoding.context import first_visible
 from glassrun._pipeline.decoding.model import Stepper, context_of, inferring
-from glassrun._pipeline.decoding.options import DecodeOptions
+from glassrun._pipeline.decoding.options import DecodeOptions, given_or_default
 
 
 class Hypothesis(NamedTuple):
-    tokens: list[int]
+    ids: list[int]
     """What was generated, without the prompt or EOS."""
     log_prob: float
     score: float
@@ -41,7 +41,7 @@ def generate(
 ) -> list[list[Hypothesis]]:
     """The `n_best` continuations of each prompt, best first.
 
-        best = generate(model, [[eos, 17, 4]], eos_id=eos)[0][0].tokens
+        best = generate(model, [[eos, 17, 4]], eos_id=eos)[0][0].ids
 
     A prompt holds at least its start token. `sources` gives an encoder one row for each prompt.
     Ids in `banned` are never generated. A sample depends on the seed and on its prompt's position.
@@ -50,7 +50,7 @@ def generate(
         raise GlassrunError(f"There are {len(prompts)} prompts but {len(sources)} sources.")
     if any(len(row) == 0 for row in [*prompts, *(() if sources is None else sources)]):
         raise GlassrunError("A prompt or source is empty. Give it at least a start or end token.")
-    return Search(model, eos_id, options or DecodeOptions(), banned).run(prompts, sources)
+    return Search(model, eos_id, given_or_default(options), banned).run(prompts, sources)
 
 
 class _Live(NamedTuple):
@@ -74,7 +74,7 @@ class _Line:
     ) -> None:
         self.prompt, self.source = list(map(int, prompt)), list(map(int, source))
         self.width, self.eos_id, self.options = width, eos_id, options
-        self.limit = options.max_length or max(1, len(source) + options.extra_length)
+        self.limit = options.max_new_tokens or max(1, len(source) + options.extra_length)
         self.random = random.Random(derive_seed("sample", options.seed, number))
         self.live: list[_Live] = []
         self.finished: list[Hypothesis] = []
@@ -129,9 +129,15 @@ class Search:
     """Goes through one stream of prompts, which may come in parts, with unchanging weights."""
 
     def __init__(
-        self, model: nn.Module, eos_id: int | None, options: DecodeOptions, banned: Collection[int]
+        self,
+        model: nn.Module,
+        eos_id: int | None,
+        options: DecodeOptions,
+        banned: Collection[int],
+        size: int | None = None,
     ) -> None:
         self.model, self.eos_id, self.options, self.banned = model, eos_id, options, banned
+        self.size = size
         self._numbers = itertools.count()
         self._layouts: Layouts = {}
 
@@ -156,7 +162,7 @@ class Search:
         shortest = min(len(line.prompt) for line in lines)
         longest = max(len(line.prompt) + line.limit for line in lines)
         sources = [line.source for line in lines if line.source]
-        stepper = Stepper(self.model, sources, longest, self._layouts)
+        stepper = Stepper(self.model, sources, longest, self._layouts, self.size)
         for row, line in enumerate(lines):
             line.live = [_Live(0.0, line.prompt[:shortest], row)]
         # A beam needs one candidate to spare, in case one of them is EOS.
@@ -164,6 +170,10 @@ class Search:
         owners = lines
         while lines:
             logits = stepper.logits([live.tokens for line in lines for live in line.live])
+            if not 0 <= (self.eos_id or 0) < logits.shape[1]:
+                raise GlassrunError(
+                    f"eos_id is {self.eos_id}, and the model has {logits.shape[1]} tokens."
+                )
             log_probs = logits.float().log_softmax(1)
             # One NaN or infinite logit spreads through its row, so one column shows it.
             if any(map(math.isnan, log_probs[:, 0].tolist())):

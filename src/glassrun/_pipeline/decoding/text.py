@@ -15,8 +15,8 @@ from glassrun._base.errors import GlassrunError, warn
 from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._parts.devices import device_of
 from glassrun._pipeline.decoding.context import windows
-from glassrun._pipeline.decoding.model import context_of, inferring, pad, reads_source
-from glassrun._pipeline.decoding.options import DecodeOptions
+from glassrun._pipeline.decoding.model import context_of, inferring, logits_in, pad, reads_source
+from glassrun._pipeline.decoding.options import DecodeOptions, given_or_default
 from glassrun._pipeline.decoding.search import Hypothesis, Search
 
 _Item = TypeVar("_Item")
@@ -59,10 +59,10 @@ def decode(
     A language model's text is the line and its continuation. A model that reads a source gives
     its answer, and leaves a blank line blank. With `batch_size=1` no line is read ahead.
     """
-    options = options or DecodeOptions()
+    options = given_or_default(options)
     reader, eos = _Reader(model, vocabulary), vocabulary.eos_id
     ahead = 1 if options.batch_size == 1 else options.batch_size * _BATCHES_AHEAD
-    search = Search(model, eos, options, never_generated(vocabulary))
+    search = Search(model, eos, options, never_generated(vocabulary), len(vocabulary))
     for chunk in _chunks(lines, ahead):
         if reader.has_source:
             sources = [reader.source(line) for line in chunk if line.strip()]
@@ -72,7 +72,7 @@ def decode(
         results = zip(prompts, search.run(prompts, sources), strict=True)
         for line in chunk:
             if reader.has_source and not line.strip():
-                yield [Decoded("", 0.0, 0.0)]
+                yield [Decoded("", 0.0, 0.0)] * options.n_best
                 continue
             prompt, hypotheses = next(results)
             typed = "" if reader.has_source else line
@@ -92,7 +92,7 @@ def one_line(text: str) -> str:
 def _as_text(vocabulary: Vocabulary, typed: str, prompt: list[int], found: Hypothesis) -> Decoded:
     # The prompt is shown as typed, unknown words too. Only the joint knows if a space belongs.
     head = vocabulary.decode(prompt)
-    tail = vocabulary.decode(prompt + found.tokens)[len(head) :]
+    tail = vocabulary.decode(prompt + found.ids)[len(head) :]
     text = (typed if head[-1:].isspace() else typed.rstrip()) + tail
     return Decoded(one_line(text), found.log_prob, found.score)
 
@@ -125,7 +125,7 @@ def score(
                 pieces.append(_Window(index, source, tokens[start : end + 1], scored - start))
         totals = [0.0] * len(chunk)
         for batch in _chunks(sorted(pieces, key=lambda piece: len(piece.tokens)), batch_size):
-            for piece, total in zip(batch, _log_probs(model, batch), strict=True):
+            for piece, total in zip(batch, _log_probs(model, batch, len(vocabulary)), strict=True):
                 totals[piece.line] += total
         yield from map(Scored, totals, counts)
     reader.report()
@@ -139,12 +139,12 @@ class _Window(NamedTuple):
     """Predictions at the front that an earlier window has scored."""
 
 
-def _log_probs(model: nn.Module, batch: list[_Window]) -> list[float]:
+def _log_probs(model: nn.Module, batch: list[_Window], size: int) -> list[float]:
     device = device_of(model)
     tokens, _ = pad([piece.tokens for piece in batch], device)
     sources = pad([piece.source for piece in batch], device) if batch[0].source else ()
     with inferring(model):
-        logits = model(tokens[:, :-1], *sources).float()
+        logits = logits_in(model(tokens[:, :-1], *sources), tokens[:, :-1], size).float()
         rows = torch.log_softmax(logits, 2).gather(2, tokens[:, 1:, None])[..., 0].tolist()
     return [
         math.fsum(row[piece.skipped : len(piece.tokens) - 1])
@@ -175,7 +175,8 @@ class _Reader:
 
     def report(self) -> None:
         if self.unknown:
-            warn(f"{self.unknown:,} unknown token(s), such as {self.example!r:.40}, became UNK.")
+            unk = self.vocabulary.tokens[self.vocabulary.unk_id or 0]
+            warn(f"{self.unknown:,} unknown token(s), such as {self.example!r:.40}, became {unk}.")
         too_long = f"longer than the model's context of {self.context} tokens"
         if self.long_prompts:
             warn(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import glassrun
 from glassrun._base.errors import GlassrunError, unknown_name
-from glassrun._base.files import StrPath, atomic_file
+from glassrun._base.files import StrPath, atomic_file, make_folder
 from glassrun._base.settings import checked
 from glassrun._data.text.kinds import TextKind
 from glassrun._parts.devices import CPU, device_of
@@ -62,8 +62,7 @@ def export(
     settings: dict[str, Any] = {"format": _SETTINGS_FORMAT, "version": glassrun.__version__}
     inputs, kind = None, None
     if isinstance(model, Run):
-        if path.resolve().is_relative_to(model._directory.checkpoints.folder.resolve()):
-            raise GlassrunError(f"{path} is among the run's checkpoints. Write it elsewhere.")
+        model._directory.refuse_as_output(path)
         inputs, kind = interface.made_up_example(model, module, length), model.data.kind
         settings |= interface.run_settings(model, module, step)
     if example is not None:
@@ -80,7 +79,7 @@ def export(
             content = FORMATS[name].write(served, inputs, json.dumps(settings))
             exported = FORMATS[name].load(served, content)
         difference = max((_difference(exported, *case) for case in cases), default=0.0)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with atomic_file(path) as file:
         file.write(content)
     return difference

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from glassrun._base.errors import GlassrunError, log, unknown_name
+from glassrun._base.errors import GlassrunError, lacking, log, unknown_name
 from glassrun._data.kinds import Batch
 from glassrun._data.sources.arrays import Arrays
 from glassrun._data.sources.cells import Cells
@@ -135,8 +135,7 @@ class Inputs:
         names = {name: candidates[0] if alone else name for name in self.features}
         for name in (*names.values(), *self.keep):
             if name not in present:
-                error = unknown_name("array", name, filter(None, present))
-                raise GlassrunError(f"{place} lacks the array {name!r}. {error}")
+                raise lacking(place, "array", name, filter(None, present))
         return names
 
     def _fitted(self, place: object, batch: Batch, names: Mapping[str, str]) -> tuple[Batch, Batch]:

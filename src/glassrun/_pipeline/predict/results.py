@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from glassrun._base.errors import GlassrunError, warn
+from glassrun._base.errors import GlassrunError, log, warn
 from glassrun._base.settings import checked
 from glassrun._data.info import DataInfo
 from glassrun._data.kinds import ArrayKind, Batch, Classification, Unlabelled, positions
@@ -95,12 +95,13 @@ class _Predictor:
         self.device = device_of(model)
         self.unseen: Counter[str] = Counter()
         self.first_unseen: dict[str, Any] = {}
+        self.missing: Counter[str] = Counter()
         self.not_finite = 0
 
     def stream(self, pairs: Pairs, batch_size: int) -> Iterator[Batch]:
         done = 0
         for stored, kept in pairs:
-            self._count_unseen(stored)
+            self._count_gaps(stored)
             inputs = self.kind.model_input(stored)
             for first in range(0, len(inputs), batch_size):
                 part = slice(first, first + batch_size)
@@ -117,10 +118,16 @@ class _Predictor:
                 f"{name!r} has a category that training never saw in {count:,} of {done:,} rows, "
                 f"first {self.first_unseen[name]!r:.60}. It counts as none of the known ones."
             )
+        if missing := +self.missing:
+            counts = ", ".join(f"{count:,} in {name!r}" for name, count in missing.most_common(6))
+            log.info(f"Numbers were missing: {counts}{', ...' * (len(missing) > 6)}.")
         if self.not_finite:
             warn(f"The results of {self.not_finite:,} rows are not finite. Check their input.")
 
-    def _count_unseen(self, stored: Batch) -> None:
+    def _count_gaps(self, stored: Batch) -> None:
+        for name in self.features:
+            if stored[name].dtype.kind == "f":
+                self.missing[name] += int(np.isnan(stored[name]).sum())
         for name, known in self.kind.categories.items():
             unseen = positions(stored[name], known) < 0
             if unseen.any():

@@ -11,15 +11,16 @@ from typing import Any
 
 from torch import nn
 
-from glassrun._base.errors import GlassrunError, unknown_name
-from glassrun._base.files import atomic_file, write_json
+from glassrun._base.errors import GlassrunError, unknown_name, warn
+from glassrun._base.files import atomic_file, read_json, write_json
 from glassrun._base.settings import parse_period
-from glassrun._data.info import MANIFEST, Dataset, info_to_json
+from glassrun._data.info import MANIFEST, DataInfo, Dataset, info_to_json
 from glassrun._data.kinds import ArrayKind
 from glassrun._parts.hooks import Hook, Periodic, every
 from glassrun._parts.input.reader import InputReader
 from glassrun._parts.probes import ProbeSummaries
 from glassrun._parts.schedules import Schedule
+from glassrun._parts.storage.checkpoints import STATE
 from glassrun._parts.storage.run_directory import Monitor, RunDirectory
 from glassrun._parts.watchers import Histograms, Profile, SampleImages
 from glassrun._pipeline.evaluator import Evaluator
@@ -52,6 +53,8 @@ class RecipeTrainer(Trainer):
 
     def _initialize(self, model: nn.Module) -> None:
         self.recipe.initialize(model, self.dataset.records("train"))
+        if self.warm_start is not None:
+            _warn_of_other_numbering(Path(self.warm_start), self.dataset.info)
 
     def _write_assets(self, folder: Path) -> None:
         def durable_copy(source: str, target: str) -> None:
@@ -184,6 +187,18 @@ def _evaluation_period(recipe: Recipe, reader: InputReader, steps: int | None) -
     epochs = recipe.hparams.epochs
     total = steps or (epochs * steps_per_epoch if epochs else 20 * _DEFAULT_STEPS)
     return 10 * math.ceil(max(total / 20, 20 * cost) / 10)
+
+
+def _warn_of_other_numbering(source: Path, data: DataInfo) -> None:
+    """Weights can fit in shape, and still stand for other tokens or classes."""
+    run_dir = source.resolve().parents[1] if (source / STATE).is_file() else source
+    manifest = RunDirectory(run_dir).assets / MANIFEST
+    if manifest.is_file() and read_json(manifest)["schema_fingerprint"] != data.schema_fingerprint:
+        warn(
+            f"{run_dir} was trained with other features, classes or another vocabulary. Weights "
+            "are taken by position, whatever token or class they stood for. To keep a "
+            f"vocabulary, make the data with --vocabulary {run_dir}."
+        )
 
 
 def _check_monitor(recipe: Recipe, dataset: Dataset, text: str) -> None:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -132,5 +133,12 @@ class _RegressionTask(_ArrayTask):
 
     @functools.cached_property
     def _loss(self) -> Any:
+        deviation = torch.tensor(self.data.label_std or (1.0,))
+
+        def mse_loss(outputs: Tensor, labels: Tensor) -> Tensor:
+            """In the label's deviations, so that one learning rate suits prices and shares."""
+            scale = deviation.to(labels.device)
+            return functional.mse_loss(outputs / scale, labels / scale)
+
         names = {"inputs": self.kind.input_key, "label": self.kind.label}
-        return supervised(functional.mse_loss, **names, metrics=["mse", "mae", "r2"])
+        return supervised(mse_loss, **names, metrics=["mse", "mae", "r2"])

@@ -92,9 +92,7 @@ class _TextTask(Task):
         eos, banned = self.vocabulary.eos_id, never_generated(self.vocabulary)
         give_context(model, self.hparams)
         started = [[eos, *prompt] for prompt in prompts]
-        return [
-            best.tokens for (best,) in generate(model, started, eos_id=eos, banned=banned, **more)
-        ]
+        return [best.ids for (best,) in generate(model, started, eos_id=eos, banned=banned, **more)]
 
     def _write_samples(self, step: Step) -> None:
         with evaluating(step.model):

@@ -47,6 +47,8 @@ def check_resumable(run_dir: Path, stored: Mapping[str, Any], current: Mapping[s
     before, now = dict(_flat(stored)), dict(_flat(current))
     # A setting that a later version adds is absent from `before`, and is no change.
     changed = {k: f"{k}: {before[k]!r} -> {v!r}" for k, v in now.items() if before.get(k, v) != v}
+    for digest in changed.keys() & {"data.fingerprint", "data.sample"}:
+        changed[digest] += " (the examples, or their classes or vocabulary)"
     if refused := [line for name, line in changed.items() if _is_fixed(name)]:
         raise GlassrunError(
             f"The run in {run_dir} cannot resume, because these settings have changed:\n  "

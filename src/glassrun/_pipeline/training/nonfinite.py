@@ -48,7 +48,8 @@ def explain(
     return NonFiniteError(
         f"Step {number} has a loss or gradient that is not finite, and was not applied.\n"
         + "\n".join(body)
-        + "\nMend that cause, or pass over such steps with nonfinite=skip. If the values grew step "
+        + "\nMend that cause, or pass over such steps with --nonfinite skip (in Python, "
+        'nonfinite="skip"). If the values grew step '
         "by step, lower the learning rate or set clip_norm."
     )
 

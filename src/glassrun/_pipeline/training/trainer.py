@@ -140,7 +140,8 @@ class Trainer:
                 session.run_hooks(step, last=True)
             session.save(ending)
             session.saver.finish()
-            if signal:
+            # One that came during the last evaluation or save must still reach the caller.
+            if signal or session.processes.any([signals.received])[0]:
                 log.info(f"Stopped by a signal. Step {step.number} is saved: run again to go on.")
                 raise Interrupted
             log.info(f"Finished at step {step.number}: {ENDINGS[ending]}.")

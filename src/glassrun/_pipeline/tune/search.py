@@ -47,7 +47,7 @@ def tune(
     sweep_dir: StrPath,
     trials: int = 20,
     prune: bool = True,
-    seed: int = 0,
+    search_seed: int = 0,
     storage: str | None = None,
     study: str | None = None,
 ) -> BestTrial:
@@ -72,7 +72,7 @@ def tune(
         sweep.open(storage, name, monitor.sign, _settings(sample, space))
         refusals = 0
         while True:
-            with sweep.next_trial(trials, seed) as taken:
+            with sweep.next_trial(trials, search_seed) as taken:
                 if taken is None:
                     return _best(sweep, monitor)
                 trial, values = taken

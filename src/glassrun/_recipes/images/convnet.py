@@ -131,14 +131,15 @@ register_hparams(
     "convnet_quick",
     "convnet",
     ConvNetHParams(
-        scales=(0.5, 0.75, 0.75, 0.75),
+        widths=(32, 96, 192),
+        scales=(0.5, 0.5, 0.75, 0.75, 0.75),
         shift=1,
         flip=True,
         batch_size=160,
         epochs=9,
         hold=0.25,
-        learning_rate=0.06,
-        muon_learning_rate=0.08,
+        learning_rate=0.04,
+        muon_learning_rate=0.055,
     ),
 )
 register_hparams(

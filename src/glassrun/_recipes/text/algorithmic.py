@@ -20,9 +20,9 @@ _SPLIT_OF_TENTH = ["train"] * 8 + ["eval", "test"]
 class Algorithmic(Problem):
     """Each symbol is a word, so lines read `3 1 4`."""
 
-    length: Annotated[int, Field(ge=2, le=1000)] = 10
+    max_length: Annotated[int, Field(ge=2, le=1000)] = 10
     """The most digits in a sequence, or in each number of a sum."""
-    examples: Annotated[int, Field(ge=1)] = 20_000
+    train_examples: Annotated[int, Field(ge=1)] = 20_000
     """Training examples. The other splits have a fortieth as many."""
     kind = TextToText()
     features = dict.fromkeys(("inputs", "targets"), IDS)
@@ -30,7 +30,7 @@ class Algorithmic(Problem):
     _vocabulary = Vocabulary(["<pad>", "<EOS>", "<unk>", *_DIGITS, "+"])
 
     def question(self, rng: random.Random) -> str:
-        return "".join(rng.choices(_DIGITS, k=rng.randint(1, self.length)))
+        return "".join(rng.choices(_DIGITS, k=rng.randint(1, self.max_length)))
 
     def answer(self, question: str) -> str:
         raise NotImplementedError
@@ -43,7 +43,9 @@ class Algorithmic(Problem):
         questions = iter(lambda: self.question(rng), None)
         # A hash gives each question to one split, so that none is both trained and tested on.
         ours = (one for one in questions if _SPLIT_OF_TENTH[zlib.crc32(one.encode()) % 10] == split)
-        for _ in range(self.examples if split == "train" else max(1, self.examples // 40)):
+        for _ in range(
+            self.train_examples if split == "train" else max(1, self.train_examples // 40)
+        ):
             question = next(ours)
             yield {"inputs": self._ids(question), "targets": self._ids(self.answer(question))}
 
@@ -80,7 +82,7 @@ class Addition(Algorithmic):
     """Add two numbers written lowest digit first, as carries run: `7 1 + 5` gives `2 2`."""
 
     def question(self, rng: random.Random) -> str:
-        numbers = (rng.randrange(10 ** rng.randint(1, self.length)) for _ in range(2))
+        numbers = (rng.randrange(10 ** rng.randint(1, self.max_length)) for _ in range(2))
         return "+".join(str(number)[::-1] for number in numbers)
 
     def answer(self, question: str) -> str:

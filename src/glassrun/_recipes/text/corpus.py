@@ -1,8 +1,7 @@
-"""What the problems that read text share: finding files, holding some out, the vocabulary."""
+"""What the problems that read text share: holding some lines out, and the vocabulary."""
 
 import itertools
 import logging
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,7 +15,6 @@ log = logging.getLogger("glassrun")
 IDS = Feature("int64", (None,))
 Example = dict[str, str]
 _UNITS = ("words", "characters", "bytes", "subwords")
-_SPLIT_WORDS = {"train": "train", "val(id(ation)?)?|dev|eval": "eval", "test": "test"}
 _MOST_HELD_OUT = 2000
 
 
@@ -92,44 +90,3 @@ def _held_out_from(count: int) -> int:
     held_out = min(_MOST_HELD_OUT, max(1, count // 20))
     log.info(f"The last {held_out:,} of {count:,} lines are held out as the split 'eval'.")
     return count - held_out
-
-
-def find_files(source: Path) -> list[Path]:
-    """A file, the visible files under a folder, or those that a pattern matches."""
-    if source.is_file():
-        return [source]
-    if source.is_dir():
-        inside = (path.relative_to(source) for path in source.rglob("*"))
-        found = [source / path for path in inside if not any(p[0] == "." for p in path.parts)]
-    else:
-        found = list(Path(source.anchor).glob(str(source.relative_to(source.anchor))))
-    if files := sorted(filter(Path.is_file, found)):
-        return files
-    raise GlassrunError(f"Found no file at {source}. Name a file, a folder or a pattern.")
-
-
-def named_split(path: Path) -> str | None:
-    """The split that a word in a file's name stands for: `ptb.valid.txt` is `eval`."""
-    for words, split in _SPLIT_WORDS.items():
-        if re.search(f"(?<![a-z])({words})(?![a-z])", path.name.lower()):
-            return split
-    return None
-
-
-def files_by_split(
-    source: Path, eval_source: Path | None, test_source: Path | None
-) -> dict[str, list[Path]]:
-    """Files go by their names if one of them is named for training, or else by their flags."""
-    files = find_files(source)
-    splits = {"train": files}
-    if any(named_split(path) == "train" for path in files):
-        splits = {}
-        for path in files:
-            splits.setdefault(named_split(path) or "train", []).append(path)
-    for split, given in (("eval", eval_source), ("test", test_source)):
-        if given is not None:
-            splits[split] = find_files(given)
-            held_out = {path.resolve() for path in splits[split]}
-            rest = [path for path in splits["train"] if path.resolve() not in held_out]
-            splits["train"] = rest or splits["train"]
-    return splits

@@ -15,7 +15,8 @@ from glassrun import (
     read_lines,
     register_problem,
 )
-from glassrun._recipes.text.corpus import IDS, Corpus, Example, files_by_split, find_files, log
+from glassrun._recipes.text.corpus import IDS, Corpus, Example
+from glassrun._recipes.text.files import files_by_split, find_files, log
 from glassrun.records import read_examples
 
 _QUOTED_CELL = re.compile(r'"([^"]|"")*"')
@@ -61,7 +62,10 @@ class Translate(Corpus):
         for split, target in targets.items():
             if target is not None and len(files.get(split, ())) != 1:
                 flag = "--source" if split == "train" else f"--{split}-source"
-                raise GlassrunError(f"{target} needs one file to pair with. Name it with {flag}.")
+                raise GlassrunError(
+                    f"{target} needs exactly one file, given with {flag}, to pair with. "
+                    "For several pairs, give their folder and --languages."
+                )
         self._pairs = {split: self._pair(paths, targets[split]) for split, paths in files.items()}
         return self._pairs
 
@@ -87,7 +91,9 @@ class Translate(Corpus):
         ]
         if not pairs:
             names = ", ".join(path.name for path in paths[:6])
-            raise GlassrunError(f"--languages: no name ends in .{first} or .{first}.gz: {names}.")
+            raise GlassrunError(
+                f"--languages finds no .{first} or .{first}.gz file to go with {names}."
+            )
         return pairs
 
 
@@ -139,11 +145,12 @@ class Tensor2Tensor(Problem):
 
     source: Path
     eval_source: Path | None = None
+    test_source: Path | None = None
     vocabulary: Path | None = None
     """Default: the one vocabulary beside the shards."""
 
     def prepare(self, assets: Path) -> None:
-        files = files_by_split(self.source, self.eval_source, None)
+        files = files_by_split(self.source, self.eval_source, self.test_source)
         shards = {split: [p for p in paths if "-of-" in p.name] for split, paths in files.items()}
         self._shards = {split: paths for split, paths in shards.items() if paths}
         if "train" not in self._shards:
@@ -155,6 +162,12 @@ class Tensor2Tensor(Problem):
                 f"{self.source} holds the shards of {len(names)} problems. "
                 f"Choose one: --source '{train[-1].parent / names[-1]}-*'"
             )
+        for split, paths in self._shards.items():
+            of = re.search(r"-of-(\d+)", paths[0].name)
+            if of and len(paths) < int(of[1]):
+                log.warning(
+                    f"The split {split!r} has only {len(paths)} of its {int(of[1])} shards."
+                )
         if "eval" not in self._shards:
             log.info(f"There is no dev shard, so {train[-1].name} is the split 'eval'.")
             if len(train) == 1:
@@ -162,7 +175,8 @@ class Tensor2Tensor(Problem):
             self._shards |= {"train": train[:-1] or train, "eval": train[-1:]}
         self.splits = tuple(split for split in ("train", "eval", "test") if split in self._shards)
         Vocabulary.load(self.vocabulary or _vocabulary_in(train[0].parent)).save(assets)
-        has_inputs = "inputs" in next(iter(read_examples(train[0])), {})
+        # Early language-model shards hold a lone padding id as their inputs.
+        has_inputs = any(next(iter(read_examples(train[0])), {}).get("inputs", ()))
         self.kind = TextToText() if has_inputs else LanguageModelling()
         self.features = dict.fromkeys(self.kind.feature_names(), IDS)
 

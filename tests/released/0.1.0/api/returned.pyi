@@ -2,9 +2,9 @@ class Capture(dict):
     gradients: object
     def stack(self, name, *, dim=0): ...
 class Hypothesis(tuple):
+    ids: object
     log_prob: object
     score: object
-    tokens: object
 class Decoded(tuple):
     log_prob: object
     score: object
