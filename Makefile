@@ -3,7 +3,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNEL = $(wildcard src/glassrun/records/*.pyx src/glassrun/records/*.pxi src/glassrun/records/*.h)
-INPUTS = pyproject.toml setup.py constraints.txt $(KERNEL)
+INPUTS = Makefile pyproject.toml setup.py constraints.txt $(KERNEL)
 
 .PHONY: demo test lint benchmarks kills release
 
