@@ -4,6 +4,7 @@ import shutil
 import threading
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from glassrun import GlassrunError, GlassrunWarning, ProbeSummaries, capture, probe
+from glassrun._parts.probes.views import heat_map
 
 
 @pytest.fixture(autouse=True)
@@ -293,3 +295,14 @@ def test_summaries_leave_an_embedding_with_a_largest_norm_as_it_was():
     step.loss_function = lambda model, batch: model(batch)
     ProbeSummaries("0")(step)
     assert step.writer.add_scalar.called and torch.equal(net[0].weight, before)
+
+
+def test_an_outlier_does_not_bleach_a_heat_map():
+    def coloured(values):
+        pixels = np.asarray(heat_map("x", [values[None]]), int)
+        return (np.ptp(pixels, axis=2) > 30).mean()
+
+    values = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    plain = coloured(values)
+    values[3, 5] = 300
+    assert coloured(values) >= plain > 0.2

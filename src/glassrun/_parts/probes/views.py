@@ -68,7 +68,7 @@ def heat_map(name: str, values: Sequence[Tensor]) -> Image.Image | None:
 def _colours(values: NDArray[np.float64], scale: float) -> Image.Image:
     """Zero is white, above it blue, below it red."""
     finite = np.isfinite(values)[..., None]
-    shares = np.where(finite, values[..., None], 0) / scale
+    shares = (np.where(finite, values[..., None], 0) / scale).clip(-1, 1)
     colours = 255 + np.abs(shares) * (np.where(shares > 0, _BLUE, _RED) - 255)
     return Image.fromarray(np.where(finite, colours, _NOT_FINITE).astype(np.uint8))
 
@@ -92,10 +92,14 @@ def _draw(title: str, grid: NDArray[np.float64], across: str) -> Image.Image:
     finite = grid[np.isfinite(grid)]
     low, high = finite.min(initial=0), finite.max(initial=0)
     scale = max(-low, high) or 1
+    # Trained transformers have a few huge values, beside which all the others would be white.
+    usual = np.quantile(np.abs(finite), 0.999, method="higher") if len(finite) else 0
+    scale = usual if 0 < usual < scale / 4 else scale
+    top, bottom = min(high, scale), max(low, -scale)
     panel(_colours(grid, scale), _LEFT, (width, height))
-    panel(_colours(np.linspace(high, low, bar)[:, None], scale), _LEFT + width + 12, (12, bar))
-    text(_LEFT + width + 30, _TOP, f"{high:.3g}", "lt")
-    text(_LEFT + width + 30, _TOP + bar, f"{low:.3g}", "lb")
+    panel(_colours(np.linspace(top, bottom, bar)[:, None], scale), _LEFT + width + 12, (12, bar))
+    text(_LEFT + width + 30, _TOP, f"{'>' * bool(top < high)}{top:.3g}", "lt")
+    text(_LEFT + width + 30, _TOP + bar, f"{'<' * bool(bottom > low)}{bottom:.3g}", "lb")
     text(_LEFT, 6, title, "lt")
     for column in range(0, columns, math.ceil(28 / cell_width)):
         text(_LEFT + (column + 0.5) * cell_width, _TOP + height + 5, str(column), "mt")
