@@ -136,7 +136,7 @@ register_hparams(
         shift=1,
         flip=True,
         batch_size=200,
-        epochs=10.5,
+        epochs=10,
         hold=0.25,
         learning_rate=0.04,
         muon_learning_rate=0.055,
