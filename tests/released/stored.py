@@ -78,7 +78,9 @@ def train_from_python(steps):
     """A user's script, which trains on the stored records. Returns what it would print."""
 
     def net():
-        return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 3))
+        # A bias here would get only rounding errors, which Adam magnifies and processors differ in.
+        first = nn.Linear(3, 4, bias=False)
+        return nn.Sequential(first, nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 3))
 
     def loss(model, batch):
         return (model(batch["x"]) - batch["x"]).square().mean()
