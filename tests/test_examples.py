@@ -16,12 +16,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_the_hand_written_loop_finds_the_line(capsys):
-    runpy.run_path(ROOT / "examples/linear_regression.py")
+    runpy.run_path(str(ROOT / "examples/linear_regression.py"))
     assert capsys.readouterr().out == "weights: [2.0, -3.0, 0.5]\nbias: 1.0\n"
 
 
 def test_the_autoencoder_finds_the_plane(capsys):
-    runpy.run_path(ROOT / "examples/autoencoder.py")
+    runpy.run_path(str(ROOT / "examples/autoencoder.py"))
     assert float(capsys.readouterr().out.split()[-1]) < 1e-3
 
 
@@ -54,7 +54,7 @@ def test_a_hugging_face_model_is_fine_tuned_and_probed(tmp_path, monkeypatch, ca
     )
     Path("story.txt").write_text("the cat sat down\n" * 320)
     monkeypatch.setattr("sys.argv", ["", "story.txt", "--model=tiny", "--learning-rate=0.02"])
-    runpy.run_path(ROOT / "examples/fine_tune_hugging_face.py")
+    runpy.run_path(str(ROOT / "examples/fine_tune_hugging_face.py"))
     printed = capsys.readouterr().out
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
     assert before > 3 and after < 1.5 and "gave [2, 64, 16]" in printed
@@ -73,7 +73,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 def test_the_code_of_a_page_runs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(python_blocks(page)), encoding="utf-8")
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(script), run_name="__main__")
 
 
 def test_every_link_between_pages_leads_somewhere():
