@@ -36,7 +36,7 @@ MODELS = {
 # Runs an example with glassrun and PyTorch made unimportable.
 ALONE = (
     "import runpy, sys; sys.modules.update(torch=None, glassrun=None); del sys.argv[0]; "
-    "runpy.run_path(str(sys.argv[0]), run_name='__main__')"
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
 )
 
 
