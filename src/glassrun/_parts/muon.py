@@ -69,7 +69,8 @@ class Muon(torch.optim.Optimizer):
         updates = _orthogonalize(directions.flatten(2), group["iterations"])
         rate, (rows, columns) = group["lr"], updates.shape[1:]
         for weight, update in zip(weights, updates.reshape(directions.shape), strict=True):
-            own = placed_like(update.to(weight.dtype), weight)
+            whole = update.to(weight.dtype)
+            own = placed_like(whole, weight) if is_sharded(weight) else whole
             weight.mul_(1 - rate * group["weight_decay"])
             weight.add_(own, alpha=-rate * math.sqrt(max(1, rows / columns)))
 

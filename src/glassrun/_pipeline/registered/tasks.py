@@ -137,7 +137,7 @@ class _RegressionTask(_ArrayTask):
 
         def mse_loss(outputs: Tensor, labels: Tensor) -> Tensor:
             """In the label's deviations, so that one learning rate suits prices and shares."""
-            scale = deviation.to(labels.device)
+            scale = deviation.to(labels.device, non_blocking=True)  # A step must not wait.
             return functional.mse_loss(outputs / scale, labels / scale)
 
         names = {"inputs": self.kind.input_key, "label": self.kind.label}
