@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-KERNEL = $(wildcard src/glassrun/records/*.pyx src/glassrun/records/*.pxi src/glassrun/records/*.h)
+KERNEL = $(wildcard src/glassrun/*/*.pyx src/glassrun/*/*.pxi src/glassrun/*/*.h)
 INPUTS = Makefile pyproject.toml setup.py constraints.txt $(KERNEL)
 
 .PHONY: demo test lint benchmarks kills release

@@ -13,7 +13,7 @@ from boards import open_board
 
 import glassrun
 from glassrun import Run
-from glassrun._pipeline.registered import registry
+from glassrun._experiments import registry
 from glassrun.summary import read_events, read_scalars
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /proc")

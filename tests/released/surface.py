@@ -13,16 +13,16 @@ import typer
 import glassrun
 from glassrun._cli import commands
 from glassrun._cli.app import app
-from glassrun._pipeline.registered import registry
+from glassrun._util import names as registry
 
 MODULES = ("glassrun", "glassrun.records", "glassrun.summary")
 # Nobody imports these, but public functions return them, so their members are public too.
 RETURNED = (
-    "glassrun._parts.probes.capturing.Capture",
-    "glassrun._pipeline.decoding.search.Hypothesis",
-    "glassrun._pipeline.decoding.text.Decoded",
-    "glassrun._pipeline.decoding.text.Scored",
-    "glassrun._pipeline.tune.search.BestTrial",
+    "glassrun._probes.capturing.Capture",
+    "glassrun._text.decoding.search.Hypothesis",
+    "glassrun._text.decoding.text.Decoded",
+    "glassrun._text.decoding.text.Scored",
+    "glassrun._experiments.tune.search.BestTrial",
     "glassrun.summary._compare.ComparedRun",
     "glassrun.summary._compare.Result",
 )
@@ -110,11 +110,11 @@ def command_line():
         importlib.import_module(f"{commands.__name__}.{module.name}")
     names = dict(_flags("glassrun", typer.main.get_command(app)))
     registry.entries("model")
-    for name, problem in registry._shipped["problem"].items():
+    for name, problem in registry.shipped["problem"].items():
         names[f"problem {name}"] = sorted(inspect.signature(problem).parameters)
-    for name, recipe in registry._shipped["model"].items():
+    for name, recipe in registry.shipped["model"].items():
         names[f"model {name}"] = sorted(f.name for f in dataclasses.fields(recipe.hparams_class))
-    names["hparams sets"] = sorted(registry._shipped["hparams set"])
+    names["hparams sets"] = sorted(registry.shipped["hparams set"])
     return names
 
 

@@ -10,7 +10,7 @@ from glassrun.records._kernel import kernel
 from glassrun.summary import _plain
 from glassrun.summary._histograms import default_edges
 
-compiled = pytest.importorskip("glassrun.records._events")
+compiled = pytest.importorskip("glassrun.summary._events")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 int64s = st.integers(-(2**63), 2**63 - 1)
 tags = st.sampled_from(["", "a", "é", "x" * 119, "x" * 200])

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.text import Text
 
-from glassrun._base.terminal import printable
+from glassrun._util.terminal import printable
 from glassrun.summary import Scalars, Series
 
 _HEIGHT = 10

@@ -7,9 +7,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from glassrun._base.errors import GlassrunError, GlassrunWarning
 from glassrun._cli import commands
 from glassrun._cli.app import app
+from glassrun._util.errors import GlassrunError, GlassrunWarning
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from glassrun._base.errors import GlassrunError
-from glassrun._base.files import atomic_file, make_folder
-from glassrun._parts.storage.run_directory import RunDirectory
+from glassrun._runs.directory import RunDirectory
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import atomic_file, make_folder
 
 
 def check_output(output: Path | None, source: Path | None, run_dir: Path) -> None:

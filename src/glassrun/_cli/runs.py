@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from glassrun._pipeline.registered.registry import import_user_code
-from glassrun._pipeline.run import Run
+from glassrun._runs.run import Run
+from glassrun._util.names import import_user_code
 
 
 def open_run(run_dir: Path, imports: Iterable[str] | None) -> Run:

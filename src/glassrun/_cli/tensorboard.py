@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from glassrun._base.errors import GlassrunError
-from glassrun._base.files import StrPath
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import StrPath
 
 # The server lives until its input closes, so it ends with us even if we are killed.
 _SERVER = """

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from torch import nn
 
-from glassrun._base.errors import GlassrunError
-from glassrun._data.text.kinds import TextKind
-from glassrun._data.text.lines import read_lines
-from glassrun._data.text.vocabulary import Vocabulary
-from glassrun._parts.devices import pick_device
-from glassrun._pipeline.registered.text_tasks import give_context
-from glassrun._pipeline.run import Run
+from glassrun._datasets.lines import read_lines
+from glassrun._runs.run import Run
+from glassrun._text.kinds import TextKind
+from glassrun._text.tasks import give_context
+from glassrun._text.vocabulary import Vocabulary
+from glassrun._torch.devices import pick_device
+from glassrun._util.errors import GlassrunError
 
 
 def text_model(run: Run, checkpoint: str, device: str | None) -> tuple[nn.Module, Vocabulary]:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError
+from glassrun._util.errors import GlassrunError
 from glassrun.records._column import (
     BYTES,
     KIND_NAMES,

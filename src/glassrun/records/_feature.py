@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError, unknown_name
+from glassrun._util.errors import GlassrunError, unknown_name
 from glassrun.records._column import BYTES, FLOAT, INT64, Array
 
 _ENCODINGS = ("raw", "image", "sequence")

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO, cast
 
-from glassrun._base.errors import GlassrunError
-from glassrun._base.files import StrPath
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import StrPath
 
 Source = StrPath | Iterable[StrPath]
 Options = Mapping[str, Any] | None

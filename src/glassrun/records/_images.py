@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError
+from glassrun._util.errors import GlassrunError
 from glassrun.records._column import Array
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from glassrun._base.files import atomic_file
+from glassrun._util.files import atomic_file
 from glassrun.records._column import FRAMING, Array, Ints
 from glassrun.records._files import File, is_url
 from glassrun.records._stream import Fault, Skipped, Stream

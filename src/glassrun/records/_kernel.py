@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from glassrun._base.errors import log
+from glassrun._util.errors import log
 
 if TYPE_CHECKING or os.environ.get("GLASSRUN_NO_KERNEL"):
     from glassrun.records import _fallback as kernel

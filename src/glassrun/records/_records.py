@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from glassrun._base.errors import GlassrunError, unknown_name
-from glassrun._base.order import ExampleOrder
+from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.order import ExampleOrder
 from glassrun.records._column import HEADER, Array, Ints, MalformedError, starts_of
 from glassrun.records._decode import ABSENT, Decoded, MismatchError, decode
 from glassrun.records._feature import Feature

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError
-from glassrun._base.terminal import printable
+from glassrun._util.errors import GlassrunError
+from glassrun._util.terminal import printable
 from glassrun.records._column import MalformedError
 from glassrun.records._files import Source, find_files
 from glassrun.records._index import cached_index

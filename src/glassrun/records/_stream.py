@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
-from glassrun._base.errors import GlassrunError, warn
+from glassrun._util.errors import GlassrunError, warn
 from glassrun.records._column import FRAMING, HEADER, Buffer, Ints
 from glassrun.records._files import File, is_url
 from glassrun.records._kernel import kernel

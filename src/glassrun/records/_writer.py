@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError, unknown_name
-from glassrun._base.files import StrPath, atomic_file
+from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.files import StrPath, atomic_file
 from glassrun.records._column import BYTES, FLOAT, FRAMING, INT64, Array
 from glassrun.records._feature import Feature
 from glassrun.records._files import filesystem, is_url

@@ -11,4 +11,4 @@ __all__ = ["codec"]
 
 if COMPILED and not TYPE_CHECKING:
     with contextlib.suppress(ImportError):
-        codec = importlib.import_module("glassrun.records._events")
+        codec = importlib.import_module("glassrun.summary._events")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._base.direction import lower_is_better
-from glassrun._base.errors import GlassrunError
-from glassrun._base.files import StrPath
+from glassrun._util.direction import lower_is_better
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import StrPath
 from glassrun.summary._logs import Tags, find_runs, mapped, tag_filter
 from glassrun.summary._plugins import HPARAMS_TAG
 from glassrun.summary._read_events import RunReader

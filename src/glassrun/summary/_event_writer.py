@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from glassrun._base.errors import GlassrunError
-from glassrun._base.files import StrPath
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import StrPath
 from glassrun.summary._outbox import EVENT_SIZE, EventFile, Outbox
 from glassrun.summary._step import current_step
 from glassrun.summary._values import Call

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError, import_extra
+from glassrun._util.errors import GlassrunError, import_extra
 from glassrun.summary import _protos
 from glassrun.summary._values import is_torch_tensor
 

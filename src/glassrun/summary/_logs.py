@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._base.errors import GlassrunError, warn
-from glassrun._base.files import StrPath
+from glassrun._util.errors import GlassrunError, warn
+from glassrun._util.files import StrPath
 from glassrun.summary._outbox import FORKED_SUFFIX
 from glassrun.summary._plain import START
 from glassrun.summary._values import Array

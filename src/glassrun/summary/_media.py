@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._base.errors import import_extra
+from glassrun._util.errors import import_extra
 from glassrun.summary import _protos
 from glassrun.summary._values import Array, Call, Encode
 

@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from glassrun._base.errors import warn
-from glassrun._base.files import sync_directory
+from glassrun._util.errors import warn
+from glassrun._util.files import sync_directory
 from glassrun.summary._codec import codec
 
 # Wall time, step, tag, and a float (a scalar), the rest of an Event, or a function giving either.

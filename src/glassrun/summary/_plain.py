@@ -1,4 +1,4 @@
-"""`records/_events.pyx` in protobuf and NumPy: used where it was not built, and as its oracle."""
+"""`_events.pyx` in protobuf and NumPy: used where it was not built, and as its oracle."""
 
 import ctypes
 import math

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from glassrun._base.files import atomic_file
+from glassrun._util.files import atomic_file
 from glassrun.summary import _media, _protos
 from glassrun.summary._outbox import Outbox
 from glassrun.summary._paths import folder_name

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._base.errors import warn
-from glassrun._base.files import StrPath
+from glassrun._util.errors import warn
+from glassrun._util.files import StrPath
 from glassrun.summary import _plain, _protos
 from glassrun.summary._logs import Tags, find_runs, mapped, report_damage, survivors, tag_filter
 from glassrun.summary._plugins import HPARAMS_TAG, TEXT_SUFFIX

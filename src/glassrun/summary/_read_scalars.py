@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._base.errors import import_extra
-from glassrun._base.files import StrPath
+from glassrun._util.errors import import_extra
+from glassrun._util.files import StrPath
 from glassrun.summary._codec import codec
 from glassrun.summary._logs import Tags, find_runs, mapped, report_damage, survivors, tag_filter
 from glassrun.summary._plain import BAD_DATA, BAD_LENGTH, BARE, ROW, SCALAR, START

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._base.errors import GlassrunError, warn
+from glassrun._util.errors import GlassrunError, warn
 
 Array = NDArray[Any]
 # An encoder checks shapes at the call and returns one of these, which alone reads the elements.

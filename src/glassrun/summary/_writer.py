@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from glassrun._base.errors import GlassrunError
-from glassrun._base.files import StrPath
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import StrPath
 from glassrun.summary import _graphs, _histograms, _media, _plugins, _projector
 from glassrun.summary._event_writer import EventWriter, Step, Time
 from glassrun.summary._paths import sub_run

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from glassrun._base.errors import GlassrunError, log
 from glassrun._cli.app import RunDir, app
+from glassrun._util.errors import GlassrunError, log
 
 
 @app.command()
@@ -16,8 +16,8 @@ def average(
     name: Annotated[str, Option(help="What --checkpoint will call the result.")] = "average",
 ) -> None:
     """Average checkpoints into one that every command accepts."""
-    from glassrun._pipeline.average import average_checkpoints
-    from glassrun._pipeline.run import Run
+    from glassrun._runs.average import average_checkpoints
+    from glassrun._runs.run import Run
 
     if last and step:
         raise GlassrunError("--last and --step each say what to average. Give one of them.")

@@ -24,8 +24,8 @@ def board(
     ] = None,
 ) -> None:
     """Open runs in TensorBoard, on this machine only."""
-    from glassrun._base.errors import GlassrunError
     from glassrun._cli.tensorboard import serve
+    from glassrun._util.errors import GlassrunError
 
     folder = folder or logdir
     if not folder.is_dir():

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from glassrun._base.errors import unknown_name
-from glassrun._base.terminal import printable
 from glassrun._cli.app import app
+from glassrun._util.errors import unknown_name
+from glassrun._util.terminal import printable
 
 if TYPE_CHECKING:
     from glassrun.summary._compare import ComparedRun

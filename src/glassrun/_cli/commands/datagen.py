@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from glassrun._base.errors import GlassrunError, unknown_name
 from glassrun._cli.app import Imports, app
+from glassrun._util.errors import GlassrunError, unknown_name
 
 _OWN_FLAGS = ("--problem", "--data-dir", "--source", "--tmp-dir", "--force", "--import")
 
@@ -32,11 +32,12 @@ def datagen(
     """
     import inspect
 
-    from glassrun._base.settings import construct
-    from glassrun._data.datagen import datagen as write
-    from glassrun._pipeline.registered import registry
+    from glassrun._datasets.datagen import datagen as write
+    from glassrun._experiments import registry
+    from glassrun._util.names import import_user_code
+    from glassrun._util.settings import construct
 
-    registry.import_user_code(imports or ())
+    import_user_code(imports or ())
     problem_class = registry.problem(problem)
     accepted = inspect.signature(problem_class).parameters
     options = _further_flags(context.args)

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from glassrun._base.errors import GlassrunError
 from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, app
+from glassrun._util.errors import GlassrunError
 
 
 @app.command()
@@ -65,13 +65,13 @@ def decode(
     imports: Imports = None,
 ) -> None:
     """Continue each line with a language model, or translate it. One line out for each line in."""
-    from glassrun._base.settings import construct, parse_overrides
     from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, text_model
-    from glassrun._data.text.kinds import TextToText
-    from glassrun._data.text.sources import stored_rows
-    from glassrun._pipeline import decoding
+    from glassrun._text import decoding
+    from glassrun._text.kinds import TextToText
+    from glassrun._text.sources import stored_rows
+    from glassrun._util.settings import construct, parse_overrides
 
     ways = {"--input": source, "--interactive": interactive, "--split": split, "--samples": samples}
     if len(chosen := [flag for flag, value in ways.items() if value]) > 1:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from glassrun._base.errors import GlassrunError
 from glassrun._cli.app import RunDir, app
+from glassrun._util.errors import GlassrunError
 
 
 @app.command()
@@ -19,10 +19,10 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
     """Train on handwritten digits, with an evaluator beside the trainer. Needs no network."""
     import torch
 
-    from glassrun._data.datagen import datagen
-    from glassrun._parts.storage.run_directory import RunDirectory
-    from glassrun._pipeline.registered import registry
-    from glassrun._pipeline.registered.assembly import recipe_trainer
+    from glassrun._datasets.datagen import datagen
+    from glassrun._experiments import registry
+    from glassrun._experiments.assembly import recipe_trainer
+    from glassrun._runs.directory import RunDirectory
 
     # Two processes with several threads each would slow one another down.
     torch.set_num_threads(1)

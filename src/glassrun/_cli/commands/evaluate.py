@@ -23,14 +23,14 @@ def evaluate(
     imports: Imports = None,
 ) -> None:
     """Score a run on every example of a split."""
-    from glassrun._base.files import read_json
     from glassrun._cli.runs import open_run
-    from glassrun._parts.devices import pick_device
-    from glassrun._parts.storage.checkpoints import STATE
-    from glassrun._parts.storage.run_directory import RunDirectory, strict_json
-    from glassrun._pipeline.evaluator import Evaluator, describe, wait_for_checkpoint
-    from glassrun._pipeline.registered.assembly import results_folder
-    from glassrun._pipeline.registered.hparams import with_overrides
+    from glassrun._evaluation.evaluator import Evaluator, describe, wait_for_checkpoint
+    from glassrun._experiments.assembly import results_folder
+    from glassrun._runs.checkpoints import STATE
+    from glassrun._runs.directory import RunDirectory, strict_json
+    from glassrun._tasks.hparams import with_overrides
+    from glassrun._torch.devices import pick_device
+    from glassrun._util.files import read_json
 
     def show(results: Mapping[str, Any]) -> None:
         text = describe(split, results["step"], results)

@@ -23,7 +23,7 @@ def export(
 ) -> None:
     """Write a run's model as one file, checked against the model itself."""
     from glassrun._cli.runs import open_run
-    from glassrun._pipeline.export import export as write
+    from glassrun._serving.export import export as write
 
     options: dict[str, Any] = {"format": file_format, "step": checkpoint, "length": length}
     difference = write(open_run(run_dir, imports), output, **options)

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from glassrun._base.errors import unknown_name
 from glassrun._cli.app import Imports, app
+from glassrun._util.errors import unknown_name
 
 _SECTIONS = {"problems": "problem", "models": "model", "hparams": "hparams set"}
 
@@ -20,18 +20,18 @@ def list_names(
     """List the registered problems, models and hparams sets."""
     import dataclasses
 
-    from glassrun._pipeline.registered import registry
+    from glassrun._util import names
 
-    registry.import_user_code(imports or ())
+    names.import_user_code(imports or ())
     if what is None or what in _SECTIONS:
         for title in [what] if what else _SECTIONS:
-            entries = registry.entries(_SECTIONS[title])
+            entries = names.entries(_SECTIONS[title])
             print(f"{title}:")
             for name, entry in entries.items():
                 print(f"  {name:{max(map(len, entries))}}  {_summary(title, name, entry)}".rstrip())
         return
-    values = {name: one.hparams_class() for name, one in registry.entries("model").items()}
-    values |= {name: hparams for name, (_, hparams) in registry.entries("hparams set").items()}
+    values = {name: one.hparams_class() for name, one in names.entries("model").items()}
+    values |= {name: hparams for name, (_, hparams) in names.entries("hparams set").items()}
     if what not in values:
         raise unknown_name("thing to list", what, [*_SECTIONS, *values])
     for name, value in dataclasses.asdict(values[what]).items():

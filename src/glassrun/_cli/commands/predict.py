@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from glassrun._base.errors import GlassrunError, unknown_name
 from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, app
+from glassrun._util.errors import GlassrunError, unknown_name
 
 
 @app.command()
@@ -34,7 +34,7 @@ def predict(
     """Run a model on new input, and write one line of results for each example, in order."""
     from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
-    from glassrun._pipeline.predict import results, writing
+    from glassrun._serving.predict import results, writing
 
     writers = {"csv": writing.as_csv, "jsonl": writing.as_json_lines}
     suffix = Path(str(output).lower().removesuffix(".gz")).suffix

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from glassrun._base.errors import GlassrunError, log
 from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, app
+from glassrun._util.errors import GlassrunError, log
 
 
 @app.command()
@@ -27,8 +27,8 @@ def probe(
 ) -> None:
     """Run a checkpoint on a batch, and show the tensors inside it."""
     from glassrun._cli.runs import open_run
-    from glassrun._parts.devices import pick_device
-    from glassrun._pipeline import probing
+    from glassrun._probes import probing
+    from glassrun._torch.devices import pick_device
 
     if not patterns and (output or time is not None):
         raise GlassrunError("--output and --time need a pattern. '*' matches everything.")

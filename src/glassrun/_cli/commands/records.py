@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from glassrun._base.errors import GlassrunError
 from glassrun._cli.app import app
+from glassrun._util.errors import GlassrunError
 
 records = typer.Typer(help="Look into TFRecord files.", no_args_is_help=True)
 app.add_typer(records, name="records")

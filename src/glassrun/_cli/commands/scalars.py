@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from glassrun._base.errors import GlassrunError, unknown_name
-from glassrun._base.spreadsheet import csv_cell
 from glassrun._cli.app import app
+from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.spreadsheet import csv_cell
 
 if TYPE_CHECKING:
     from glassrun.summary import Scalars

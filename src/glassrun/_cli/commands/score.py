@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from glassrun._base.errors import GlassrunError
 from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, app
+from glassrun._util.errors import GlassrunError
 
 
 @app.command()
@@ -34,9 +34,9 @@ def score(
     from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, text_model
-    from glassrun._data.text.kinds import TextToText
-    from glassrun._pipeline import decoding
-    from glassrun._pipeline.decoding.text import Scored
+    from glassrun._text import decoding
+    from glassrun._text.decoding.text import Scored
+    from glassrun._text.kinds import TextToText
 
     check_output(output, source, run_dir)
     run = open_run(run_dir, imports)

@@ -99,13 +99,13 @@ def train(
 ) -> None:
     """Train a model. The same command again, or --run-dir alone, resumes."""
     given = {name: value for name, value in locals().items() if value not in (None, [])}
-    from glassrun._base.settings import parse_overrides
-    from glassrun._cli.processes import end_with_parent, launch
     from glassrun._cli.tensorboard import serve
-    from glassrun._parts.distributed import RENDEZVOUS_VARIABLE
-    from glassrun._parts.signals import Interrupted
-    from glassrun._pipeline.registered.assembly import recipe_trainer
-    from glassrun._pipeline.registered.registry import import_user_code
+    from glassrun._distributed.launcher import end_with_parent, launch
+    from glassrun._distributed.processes import RENDEZVOUS_VARIABLE
+    from glassrun._experiments.assembly import recipe_trainer
+    from glassrun._util.names import import_user_code
+    from glassrun._util.settings import parse_overrides
+    from glassrun._util.signals import Interrupted
 
     if RENDEZVOUS_VARIABLE in os.environ:
         end_with_parent()

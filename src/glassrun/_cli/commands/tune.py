@@ -10,7 +10,6 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from glassrun._base.errors import GlassrunError, log
 from glassrun._cli.app import (
     REQUEUE_STATUS,
     Device,
@@ -23,6 +22,7 @@ from glassrun._cli.app import (
     TrainSteps,
     app,
 )
+from glassrun._util.errors import GlassrunError, log
 
 
 @app.command()
@@ -58,13 +58,13 @@ def tune(
     device: Device = None,
 ) -> None:
     """Search ranges of hparams. The same command again resumes, or adds a worker."""
-    from glassrun._base.settings import parse_overrides
-    from glassrun._parts.devices import pick_device
-    from glassrun._parts.signals import Interrupted, StopSignals
-    from glassrun._pipeline.registered.assembly import recipe_trainer, resolve_hparams
-    from glassrun._pipeline.registered.registry import import_user_code
-    from glassrun._pipeline.tune import search
-    from glassrun._pipeline.tune.ranges import ranges_from_flags, spelled
+    from glassrun._experiments.assembly import recipe_trainer, resolve_hparams
+    from glassrun._experiments.tune import search
+    from glassrun._experiments.tune.ranges import ranges_from_flags, spelled
+    from glassrun._torch.devices import pick_device
+    from glassrun._util.names import import_user_code
+    from glassrun._util.settings import parse_overrides
+    from glassrun._util.signals import Interrupted, StopSignals
 
     import_user_code(imports or ())
     fixed = parse_overrides(",".join(hparams or ())) | _given(

@@ -1,0 +1,1 @@
+"""Files of arrays, and TFRecords that others wrote, as problems."""

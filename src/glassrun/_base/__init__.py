@@ -1,1 +1,0 @@
-"""What every layer shares: errors, safe files and the data order."""

@@ -1,1 +1,0 @@
-"""Problems, their kinds, vocabularies and datagen. Nothing here imports torch."""

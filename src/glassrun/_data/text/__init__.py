@@ -1,1 +1,0 @@
-"""Text as data: lines, vocabularies and the two kinds of text problem."""

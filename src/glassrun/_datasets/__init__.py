@@ -1,0 +1,1 @@
+"""Problems, their kinds, and the datagen that writes them as records."""

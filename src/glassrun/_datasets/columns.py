@@ -1,0 +1,184 @@
+"""Which of a user's columns are inputs, which is the label, and what its values mean."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassrun._datasets.kinds import Batch, Classification, Regression, Unlabelled
+from glassrun._datasets.splits import OwnData, split_named_in
+from glassrun._util.errors import GlassrunError, log, unknown_name, warn
+from glassrun.records import Feature
+
+MAX_CLASSES = 100_000
+MAX_CATEGORIES = 1000
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—", ".", "\\n")
+_FEW_CLASSES = 20
+_LABELS = ("label", "labels", "image/class/label", "target", "targets", "class", "y")
+
+
+class Tally:
+    """Counts distinct values, until there are more than `limit`."""
+
+    def __init__(self, limit: int) -> None:
+        self.counts: Counter[Any] = Counter()
+        self._limit = limit
+
+    @property
+    def overflowed(self) -> bool:
+        return len(self.counts) > self._limit
+
+    def add(self, values: NDArray[Any]) -> None:
+        if not self.overflowed:
+            self.counts.update(values.ravel().tolist())
+
+    def looks_like_categories(self) -> bool:
+        """Identifiers and free text hardly ever repeat."""
+        return not self.overflowed and len(self.counts) <= max(10, 0.8 * self.counts.total())
+
+
+def joined(labels: Mapping[str, Tally]) -> Tally:
+    total = Tally(MAX_CLASSES)
+    for tally in labels.values():
+        total.counts += tally.counts
+    return total
+
+
+def class_name(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def first_few(values: Sequence[Any]) -> str:
+    return ", ".join(f"{class_name(v)!r:.40}" for v in values[:6]) + ", ..." * (len(values) > 6)
+
+
+@dataclass(kw_only=True)
+class OwnColumns(OwnData):
+    """Named columns, of which `label` is to be predicted from `inputs`: by default, the rest."""
+
+    label: str | None = None
+    inputs: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    task: Literal["classification", "regression", "unlabelled"] | None = None
+
+    def _choose(self, what: str, names: Collection[str]) -> tuple[str | None, list[str]]:
+        """The label and the candidates for inputs."""
+        by_lower = {name.lower(): name for name in names}
+        usual = next((by_lower[name] for name in _LABELS if name in by_lower), None)
+        label = self._named(what, [self.label], names)[0] if self.label else usual
+        if label is None and self.task not in (None, "unlabelled"):
+            raise GlassrunError(f"Name the {what} to predict with --label: {', '.join(names)}.")
+        left_out = {label, *self._named(what, self.ignore, names)}
+        inputs = self._named(what, self.inputs, names) or names
+        label = None if self.task == "unlabelled" else label
+        return label, [name for name in inputs if name not in left_out]
+
+    def _named(self, what: str, given: Sequence[str], names: Collection[str]) -> list[str]:
+        """The names that a flag gives, one by one or with commas."""
+        by_lower = {name.lower(): name for name in names}
+        chosen = []
+        for text in [given] if isinstance(given, str) else given:
+            for name in [text] if text in names else map(str.strip, text.split(",")):
+                if name.lower() not in by_lower and split_named_in(name)[1] in names:
+                    name = split_named_in(name)[1]  # y_train, where the arrays go by y
+                if name.lower() not in by_lower:
+                    raise unknown_name(f"{what} in {self.source}:", name, names)
+                chosen.append(name if name in names else by_lower[name.lower()])
+        return chosen
+
+    def _leave_out_withheld(self, tallies: dict[str, Tally], given: dict[str, Any]) -> None:
+        """The splits with no labels, or only -1, which is how TFDS and others withhold them."""
+        marks = {-1} - tallies["train"].counts.keys()
+        for split in ("eval", "test"):
+            if split in given and tallies[split].counts.keys() <= marks:
+                del tallies[split]
+                self._leave_out(split, given)
+
+    def _classes(self, label: str, tallies: Mapping[str, Tally]) -> list[Any] | None:
+        """The distinct labels of all splits in order if they are classes; None for regression."""
+        labels = joined(tallies)
+        values = sorted(labels.counts)
+        if not values:
+            raise GlassrunError(f"No example in {self.source} has a value for {label!r}.")
+        is_text = isinstance(values[0], str | bytes)
+        if self.task == "regression" and is_text:
+            raise GlassrunError(f"Regression needs numbers, and {label!r} holds {values[0]!r}.")
+        if not (is_text or self._numbers_are_classes(labels)):
+            return None
+        if labels.overflowed:
+            raise GlassrunError(f"{label!r} has more than the limit of {MAX_CLASSES:,} classes.")
+        if len(values) == 1:
+            raise GlassrunError(f"{label!r} is always {values[0]!r}: there is nothing to learn.")
+        if any(value != value for value in values):
+            raise GlassrunError(f"{label!r} holds NaN, which is no class. Remove those examples.")
+        if marks := [value for value in values if class_name(value).lower() in MISSING]:
+            warn(
+                f"{label!r} has classes that may mean a missing label: {first_few(marks)}. "
+                "If they do, remove those examples, or in a table empty those cells."
+            )
+        if unseen := [value for value in values if value not in tallies["train"].counts]:
+            warn(f"{label!r} has classes with no training example: {first_few(unseen)}.")
+        return values
+
+    def _numbers_are_classes(self, labels: Tally) -> bool:
+        return self.task == "classification" if self.task else _look_like_classes(labels)
+
+    def _categories(self, tallies: Mapping[str, Tally], forced: Collection[str]) -> dict[str, Any]:
+        """The categories of those text inputs that have some. The others are reported."""
+        categories = {}
+        for name, tally in tallies.items():
+            if tally.looks_like_categories() or (name in forced and not tally.overflowed):
+                categories[name] = tuple(sorted(map(class_name, tally.counts)))
+            else:
+                warn(
+                    f"{name!r} is left out: its text seldom repeats, or has more than "
+                    f"{MAX_CATEGORIES:,} values. Pass --ignore {name!r} to silence this."
+                )
+        return categories
+
+    def _set_kind(
+        self,
+        inputs: Mapping[str, Feature],
+        label: str | None,
+        label_feature: Feature,
+        classes: Sequence[Any] | None,
+        **options: Any,
+    ) -> None:
+        if not inputs:
+            raise GlassrunError(f"{self.source} has no usable input. Check --inputs and --ignore.")
+        self.features = {**inputs, **({label: label_feature} if label else {})}
+        names = tuple(inputs) if len(inputs) > 1 else next(iter(inputs))
+        if label is None:
+            self.kind, said = Unlabelled(names, **options), "No label (name one with --label)"
+        elif classes is None:
+            self.kind = Regression(names, label, **options)
+            said = f"Regression on {label!r} (or pass --task classification)"
+        else:
+            self.kind = Classification(names, label, tuple(map(class_name, classes)), **options)
+            said = f"Classification of {label!r} into {len(classes)} classes ({first_few(classes)})"
+        log.info(f"{said}, from {', '.join([*inputs][:12])}{', ...' * (len(inputs) > 12)}.")
+
+
+def _look_like_classes(labels: Tally) -> bool:
+    """Whole numbers that repeat, and are few or count up from 0 or 1."""
+    values = labels.counts.keys()
+    if labels.overflowed or not all(float(value).is_integer() for value in values):
+        return False
+    dense = min(values) in (0, 1) and max(values) <= 1.1 * len(values)
+    repeat = labels.counts.total() >= 2 * len(values) or len(values) <= 2
+    return repeat and (dense or len(values) <= _FEW_CLASSES)
+
+
+def examples(batches: Iterable[Batch]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        columns = [values.tolist() if values.ndim == 1 else values for values in batch.values()]
+        yield from (dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def class_positions(values: NDArray[Any], classes: Sequence[Any]) -> NDArray[np.int64]:
+    return np.searchsorted(np.array(classes, values.dtype), values).astype(np.int64)

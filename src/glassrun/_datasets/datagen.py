@@ -1,0 +1,222 @@
+"""Writes a problem's examples as TFRecord shards, in a folder that appears only when whole."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from glassrun._datasets import freshness
+from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
+from glassrun._datasets.kinds import ArrayKind, LabelledKind
+from glassrun._datasets.problem import Problem
+from glassrun._datasets.statistics import check_labels, describe_inputs
+from glassrun._util.errors import GlassrunError, log
+from glassrun._util.files import (
+    TEMPORARY_SUFFIX,
+    ProcessLock,
+    StrPath,
+    make_folder,
+    sync_directory,
+    write_json,
+)
+from glassrun.records import Records, RecordWriter
+
+
+def datagen(
+    problem: Problem, data_dir: StrPath, *, force: bool = False, shard_bytes: int = 64 << 20
+) -> dict[str, Records]:
+    """Write the problem's splits under `data_dir/problem.name`, and return them.
+
+    Finished data is reused unless `force` is set, or the problem's code, options or source files
+    have changed. Processes that ask at once take turns, and only the first does the work.
+    """
+    data_dir = Path(data_dir).absolute()
+    definition = freshness.definition_digest(problem)
+    if force or not _is_current(problem.name, data_dir, definition):
+        make_folder(data_dir)
+        with ProcessLock(data_dir / f".{problem.name}.lock").held():
+            if force or not _is_current(problem.name, data_dir, definition):
+                _replace(problem, data_dir, definition, shard_bytes)
+    else:
+        log.info(f"{data_dir / problem.name} is up to date.")
+    dataset = Dataset(data_dir, problem.name)
+    return {split: dataset.records(split) for split in dataset.info.sizes}
+
+
+def _is_current(name: str, data_dir: Path, definition: str) -> bool:
+    if not (data_dir / name / MANIFEST).is_file():
+        return False
+    manifest = Dataset(data_dir, name).manifest
+    for file, size in manifest["shard_bytes"].items():
+        shard = data_dir / name / file
+        if not shard.is_file() or shard.stat().st_size != size:
+            return False
+    # Raw files are often deleted once converted, which is no reason to give up the data.
+    sources_gone = not any(Path(source).exists() for source in manifest["sources"])
+    return definition in manifest["definitions"] and (
+        sources_gone
+        or manifest["sources_digest"] == freshness.sources_digest(manifest["sources"], data_dir)
+    )
+
+
+def _replace(problem: Problem, data_dir: Path, definition: str, shard_bytes: int) -> None:
+    folder = data_dir / problem.name
+    _refuse_other_files(folder)
+    if (folder / MANIFEST).is_file():
+        log.info(f"Replacing {folder}. Give each data set a --data-dir of its own to keep both.")
+    staging = data_dir / f".{problem.name}{TEMPORARY_SUFFIX}"
+    outdated = data_dir / f".{problem.name}.old{TEMPORARY_SUFFIX}"
+    for leftover in (staging, outdated):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        (staging / "assets").mkdir(parents=True)
+        manifest = _build(problem, staging, shard_bytes)
+        # A problem may change itself as it runs, and is then asked again in either state.
+        definitions = [definition, freshness.definition_digest(problem)]
+        write_json(staging / MANIFEST, {**manifest, "definitions": definitions})
+        if folder.exists():
+            folder.rename(outdated)
+        staging.rename(folder)
+        sync_directory(data_dir)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    shutil.rmtree(outdated, ignore_errors=True)
+
+
+def _refuse_other_files(folder: Path) -> None:
+    others = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+    if MANIFEST in others:
+        ours = {MANIFEST, "assets", *Dataset(folder.parent, folder.name).manifest["shard_bytes"]}
+        others = [name for name in others if name not in ours and not name.startswith(".")]
+    if others:
+        raise GlassrunError(
+            f"{folder} holds files that datagen did not write, such as {others[0]}. "
+            "Move them, or choose another --data-dir."
+        )
+
+
+def _build(problem: Problem, folder: Path, shard_bytes: int) -> dict[str, Any]:
+    """Fill `folder`, and return its manifest."""
+    named = freshness.named_paths(problem)
+    files: dict[str, list[str]] = {}
+    with freshness.watch_reads() as reads:
+        problem.prepare(folder / "assets")
+        _check_definition(problem)
+        for split in problem.splits:
+            existing = problem.existing(split)
+            if existing is None:
+                files[split] = _write_split(problem, split, folder, shard_bytes)
+            else:
+                files[split] = [_absolute(path) for path in existing]
+                named.update(path for path in files[split] if "://" not in path)
+    shards = {path.name: path.stat().st_size for path in sorted(folder.glob("*.tfrecord"))}
+    covered = tuple(f"{path}{os.sep}" for path in (*named, folder))
+    sources = named | {path for path in reads.sources() if not path.startswith(covered)}
+    return {
+        **info_to_json(_describe(problem, folder, files)),
+        "files": files,
+        "shard_bytes": shards,
+        "sources": sorted(sources),
+        "sources_digest": freshness.sources_digest(sources, folder.parent),
+    }
+
+
+def _absolute(path: StrPath) -> str:
+    return str(path) if "://" in str(path) else str(Path(path).absolute())
+
+
+def _check_definition(problem: Problem) -> None:
+    if not getattr(problem, "features", None):
+        raise GlassrunError(
+            f"{type(problem).__name__} has no features. Give it, for example, "
+            'features = {"x": glassrun.Feature("float32", (4,))}.'
+        )
+    if problem.kind is not None:
+        problem.kind._check(problem.features)
+
+
+def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -> list[str]:
+    numbered = enumerate(problem.generate(split))
+    shards: list[Path] = []
+    for first in numbered:
+        shards.append(folder / f"{split}-{len(shards):05}")
+        _write_shard(problem, split, itertools.chain([first], numbered), shards[-1], shard_bytes)
+    if not shards:
+        raise GlassrunError(
+            f"{type(problem).__name__} yields no examples for the split {split!r}. "
+            "Check its source, or leave the split out of `splits`."
+        )
+    return [path.rename(f"{path}-of-{len(shards):05}.tfrecord").name for path in shards]
+
+
+def _write_shard(
+    problem: Problem,
+    split: str,
+    numbered: Iterable[tuple[int, Mapping[str, Any]]],
+    path: Path,
+    shard_bytes: int,
+) -> None:
+    with RecordWriter(path, problem.features) as writer:
+        for number, example in numbered:
+            try:
+                writer.write(example)
+            except GlassrunError as error:
+                raise GlassrunError(f"Example {number} of the split {split!r}: {error}") from error
+            shard_bytes -= sum(map(_rough_bytes, example.values()))
+            if shard_bytes <= 0:
+                break
+
+
+def _rough_bytes(value: Any) -> int:
+    """A stored value's size, with its name and framing."""
+    return 16 + (
+        len(value) if isinstance(value, bytes | str | list) else getattr(value, "nbytes", 0)
+    )
+
+
+def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) -> DataInfo:
+    kind = problem.kind
+    splits = {
+        split: Records(
+            [name if "://" in name else folder / name for name in names], problem.features
+        )
+        for split, names in files.items()
+    }
+    for split, records in splits.items():
+        if isinstance(kind, LabelledKind):
+            check_labels(kind, split, records)
+        elif kind is not None:
+            kind._check_records(records, folder / "assets")
+    info = DataInfo(
+        name=problem.name,
+        features=problem.features,
+        kind=kind,
+        assets=folder / "assets",
+        sizes={split: len(records) for split, records in splits.items()},
+    )
+    stored = info_to_json(info)
+    schema = _digest([stored["features"], stored["kind"]], sorted(info.assets.rglob("*")))
+    all_files = [folder / name for names in files.values() for name in names if "://" not in name]
+    has_inputs = isinstance(kind, ArrayKind) and "train" in splits
+    return dataclasses.replace(
+        info,
+        schema_fingerprint=schema,
+        fingerprint=_digest([schema, info.sizes], all_files),
+        **(describe_inputs(kind, splits["train"]) if has_inputs else {}),  # type: ignore[arg-type]
+    )
+
+
+def _digest(settings: object, paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            # Files used in place can be huge; their size and first 128 MB tell them apart.
+            digest.update(str(path.stat().st_size).encode())
+            for _ in range(128):
+                digest.update(file.read(1 << 20))
+    return digest.hexdigest()[:16]

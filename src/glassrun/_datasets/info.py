@@ -1,0 +1,89 @@
+"""What datagen knows about finished data, and its file, `dataset.json`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from glassrun._datasets.kinds import Kind
+from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.files import StrPath, check_format, read_json
+from glassrun.records import Feature, Records
+
+DATA_FORMAT = 1
+MANIFEST = "dataset.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataInfo:
+    """All that a model needs to know of its data. A run keeps a copy.
+
+    `mean` and `std` come from the training split, one for each column of a vector or channel of
+    an image. `fingerprint` covers the examples; `schema_fingerprint` covers only what gives them
+    meaning: the features, the kind and the assets.
+    """
+
+    name: str
+    features: Mapping[str, Feature]
+    kind: Kind | None
+    assets: Path
+    sizes: Mapping[str, int]
+    input_shape: tuple[int, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    label_mean: tuple[float, ...] = ()
+    label_std: tuple[float, ...] = ()
+    fingerprint: str = ""
+    schema_fingerprint: str = ""
+
+
+def info_to_json(info: DataInfo) -> dict[str, Any]:
+    stored = {field.name: getattr(info, field.name) for field in fields(info)}
+    del stored["assets"]
+    stored["features"] = {name: feature._to_json() for name, feature in info.features.items()}
+    stored["kind"] = info.kind and info.kind._to_json()
+    return {"format": DATA_FORMAT, **stored}
+
+
+def info_from_json(stored: Mapping[str, Any], assets: Path) -> DataInfo:
+    known = {field.name for field in fields(DataInfo)} & stored.keys()
+    values: dict[str, Any] = {
+        name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
+        for name in known
+    }
+    values["features"] = {name: Feature._from_json(one) for name, one in stored["features"].items()}
+    values["kind"] = stored["kind"] and Kind._from_json(stored["kind"])
+    return DataInfo(assets=assets, **values)
+
+
+class Dataset:
+    """The finished data of one problem, in `data_dir/problem`."""
+
+    def __init__(self, data_dir: StrPath, problem: str) -> None:
+        self.folder = Path(data_dir) / problem
+        if not (self.folder / MANIFEST).is_file():
+            if Path(data_dir, MANIFEST).is_file():
+                above = Path(data_dir).resolve().parent
+                raise GlassrunError(f"{data_dir} is one problem's folder. Give --data-dir {above}")
+            raise GlassrunError(
+                f"{data_dir} holds no finished data for the problem {problem!r}. Make it with: "
+                f"glassrun datagen --problem {problem} --data-dir {data_dir}"
+            )
+        self.manifest = read_json(self.folder / MANIFEST)
+        check_format(self.folder / MANIFEST, self.manifest.get("format"), DATA_FORMAT)
+        self.info = info_from_json(self.manifest, self.folder / "assets")
+
+    def paths(self, split: str) -> list[str]:
+        if split not in self.info.sizes:
+            raise unknown_name("split", split, self.info.sizes)
+        names = self.manifest["files"][split]
+        return [name if "://" in name else str(self.folder / name) for name in names]
+
+    def records(self, split: str) -> Records:
+        records = Records(self.paths(split), self.info.features)
+        if len(records) != self.info.sizes[split]:
+            raise GlassrunError(
+                f"The split {split!r} in {self.folder} holds {len(records)} examples, and datagen "
+                f"left {self.info.sizes[split]}. Its files have changed: run datagen again."
+            )
+        return records

@@ -1,0 +1,1 @@
+"""Several processes: starting them, agreeing, and sharing a model."""

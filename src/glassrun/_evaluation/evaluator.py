@@ -1,0 +1,212 @@
+"""Scores a model on every example once: on request, as a hook, or beside a trainer."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+
+from glassrun._distributed.processes import ALONE, Processes
+from glassrun._evaluation.losses import Loss, check_loss, read_loss, usual_mistakes_named
+from glassrun._evaluation.metrics import Mean, Metric, computed, merged
+from glassrun._input.feeds import check_batches, shares_once
+from glassrun._runs.checkpoints import STATE, DamagedCheckpointError
+from glassrun._runs.directory import RunDirectory
+from glassrun._runs.run import ModelSource, Run
+from glassrun._runs.weights import evaluating
+from glassrun._torch.devices import Precision, autocast, device_of, resolve_precision
+from glassrun._torch.seeding import globals_preserved, seed_globals
+from glassrun._training.hooks import Step
+from glassrun._training.reporting import write_errors_tolerated
+from glassrun._util.errors import GlassrunError, log, warn
+from glassrun._util.files import ProcessLock, StrPath, read_json
+from glassrun._util.order import derive_seed
+from glassrun._util.settings import check_fields
+from glassrun.summary import SummaryWriter
+
+Results = dict[str, Any]
+POLL_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class Evaluator:
+    """Merges what `loss(model, batch)` returns over all of `data`.
+
+        held_out = Evaluator(loss, InputReader(records, batch_size=256))
+        held_out.run(model)                    # {"examples": ..., "loss": ...}
+        hooks = {"eval": every(500, held_out)}
+        held_out.watch("runs/points", net)     # in a process of its own
+
+    Results that `max_batches` cuts short are marked `"partial"`.
+    """
+
+    loss: Loss
+    data: Iterable[Any]
+    _: KW_ONLY
+    max_batches: PositiveInt | None = None
+    precision: Precision = "float32"
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        check_loss(self.loss)
+        check_batches(self.data)
+
+    def run(self, model: nn.Module) -> Results:
+        """Score `model` on its own device, in this process alone."""
+        return self._score(model, ALONE)[0]
+
+    def __call__(self, step: Step) -> Results:
+        """As a hook, share the work among the run's processes, and write under the hook's name."""
+        host, name = step._host, step._hook
+        with host.averaged():
+            results, metrics = self._score(step.model, host.processes)
+        if host.processes.rank == 0:
+            log.info(describe(name, step.number, results))
+            with write_errors_tolerated():
+                _summarize(host.writer(name), step.number, metrics)
+                host.directory.write_results(name, step.number, {"step": step.number, **results})
+        return results
+
+    def watch(
+        self,
+        run_dir: StrPath,
+        model: ModelSource | None = None,
+        *,
+        name: str = "eval",
+        device: str | torch.device | None = None,
+        on_result: Callable[[Results], None] | None = None,
+    ) -> list[Results]:
+        """Score each of a run's checkpoints once, until its trainer has ended or died."""
+        directory, passed = RunDirectory(run_dir), set[int]()
+        scored: list[Results] = []
+        wait_for_checkpoint(directory)
+        run = Run(run_dir)
+        (run.path / name).mkdir(exist_ok=True)
+        with ExitStack() as cleanup:
+            lock = ProcessLock(run.path / name / ".lock")
+            cleanup.callback(lock.release)
+            if not lock.acquire():
+                raise GlassrunError(f"Another evaluator is already writing {run.path / name}.")
+            writer, announced = None, False
+            while True:
+                training = directory.has_trainer()  # Asked first, so no last checkpoint is missed.
+                waiting = [
+                    step
+                    for step in run.steps
+                    if step not in passed and not directory.read_results(name, step).get("watched")
+                ]
+                if not waiting:
+                    if not training:
+                        _report_end(run)
+                        return scored
+                    if not announced:
+                        log.info(f"Waiting for the next checkpoint in {run.path}")
+                    announced = True
+                    time.sleep(POLL_SECONDS)
+                    continue
+                step, announced = waiting[0], False
+                if (loaded := _load_unless_gone(run, model, step)) is None:
+                    passed.add(step)
+                    continue
+                model = loaded if device is None else loaded.to(device)
+                results, metrics = self._score(model, ALONE)
+                if writer is None:
+                    # A folder takes one writer, and the trainer's own evaluator may have this one.
+                    folder = run.path / name / ("watch" * (name in run.config["trainer"]["hooks"]))
+                    writer = cleanup.enter_context(SummaryWriter(folder, purge_step=step))
+                _summarize(writer, step, metrics)
+                writer.flush()
+                scored.append({"step": step, **results})
+                directory.write_results(name, step, {**scored[-1], "watched": True})
+                on_result(scored[-1]) if on_result else log.info(describe(name, step, results))
+
+    def _score(self, model: nn.Module, processes: Processes) -> tuple[Results, dict[str, Metric]]:
+        device = device_of(model)
+        precision = resolve_precision(self.precision, device)
+        metrics: dict[str, Metric] = {}
+        examples = 0
+        with ExitStack() as scope:
+            for context in (evaluating(model), globals_preserved(), usual_mistakes_named()):
+                scope.enter_context(context)
+            seed_globals(derive_seed("evaluation"), device)
+            shares = scope.enter_context(closing(shares_once(self.data, processes, device)))
+            for share in itertools.islice(shares, self.max_batches):
+                with autocast(precision, device):
+                    _, found = read_loss(self.loss(model, share.batch), share.rows)
+                metrics = merged(metrics, {name: _on_host(one) for name, one in found.items()})
+                examples += share.rows
+            partial = next(shares, None) is not None
+        parts, metrics = processes.gather((metrics, examples, partial)), {}
+        for part in parts:
+            metrics = merged(metrics, part[0])
+        if not (examples := sum(part[1] for part in parts)):
+            raise GlassrunError("The data to evaluate on yields no batches.")
+        marks = {"partial": True} if any(part[2] for part in parts) else {}
+        return {"examples": examples, **computed(metrics), **marks}, metrics
+
+
+def describe(name: str, step: int, results: Mapping[str, Any]) -> str:
+    """One line, without the results for each class."""
+    values = [
+        f"{key} {value:.4g}"
+        for key, value in results.items()
+        if isinstance(value, float) and "/" not in key
+    ]
+    extent = f"{'partial: ' * ('partial' in results)}{results['examples']} examples"
+    return f"{name} at step {step}: {'  '.join(values)}  ({extent})"
+
+
+def wait_for_checkpoint(directory: RunDirectory) -> None:
+    if not directory.exists():
+        log.info(f"Waiting for training to start in {directory.path}")
+    while not directory.exists():
+        time.sleep(POLL_SECONDS)
+    if not directory.checkpoints.steps():
+        log.info(f"Waiting for the first checkpoint in {directory.path}")
+    while directory.has_trainer() and not directory.checkpoints.steps():
+        time.sleep(POLL_SECONDS)
+    if not directory.checkpoints.steps():
+        raise GlassrunError(f"The trainer of {directory.path} died before its first checkpoint.")
+
+
+def _load_unless_gone(run: Run, model: ModelSource | None, step: int) -> nn.Module | None:
+    try:
+        return run.load(model, step=step)
+    except (GlassrunError, OSError, RuntimeError) as error:
+        if step not in run.steps:
+            log.info(f"The checkpoint of step {step} was pruned before it could be scored.")
+        elif isinstance(error, DamagedCheckpointError):
+            warn(f"{error} It is not scored.")
+        else:
+            raise
+        return None
+
+
+def _report_end(run: Run) -> None:
+    try:
+        finished = read_json(run._directory.checkpoints.path(run.steps[-1]) / STATE)["finished"]
+    except (OSError, GlassrunError, IndexError):  # Damaged, or pruned by a trainer that came back.
+        finished = None
+    log.info(
+        "Training has ended." if finished else "The trainer died or was stopped before the end."
+    )
+
+
+def _on_host(metric: Metric) -> Metric:
+    """Sums of many batches need float64, which not every device has."""
+    if isinstance(metric, Mean):
+        return replace(metric, total=float(metric.total), count=float(metric.count))
+    return metric
+
+
+def _summarize(writer: SummaryWriter, step: int, metrics: Mapping[str, Metric]) -> None:
+    for tag, value in computed(metrics).items():
+        writer.add_scalar(tag, value, step)
+    for tag, metric in metrics.items():
+        if (picture := metric.picture()) is not None:
+            writer.add_image(tag, picture, step, dataformats="HWC")

@@ -1,0 +1,1 @@
+"""Models by name: recipes, training them, and tuning them."""

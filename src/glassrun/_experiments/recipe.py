@@ -1,0 +1,100 @@
+"""The base class of a model that the command line can train."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+
+import glassrun._text.tasks  # noqa: F401  (registers the tasks of the text kinds)
+from glassrun._datasets.info import DataInfo
+from glassrun._input.reader import BatchContext, InputReader
+from glassrun._tasks.hparams import HParams, with_overrides
+from glassrun._tasks.tasks import default_task
+from glassrun._training.hooks import Hook, Periodic
+from glassrun._training.muon import Muon
+from glassrun.records import Records
+
+
+class Recipe:
+    """Builds a plain module from `self.hparams` and `self.data`. The rest has defaults.
+
+    @register_model("wide")
+    class Wide(Recipe):
+        def build(self):
+            return nn.Linear(self.data.input_shape[0], len(self.data.kind.class_names))
+    """
+
+    hparams_class: ClassVar[type[HParams]] = HParams
+    hparams: Any
+
+    def __init__(self, hparams: HParams, data: DataInfo) -> None:
+        self.hparams, self.data = hparams, data
+        self._task = default_task(hparams, data)
+
+    @classmethod
+    def _stored(cls, hparams: Mapping[str, Any], data: DataInfo) -> Self:
+        return cls(with_overrides(cls.hparams_class(), hparams), data)
+
+    @property
+    def monitor(self) -> str:
+        """The evaluation metric that makes a checkpoint the best."""
+        return self._task.monitor if type(self).loss is Recipe.loss else "loss"
+
+    def build(self) -> nn.Module:
+        raise NotImplementedError(f"{type(self).__name__} must define build(self).")
+
+    def initialize(self, model: nn.Module, records: Records) -> None:
+        """Set weights from the training data, before a fresh run's first step."""
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        """The loss and metrics, in training and in evaluation. The default is the kind's."""
+        return self._task.loss(model, batch)
+
+    def reader(self, records: Records, training: bool) -> InputReader:
+        return self._task.reader(records, training)
+
+    def transform(self, batch: Any, context: BatchContext) -> Any:
+        """Augment a training batch."""
+        return batch
+
+    def hooks(self) -> Mapping[str, Hook | Periodic]:
+        """Hooks by name. One without a period of its own runs as often as evaluation does."""
+        return self._task.hooks()
+
+    def optimizer(self, model: nn.Module) -> Any:
+        hparams = self.hparams
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        hidden = _hidden_matrices(model) if hparams.optimizer == "muon" else []
+        hidden_ids = set(map(id, hidden))
+        rest = [weight for weight in weights if id(weight) not in hidden_ids]
+        # Decay would pull biases and gains towards a zero that means nothing for them.
+        groups = [
+            {"params": chosen, "weight_decay": decay}
+            for decay, is_matrix in ((hparams.weight_decay, True), (0.0, False))
+            if (chosen := [weight for weight in rest if (weight.ndim > 1) == is_matrix])
+        ]
+        rate, momentum = hparams.learning_rate, hparams.momentum
+        if hparams.optimizer == "sgd":
+            return torch.optim.SGD(groups, rate, momentum, nesterov=momentum > 0)
+        if hparams.optimizer == "adadelta":
+            return torch.optim.Adadelta(groups, rate, rho=0.95)
+        adam = torch.optim.Adam if hparams.optimizer == "adam" else torch.optim.AdamW
+        beta1 = 0.9 if hidden else momentum
+        optimizers: list[Any] = [adam(groups, rate, (beta1, hparams.beta2), fused=True)]
+        if hidden:
+            rate, decay = hparams.muon_learning_rate, hparams.weight_decay
+            optimizers.append(Muon(hidden, lr=rate, momentum=momentum, weight_decay=decay))
+        return optimizers
+
+
+def _hidden_matrices(model: nn.Module) -> list[nn.Parameter]:
+    """Every trained matrix and filter but the embeddings and an output layer not tied to them."""
+    modules = list(model.modules())
+    outer = [module.weight for module in modules if isinstance(module, nn.Embedding)]
+    if not outer:
+        outer = [module.weight for module in modules if isinstance(module, nn.Linear)][-1:]
+    outer_ids = set(map(id, outer))
+    return [
+        w for w in model.parameters() if w.ndim > 1 and w.requires_grad and id(w) not in outer_ids
+    ]

@@ -1,0 +1,139 @@
+"""A sweep's folder and its Optuna study: which trial a worker takes next."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from glassrun._experiments.tune.ranges import Range
+from glassrun._runs.directory import RunDirectory
+from glassrun._util.errors import GlassrunError, import_extra, log
+from glassrun._util.files import ProcessLock
+from glassrun._util.order import derive_seed
+
+Trial = Any  # of Optuna
+_DATABASE = "sweep.db"
+_TRIALS_BEFORE_PRUNING = 3
+_CONNECTION_ATTEMPTS = 3
+
+
+class Sweep:
+    """A trial's `outcome` is complete, pruned, diverged or refused."""
+
+    def __init__(self, folder: Path, ranges: Mapping[str, Range], cleanup: ExitStack) -> None:
+        if RunDirectory(folder).exists():
+            raise GlassrunError(f"{folder} holds a run. A sweep needs a folder of its own.")
+        self.folder, self.ranges, self._cleanup = folder, ranges, cleanup
+        self._turn = ProcessLock(folder / ".sweep.lock")
+        self._optuna = import_extra("optuna", "tune")
+        cleanup.callback(self._optuna.logging.set_verbosity, self._optuna.logging.get_verbosity())
+        self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
+
+    def open(self, url: str | None, name: str, sign: int, settings: Mapping[str, str]) -> None:
+        """Create the study, or join one that has the same `settings`."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._turn.held():
+            self._storage = self._connect(url)
+            self._study = self._optuna.create_study(
+                storage=self._storage,
+                study_name=name,
+                direction="maximize" if sign > 0 else "minimize",
+                pruner=self._optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING),
+                load_if_exists=True,
+            )
+            if "settings" not in self._study.user_attrs:
+                self._study.set_user_attr("settings", settings)
+        stored = self._study.user_attrs["settings"]
+        if changed := [k for k in {**stored, **settings} if stored.get(k) != settings.get(k)]:
+            lines = "".join(f"\n  {k}: {stored.get(k)} -> {settings.get(k)}" for k in changed)
+            raise GlassrunError(
+                f"The sweep cannot go on, because these settings have changed:{lines}\n"
+                f"Change them back, or choose a new folder{' and study' * bool(url)}."
+            )
+
+    def run_dir(self, number: int) -> Path:
+        return self.folder / f"trial-{number:04}"
+
+    @property
+    def trials(self) -> list[Any]:
+        return list(self._study.get_trials(deepcopy=False))
+
+    @property
+    def best(self) -> Any:
+        complete = any(trial.state.name == "COMPLETE" for trial in self.trials)
+        return self._study.best_trial if complete else None
+
+    @contextmanager
+    def next_trial(self, budget: int, seed: int) -> Iterator[tuple[Trial, dict[str, Any]] | None]:
+        """A trial that a dead worker left, or else a new one, with its values."""
+        with ExitStack() as held:
+            with self._turn.held():
+                trial, values = self._abandoned(held) or self._new(budget, held), {}
+                if trial is not None:
+                    # Seeded by its number, a trial does not depend on when the sweep was killed.
+                    own_seed = derive_seed("trial", seed, trial.number) % 2**32
+                    self._study.sampler = self._optuna.samplers.TPESampler(seed=own_seed)
+                    values = {k: one.suggest(trial, k) for k, one in self.ranges.items()}
+            yield None if trial is None else (trial, values)
+
+    def finish(self, trial: Trial, outcome: str, value: float | None) -> None:
+        trial.set_user_attr("outcome", outcome)
+        if outcome == "complete":
+            self._study.tell(trial, value)
+        else:  # The sampler steers away from pruned trials, and learns nothing from failed ones.
+            self._study.tell(trial, state=self._optuna.trial.TrialState.PRUNED)
+
+    def _abandoned(self, held: ExitStack) -> Trial | None:
+        for one in self.trials:
+            running = one.state.name == "RUNNING" and self.run_dir(one.number).is_dir()
+            if running and self._hold(one.number, held):
+                if self.trials[one.number].state.is_finished():
+                    continue  # Its worker finished it after the list was read.
+                log.info(f"Trial {one.number} was left unfinished, and goes on.")
+                study = self._storage.get_study_id_from_name(self._study.study_name)
+                key = self._storage.get_trial_id_from_study_id_trial_number(study, one.number)
+                return self._optuna.Trial(self._study, key)
+        return None
+
+    def _new(self, budget: int, held: ExitStack) -> Trial | None:
+        trials = self.trials
+        spent = sum(bool(t.params) and t.user_attrs.get("outcome") != "refused" for t in trials)
+        if spent >= budget:
+            return None
+        if (taken := self.run_dir(len(trials))).exists():
+            raise GlassrunError(
+                f"{taken} is a trial of another study. Give the storage that this folder was "
+                "used with, or choose a new folder."
+            )
+        trial = self._study.ask()
+        self.run_dir(trial.number).mkdir()
+        self._hold(trial.number, held)
+        return trial
+
+    def _hold(self, number: int, held: ExitStack) -> bool:
+        """The lock ends with its process, which is how others know that a worker has died."""
+        lock = ProcessLock(self.run_dir(number) / ".trial.lock")
+        held.callback(lock.release)
+        return lock.acquire()
+
+    def _connect(self, url: str | None) -> Any:
+        sqlalchemy = import_extra("sqlalchemy", "tune")
+        path = (self.folder / _DATABASE).absolute()
+        own = sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
+        for attempt in range(_CONNECTION_ATTEMPTS):
+            time.sleep(attempt / 4)  # Workers that start together race to create the tables.
+            try:
+                storage = self._optuna.storages.RDBStorage(url or own)
+            except (sqlalchemy.exc.SQLAlchemyError, ImportError, ValueError) as error:
+                cause = str(error.__cause__ or error).splitlines()[0]
+            else:
+                self._cleanup.callback(storage.engine.dispose)
+                return storage
+        if url is None:
+            raise GlassrunError(f"Cannot open the sweep's database, {path}: {cause}")
+        # The URL may hold a password, so it is not repeated.
+        raise GlassrunError(
+            f"Cannot open the storage: {cause}\nIt needs a database URL, such as "
+            "postgresql://user@host/name or sqlite:///file.db, and that database's driver."
+        )

@@ -1,0 +1,96 @@
+"""Runs loading jobs ahead of their use: here, in threads, or in worker processes."""
+
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader, Dataset
+
+from glassrun._torch.seeding import globals_preserved
+from glassrun._util.cores import cores
+
+Job = TypeVar("Job")
+Loaded = TypeVar("Loaded")
+
+# A thread that shares the interpreter costs a small model more than this much loading does.
+_WORTH_A_THREAD_SECONDS = 0.001
+
+
+def spare_cores() -> int:
+    return max(1, min(8, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
+
+
+def in_threads(load: Callable[[Job], Loaded], jobs: Iterator[Job]) -> Generator[Loaded]:
+    """Load in place while that is quick, and in threads once it proves slow."""
+    slow_in_a_row = 0
+    for job in jobs:
+        started = time.perf_counter()
+        loaded = load(job)
+        slow = time.perf_counter() - started > _WORTH_A_THREAD_SECONDS
+        slow_in_a_row = slow_in_a_row + 1 if slow else 0
+        yield loaded
+        if slow_in_a_row == 3:
+            break
+    threads = spare_cores()
+    pool = ThreadPoolExecutor(threads, "glassrun-input")
+    try:
+        pending = deque(pool.submit(load, job) for job in itertools.islice(jobs, threads + 1))
+        while pending:
+            pending.extend(pool.submit(load, job) for job in itertools.islice(jobs, 1))
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def in_processes(
+    load: Callable[[Job], Loaded], jobs: Iterator[Job], workers: int
+) -> Generator[Loaded]:
+    """A DataLoader keeps the order, and turns a worker's exception or death into an error."""
+    loader = DataLoader(
+        _Jobs(load),
+        batch_size=None,
+        sampler=jobs,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        worker_init_fn=_leave_signals_to_the_trainer,
+    )
+    with globals_preserved():
+        results = iter(loader)
+    yield from results
+
+
+@dataclass
+class _Jobs(Dataset[Any]):
+    load: Callable[[Any], Any]
+
+    def __getitem__(self, job: Any) -> Any:
+        return self.load(job)
+
+
+def _unchanged(loaded: Any) -> Any:
+    return loaded
+
+
+def _leave_signals_to_the_trainer(worker: int) -> None:
+    """A scheduler signals every process of a job, and the trainer needs its workers to finish."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if sys.platform == "linux":
+        parent = os.getppid()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+        def obey_only_the_parent() -> None:
+            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+                pass
+            os._exit(0)
+
+        threading.Thread(target=obey_only_the_parent, daemon=True).start()

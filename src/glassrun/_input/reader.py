@@ -1,0 +1,240 @@
+"""Turns a data source into batches of tensors, in an order that the seed and step decide."""
+
+import functools
+import hashlib
+import itertools
+import sys
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from glassrun._distributed.processes import ALONE, Processes
+from glassrun._input import prefetch
+from glassrun._input.batching import FixedBatches, TokenBatches, once_by_rows, once_by_tokens
+from glassrun._input.columns import Columns
+from glassrun._torch.devices import CPU
+from glassrun._torch.nested import as_tensor, collate_examples, map_leaves, slice_rows, to_device
+from glassrun._torch.seeding import globals_preserved, seed_globals
+from glassrun._util.errors import GlassrunError
+from glassrun._util.order import ExampleOrder, Indices, derive_seed
+from glassrun._util.settings import check_fields
+
+_HASHED_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class BatchContext:
+    """What a `transform` may depend on: a CPU generator seeded for this step, and its [rows]."""
+
+    generator: torch.Generator
+    examples: Tensor
+    epochs: Tensor
+
+
+class Share(NamedTuple):
+    """One process's part of a global batch.
+
+    A process with no rows of its own still runs a stand-in `batch`, to keep in step with the rest.
+    """
+
+    batch: Any
+    rows: int
+    total_rows: int
+    examples: Indices | None = None
+
+
+def rows_or_stand_ins(processes: Processes, total_rows: int) -> tuple[slice, int]:
+    """The rows that a process runs, and how many of them count."""
+    part = processes.part_of(total_rows)
+    rows = part.stop - part.start
+    return (part if rows else slice(0, 2)), rows
+
+
+@dataclass(eq=False)
+class InputReader:
+    """Batches from `Records`, a dict of arrays, or any indexable dataset.
+
+        reader = InputReader(records, batch_size=64)
+        for batch in itertools.islice(reader, 1000): ...   # endless, shuffled each epoch
+        for batch in reader.once(): ...                    # each example once
+
+    Sizes are global, across all processes. `map(example, rng)` runs on each example, in `workers`
+    processes; `collate(examples)` joins them; `transform(batch, context)` runs on the whole batch,
+    on the device. Without a `seed` the reader takes the trainer's.
+    """
+
+    source: Any
+    _: KW_ONLY
+    batch_size: PositiveInt | None = None
+    batch_tokens: PositiveInt | None = None
+    map: Callable[[Any, np.random.Generator], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    transform: Callable[[Any, BatchContext], Any] | None = None
+    max_length: PositiveInt | None = None
+    shuffle: bool = True
+    shuffle_block: PositiveInt | None = None
+    seed: int | None = None
+    workers: NonNegativeInt | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if (self.batch_size is None) == (self.batch_tokens is None):
+            raise GlassrunError("InputReader takes either batch_size or batch_tokens.")
+        if self.max_length and not self.batch_tokens:
+            raise GlassrunError("max_length applies to batch_tokens, not to batch_size.")
+        source = self.source
+        self._source: Any = Columns(source) if isinstance(source, Mapping) else source
+        indexable = hasattr(self._source, "__getitem__") or hasattr(self._source, "batch")
+        if not (indexable and hasattr(self._source, "__len__")):
+            raise GlassrunError(
+                "InputReader needs a source with a length and indexing, and got a "
+                f"{type(source).__name__}. Give a plain iterable straight to the Trainer."
+            )
+        if len(self._source) == 0:
+            raise GlassrunError("The source of this InputReader holds no examples.")
+        # A Hugging Face dataset has a `batch` method that does something else.
+        self._reads_batches = hasattr(self._source, "batch") and not hasattr(source, "column_names")
+        self._by_example = bool(self.map or self.collate) or not self._reads_batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches()
+
+    def batches(self, *, start: int = 0) -> Iterator[Any]:
+        """The endless batches of training, from the zero-based step `start`."""
+        return (share.batch for share in self._shares(self._plan(0), start, ALONE, CPU))
+
+    def once(self) -> Iterator[Any]:
+        """Batches that hold each example exactly once."""
+        return (share.batch for share in self._shares_once(ALONE, CPU))
+
+    def _plan(self, default_seed: int) -> FixedBatches | TokenBatches:
+        seed = default_seed if self.seed is None else self.seed
+        order = ExampleOrder(len(self._source), seed, self.shuffle, self.shuffle_block)
+        if self.batch_tokens:
+            return TokenBatches(order, self._lengths, self.batch_tokens, self.max_length)
+        return FixedBatches(order, self.batch_size or 1)
+
+    def _steps_per_epoch(self) -> float:
+        with warnings.catch_warnings(action="ignore"):  # Training itself reports what is left out.
+            return self._plan(0).steps_per_epoch
+
+    def _shares(
+        self, plan: FixedBatches | TokenBatches, start: int, group: Processes, device: torch.device
+    ) -> Generator[Share]:
+        jobs = ((step, *plan.at(step)) for step in itertools.count(start))
+        return self._deliver(jobs, plan.order.seed, group, device)
+
+    def _shares_once(self, group: Processes, device: torch.device) -> Generator[Share]:
+        if self.batch_tokens:
+            batches = once_by_tokens(self._lengths, self.batch_tokens)
+        else:
+            batches = once_by_rows(len(self._source), self.batch_size or 1)
+        jobs = ((step, rows, np.zeros_like(rows)) for step, rows in enumerate(batches))
+        return self._deliver(jobs, self.seed or 0, group, device)
+
+    def _deliver(
+        self, jobs: Iterator["_Job"], seed: int, group: Processes, device: torch.device
+    ) -> Generator[Share]:
+        # A transform sees the global batch, so that its result is the same on any processes.
+        loading_group = ALONE if self.transform else Processes(group.rank, group.size)
+        load = _Loader(self._source, self._by_example, self.map, self.collate, seed, loading_group)
+        # Where workers are spawned, `map` must be picklable, so there they wait to be asked for.
+        by_default = prefetch.spare_cores() if self.map and sys.platform == "linux" else 0
+        if workers := by_default if self.workers is None else self.workers:
+            results = prefetch.in_processes(load, jobs, workers)
+        elif self._by_example or isinstance(self._source, Columns):
+            results = (load(job) for job in jobs)
+        else:
+            results = prefetch.in_threads(load, jobs)
+        with closing(results):
+            for (step, examples, epochs), batch in results:
+                if device is not CPU:
+                    batch = to_device(batch, device)
+                if self.transform:
+                    generator = torch.Generator().manual_seed(derive_seed("transform", seed, step))
+                    context = BatchContext(generator, torch.tensor(examples), torch.tensor(epochs))
+                    batch = self.transform(batch, context)
+                rows = total_rows = len(examples)
+                if group.size > 1:
+                    part, rows = rows_or_stand_ins(group, total_rows)
+                    batch = slice_rows(batch, total_rows, part) if self.transform else batch
+                    examples = examples[part]
+                yield Share(batch, rows, total_rows, examples)
+
+    @functools.cached_property
+    def _lengths(self) -> Indices:
+        """Each example's length: that of its longest variable feature."""
+        source = self._source
+        if hasattr(source, "lengths"):
+            names = [name for name, one in source.features.items() if one.shape[:1] == (None,)]
+            if names:
+                return np.asarray(np.max([source.lengths(one) for one in names], 0), np.int64)
+        elif any(longest := [_longest(source[index]) for index in range(len(source))]):
+            return np.array(longest)
+        raise GlassrunError("batch_tokens needs a feature of variable length. Use batch_size.")
+
+    def _settings(self) -> dict[str, Any]:
+        """What must stay the same for a run to resume."""
+        names = ("batch_size", "batch_tokens", "max_length", "shuffle", "shuffle_block", "seed")
+        settings = {name: getattr(self, name) for name in names} | {"examples": len(self._source)}
+        if self._reads_batches:
+            rows = (
+                self._source.rows_within(_HASHED_BYTES) if isinstance(self._source, Columns) else 16
+            )
+            spread = np.linspace(0, len(self._source) - 1, rows).round().astype(np.int64)
+            settings["sample"] = _digest(self._source, spread)
+        return settings
+
+
+_Job = tuple[int, Indices, Indices]  # A step, and its rows' example numbers and epochs.
+
+
+@dataclass(frozen=True)
+class _Loader:
+    source: Any
+    by_example: bool
+    map: Callable[[Any, np.random.Generator], Any] | None
+    collate: Callable[[list[Any]], Any] | None
+    seed: int
+    group: Processes
+
+    def __call__(self, job: _Job) -> tuple[_Job, Any]:
+        _, examples, epochs = job
+        if self.group.size > 1:
+            part, _ = rows_or_stand_ins(self.group, len(examples))
+            examples, epochs = examples[part], epochs[part]
+        if not self.by_example:
+            return job, {name: as_tensor(one) for name, one in self.source.batch(examples).items()}
+        with globals_preserved():
+            loaded = list(map(self._example, examples.tolist(), epochs.tolist()))
+            return job, map_leaves(as_tensor, (self.collate or collate_examples)(loaded))
+
+    def _example(self, number: int, epoch: int) -> Any:
+        seed = derive_seed("example", self.seed, epoch, number)
+        seed_globals(seed, CPU)
+        example = self.source[number]
+        return self.map(example, np.random.default_rng(seed)) if self.map else example
+
+
+def _longest(example: Any) -> int:
+    if isinstance(example, Mapping | tuple):
+        parts = example.values() if isinstance(example, Mapping) else example
+        return max(map(_longest, parts), default=0)
+    return len(example) if isinstance(example, list) or getattr(example, "shape", None) else 0
+
+
+def _digest(source: Any, indices: Indices) -> str:
+    digest = hashlib.sha256()
+    for name, values in sorted(source.batch(indices).items()):
+        values = as_tensor(values)
+        if isinstance(values, Tensor):
+            values = values.cpu().flatten().view(torch.uint8).numpy().tobytes()
+        digest.update(name.encode() + (values if type(values) is bytes else repr(values).encode()))
+    return digest.hexdigest()[:16]

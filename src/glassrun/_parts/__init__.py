@@ -1,1 +1,0 @@
-"""The parts of a run, each usable alone in a hand-written loop."""

@@ -1,1 +1,0 @@
-"""The jobs: training, evaluation, decoding, prediction, export and tuning."""

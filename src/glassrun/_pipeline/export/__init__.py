@@ -1,5 +1,0 @@
-"""Writes a model as one file that works without glassrun, and checks that it does."""
-
-from glassrun._pipeline.export.checked import export
-
-__all__ = ["export"]

@@ -1,5 +1,0 @@
-"""Searches ranges of hparams with Optuna. Each trial is an ordinary run."""
-
-from glassrun._pipeline.tune.search import tune
-
-__all__ = ["tune"]

@@ -1,0 +1,226 @@
+"""`capture`, and the values that it collects."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from glassrun._probes.recording import listening, map_tensors
+from glassrun._util.errors import GlassrunError, unknown_name, warn
+
+MAX_BYTES = 2**30
+
+
+class Capture(dict[str, list[Any]]):
+    """For each name, one value for every time that its line ran.
+
+    A value is a tensor or, for a module's output, tuples and dicts of tensors. `gradients` has
+    the same layout, with None wherever no gradient arrived.
+    """
+
+    def __init__(self) -> None:
+        self.gradients: dict[str, list[Any]] = {}
+        self._module_paths: set[str] = set()
+
+    def __missing__(self, name: str) -> list[Any]:
+        if name in self._module_paths:
+            raise GlassrunError(
+                f"The module {name!r} exists, but was never called, or no pattern asked for it."
+            )
+        raise unknown_name("captured name", name, self)
+
+    def stack(self, name: str, *, dim: int = 0) -> Any:
+        """The values of `name` joined along a new axis, time."""
+        try:
+            return pytree.tree_map(
+                lambda *values: None if values[0] is None else torch.stack(values, dim), *self[name]
+            )
+        except RuntimeError as error:
+            raise GlassrunError(
+                f"Cannot stack {name!r}: {error}. Read its values one by one."
+            ) from error
+
+
+@contextmanager
+def capture(
+    model: nn.Module | None, *patterns: str, gradients: bool = False, max_bytes: int = MAX_BYTES
+) -> Iterator[Capture]:
+    """Collect copies of the probes and submodule outputs whose names match a glob.
+
+        with capture(model, "blocks.*.scores", "head") as seen:
+            model(inputs)
+        seen["blocks.0.scores"]  # a list of tensors
+
+    With no pattern, everything is collected. With `gradients`, a backward pass inside the block
+    fills `seen.gradients`. The copies may hold `max_bytes` in all.
+    """
+    collector = Collector(model, patterns or ["*"], gradients=gradients, max_bytes=max_bytes)
+    with collector.collecting():
+        yield collector.seen
+    collector.check_patterns()
+
+
+def named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """The tensors within `value`, named as in `lstm[1][0]` and `encoder[logits]`."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | tuple | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from named_tensors(f"{name}[{key}]", item)
+
+
+def module_paths(model: nn.Module) -> dict[nn.Module, str]:
+    """Each module's dotted path, leaving out the wrappers that `torch.compile` adds."""
+    return {
+        module: ".".join(part for part in path.split(".") if part != "_orig_mod")
+        for path, module in model.named_modules()
+        if "_orig_mod" not in module._modules
+    }
+
+
+def _outline(tensor: Tensor) -> Tensor:
+    """Its shape, without its memory."""
+    return torch.empty(() if tensor.is_nested else tensor.shape, device="meta")
+
+
+class Collector:
+    """Names each value that it is offered, and keeps those that match."""
+
+    def __init__(
+        self,
+        model: nn.Module | None,
+        patterns: Sequence[str],
+        *,
+        gradients: bool = False,
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
+        if not isinstance(model, nn.Module | None) or not all(isinstance(p, str) for p in patterns):
+            raise GlassrunError(
+                'Expected a module (or None) and then patterns, as in capture(model, "a", "b.*"), '
+                f"but found a {type(model).__name__} and {patterns!r}."
+            )
+        paths = {} if model is None else module_paths(model)
+        self.modules = [m for m in paths if not isinstance(m, torch.jit.ScriptModule)]
+        self.paths = {id(module): paths[module] for module in self.modules}
+        self.patterns = patterns
+        self.wants_gradients = gradients
+        self.max_bytes = max_bytes
+        self.seen = Capture()
+        self.seen._module_paths = set(self.paths.values()) - {""}
+        self.offers: Counter[str] = Counter()  # kept or not
+        self.outlines: dict[str, Any] = {}  # of each name's first value
+        self._bytes: dict[str, int] = defaultdict(int)
+        self._total_bytes = 0
+        # By the id of a copy, where its gradient belongs: an index into the name's list.
+        self._places: dict[int, int] = {}
+        self._gradients: dict[int, Tensor] = {}
+        self._traced_copies: dict[str, list[Tensor]] = defaultdict(list)
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        with self._cleanup, listening(self, self.modules):
+            yield
+
+    def check_patterns(self) -> None:
+        names = self.offers.keys() | self.seen._module_paths
+        for pattern in self.patterns:
+            matches = sorted(name for name in names if fnmatchcase(name, pattern))
+            if not matches:
+                endings = sorted(name for name in names if fnmatchcase(name, f"*.{pattern}"))
+                raise unknown_name("probe or module", pattern, endings or names)
+            # No error, since an expert may be idle for one batch.
+            if pattern != "*" and self.offers.keys().isdisjoint(matches):
+                warn(
+                    f"{pattern!r} captured nothing: the module {matches[0]!r} exists, but was "
+                    "never called. Name the module that uses its weights, or for a container, "
+                    f"its members ('{matches[0]}.*')."
+                )
+
+    def receive(self, scope: int, name: str, value: Any, *, traced: bool) -> None:
+        name = self._full_name(scope, name)
+        if not name:
+            return
+        self.offers[name] += 1
+        if name not in self.outlines:
+            self.outlines[name] = map_tensors(_outline, value)
+        if not any(fnmatchcase(name, pattern) for pattern in self.patterns):
+            return
+
+        values = self.seen.setdefault(name, [])
+
+        def keep(tensor: Tensor) -> Tensor:
+            copy = self._copy(name, tensor)
+            if self.wants_gradients:
+                self._places[id(copy)] = len(values)
+                if traced:
+                    self._traced_copies[name].append(copy)
+                elif tensor.requires_grad:
+                    self._hook_gradient(name, tensor, copy)
+            return copy
+
+        values.append(map_tensors(keep, value))
+        if self.wants_gradients:
+            self.seen.gradients.setdefault(name, []).append(map_tensors(lambda _: None, value))
+
+    def receive_gradient(self, scope: int, name: str, value: Tensor, gradient: Tensor) -> None:
+        """Give a gradient from traced code to the copy nearest to `value`, the latest of equals.
+
+        Recomputed code cannot tell which iteration it repeats, and may round differently.
+        """
+        name = self._full_name(scope, name)
+        nearest, least = None, float("inf")
+        for copy in reversed(self._traced_copies[name]):
+            if id(copy) not in self._gradients and copy.shape == value.shape:
+                distance = float((copy - value).nan_to_num().abs().sum())
+                if nearest is None or distance < least:
+                    nearest, least = copy, distance
+                if distance == 0:
+                    break
+        if nearest is not None:
+            self._keep_gradient(name, nearest, gradient)
+
+    def _full_name(self, scope: int, name: str) -> str:
+        return ".".join(filter(None, [self.paths.get(scope), name]))
+
+    def _hook_gradient(self, name: str, tensor: Tensor, copy: Tensor) -> None:
+        def keep(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                self._keep_gradient(name, copy, gradient.reshape(copy.shape))
+
+        handle = tensor.register_hook(keep)
+        if tensor.is_leaf:  # it outlives the capture
+            self._cleanup.callback(handle.remove)
+        # An in-place write drops a view's hooks, and many layers return a view of a fresh tensor.
+        base, version = tensor._base, tensor._version
+        whole = base is not None and base.numel() == tensor.numel() and tensor.is_contiguous()
+        if whole and base is not None and not base.is_leaf and base.is_contiguous():
+            alias = base.detach()  # shares the version counter, and makes no reference cycle
+            base.register_hook(lambda grad: keep(grad) if alias._version > version else None)
+
+    def _keep_gradient(self, name: str, copy: Tensor, gradient: Tensor) -> None:
+        if id(copy) not in self._gradients:
+            self._gradients[id(copy)] = self._copy(name, gradient)
+            place = self._places[id(copy)]
+            self.seen.gradients[name][place] = map_tensors(
+                lambda tensor: self._gradients.get(id(tensor)), self.seen[name][place]
+            )
+
+    def _copy(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = torch.func.debug_unwrap(tensor)  # the tensors of vmap must not outlive it
+        size = tensor.numel() * tensor.element_size()
+        self._bytes[name] += size
+        self._total_bytes += size
+        if self._total_bytes > self.max_bytes:
+            largest = sorted(self._bytes.items(), key=lambda item: -item[1])[:3]
+            raise GlassrunError(
+                f"The capture has passed its limit of {self.max_bytes:,} bytes. The largest are "
+                f"{', '.join(f'{name} ({size:,})' for name, size in largest)}. "
+                "Use narrower patterns, a smaller batch or fewer steps, or raise max_bytes."
+            )
+        return tensor.detach().clone()

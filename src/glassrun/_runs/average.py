@@ -1,0 +1,46 @@
+"""Averages a run's checkpoints into one."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from glassrun._runs.checkpoints import MODEL, verified_state, write_checkpoint
+from glassrun._runs.run import Run
+from glassrun._runs.tensor_files import file_chunks, pack, read_tree
+from glassrun._util.errors import GlassrunError
+
+
+def average_checkpoints(
+    run: Run, steps: Sequence[int] | None = None, *, name: str = "average"
+) -> Path:
+    """Write the mean of the weights at `steps` (default: all retained) as `checkpoints/name`.
+
+    `Run.load(step=name)` and `--checkpoint name` then accept it. Weights that are not floating
+    point, such as counters, are the newest checkpoint's.
+    """
+    if not re.fullmatch(r"[A-Za-z][\w-]*", name) or name in ("latest", "best"):
+        raise GlassrunError(
+            f"An average cannot be named {name!r}. Start with a letter, and avoid latest and best."
+        )
+    steps = sorted(set(run.steps if steps is None else steps))
+    if not steps:
+        raise GlassrunError(f"{run.path} has no checkpoints to average.")
+    means: dict[str, Any] = {}
+    for count, folder in enumerate(map(run.checkpoint, steps), 1):
+        state = verified_state(folder, only=(MODEL,))
+        newest = read_tree(folder / MODEL)
+        for key, value in newest.items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                # Equal values are left alone, or the -inf of a stored mask would become NaN.
+                mean, value = means.get(key, value.double()), value.double()
+                means[key] = torch.where(mean == value, mean, mean + (value - mean) / count)
+    weights = newest | {key: mean.to(newest[key].dtype) for key, mean in means.items()}
+    checkpoints = run._directory.checkpoints
+    target = checkpoints.folder / name
+    state = {"step": steps[-1], "average_of": steps, "left_out": state["left_out"]}
+    checkpoints.remove([target])
+    write_checkpoint(target, state, {MODEL: file_chunks(pack(weights))})
+    return target

@@ -1,0 +1,144 @@
+"""Exports in memory, compares the result with the model, and only then writes the file."""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+import glassrun
+from glassrun._runs.run import Run, Which
+from glassrun._runs.weights import evaluating
+from glassrun._serving.export import interface
+from glassrun._serving.export.formats import FORMATS, exporters_silenced
+from glassrun._serving.export.interface import Example, Served, shapes
+from glassrun._serving.outputs import model_of
+from glassrun._text.kinds import TextKind
+from glassrun._torch.devices import CPU, device_of
+from glassrun._torch.nested import tensors_in
+from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.files import StrPath, atomic_file, make_folder
+from glassrun._util.settings import checked
+
+_SETTINGS_FORMAT = 1
+_TOLERANCE = 1e-4
+# float32 has seven digits, so outputs such as prices can only agree in proportion.
+_RELATIVE_TOLERANCE = 1e-5
+
+
+def export(
+    model: Run | nn.Module,
+    path: StrPath,
+    *,
+    format: Literal["safetensors", "pt2", "onnx"] | None = None,
+    step: Which = None,
+    example: Any = None,
+    free_length: bool = False,
+    length: int | None = None,
+) -> float:
+    """Write a model to `path`, and return the largest difference that its check found.
+
+        export(Run("runs/digits"), "digits.onnx")
+        export(model, "model.pt2", example=inputs)
+
+    A module needs an `example` batch: a tensor, or a tuple of its arguments. `free_length` leaves
+    their second axis free, as the first always is. A run's lengths are free, unless `length`
+    fixes them.
+    """
+    path, length = Path(path), checked("argument", "length", length, PositiveInt | None)
+    name = format or path.suffix.removeprefix(".").lower()
+    if name not in FORMATS:
+        raise unknown_name("format" if format else "--format, from the suffix", name, FORMATS)
+    if path.exists() and not path.is_file():
+        raise GlassrunError(f"{path} is not a file. Name the file to write, such as model.{name}.")
+    module = model_of(model, step)
+    module = module if device_of(module) == CPU else copy.deepcopy(module).cpu()
+    settings: dict[str, Any] = {"format": _SETTINGS_FORMAT, "version": glassrun.__version__}
+    inputs, kind = None, None
+    if isinstance(model, Run):
+        model._directory.refuse_as_output(path)
+        inputs, kind = interface.made_up_example(model, module, length), model.data.kind
+        settings |= interface.run_settings(model, module, step)
+    if example is not None:
+        inputs = interface.given_example(example, free_length)
+    if inputs is None and name != "safetensors":
+        raise GlassrunError(
+            f"An export as {name} must know the model's input, and only a problem's kind tells "
+            "it. In Python, give one batch: glassrun.export(model, path, example=inputs)."
+        )
+    served = Served(module, kind)
+    with evaluating(served), exporters_silenced():
+        cases = [] if inputs is None else _cases(served, inputs)
+        with _refusing(f"The model cannot be exported as {name}"):
+            content = FORMATS[name].write(served, inputs, json.dumps(settings))
+            exported = FORMATS[name].load(served, content)
+        difference = max((_difference(exported, *case) for case in cases), default=0.0)
+    make_folder(path.parent)
+    with atomic_file(path) as file:
+        file.write(content)
+    return difference
+
+
+def _cases(served: Served, example: Example) -> list[tuple[tuple[Tensor, ...], list[Tensor]]]:
+    """Inputs of other sizes than the one that is traced, each with the model's outputs."""
+    sizes = [(1, 1.0), (interface.ROWS, 0.5)]
+    if isinstance(served.kind, TextKind):
+        sizes.append((1, 0.0))  # Generation starts from one token.
+    cases = []
+    for inputs in (example.sized(*size) for size in sizes):
+        with _refusing(f"The model itself fails on inputs of shape {shapes(inputs)}"):
+            cases.append((inputs, tensors_in(served(*inputs))))
+    return cases
+
+
+def _difference(
+    exported: Callable[..., Any], inputs: tuple[Tensor, ...], expected: list[Tensor]
+) -> float:
+    failed = f"The export fails its check on inputs of shape {shapes(inputs)}"
+    with _refusing(failed):
+        found = tensors_in(exported(*inputs))
+    if shapes(found) != shapes(expected):
+        raise GlassrunError(f"{failed}: it gives {shapes(found)}, not {shapes(expected)}.")
+    largest = 0.0
+    for theirs, ours in zip(found, expected, strict=True):
+        if ours.isnan().any():
+            raise GlassrunError(f"{failed}: the model itself gives NaN. Try another checkpoint.")
+        theirs, ours = theirs.double(), ours.double()
+        gap = float(torch.where(theirs == ours, 0, theirs - ours).abs().max())
+        limit = max(_TOLERANCE, _RELATIVE_TOLERANCE * float(ours.nan_to_num(0, 0, 0).abs().max()))
+        if not gap <= limit:
+            raise GlassrunError(
+                f"{failed}: it differs from the model by {gap:.2g}, and the limit is {limit:.2g}. "
+                "Look for randomness or state in the model's forward."
+            )
+        largest = max(largest, gap)
+    return largest
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    """The exporters raise errors of many types, with pages of text, around a short cause."""
+    try:
+        yield
+    except GlassrunError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        text = str(cause).strip()
+        reason = f"{type(cause).__name__}: {text.splitlines()[0] if text else ''}"
+        if fixed := re.search(r"\.size\(\)\[(\d)\].{0,120}(specialized|constant)", text):
+            reason = (
+                "its Python code depends on the batch size, as a loop over the rows does."
+                if fixed[1] == "0"
+                else "its Python code depends on the length, as a loop over time steps does, so "
+                "the length cannot stay free. Fix one with --length, or export as safetensors."
+            )
+        raise GlassrunError(f"{what}: {reason}") from error

@@ -1,0 +1,1 @@
+"""Tables: their cells, their columns, and the problem that they make."""

@@ -1,0 +1,108 @@
+"""Finds the delimiter and the row of names in the first lines of a delimited file."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from glassrun._datasets.columns import MISSING
+from glassrun._util.errors import GlassrunError
+
+Row = tuple[list[str], int]  # its cells, and its last line
+SAMPLE_CHARACTERS = 1 << 20
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+
+
+class Header(NamedTuple):
+    names: list[str]
+    line: int
+    delimiter: str
+    doubt: str | None
+
+
+def find_header(path: Path, sample: str) -> Header:
+    """The delimiter is the one that gives most rows one width; the header, the first such."""
+    lines = io.StringIO(sample).readlines()
+    lines = (lines[:-1] or lines if len(sample) == SAMPLE_CHARACTERS else lines)[:200]
+    hint = re.fullmatch(r'"?sep=(.)"?\n', lines[0])
+    readings: list[Any] = []
+    for delimiter in hint[1] if hint else "\t;,|":
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        try:
+            rows = [([cell.strip() for cell in row], reader.line_num) for row in reader]
+        except csv.Error:
+            continue
+        rows = [(row, line) for row, line in rows[bool(hint) :] if any(row)]
+        width, count = (Counter(len(row) for row, _ in rows).most_common(1) or [(0, 0)])[0]
+        readings.append((count * (width > 1), -len(readings), delimiter, width, rows))
+    if not readings or not max(readings)[-1]:
+        raise GlassrunError(f"{path} has no rows that can be read. Check its quotes.")
+    *_, delimiter, width, rows = max(readings)
+    used = len({at for row, _ in rows if len(row) == width for at, c in enumerate(row) if c})
+    # A spreadsheet pads its title with delimiters, so count the cells that are filled.
+    enough = max(used - 1, min(used, 2))
+    candidates = [row for row in rows[:30] if sum(map(bool, row[0])) >= enough]
+    if used == 2 and rows[0][0][0] == "" and len(rows[0][0]) == 2:
+        candidates = rows  # an unnamed index, and one column
+    header, header_line = next(
+        (row for row in candidates[:2] if len(row[0]) >= width), (candidates or rows)[0]
+    )
+    if candidates and header is not candidates[0][0] and any(map(_NUMBER.fullmatch, header)):
+        header, header_line = candidates[0]
+    doubt = None
+    if below := _header_below_title(rows, width, enough, header_line):
+        header, header_line, confirmed = below
+        if not confirmed:
+            doubt = (
+                f"{path}: line {header_line} is taken for the header, and the lines above for a "
+                "title. Remove the title, or else the blank line."
+            )
+    _check_names(path, header, header_line)
+    return Header(header, header_line, delimiter, doubt)
+
+
+def _check_names(path: Path, header: list[str], header_line: int) -> None:
+    named = [name for name in header if name]
+    counting = named == [str(number) for number in range(len(named))]
+    if sum(bool(_NUMBER.fullmatch(name)) for name in named) > len(named) / 2 and not counting:
+        values = [name for name in named if re.search(r"[.,]|^-", name)]
+        if values or all(map(_NUMBER.fullmatch, named)) or len(set(named)) < len(named):
+            raise GlassrunError(
+                f"{path}, row {header_line}: expected the names of the columns, "
+                f"and found numbers ({', '.join(named[:4])}). Add a header row."
+            )
+    if twice := [name for name, count in Counter(named).items() if count > 1]:
+        raise GlassrunError(f"{path} has two columns named {twice[0]!r}. Rename one.")
+
+
+def _header_below_title(
+    rows: list[Row], width: int, enough: int, header_line: int
+) -> tuple[list[str], int, bool] | None:
+    """A row of names after the first blank line, where the title above is as wide.
+
+    Returns its cells, its line, and whether numbers under it confirm that it is the header.
+    """
+    for (_, above), (row, line) in itertools.pairwise(rows[:6]):
+        if line - "".join(row).count("\n") > above + 1:
+            break
+    else:
+        return None
+    names = {at: name for at, name in enumerate(row) if name}
+    if header_line >= line or len(row) != width or len(names) < enough:
+        return None
+    others = [(cells, n) for cells, n in rows if n != line and len(cells) == width]
+    if any(re.search(r"^\W*\d", name) for name in names.values()) or any(
+        cells[at] == name for cells, _ in others for at, name in names.items()
+    ):
+        return None
+    following = [cells for cells, n in others if n == line + 1]
+    if not following:  # Some programs write a blank line after every row.
+        return None
+    confirmed = any(
+        _NUMBER.fullmatch(following[0][at]) and name.lower() not in MISSING
+        for at, name in names.items()
+    )
+    return row, line, confirmed

@@ -1,0 +1,61 @@
+"""The settings that every registered model has."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from glassrun._torch.devices import Precision
+from glassrun._training.schedules import Decay
+from glassrun._util.errors import unknown_name
+from glassrun._util.settings import check_fields
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HParams:
+    """A model adds its own in a subclass that is also a frozen, keyword-only dataclass.
+
+    `muon` gives the hidden matrices and filters to Muon, at `muon_learning_rate`, and the rest to
+    AdamW. With neither `train_steps` nor `epochs`, a run takes 1,000 steps.
+    """
+
+    batch_size: PositiveInt = 64
+    eval_batch_size: PositiveInt | None = None
+    train_steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    optimizer: Literal["adamw", "adam", "sgd", "adadelta", "muon"] = "adamw"
+    learning_rate: NonNegativeFloat = 1e-3
+    muon_learning_rate: NonNegativeFloat = 0.02
+    momentum: Fraction = 0.9
+    beta2: Fraction = 0.999
+    weight_decay: NonNegativeFloat = 0.0
+    schedule: Decay = "constant"
+    warmup_steps: NonNegativeInt = 0
+    hold: Fraction = 0.0
+    clip_norm: PositiveFloat | None = None
+    label_smoothing: Fraction = 0.0
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    microbatches: PositiveInt = 1
+    precision: Precision = "auto"
+    compile: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_fields(self, "hparam")
+
+
+H = TypeVar("H", bound=HParams)
+
+
+def with_overrides(hparams: H, overrides: Mapping[str, Any]) -> H:
+    """A length given in steps replaces one in epochs, and the other way round."""
+    names = [field.name for field in dataclasses.fields(hparams)]
+    for name in overrides.keys() - names:
+        raise unknown_name("hparam", name, names)
+    lengths: dict[str, Any] = {"train_steps": None, "epochs": None}
+    cleared = lengths if overrides.keys() & lengths else {}
+    return dataclasses.replace(hparams, **{**cleared, **overrides})

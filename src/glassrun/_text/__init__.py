@@ -1,0 +1,1 @@
+"""Text: vocabularies, the kinds of text problem, their tasks, and decoding."""

@@ -1,0 +1,175 @@
+"""The default input, loss, metrics and samples of language modelling and text to text."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from glassrun._datasets.info import DataInfo
+from glassrun._evaluation.metrics import Mean, Metric
+from glassrun._input.reader import BatchContext, InputReader
+from glassrun._runs.weights import evaluating
+from glassrun._tasks.hparams import HParams
+from glassrun._tasks.tasks import Task, task_for
+from glassrun._text.decoding import DecodeOptions, generate
+from glassrun._text.decoding.context import windows
+from glassrun._text.decoding.text import never_generated, one_line
+from glassrun._text.kinds import LanguageModelling, TextToText
+from glassrun._text.metrics import Bleu, Count, Perplexity, bleu
+from glassrun._text.sources import IGNORED, Pairs, Windows, stored_rows, token_stream
+from glassrun._text.vocabulary import Vocabulary
+from glassrun._training.hooks import Hook, Step
+from glassrun._util.errors import GlassrunError
+from glassrun.records import Records
+
+_SAMPLES = 4
+_SAMPLE_PROMPT = 4
+_GOLDEN_RATIO = 0.6180339887
+
+
+def model_arguments(batch: Mapping[str, Tensor]) -> list[Tensor]:
+    """What a text model's `forward` takes, out of a batch."""
+    return [batch[name] for name in ("tokens", "inputs", "inputs_length") if name in batch]
+
+
+def _context_length(hparams: HParams) -> int:
+    return int(getattr(hparams, "max_length", 256))
+
+
+def give_context(model: nn.Module, hparams: HParams) -> None:
+    """Keep decoding within the length of training, for a model that states no `context`."""
+    if not hasattr(model, "context"):
+        vars(model)["context"] = _context_length(hparams)
+
+
+class _TextTask(Task):
+    """`batch_size` counts tokens, and every mean is over tokens."""
+
+    def __init__(self, hparams: HParams, data: DataInfo) -> None:
+        super().__init__(hparams, data)
+        self.context = _context_length(hparams)
+        # From the split that was given a reader last: the held-out one, if there is any.
+        self.samples: list[list[int]] = []
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.load(self.data.assets)
+
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Metric]:
+        logits, targets = model(*model_arguments(batch)), batch["targets"]
+        if logits.shape != (*targets.shape, len(self.vocabulary)):
+            raise GlassrunError(
+                f"The model gives logits of shape {list(logits.shape)}, and the text needs "
+                f"{[*targets.shape, len(self.vocabulary)]}: [batch, time, vocabulary]. Take the "
+                "size from len(Vocabulary.load(self.data.assets))."
+            )
+        logits, targets = logits.flatten(0, 1), targets.flatten()
+        smoothing = self.hparams.label_smoothing * model.training
+        total = functional.cross_entropy(
+            logits.float(), targets, reduction="sum", label_smoothing=smoothing
+        )
+        count = (targets != IGNORED).sum()
+        metrics: dict[str, Metric] = {"loss": Mean(total, count)}
+        if not smoothing:
+            metrics["perplexity"] = Perplexity(total, count)
+        if not model.training:
+            metrics["accuracy"] = Mean((logits.argmax(1) == targets).sum(), count)
+            metrics["tokens"] = Count(int(count))
+        return metrics
+
+    def hooks(self) -> Mapping[str, Hook]:
+        return {"samples": self._write_samples}
+
+    def sample_lines(self, model: nn.Module) -> list[str]:
+        raise NotImplementedError
+
+    def generate(self, model: nn.Module, prompts: list[list[int]], **more: Any) -> list[list[int]]:
+        eos, banned = self.vocabulary.eos_id, never_generated(self.vocabulary)
+        give_context(model, self.hparams)
+        started = [[eos, *prompt] for prompt in prompts]
+        return [best.ids for (best,) in generate(model, started, eos_id=eos, banned=banned, **more)]
+
+    def _write_samples(self, step: Step) -> None:
+        with evaluating(step.model):
+            lines = self.sample_lines(step.model)
+        # Indented, the text is shown as it is and not read as Markdown.
+        text = "\n".join(f"    {one_line(line)}" for line in lines)
+        step.writer.add_text("samples", text, step.number)
+
+
+@task_for(LanguageModelling)
+class _LanguageModellingTask(_TextTask):
+    evaluation_cost = 1  # Its windows overlap by half, and it scores the whole vocabulary.
+
+    def reader(self, records: Records, training: bool) -> InputReader:
+        stream, context = token_stream(records, self.vocabulary), self.context
+        first_lines = itertools.islice(stored_rows(records, "targets"), _SAMPLES)
+        self.samples = [row[:-1][:_SAMPLE_PROMPT] for row in first_lines]
+        rows = max(1, self.batch_size(training) // context)
+        if not training:
+            bounds = np.array(list(windows(len(stream) - 1, context)))
+            return InputReader(Windows(stream, bounds), batch_size=rows)
+        starts = np.arange(0, len(stream) - 1, context)
+        doubled = Windows(stream, np.stack([starts, starts, starts + 2 * context], axis=1))
+        return InputReader(doubled, batch_size=rows, transform=_shift_by_epoch)
+
+    def sample_lines(self, model: nn.Module) -> list[str]:
+        options = DecodeOptions(temperature=1, top_p=0.9)
+        found = self.generate(model, self.samples, options=options)
+        return [self.vocabulary.decode(a + b) for a, b in zip(self.samples, found, strict=True)]
+
+
+def _shift_by_epoch(batch: Mapping[str, Tensor], context: BatchContext) -> dict[str, Tensor]:
+    """Cut each window out of one twice as long, so that every epoch cuts in other places."""
+    length = batch["tokens"].shape[1] // 2
+    shifts = (context.epochs.double() * _GOLDEN_RATIO % 1 * length).long()
+    columns = (shifts[:, None] + torch.arange(length)).to(batch["tokens"].device)
+    return {name: values.gather(1, columns) for name, values in batch.items()}
+
+
+@task_for(TextToText)
+class _TextToTextTask(_TextTask):
+    evaluation_cost = 3  # It includes a beam search.
+
+    def reader(self, records: Records, training: bool) -> InputReader:
+        first_lines = itertools.islice(stored_rows(records, "inputs"), _SAMPLES)
+        self.samples = [row[: self.context] for row in first_lines]
+        source = Pairs(records, self.vocabulary)
+        return InputReader(source, batch_tokens=self.batch_size(training), max_length=self.context)
+
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Metric]:
+        metrics = super().loss(model, batch)
+        return metrics if model.training else metrics | self._decoded_metrics(model, batch)
+
+    def sample_lines(self, model: nn.Module) -> list[str]:
+        text = self.vocabulary.decode
+        pairs = zip(self.samples, self._answers(model, self.samples), strict=True)
+        return [line for a, b in pairs for line in (f"input:  {text(a)}", f"output: {text(b)}", "")]
+
+    def _decoded_metrics(self, model: nn.Module, batch: Any) -> dict[str, Mean | Bleu]:
+        sources, targets = (
+            [
+                row[:n]
+                for row, n in zip(
+                    batch[name].tolist(), batch[f"{name}_length"].tolist(), strict=True
+                )
+            ]
+            for name in ("inputs", "targets")
+        )
+        vocabulary = self.vocabulary
+        answers = [vocabulary.decode(answer) for answer in self._answers(model, sources)]
+        references = [vocabulary.decode(target) for target in targets]
+        if vocabulary.unk_id is not None:
+            # Writing UNK where the vocabulary lacks the right word must earn nothing.
+            unknown = vocabulary.tokens[vocabulary.unk_id]
+            references = [line.replace(unknown, "\ufffd") for line in references]
+        same = sum(map(str.__eq__, answers, references))
+        return {"exact_match": Mean(same, len(answers)), **bleu(answers, references)}
+
+    def _answers(self, model: nn.Module, sources: list[list[int]]) -> list[list[int]]:
+        return self.generate(model, [[]] * len(sources), sources=sources)

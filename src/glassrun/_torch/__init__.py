@@ -1,0 +1,1 @@
+"""Small helpers over PyTorch, and the one door to its private parts."""

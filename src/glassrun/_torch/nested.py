@@ -1,0 +1,116 @@
+"""Batches as nests of mappings, tuples, lists and dataclasses, with tensors at the leaves."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from glassrun._util.errors import GlassrunError
+
+
+def map_leaves(
+    function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    if isinstance(nest, Tensor | np.ndarray) or (is_leaf and is_leaf(nest)):
+        return function(nest)
+    if isinstance(nest, Mapping):
+        return {key: map_leaves(function, value, is_leaf) for key, value in nest.items()}
+    if isinstance(nest, list | tuple):
+        items = [map_leaves(function, item, is_leaf) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if dataclasses.is_dataclass(nest) and hasattr(nest, "__dict__") and not isinstance(nest, type):
+        mapped = copy.copy(nest)
+        vars(mapped).update(map_leaves(function, vars(nest), is_leaf))
+        return mapped
+    return function(nest)
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, nest)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def as_tensor(leaf: Any) -> Any:
+    """An array of numbers as a tensor, one of text as a list, and anything else as it is."""
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    if leaf.dtype.kind not in "biufc":
+        return leaf.tolist()
+    return torch.from_numpy(leaf if leaf.flags.carray else leaf.copy())
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or leaf.device == device:
+            return leaf
+        if device.type == "cuda" and leaf.is_cpu:
+            # A copy from pageable memory would wait for the device.
+            return leaf.pin_memory().to(device, non_blocking=True)
+        return leaf.to(device)
+
+    return map_leaves(move, batch)
+
+
+def count_rows(batch: Any) -> int:
+    for tensor in tensors_in(batch):
+        if tensor.ndim:
+            return len(tensor)
+    raise GlassrunError(
+        f"The batch, a {type(batch).__name__}, holds no tensor with a batch axis, "
+        "so its examples cannot be counted."
+    )
+
+
+def slice_rows(batch: Any, rows: int, part: slice) -> Any:
+    """A part of everything in `batch` that has one entry for each of its `rows` examples."""
+
+    def has_rows(value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return value.shape[:1] == (rows,)
+        if not isinstance(value, list | tuple) or len(value) != rows:
+            return False
+        # [inputs, labels] is a pair of columns, even in a batch of two.
+        return not all(isinstance(item, Mapping) or has_rows(item) for item in value)
+
+    return map_leaves(lambda leaf: leaf[part] if has_rows(leaf) else leaf, batch, has_rows)
+
+
+def collate_examples(examples: Sequence[Any]) -> Any:
+    """Stack examples. A mapping's entry `x` that varies in length is padded, with `x_length`."""
+    first = examples[0]
+    if isinstance(first, Mapping):
+        batch = {}
+        for name in first:
+            batch[name], lengths = _stack([example[name] for example in examples], name)
+            if lengths is not None and f"{name}_length" not in first:
+                batch[f"{name}_length"] = lengths
+        return batch
+    if isinstance(first, tuple):
+        columns = [collate_examples(column) for column in zip(*examples, strict=True)]
+        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+    return _stack(examples, "example")[0]
+
+
+def _stack(values: Sequence[Any], name: str) -> tuple[Any, Tensor | None]:
+    if isinstance(values[0], Mapping | tuple):
+        return collate_examples(values), None
+    try:
+        tensors = [torch.as_tensor(as_tensor(value)) for value in values]
+    except (TypeError, ValueError, RuntimeError):  # Text, and other things that are no numbers.
+        return list(values), None
+    shapes = sorted({tuple(tensor.shape) for tensor in tensors})
+    if len(shapes) == 1:
+        return torch.stack(tensors), None
+    if len({shape[1:] for shape in shapes}) > 1 or () in shapes:
+        raise GlassrunError(
+            f"Cannot stack {name!r}: its shapes include {list(shapes[0])} and {list(shapes[-1])}. "
+            "Give them one size in `map`, or pass `collate`."
+        )
+    dtype = max(tensors, key=len).dtype  # An empty list would otherwise make integers floats.
+    padded = torch.nn.utils.rnn.pad_sequence([one.to(dtype) for one in tensors], batch_first=True)
+    return padded, torch.tensor([len(tensor) for tensor in tensors])

@@ -1,0 +1,40 @@
+"""The global generators of torch, NumPy and Python, which models and datasets draw on."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from glassrun._torch.devices import CPU
+
+
+def step_seed(run_seed: int, step: int) -> int:
+    """The host's generators keep only 32 bits of a seed. An odd stride never repeats those."""
+    return (run_seed + step * 0x9E3779B97F4A7C15) & (2**63 - 1)
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    # torch.manual_seed visits every kind of device, and costs a hundred times as much.
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed & 0xFFFFFFFF)
+    random.seed(seed)
+    if device is CPU:
+        return
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def globals_preserved() -> Iterator[None]:
+    """Put the host's global generators back as they were."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

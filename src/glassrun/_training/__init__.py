@@ -1,0 +1,1 @@
+"""A step, and the loop that takes steps."""

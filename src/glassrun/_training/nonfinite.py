@@ -1,0 +1,76 @@
+"""Replays a step whose loss or gradients were not finite, and says what went wrong."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from glassrun._distributed.parallel import local_part
+from glassrun._input.reader import Share
+from glassrun._probes.culprit import find_culprit
+from glassrun._runs.tensor_files import file_chunks, pack
+from glassrun._training.update import Updater
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import atomic_file
+
+_MOST_RECORDS = 32
+
+
+class NonFiniteError(GlassrunError):
+    """Training stopped at a step whose loss or gradients were not finite."""
+
+
+def explain(
+    updater: Updater,
+    share: Share,
+    number: int,
+    reseed: Callable[[], None],
+    source: object,
+    to: Path,
+) -> NonFiniteError:
+    forward, processes = updater.forward, updater.processes
+    losses = []
+
+    def replay() -> None:
+        reseed()
+        losses.append(updater.backward(share, forward.eagerly)[0]["loss"].total)
+
+    report = find_culprit(forward.model, share.batch, replay)
+    updater.backup.restore()
+    gradients = [local_part(w.grad) for w in forward.model.parameters() if w.grad is not None]
+    sound = all(map(math.isfinite, losses)) and all(
+        g.to_dense().isfinite().all() for g in gradients
+    )
+    own = f"-process{processes.rank}" * (processes.size > 1)
+    lines = [report, *_records(share, source), _save(share, to / f"{number:08}{own}.safetensors")]
+    reports = dict(enumerate(processes.gather(("\n".join(lines), bool(losses) and sound))))
+    shown = {rank: text for rank, (text, fine) in reports.items() if not fine} or {0: reports[0][0]}
+    body = [f"Process {rank}: " * (processes.size > 1) + text for rank, text in shown.items()]
+    return NonFiniteError(
+        f"Step {number} has a loss or gradient that is not finite, and was not applied.\n"
+        + "\n".join(body)
+        + "\nMend that cause, or pass over such steps with --nonfinite skip (in Python, "
+        'nonfinite="skip"). If the values grew step '
+        "by step, lower the learning rate or set clip_norm."
+    )
+
+
+def _records(share: Share, source: object) -> list[str]:
+    if share.examples is None:
+        return []
+    shown = share.examples[:_MOST_RECORDS].tolist()
+    more = f" and {len(share.examples) - len(shown)} more" * (len(share.examples) > len(shown))
+    lines = [f"The batch holds the examples {shown}{more}."]
+    by_file: dict[str, list[int]] = {}
+    for path, record in map(source.locate, shown) if hasattr(source, "locate") else ():
+        by_file.setdefault(path, []).append(record)
+    return lines + [f"  {path}: records {records}" for path, records in by_file.items()]
+
+
+def _save(share: Share, path: Path) -> str:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with atomic_file(path) as file:
+            file.writelines(file_chunks(pack({"batch": share.batch, "examples": share.examples})))
+    except (OSError, GlassrunError) as error:
+        return f"The batch could not be saved: {error}"
+    return f"The batch is saved in {path}, and running again replays the step."

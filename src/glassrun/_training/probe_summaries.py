@@ -1,0 +1,63 @@
+"""The hook that sends probes to TensorBoard."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from glassrun._probes.capturing import MAX_BYTES, capture
+from glassrun._probes.views import all_numbers, heat_map, series, statistics
+from glassrun._torch.seeding import globals_preserved
+from glassrun._training.hooks import Step
+
+
+class ProbeSummaries:
+    """Logs statistics, a histogram and a heat map of each matching tensor, under `probes/`.
+
+        hooks={"probes": every(100, ProbeSummaries("blocks.*.scores"))}
+
+    It runs the loss once more on the step's batch, so the values are those after the update.
+    """
+
+    def __init__(self, *patterns: str, max_bytes: int = MAX_BYTES) -> None:
+        self._patterns, self._max_bytes = patterns, max_bytes
+
+    def __call__(self, step: Step) -> None:
+        with (
+            torch.no_grad(),
+            globals_preserved(),
+            _state_preserved(step.model),
+            step.autocast(),
+            capture(step.model, *self._patterns, max_bytes=self._max_bytes) as seen,
+        ):
+            step.loss_function(step.model, step.batch)
+        for name, values in series(seen).items():
+            tag, numbers = f"probes/{name}", all_numbers(values)
+            found = statistics(numbers)
+            for statistic, value in found.items():
+                step.writer.add_scalar(f"{tag}/{statistic}", value, step.number)
+            if "mean" in found:
+                step.writer.add_histogram(f"{tag}/histogram", numbers, step.number)
+            if picture := heat_map(name, values):
+                pixels = np.asarray(picture)
+                step.writer.add_image(f"{tag}/heat_map", pixels, step.number, dataformats="HWC")
+
+
+@contextmanager
+def _state_preserved(model: nn.Module) -> Iterator[None]:
+    """Let a forward pass write to copies of the buffers, such as batch norm's statistics."""
+    originals = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    # An embedding with `max_norm` rescales the rows that it looks up, in place.
+    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    weights = [(m.weight, m.weight.clone()) for m in embeddings if m.max_norm is not None]
+    try:
+        for buffers, original in originals:
+            buffers.update({name: one.clone() for name, one in original.items() if one is not None})
+        yield
+    finally:
+        for buffers, original in originals:
+            buffers.update(original)
+        for weight, before in weights:
+            weight.copy_(before)

@@ -1,0 +1,66 @@
+"""Shows how training is going: a bar on a terminal, plain lines anywhere else."""
+
+import logging
+import sys
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+
+from glassrun._training.hooks import Step
+from glassrun._util.errors import log
+
+_SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_FRAMES = 0.2
+
+
+class Progress:
+    def __init__(self, first: int, steps: int | None, seconds_left: float | None) -> None:
+        self.first, self.steps, self.seconds_left = first, steps, seconds_left
+        self._bar = None
+        self._silent = not log.isEnabledFor(logging.INFO)
+        if sys.stderr.isatty() and not self._silent:
+            self._bar = progress.Progress(
+                progress.BarColumn(20),
+                progress.TextColumn("{task.description}"),
+                console=Console(stderr=True),
+                auto_refresh=False,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._task = self._bar.add_task("starting", total=steps, completed=first)
+        self._started = self._since = time.monotonic()
+        self._next, self._shown = 0.0, first
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def show(self, step: Step, *, last: bool = False) -> None:
+        now = time.monotonic()
+        if (now < self._next and not last) or step.number == self._shown or self._silent:
+            return
+        if not self._next and not last:  # The first step's warming up would spoil the rate.
+            self.first, self._since, self._next = step.number, now, now + _SECONDS_BETWEEN_FRAMES
+            return
+        self._next = now + (_SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES)
+        self._shown = step.number
+        rate = max(1, step.number - self.first) / max(now - self._since, 1e-6)
+        limits = [(self.steps - step.number) / rate] if self.steps else []
+        limits += (
+            [self.seconds_left - (now - self._started)] if self.seconds_left is not None else []
+        )
+        text = f"step {step.number}{f'/{self.steps}' if self.steps else ''}"
+        text += f"  loss {step.metrics['loss']:.4g}  {rate:.{0 if rate > 99 else 2}f} steps/s"
+        if limits and not last:
+            text += f"  {timedelta(seconds=round(max(0, min(limits))))} left"
+        if self._bar:
+            self._bar.update(self._task, completed=step.number, description=text, refresh=True)
+        else:
+            print(text, file=sys.stderr, flush=True)

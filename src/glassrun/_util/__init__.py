@@ -1,0 +1,1 @@
+"""What every folder shares: errors, safe files, settings, registered names and the data order."""

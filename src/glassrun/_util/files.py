@@ -1,0 +1,129 @@
+"""Files that are whole or absent, whenever the process dies."""
+
+import json
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from glassrun._util.errors import GlassrunError
+
+StrPath = str | os.PathLike[str]
+TEMPORARY_SUFFIX = ".partial"
+
+
+def make_folder(path: Path) -> None:
+    if path.is_file():
+        raise GlassrunError(f"{path} is a file, and a folder is needed there. Choose another path.")
+    path.mkdir(parents=True, exist_ok=True)
+
+
+def sync_directory(path: Path) -> None:
+    """Make a rename in `path` durable. Windows cannot open a directory, and needs no sync."""
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
+    """Write under a temporary name, and become `path` only if the block succeeds."""
+    path = Path(path)
+    writer = f"{os.getpid()}-{threading.get_native_id()}"
+    temporary = path.with_name(f".{path.name}.{writer}{TEMPORARY_SUFFIX}")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    sync_directory(path.parent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_file(path) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise GlassrunError(f"{path} is damaged: it is not valid JSON ({error}).") from error
+    if not isinstance(value, dict):
+        raise GlassrunError(f"{path} is damaged: it does not hold a JSON object.")
+    return value
+
+
+def check_format(path: Path, found: object, newest: int) -> None:
+    if not isinstance(found, int):
+        raise GlassrunError(f"{path} was not written by glassrun: it has no format number.")
+    if found > newest:
+        raise GlassrunError(
+            f"{path} has format {found}, and this glassrun reads formats up to {newest}. "
+            "Upgrade glassrun to open it."
+        )
+
+
+class ProcessLock:
+    """A lock on a file that ends with its process. Forked children do not keep it alive."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file: BinaryIO | None = None
+
+    def acquire(self) -> bool:
+        """Take the lock if it is free. Never waits."""
+        file = self.path.open("ab")
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            file.close()
+            return False
+        self._file = file
+        _held_locks.add(self)
+        return True
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Wait for the lock, and hold it for the block."""
+        while not self.acquire():
+            time.sleep(0.05)
+        try:
+            yield
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+
+_held_locks: weakref.WeakSet[ProcessLock] = weakref.WeakSet()
+
+
+def _close_inherited_locks() -> None:
+    for lock in _held_locks:
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_locks)

@@ -1,0 +1,114 @@
+"""Reads and checks settings: text from the command line, and values from Python."""
+
+import dataclasses
+import functools
+import inspect
+import re
+import types
+import typing
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from glassrun._util.errors import GlassrunError, unknown_name
+
+T = TypeVar("T")
+
+
+def parse_overrides(text: str) -> dict[str, Any]:
+    """`a=1,b=[2,3]` as `{"a": "1", "b": ["2", "3"]}`. `checked` gives the values their types."""
+    overrides: dict[str, Any] = {}
+    for item in filter(str.strip, re.split(r",(?![^\[]*\])", text)):
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not equals or not name:
+            raise GlassrunError(f"Cannot read {item!r} in {text!r}. Write it as a=1,b=[2,3].")
+        overrides[name] = parse_value(value)
+    return overrides
+
+
+def parse_value(text: str) -> Any:
+    if text.startswith("[") and text.endswith("]"):
+        return [parse_value(item.strip()) for item in text[1:-1].split(",") if item.strip()]
+    return text.strip("'\"")
+
+
+def parse_period(flag: str, text: object) -> int | timedelta:
+    """`500` is a number of steps; `30s`, `5m` and `2h` are times."""
+    match = re.fullmatch(r"(\d+)|(\d*\.?\d+)([smh])", str(text))
+    if match is None:
+        raise GlassrunError(f"{flag} cannot be {text!r}. Give steps (500) or a time (30s, 5m, 2h).")
+    if match[1]:
+        return int(match[1])
+    return timedelta(seconds=float(match[2]) * {"s": 1, "m": 60, "h": 3600}[match[3]])
+
+
+def checked(what: str, name: str, value: Any, annotation: Any) -> Any:
+    """`value` as the type that `annotation` gives it, within that type's bounds."""
+    adapter = _adapter(annotation)
+    readings = [value]
+    if isinstance(value, str):
+        readings = [None, value] if value.lower() in ("none", "null") else [value, [value]]
+        if re.fullmatch(r"\d+(\.\d+)?[eE]\d+", value):
+            readings.append(float(value))
+    errors = []
+    for reading in readings:
+        try:
+            return adapter.validate_python(reading)
+        except ValidationError as error:
+            errors.append(error.errors()[0]["msg"])
+    reason = errors[readings.index(value)] if isinstance(value, str) else errors[0]
+    if isinstance(value, list) and reason.startswith("Input is not a valid path"):
+        reason = "it takes one path"
+    raise GlassrunError(f"The {what} {name!r} cannot be {value!r}: {reason.lower()}.")
+
+
+def construct(what: str, factory: type[T], values: Mapping[str, Any]) -> T:
+    """Call `factory` with `values`, each checked against the annotation of its parameter."""
+    parameters = inspect.signature(factory).parameters
+    annotated = factory if dataclasses.is_dataclass(factory) else factory.__init__
+    hints = typing.get_type_hints(annotated, include_extras=True)
+    for name in values.keys() - parameters.keys():
+        raise unknown_name(what, name, parameters)
+    for name, parameter in parameters.items():
+        variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if parameter.default is parameter.empty and name not in values and not variadic:
+            raise GlassrunError(f"The {what} {name!r} is required.")
+    return factory(
+        **{name: checked(what, name, value, hints.get(name, Any)) for name, value in values.items()}
+    )
+
+
+def check_fields(settings: Any, what: str = "argument") -> None:
+    """Check, and convert, the plain fields of a dataclass."""
+    for name, hint in _plain_hints(settings.__class__).items():
+        object.__setattr__(settings, name, checked(what, name, getattr(settings, name), hint))
+
+
+def plain_fields(settings: Any) -> dict[str, Any]:
+    """The fields of a dataclass that hold numbers, text, choices, or lists of those."""
+    return {name: getattr(settings, name) for name in _plain_hints(settings.__class__)}
+
+
+@functools.cache
+def _plain_hints(cls: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    names = [field.name for field in dataclasses.fields(cls) if field.init]
+    return {name: hints[name] for name in names if _is_plain(hints[name])}
+
+
+def _is_plain(annotation: Any) -> bool:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _is_plain(arguments[0])
+    if origin in (typing.Union, types.UnionType, tuple, list):
+        return all(map(_is_plain, arguments))
+    plain = (bool, int, float, str, timedelta, types.NoneType, ...)
+    return origin is typing.Literal or annotation in plain
+
+
+@functools.cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    config = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+    return TypeAdapter(annotation, config=None if dataclasses.is_dataclass(annotation) else config)

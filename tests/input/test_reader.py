@@ -1,0 +1,154 @@
+import itertools
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+import toys
+
+from glassrun import Feature, GlassrunError, GlassrunWarning, InputReader
+from glassrun._distributed.processes import Processes
+from glassrun._torch.devices import CPU
+from glassrun.records import Records, RecordWriter
+
+
+def take(batches, count):
+    return list(itertools.islice(batches, count))
+
+
+class Noisy:
+    """A dataset that draws on all three global generators."""
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return {"id": index, "x": torch.rand(2) + np.random.rand() + random.random()}
+
+
+def shift(example, rng):
+    return {**example, "x": example["x"] + rng.random()}
+
+
+def mix(batch, context):
+    noise = torch.rand(len(context.examples), 1, generator=context.generator)
+    return {**batch, "x": batch["x"].roll(1, 0) + noise + context.epochs[:, None]}
+
+
+def test_each_epoch_holds_each_example_once_in_a_new_order():
+    ids = torch.cat([b["id"] for b in take(InputReader({"id": np.arange(10)}, batch_size=4), 5)])
+    assert sorted(ids[:10].tolist()) == sorted(ids[10:].tolist()) == list(range(10))
+    assert ids[:10].tolist() != ids[10:].tolist()
+
+
+def test_any_step_is_reached_at_once_and_in_agreement():
+    reader, far = InputReader(Noisy(), batch_size=4, map=shift, transform=mix, workers=0), 10**9
+    toys.assert_identical(
+        take(reader.batches(start=far), 4)[2:], take(reader.batches(start=far + 2), 2)
+    )
+
+
+def test_workers_do_not_change_the_batches_or_the_global_generators():
+    state = torch.get_rng_state(), random.getstate()
+    here, there = (
+        take(InputReader(Noisy(), batch_size=4, map=shift, workers=n), 6) for n in (0, 2)
+    )
+    toys.assert_identical(here, there)
+    assert torch.equal(state[0], torch.get_rng_state()) and state[1] == random.getstate()
+    drawn = torch.cat([batch["x"][:, 0] for batch in here])
+    assert len(drawn.unique()) == len(drawn)
+
+
+@pytest.mark.parametrize("transform", [None, mix])
+@pytest.mark.parametrize("size", [2, 3, 7])
+def test_processes_share_the_same_global_batches(size, transform):
+    reader = InputReader(Noisy(), batch_size=5, transform=transform)
+    streams = [
+        reader._shares(reader._plan(0), 0, Processes(rank, size), CPU) for rank in range(size)
+    ]
+    for whole, *shares in take(zip(reader, *streams, strict=True), 4):
+        toys.assert_identical(torch.cat([s.batch["x"][: s.rows] for s in shares]), whole["x"])
+
+
+def test_a_slow_source_keeps_its_order_in_threads():
+    class Slow:
+        def __len__(self):
+            return 40
+
+        def batch(self, indices):
+            time.sleep(0.002)
+            return {"id": indices}
+
+    batches = InputReader(Slow(), batch_size=3).once()
+    assert torch.cat([batch["id"] for batch in batches]).tolist() == list(range(40))
+
+
+def test_a_map_that_works_in_place_does_not_spoil_the_source():
+    def double(example, rng):
+        example["x"] *= 2
+        return example
+
+    batches = take(InputReader({"x": np.ones((2, 3))}, batch_size=2, map=double, workers=0), 3)
+    assert all((batch["x"] == 2).all() for batch in batches)
+
+
+def test_examples_of_any_length_are_padded_and_text_stays_text():
+    examples = [{"ids": [1, 2, 3], "name": "a"}, {"ids": [], "name": "b"}]
+    (batch,) = InputReader(examples, batch_size=2).once()
+    assert batch["ids"].tolist() == [[1, 2, 3], [0, 0, 0]] and batch["ids"].dtype == torch.int64
+    assert (batch["ids_length"].tolist(), batch["name"]) == ([3, 0], ["a", "b"])
+
+
+@pytest.fixture
+def sentences(tmp_path):
+    features = {"id": Feature("int64"), "tokens": Feature("int64", (None,))}
+    lengths = [*np.random.default_rng(0).integers(1, 60, 297), 150, 150, 500]
+    with RecordWriter(tmp_path / "sentences", features) as writer:
+        for number, length in enumerate(lengths):
+            writer.write({"id": number, "tokens": np.ones(length, np.int64)})
+    return Records(tmp_path / "sentences", features)
+
+
+def test_token_batches_fit_their_budget_and_cover_each_epoch(sentences):
+    reader = InputReader(sentences, batch_tokens=200, max_length=100)
+    with pytest.warns(GlassrunWarning, match="3 of 300 examples are longer"):
+        steps = int(reader._steps_per_epoch())
+        batches, resumed = take(reader, 2 * steps), take(reader.batches(start=steps + 5), 3)
+    for epoch in (batches[:steps], batches[steps:]):
+        assert sorted(torch.cat([batch["id"] for batch in epoch]).tolist()) == list(range(297))
+    assert max(batch["tokens"].numel() for batch in batches) <= 200
+    assert torch.cat([batch["tokens"].flatten() for batch in batches]).float().mean() > 0.9
+    toys.assert_identical(resumed, batches[steps + 5 : steps + 8])
+    assert sorted(torch.cat([batch["id"] for batch in reader.once()]).tolist()) == list(range(300))
+
+
+def fail(example, rng):
+    raise KeyError("no such picture")
+
+
+def die(example, rng):
+    os._exit(3)
+
+
+@pytest.mark.parametrize(("work", "message"), [(fail, r"(?s)in fail.*picture"), (die, "exited")])
+def test_a_failing_worker_is_an_error_and_no_hang(work, message):
+    with pytest.raises((KeyError, RuntimeError), match=message):
+        take(InputReader(Noisy(), batch_size=2, map=work, workers=1), 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ({"x": [1, 2], "y": [1]}, {"batch_size": 1}, "one length"),
+        ([], {"batch_size": 1}, "no examples"),
+        ([1], {}, "either batch_size or batch_tokens"),
+        ([1], {"batch_size": -1}, "'batch_size' cannot be -1"),
+        (iter([1]), {"batch_size": 1}, "length and indexing"),
+        ([{"x": np.ones((2, 2))}, {"x": np.ones((2, 3))}], {"batch_size": 2}, r"'x'.*\[2, 3\]"),
+    ],
+)
+def test_mistakes_are_named(source, options, message):
+    with pytest.raises(GlassrunError, match=message):
+        take(InputReader(source, **options), 1)

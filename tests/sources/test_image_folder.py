@@ -1,0 +1,64 @@
+import pytest
+from PIL import Image
+
+from glassrun import Classification, GlassrunError, GlassrunWarning, Unlabelled
+from glassrun._images.folder import ImageFolder, ImageFolderProblem
+from glassrun.records import read_examples
+
+KINDS = [("L", "png", (9, 9)), ("RGBA", "PNG", (20, 12)), ("CMYK", "JPG", (12, 30))]
+
+
+def fill(folder, classes=("dark", "light")):
+    for name, shade in zip(classes, (40, 200), strict=True):
+        (folder / name).mkdir(parents=True)
+        for number, (mode, suffix, size) in enumerate(KINDS):
+            Image.new("L", size, shade).convert(mode).save(folder / name / f"{number}.{suffix}")
+    return folder
+
+
+def test_mixed_images_are_stored_as_they_are_and_read_at_one_size(make, tmp_path):
+    source = fill(tmp_path / "in")
+    originals = {path.read_bytes() for path in source.glob("*/*")}
+    (source / ".ipynb_checkpoints").mkdir()
+    for stray in (".DS_Store", "dark/._0.png", "dark/Thumbs.db", "light/notes.txt"):
+        (source / stray).write_text("stray")
+    info, splits = make(ImageFolderProblem(source=source))
+    assert info.kind == Classification("image", "label", ("dark", "light"))
+    assert (info.input_shape, info.sizes) == ((12, 12, 3), {"train": 5, "eval": 1})
+    for example in [*splits["train"], *splits["eval"]]:
+        assert example["image"].mean() == pytest.approx([40, 200][example["label"]], abs=2)
+    paths = splits["train"].paths + splits["eval"].paths
+    assert {example["image"][0] for example in read_examples(paths)} == originals
+    (batch,) = ImageFolder(source).batches({"image": info.features["image"]})
+    assert batch["image"].shape == (6, 12, 12, 3)
+
+
+def test_folders_give_the_splits_but_a_class_may_be_called_train(make, tmp_path):
+    fill(tmp_path / "a/train"), fill(tmp_path / "a/val")
+    assert make(ImageFolderProblem(source=tmp_path / "a"))[0].sizes == {"train": 6, "eval": 6}
+    vehicles = ImageFolderProblem(source=fill(tmp_path / "b", ("car", "train")))
+    assert make(vehicles)[0].kind.classes == ("car", "train")
+    assert make(ImageFolderProblem(source=tmp_path / "b/car"))[0].kind == Unlabelled("image")
+
+
+def test_a_cut_image_is_named_and_skipping_it_is_opt_in(make, tmp_path):
+    cut = fill(tmp_path / "in") / "light/2.JPG"
+    cut.write_bytes(cut.read_bytes()[:-20])
+    with pytest.raises(GlassrunError, match="2.JPG is .*--skip-bad"):
+        make(ImageFolderProblem(source=tmp_path / "in"))
+    with pytest.warns(GlassrunWarning, match=r"bad images \(1\)"):
+        info, _ = make(ImageFolderProblem(source=tmp_path / "in", skip_bad=True, image_size=4))
+    assert (sum(info.sizes.values()), info.input_shape) == (5, (4, 4, 3))
+
+
+def test_a_test_folder_without_classes_is_left_out(make, tmp_path):
+    fill(tmp_path / "in/train"), fill(tmp_path / "in", ("test", "val"))
+    assert make(ImageFolderProblem(source=tmp_path / "in"))[0].sizes == {"train": 5, "eval": 1}
+
+
+def test_white_shapes_on_a_transparent_ground_are_noticed(make, tmp_path):
+    (tmp_path / "in").mkdir()
+    for alpha in (0, 255):
+        Image.new("LA", (4, 4), (255, alpha)).save(tmp_path / f"in/{alpha}.png")
+    with pytest.warns(GlassrunWarning, match="all white"):
+        make(ImageFolderProblem(source=tmp_path / "in"))

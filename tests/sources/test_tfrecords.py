@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+from glassrun import Classification, Feature, GlassrunError
+from glassrun._arrays.tfrecords import TFRecordsProblem
+from glassrun.records import RecordWriter
+
+
+def write(path, examples, features=None):
+    with RecordWriter(path, features) as writer:
+        for example in examples:
+            writer.write(example)
+
+
+def test_easy_tensorflows_files_are_used_in_place(make, tmp_path):
+    image = np.repeat([10, 20, 30], 1024)
+    for name in ("data_batch_1", "data_batch_2", "test_batch"):
+        write(tmp_path / "in" / name, [{"image": image, "label": n % 2} for n in range(4)])
+    info, splits = make(TFRecordsProblem(source=tmp_path / "in"))
+    assert (info.input_shape, info.mean) == ((32, 32, 3), (10, 20, 30))
+    assert info.sizes == {"train": 8, "eval": 4}
+    assert splits["eval"].paths == [str(tmp_path / "in/test_batch")]
+
+
+def test_tfds_files_bring_their_images_splits_and_class_names(make, tmp_path):
+    image = Feature("uint8", (6, 6, 1), encoding="image")
+    features = {"id": Feature("string"), "image": image, "label": Feature("int64")}
+    for split, label in [("train", 2), ("validation", 0), ("test", -1)]:
+        example = {"id": split, "image": np.ones((6, 6), np.uint8), "label": label}
+        write(tmp_path / f"in/pets-{split}.tfrecord-00000-of-00001", [example] * 3, features)
+    (tmp_path / "in/label.labels.txt").write_text("cat\ndog\neel\n")
+    (tmp_path / "in/features.json").write_text("{}")
+    info, _ = make(TFRecordsProblem(source=tmp_path / "in"))
+    assert info.kind == Classification("image", "label", ("cat", "dog", "eel"))
+    assert (info.features["image"], info.sizes) == (image, {"train": 3, "eval": 3})
+
+
+@pytest.mark.parametrize(("files", "in_place"), [(1, False), (10, True)])
+def test_files_that_name_no_split_are_split(make, tmp_path, files, in_place):
+    for file, numbers in enumerate(np.split(np.arange(40), files)):
+        rows = [{"x": n / 2, "side": "ab"[n % 2], "price": n / 4} for n in numbers]
+        write(tmp_path / f"in/part-{file}", rows)
+    info, splits = make(TFRecordsProblem(source=str(tmp_path / "in/part-*"), label="price"))
+    assert (info.sizes, info.kind.categories) == ({"train": 32, "eval": 8}, {"side": ("a", "b")})
+    assert sorted(2 * row["x"] for split in splits.values() for row in split) == [*range(40)]
+    assert splits["eval"].paths[0].startswith(str(tmp_path / "in")) == in_place
+
+
+def test_raw_bytes_of_no_obvious_shape_need_one(make, tmp_path):
+    write(tmp_path / "a", [{"pixels": bytes(90), "label": n % 2} for n in range(9)])
+    with pytest.raises(GlassrunError, match="90 raw bytes. Give their --shape"):
+        make(TFRecordsProblem(source=tmp_path / "a"))
+    assert make(TFRecordsProblem(source=tmp_path / "a", shape="5,6,3"))[0].input_shape == (5, 6, 3)
