@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from glassrun._probes.recording import listening, map_tensors
+from glassrun._torch import private
 from glassrun._util.errors import GlassrunError, unknown_name, warn
 
 MAX_BYTES = 2**30
@@ -37,13 +37,22 @@ class Capture(dict[str, list[Any]]):
     def stack(self, name: str, *, dim: int = 0) -> Any:
         """The values of `name` joined along a new axis, time."""
         try:
-            return pytree.tree_map(
-                lambda *values: None if values[0] is None else torch.stack(values, dim), *self[name]
-            )
-        except RuntimeError as error:
+            return _stacked(self[name], dim)
+        except (RuntimeError, TypeError) as error:
             raise GlassrunError(
                 f"Cannot stack {name!r}: {error}. Read its values one by one."
             ) from error
+
+
+def _stacked(values: Sequence[Any], dim: int) -> Any:
+    first = values[0]
+    if isinstance(first, dict | tuple):
+        keys = [list(one) if isinstance(one, dict) else list(range(len(one))) for one in values]
+        if any(set(one) != set(keys[0]) for one in keys):
+            raise TypeError("its values do not all have the same parts")
+        parts = {key: _stacked([one[key] for one in values], dim) for key in keys[0]}
+        return parts if isinstance(first, dict) else tuple(parts.values())
+    return None if first is None else torch.stack(list(values), dim)
 
 
 @contextmanager
@@ -79,13 +88,18 @@ def module_paths(model: nn.Module) -> dict[nn.Module, str]:
     return {
         module: ".".join(part for part in path.split(".") if part != "_orig_mod")
         for path, module in model.named_modules()
-        if "_orig_mod" not in module._modules
+        if "_orig_mod" not in dict(module.named_children())
     }
 
 
 def _outline(tensor: Tensor) -> Tensor:
     """Its shape, without its memory."""
     return torch.empty(() if tensor.is_nested else tensor.shape, device="meta")
+
+
+def _version(tensor: Tensor) -> int:
+    """How many times it has been written in place."""
+    return int(private.member(tensor, "_version"))
 
 
 class Collector:
@@ -197,11 +211,11 @@ class Collector:
         if tensor.is_leaf:  # it outlives the capture
             self._cleanup.callback(handle.remove)
         # An in-place write drops a view's hooks, and many layers return a view of a fresh tensor.
-        base, version = tensor._base, tensor._version
+        base, version = private.member(tensor, "_base"), _version(tensor)
         whole = base is not None and base.numel() == tensor.numel() and tensor.is_contiguous()
         if whole and base is not None and not base.is_leaf and base.is_contiguous():
             alias = base.detach()  # shares the version counter, and makes no reference cycle
-            base.register_hook(lambda grad: keep(grad) if alias._version > version else None)
+            base.register_hook(lambda grad: keep(grad) if _version(alias) > version else None)
 
     def _keep_gradient(self, name: str, copy: Tensor, gradient: Tensor) -> None:
         if id(copy) not in self._gradients:

@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from glassrun._probes.capturing import module_paths, named_tensors
+from glassrun._torch import private
+from glassrun._torch.nested import map_leaves, tensors_in
 from glassrun._util.names import SHIPPED_FOLDER
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
@@ -43,7 +43,7 @@ def find_culprit(model: nn.Module, batch: Any, replay: Callable[[], None]) -> st
     for name, tensor in model.named_buffers():
         watcher.blame(tensor, f"The buffer {name} was not finite before the step: it", meant=True)
     try:
-        with torch.compiler.set_stance("force_eager"), watcher:
+        with torch.compiler.set_stance("force_eager"), private.intercepting(watcher.run):
             replay()
     except Exception as error:  # whatever went wrong, the first failure is the one to report
         first = next((origin for origin in watcher.history if not origin.meant), None)
@@ -85,11 +85,8 @@ class _Place:
             yield f"  loop:      iteration {self.iteration} of this line, from 0{variables}"
 
 
-class _Watcher(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Watcher:
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.paths = module_paths(model)
         self.history: list[_Origin] = []
         self.loss_origin: _Origin | None = None
@@ -106,14 +103,15 @@ class _Watcher(TorchDispatchMode):
     def origin_of(self, value: Any) -> _Origin | None:
         return self._origins.get(_storage(value)) if isinstance(value, Tensor) else None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.name().removeprefix("aten::").partition(".")[0]
         if name == "lift_fresh":  # a new constant, perhaps at the address of a freed tensor
             self._origins.pop(_storage(args[0]), None)
         if getattr(func, "is_view", False) or "empty" in name:
             return func(*args, **kwargs)
-        inputs = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor | float)]
+        leaves: list[Any] = []
+        map_leaves(leaves.append, (args, kwargs))
+        inputs = [x for x in leaves if isinstance(x, Tensor | float)]
         if name in ("copy_", "fill_", "zero_") or name.startswith("new_"):
             inputs = inputs[1:]  # its values are not read
         spoiled = [(harm, self.origin_of(x)) for x in inputs if (harm := _harm(x))]
@@ -123,8 +121,8 @@ class _Watcher(TorchDispatchMode):
             inputs = [x.clone() if x is args[0] else x for x in inputs]
         heading, place = self._locate(name)
         result = func(*args, **kwargs)
-        for output in pytree.tree_leaves(result):
-            if isinstance(output, Tensor) and (harm := _harm(output)):
+        for output in tensors_in(result):
+            if harm := _harm(output):
                 worst, origin = max(spoiled, key=_suspicion, default=(_FINITE, None))
                 if origin is None or (origin.meant and harm > worst):
                     report = [f"{heading} produced {_WORDS[harm]}.", *place.lines()]
@@ -140,20 +138,20 @@ class _Watcher(TorchDispatchMode):
 
     def _locate(self, operation: str) -> tuple[str, _Place]:
         """The pass that is running, and the line of the forward pass that it belongs to."""
-        node = torch._C._current_autograd_node()
+        node = private.current_node()
         if node is None or torch.is_grad_enabled():  # the latter: a checkpoint's recomputation
             place = self._current_place(operation)
-            self._forward_places.setdefault(torch.autograd._get_sequence_nr() - 1, place)
+            self._forward_places.setdefault(private.next_node_number() - 1, place)
             return f"In the forward pass, {operation}", place
         self._visits.clear()  # the next micro-batch counts its iterations afresh
-        known = self._forward_places.get(node._sequence_nr())
+        known = self._forward_places.get(private.member(node, "_sequence_nr")())
         heading = f"In the backward pass, {node.name()} (at its operation {operation})"
         return heading, known or self._current_place(operation)
 
     def _current_place(self, operation: str) -> _Place:
         frames: list[tuple[str, int]] = []
         module, site, variables = None, [], []
-        frame: FrameType | None = sys._getframe(3)
+        frame: FrameType | None = sys._getframe(4)  # past this class and the interceptor
         while frame and frame.f_code is not find_culprit.__code__:
             file, line = frame.f_code.co_filename, frame.f_lineno
             site.append((frame.f_code, frame.f_lasti))
@@ -208,7 +206,7 @@ def _values(value: Tensor | float) -> Tensor:
         return torch.tensor(value, dtype=torch.float64)
     value = getattr(value, "_local_tensor", value).detach()
     assert isinstance(value, Tensor)
-    value = value._values() if value.is_sparse else value
+    value = private.sparse_values(value) if value.is_sparse else value
     return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
 
 

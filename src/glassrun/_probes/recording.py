@@ -14,8 +14,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
-from torch.utils import _pytree as pytree
+
+from glassrun._torch import private
 
 
 class Listener(Protocol):
@@ -86,7 +86,7 @@ def _offer(name: str, value: Any) -> Any:
     layout = repr(map_tensors(number, value))
     torch.ops.glassrun.record(scope, name, layout, tensors)
     if _thread.gradients and torch.is_grad_enabled():
-        return pytree.tree_map_only(
+        return private.tree_map_only(
             Tensor, lambda leaf: _tap(scope, name, leaf) if leaf.requires_grad else leaf, value
         )
     return value
@@ -94,14 +94,14 @@ def _offer(name: str, value: Any) -> Any:
 
 def _deliver(scope: Tensor, name: str, value: Any, *, traced: bool) -> None:
     # A line that runs during a backward pass is being recomputed, and has been recorded before.
-    if torch._C._current_graph_task_id() == -1:
+    if private.current_backward_pass() == -1:
         for listener in _thread.listeners:
             listener.receive(scope.tolist(), name, value, traced=traced)  # type: ignore[arg-type]
 
 
 def _record(scope: Tensor, name: str, layout: str, tensors: list[Tensor]) -> None:
     numbers = ast.literal_eval(layout)
-    _deliver(scope, name, pytree.tree_map_only(int, tensors.__getitem__, numbers), traced=True)
+    _deliver(scope, name, private.tree_map_only(int, tensors.__getitem__, numbers), traced=True)
 
 
 def _record_gradient(scope: Tensor, name: str, value: Tensor, gradient: Tensor) -> None:
@@ -146,8 +146,7 @@ _tap.register_autograd(_tap_backward, setup_context=_before_tap_backward)
 def _change_scopes(change: Callable[[list[Tensor]], object]) -> None:
     if torch.compiler.is_dynamo_compiling():
         # Control flow forbids side effects. These come in pairs that cancel within the branch.
-        allow = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-        allow(change, _thread.scopes)
+        private.with_side_effects(change, _thread.scopes)
     else:
         change(_thread.scopes)
 
@@ -162,9 +161,8 @@ class _Scope:
     def __init__(self, module: nn.Module) -> None:
         self.tag = _tag(module)
         self.watchers = 0
-        module._forward_pre_hooks[self.KEY] = self.enter
-        module._forward_hooks[self.KEY] = self.leave
-        module._forward_hooks_always_called[self.KEY] = True
+        for table, entry in zip(_hook_tables(module), (self.enter, self.leave, True), strict=True):
+            table[self.KEY] = entry
         # Compiled code does not notice a first hook, but it does notice `forward` on the instance.
         self.shadows_forward = "forward" not in vars(module)
         vars(module)["forward"] = module.forward
@@ -185,17 +183,18 @@ class _Scope:
             _change_scopes(lambda scopes: scopes.pop())
 
     def remove(self, module: nn.Module) -> None:
-        module._forward_pre_hooks.pop(self.KEY, None)
-        module._forward_hooks.pop(self.KEY, None)
-        module._forward_hooks_always_called.pop(self.KEY, None)
+        for table in _hook_tables(module):
+            table.pop(self.KEY, None)
         if self.shadows_forward:
             del vars(module)["forward"]
 
 
-# These join the graph of the code that calls them, and are never worth a graph of their own.
-_skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-for _function in (probe, _Scope.enter, _Scope.leave):
-    eval_frame.set_code_exec_strategy(_function.__code__, _skip)
+def _hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    names = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
+    return [private.member(module, name) for name in names]
+
+
+private.never_compile_alone(probe, _Scope.enter, _Scope.leave)
 
 _lock = threading.Lock()
 _scopes: dict[int, _Scope] = {}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from glassrun._torch import private
 from glassrun._util.errors import GlassrunError
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
@@ -49,7 +50,7 @@ def resolve_precision(precision: Precision, device: torch.device) -> Precision:
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and private.cpu_has_bfloat16()
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:

@@ -127,17 +127,22 @@ class DNC(nn.Module):
         )
 
     def _compiled_step(self, projected: Tensor, state: State) -> State:
-        if self.compile_cell:
-            try:
-                return _compile(DNC._step)(self, projected, state)
-            except torch._dynamo.exc.BackendCompilerFailed as error:
-                self.compile_cell = False
-                message = (
-                    f"The DNC runs uncompiled, and so more slowly ({str(error).splitlines()[0]}). "
-                    "Install a C++ compiler, or set compile_cell=False."
-                )
-                warnings.warn(message, GlassrunWarning, stacklevel=2)
-        return self._step(projected, state)
+        if not self.compile_cell:
+            return self._step(projected, state)
+        try:
+            return _compile(DNC._step)(self, projected, state)
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+        # If the plain step fails too, the compiler was not to blame, and that error is the clearer.
+        state = self._step(projected, state)
+        self.compile_cell = False
+        needs = "a C++ compiler" if projected.is_cpu else "Triton and a C++ compiler"
+        message = (
+            f"The DNC runs uncompiled, and so more slowly ({reason}). "
+            f"Install {needs}, or set compile_cell=False."
+        )
+        warnings.warn(message, GlassrunWarning, stacklevel=2)
+        return state
 
     def _step(self, projected: Tensor, state: State) -> State:
         hidden, cell = self._control(projected, state)

@@ -4,16 +4,16 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
-from torch import Tensor
-from torch.export import _patches
+from torch import Tensor, nn
 
 from glassrun._runs.weights import named_state, plain_name
 from glassrun._serving.export.interface import Example, Served
+from glassrun._torch import private
 from glassrun._util.errors import GlassrunError, import_extra
 
 SETTINGS_KEY = "glassrun"
@@ -44,7 +44,8 @@ def _program(served: Served, example: Example) -> torch.export.ExportedProgram:
     # A size of 1 would be taken for a constant.
     inputs, free = example.sized(2), torch.export.Dim.DYNAMIC
     axes = tuple(dict.fromkeys(named, free) for named in example.free_axes())
-    with recurrent_layers_as_loops():
+    recurrent = any(isinstance(module, nn.LSTM | nn.GRU) for module in served.modules())
+    with recurrent_layers_as_loops() if recurrent else nullcontext():
         return torch.export.export(served, inputs, dynamic_shapes=(axes,))
 
 
@@ -55,14 +56,11 @@ def recurrent_layers_as_loops() -> Iterator[None]:
     def forget_kernels() -> None:
         # Each operator remembers how it was last traced, whatever has been registered since.
         for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-            operator._dispatch_cache.clear()
+            private.member(operator, "_dispatch_cache").clear()
 
     forget_kernels()
     try:
-        with (
-            _patches.register_lstm_while_loop_decomposition(),
-            _patches.register_gru_while_loop_decomposition(),
-        ):
+        with private.lstm_as_loop(), private.gru_as_loop():
             yield
     finally:
         forget_kernels()

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from glassrun._torch import private
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import Indices
 
 Layouts = dict[tuple[Tensor, bool], Tensor]
 
-_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 _MANY_PRODUCTS = 1 << 18  # Below this, calling oneDNN costs more than it saves.
 _MANY_HEADS = 128
 
@@ -73,17 +73,14 @@ class KeyValueCache:
         plain = x.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if not plain or torch.is_grad_enabled():
             return F.linear(x, weight, bias)
-        blocked = _HAS_ONEDNN and len(x) > 2 and len(x) * weight.numel() >= _MANY_PRODUCTS
-        copy = self._layouts.get((weight, blocked))
-        if copy is None:
-            copy = self._layouts[weight, blocked] = (
-                torch.ops.mkldnn._reorder_linear_weight(weight.detach(), len(x))
-                if blocked
-                else weight.T.contiguous().T
-            )
-        if blocked:
-            result: Tensor = torch.ops.mkldnn._linear_pointwise(x, copy, bias, "none", [], "")
-            return result
+        large = len(x) > 2 and len(x) * weight.numel() >= _MANY_PRODUCTS
+        if large and (blocked := private.blocked_linear()):
+            lay_out, multiply = blocked
+            if (copy := self._layouts.get((weight, True))) is None:
+                copy = self._layouts[weight, True] = lay_out(weight.detach(), len(x))
+            return multiply(x, copy, bias, "none", [], "")
+        if (copy := self._layouts.get((weight, False))) is None:
+            copy = self._layouts[weight, False] = weight.T.contiguous().T
         return F.linear(x, copy, bias)
 
     def _select(self, rows: Sequence[int], *, same_sources: bool = False) -> None:
