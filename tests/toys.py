@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import glassrun
+from glassrun._runs.tensor_files import pack, read_tree
 
 
 def points(count=101, seed=0):
@@ -42,7 +43,8 @@ def evaluator(count=37, batch_size=16, loss=loss, **options):
 
 
 def weights(run_dir, step=None, file="model"):
-    return load_file(glassrun.Run(run_dir).checkpoint(step) / f"{file}.safetensors")
+    path = glassrun.Run(run_dir).checkpoint(step) / f"{file}.safetensors"
+    return load_file(path) if path.exists() else pack(read_tree(path)).tensors
 
 
 def assert_identical(first, second):

@@ -15,6 +15,7 @@ from ._evaluation.evaluator import Evaluator as Evaluator
 from ._evaluation.metrics import Mean as Mean
 from ._evaluation.metrics import Metric as Metric
 from ._evaluation.supervised import supervised as supervised
+from ._experiments.assembly import train as train
 from ._experiments.recipe import Recipe as Recipe
 from ._experiments.registry import register_hparams as register_hparams
 from ._experiments.registry import register_model as register_model
@@ -41,13 +42,15 @@ from ._text.decoding import score as score
 from ._text.kinds import LanguageModelling as LanguageModelling
 from ._text.kinds import TextToText as TextToText
 from ._text.vocabulary import Vocabulary as Vocabulary
-from ._training.hooks import Step as Step
+from ._torch.clock import step_number as step_number
 from ._training.hooks import every as every
 from ._training.muon import Muon as Muon
 from ._training.nonfinite import NonFiniteError as NonFiniteError
 from ._training.probe_summaries import ProbeSummaries as ProbeSummaries
 from ._training.schedules import Schedule as Schedule
+from ._training.step import Step as Step
 from ._training.trainer import Trainer as Trainer
+from ._training.update import Update as Update
 from ._training.watchers import Histograms as Histograms
 from ._training.watchers import Profile as Profile
 from ._training.watchers import SampleImages as SampleImages

@@ -139,7 +139,7 @@ def test_a_killed_datagen_does_not_look_finished(tmp_path, spawn):
                     os._exit(9)
         glassrun.datagen(Numbers(), {str(tmp_path)!r})"""
     assert spawn("-c", script).wait() == 9
-    with pytest.raises(GlassrunError, match="glassrun datagen --problem numbers"):
+    with pytest.raises(GlassrunError, match=r"glassrun.datagen\(.numbers"):
         Dataset(tmp_path, "numbers")
     assert len(datagen(Numbers(), tmp_path)["eval"]) == 50
     assert not list(tmp_path.glob("*.partial"))

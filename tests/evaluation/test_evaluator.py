@@ -170,7 +170,7 @@ def test_a_watcher_survives_a_checkpoint_pruned_under_it(tmp_path):
     run = toys.trainer(tmp_path, save_every=5).run()
 
     def pruning_net():
-        run._directory.checkpoints.remove([tmp_path / "checkpoints/00000005"])
+        run._store.checkpoints.remove([tmp_path / "checkpoints/00000005"])
         return toys.plain_net()
 
     assert [result["step"] for result in toys.evaluator().watch(tmp_path, pruning_net)] == [10]

@@ -107,7 +107,7 @@ class TestSeveralProcesses:
         assert (runs / "output-2-0").read_text().count("Process 1: ") == 2
 
 
-def test_when_one_process_dies_the_rest_exit(tmp_path):
+def test_when_one_process_dies_the_first_saves_and_exits(tmp_path):
     results = finish(start(tmp_path, 2, {"name": "run", "signal_at": [8, 1, "SIGKILL"]}))
     assert [status for _, status in results] == [1, -9]
-    assert Run(tmp_path / "run").steps[-1] in (5, 7)
+    assert Run(tmp_path / "run").steps[-1] == 8

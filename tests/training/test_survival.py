@@ -233,8 +233,8 @@ def test_tensorboard_shows_one_point_a_step_after_kills(tmp_path, undisturbed, l
 
 
 def test_the_save_is_a_snapshot_that_later_steps_cannot_reach(tmp_path, monkeypatch):
-    write = saver.write_checkpoint
-    monkeypatch.setattr(saver, "write_checkpoint", lambda *a: (time.sleep(0.2), write(*a)))
+    write = saver.write_files
+    monkeypatch.setattr(saver, "write_files", lambda *a: (time.sleep(0.2), write(*a))[1])
     seen = {}
     for step in toys.trainer(tmp_path, save_every=5).iterate():
         seen[step.number] = {

@@ -6,16 +6,18 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from glassrun._cli import commands
 from glassrun._cli.app import app
-from glassrun._util.errors import GlassrunError, GlassrunWarning
+from glassrun._util.errors import GlassrunError, GlassrunWarning, in_command
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), ExitStack() as cleanup:
+        cleanup.callback(in_command.reset, in_command.set(True))
         _print_warnings_plainly()
         try:
             arguments = _with_hyphens(sys.argv[1:] if arguments is None else arguments)

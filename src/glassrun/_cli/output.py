@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from glassrun._runs.directory import RunDirectory
+from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import atomic_file, make_folder
 
 
 def check_output(output: Path | None, source: Path | None, run_dir: Path) -> None:
     if output:
-        RunDirectory(run_dir).refuse_as_output(output)
+        Store(run_dir).refuse_as_output(output)
     if source and output and source.is_file() and output.exists() and output.samefile(source):
         raise GlassrunError(f"--output would replace the input, {source}. Choose another file.")
 

@@ -8,34 +8,50 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from glassrun._datasets import freshness
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
 from glassrun._datasets.kinds import ArrayKind, LabelledKind
 from glassrun._datasets.problem import Problem
 from glassrun._datasets.statistics import check_labels, describe_inputs
-from glassrun._util.errors import GlassrunError, log
+from glassrun._util import names
+from glassrun._util.errors import GlassrunError, log, option
 from glassrun._util.files import (
     TEMPORARY_SUFFIX,
+    DamagedFileError,
     ProcessLock,
     StrPath,
+    local_path,
     make_folder,
     sync_directory,
     write_json,
 )
+from glassrun._util.settings import construct
 from glassrun.records import Records, RecordWriter
 
 
 def datagen(
-    problem: Problem, data_dir: StrPath, *, force: bool = False, shard_bytes: int = 64 << 20
+    problem: Problem | str,
+    data_dir: StrPath,
+    *,
+    force: bool = False,
+    shard_bytes: int = 64 << 20,
+    **options: Any,
 ) -> dict[str, Records]:
     """Write the problem's splits under `data_dir/problem.name`, and return them.
 
-    Finished data is reused unless `force` is set, or the problem's code, options or source files
-    have changed. Processes that ask at once take turns, and only the first does the work.
+        datagen("table", "data", source="prices.csv", label="price")
+
+    A problem that is given by its registered name takes its `options` here. Finished data is reused
+    unless `force` is set, or the problem's code, options or source files have changed. Processes
+    that ask at once take turns, and only the first does the work.
     """
-    data_dir = Path(data_dir).absolute()
+    if isinstance(problem, str):
+        problem = construct("option", cast(type[Problem], names.find("problem", problem)), options)
+    elif options:
+        raise GlassrunError(f"Give {', '.join(options)} to the problem's own constructor.")
+    data_dir = local_path(data_dir).absolute()
     definition = freshness.definition_digest(problem)
     if force or not _is_current(problem.name, data_dir, definition):
         make_folder(data_dir)
@@ -68,7 +84,7 @@ def _replace(problem: Problem, data_dir: Path, definition: str, shard_bytes: int
     folder = data_dir / problem.name
     _refuse_other_files(folder)
     if (folder / MANIFEST).is_file():
-        log.info(f"Replacing {folder}. Give each data set a --data-dir of its own to keep both.")
+        log.info(f"Replacing {folder}. To keep both, give each its own {option('data_dir')}.")
     staging = data_dir / f".{problem.name}{TEMPORARY_SUFFIX}"
     outdated = data_dir / f".{problem.name}.old{TEMPORARY_SUFFIX}"
     for leftover in (staging, outdated):
@@ -91,12 +107,16 @@ def _replace(problem: Problem, data_dir: Path, definition: str, shard_bytes: int
 def _refuse_other_files(folder: Path) -> None:
     others = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
     if MANIFEST in others:
-        ours = {MANIFEST, "assets", *Dataset(folder.parent, folder.name).manifest["shard_bytes"]}
+        try:
+            shards = set(Dataset(folder.parent, folder.name).manifest["shard_bytes"])
+        except DamagedFileError:
+            shards = {path.name for path in folder.glob("*-?????-of-?????.tfrecord")}
+        ours = {MANIFEST, "assets", *shards}
         others = [name for name in others if name not in ours and not name.startswith(".")]
     if others:
         raise GlassrunError(
             f"{folder} holds files that datagen did not write, such as {others[0]}. "
-            "Move them, or choose another --data-dir."
+            f"Move them, or choose another {option('data_dir')}."
         )
 
 
@@ -183,9 +203,9 @@ def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) ->
     kind = problem.kind
     splits = {
         split: Records(
-            [name if "://" in name else folder / name for name in names], problem.features
+            [name if "://" in name else folder / name for name in paths], problem.features
         )
-        for split, names in files.items()
+        for split, paths in files.items()
     }
     for split, records in splits.items():
         if isinstance(kind, LabelledKind):
@@ -201,7 +221,7 @@ def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) ->
     )
     stored = info_to_json(info)
     schema = _digest([stored["features"], stored["kind"]], sorted(info.assets.rglob("*")))
-    all_files = [folder / name for names in files.values() for name in names if "://" not in name]
+    all_files = [folder / name for paths in files.values() for name in paths if "://" not in name]
     has_inputs = isinstance(kind, ArrayKind) and "train" in splits
     return dataclasses.replace(
         info,

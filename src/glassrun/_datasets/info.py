@@ -5,13 +5,16 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from glassrun._datasets.kinds import Kind
-from glassrun._util.errors import GlassrunError, unknown_name
-from glassrun._util.files import StrPath, check_format, read_json
+from glassrun._util.errors import GlassrunError, in_command, option, unknown_name
+from glassrun._util.files import StrPath, check_format, damaged, local_path, read_json
 from glassrun.records import Feature, Records
 
 DATA_FORMAT = 1
 MANIFEST = "dataset.json"
+_OF_THE_FILES = {"files", "shard_bytes", "sources", "sources_digest", "definitions"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,22 +59,37 @@ def info_from_json(stored: Mapping[str, Any], assets: Path) -> DataInfo:
     return DataInfo(assets=assets, **values)
 
 
+def read_info(path: Path, assets: Path, remedy: str) -> tuple[DataInfo, dict[str, Any]]:
+    """What a `dataset.json` says of the data, and all that it holds."""
+    stored = read_json(path, remedy)
+    try:
+        check_format(path, stored["format"], DATA_FORMAT)
+        return info_from_json(stored, assets), stored
+    except (KeyError, TypeError, AttributeError, ValidationError) as error:
+        raise damaged(path, f"an entry is missing or wrong ({error})", remedy) from error
+
+
 class Dataset:
     """The finished data of one problem, in `data_dir/problem`."""
 
     def __init__(self, data_dir: StrPath, problem: str) -> None:
-        self.folder = Path(data_dir) / problem
+        self.folder = local_path(data_dir) / problem
         if not (self.folder / MANIFEST).is_file():
             if Path(data_dir, MANIFEST).is_file():
                 above = Path(data_dir).resolve().parent
-                raise GlassrunError(f"{data_dir} is one problem's folder. Give --data-dir {above}")
+                raise GlassrunError(
+                    f"{data_dir} is one problem's folder. Give {option('data_dir', str(above))}"
+                )
+            call = f"glassrun.datagen({problem!r}, {str(data_dir)!r})"
+            command = f"glassrun datagen --problem {problem} --data-dir {data_dir}"
             raise GlassrunError(
                 f"{data_dir} holds no finished data for the problem {problem!r}. Make it with: "
-                f"glassrun datagen --problem {problem} --data-dir {data_dir}"
+                f"{command if in_command.get() else call}"
             )
-        self.manifest = read_json(self.folder / MANIFEST)
-        check_format(self.folder / MANIFEST, self.manifest.get("format"), DATA_FORMAT)
-        self.info = info_from_json(self.manifest, self.folder / "assets")
+        remedy = f"Make the data again: run datagen with {option('force', True)}."
+        self.info, self.manifest = read_info(self.folder / MANIFEST, self.folder / "assets", remedy)
+        if lacking := _OF_THE_FILES - self.manifest.keys():
+            raise damaged(self.folder / MANIFEST, f"it lacks {sorted(lacking)}", remedy)
 
     def paths(self, split: str) -> list[str]:
         if split not in self.info.sizes:

@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -23,13 +24,32 @@ class Processes:
     rank: int = 0
     size: int = 1
     host_group: Any = None  # Decisions travel over gloo, so that none waits for a device.
+    side_group: Any = None
+
+    @property
+    def aside(self) -> "Processes":
+        """The same processes on a line of their own, for saves, which run beside training."""
+        return Processes(self.rank, self.size, self.side_group)
+
+    def all_arrive(self, seconds: float) -> bool:
+        """Whether every process gets here within that time. If not, this line is spent."""
+        try:
+            if self.size > 1:
+                dist.monitored_barrier(self.host_group, timedelta(seconds=seconds))
+        except RuntimeError:
+            return False
+        return True
+
+    def sum(self, count: int) -> int:
+        return self._reduced([count], dist.ReduceOp.SUM)[0] if self.size > 1 else count
 
     def any(self, flags: Sequence[int]) -> Sequence[int]:
         """Each flag's greatest value on any process."""
-        if self.size == 1:
-            return flags
-        values = torch.tensor(flags, dtype=torch.int64)
-        dist.all_reduce(values, dist.ReduceOp.MAX, self.host_group)
+        return self._reduced(flags, dist.ReduceOp.MAX) if self.size > 1 else flags
+
+    def _reduced(self, numbers: Sequence[int], how: Any) -> list[int]:
+        values = torch.tensor(numbers, dtype=torch.int64)
+        dist.all_reduce(values, how, self.host_group)
         return values.tolist()
 
     def gather(self, value: T) -> list[T]:
@@ -39,21 +59,24 @@ class Processes:
         dist.all_gather_object(values, value, self.host_group)
         return values
 
-    def on_first(self, job: Callable[[], T]) -> T:
-        """Do `job` on the first process, and give all of them its result or its refusal."""
+    def on_each(self, job: Callable[[], T]) -> list[T]:
+        """Do `job` on every process, and give all of them the results, or the first refusal."""
         if self.size == 1:
-            return job()
-        outcome: Any = None
-        if self.rank == 0:
-            try:
-                outcome = job()
-            except (GlassrunError, OSError) as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, Exception):
-            raise outcome
-        result: T = outcome
-        return result
+            return [job()]
+        outcome: Any
+        try:
+            outcome = job()
+        except (GlassrunError, OSError) as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for refusal in (one for one in outcomes if isinstance(one, Exception)):
+            raise refusal
+        return outcomes
+
+    def on_first(self, job: Callable[[], T]) -> T:
+        """As `on_each`, on the first process alone."""
+        result: Any = self.on_each(lambda: job() if self.rank == 0 else None)[0]
+        return result  # type: ignore[no-any-return]
 
     def part_of(self, rows: int) -> slice:
         """This process's rows of a global batch. The first process's are never empty."""
@@ -87,15 +110,15 @@ def _fresh(store: dist.Store) -> dist.Store:
 def current_processes() -> Processes:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return ALONE
-    return Processes(dist.get_rank(), dist.get_world_size(), _host_group(dist.group.WORLD))
+    return Processes(dist.get_rank(), dist.get_world_size(), *_host_groups(dist.group.WORLD))
 
 
 @functools.cache
-def _host_group(world: dist.ProcessGroup) -> Any:
-    return world if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+def _host_groups(world: dist.ProcessGroup) -> tuple[Any, Any]:
+    return dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
 
 
 def _leave() -> None:
-    _host_group.cache_clear()
+    _host_groups.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,36 +1,54 @@
 """Scores a model on every example once: on request, as a hook, or beside a trainer."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from pydantic import PositiveInt
 from torch import nn
 
 from glassrun._distributed.processes import ALONE, Processes
-from glassrun._evaluation.losses import Loss, check_loss, read_loss, usual_mistakes_named
+from glassrun._evaluation.losses import (
+    Loss,
+    check_loss,
+    read_loss,
+    state_kept,
+    usual_mistakes_named,
+)
 from glassrun._evaluation.metrics import Mean, Metric, computed, merged
 from glassrun._input.feeds import check_batches, shares_once
-from glassrun._runs.checkpoints import STATE, DamagedCheckpointError
-from glassrun._runs.directory import RunDirectory
-from glassrun._runs.run import ModelSource, Run
-from glassrun._runs.weights import evaluating
+from glassrun._runs.building import ModelSource
+from glassrun._runs.checkpoints import STATE
+from glassrun._runs.run import Run
+from glassrun._runs.store import Store
+from glassrun._torch.clock import at_step, step_of
 from glassrun._torch.devices import Precision, autocast, device_of, resolve_precision
+from glassrun._torch.modules import GradientsOnDemand, evaluating
 from glassrun._torch.seeding import globals_preserved, seed_globals
-from glassrun._training.hooks import Step
-from glassrun._training.reporting import write_errors_tolerated
 from glassrun._util.errors import GlassrunError, log, warn
-from glassrun._util.files import ProcessLock, StrPath, read_json
+from glassrun._util.files import DamagedFileError, ProcessLock, StrPath, read_json
 from glassrun._util.order import derive_seed
 from glassrun._util.settings import check_fields
+from glassrun._util.signals import Interrupted
 from glassrun.summary import SummaryWriter
 
 Results = dict[str, Any]
 POLL_SECONDS = 0.1
+
+
+class _Occasion(Protocol):
+    """A training step, as far as an evaluation needs it."""
+
+    @property
+    def _processes(self) -> Processes: ...
+    def averaged(self) -> AbstractContextManager[nn.Module]: ...
+    def _is_interrupted(self) -> bool: ...
+    def _record(self, results: Mapping[str, Any], metrics: Mapping[str, Metric]) -> None: ...
 
 
 @dataclass(eq=False)
@@ -60,16 +78,11 @@ class Evaluator:
         """Score `model` on its own device, in this process alone."""
         return self._score(model, ALONE)[0]
 
-    def __call__(self, step: Step) -> Results:
+    def __call__(self, step: _Occasion) -> Results:
         """As a hook, share the work among the run's processes, and write under the hook's name."""
-        host, name = step._host, step._hook
-        with host.averaged():
-            results, metrics = self._score(step.model, host.processes)
-        if host.processes.rank == 0:
-            log.info(describe(name, step.number, results))
-            with write_errors_tolerated():
-                _summarize(host.writer(name), step.number, metrics)
-                host.directory.write_results(name, step.number, {"step": step.number, **results})
+        with step.averaged() as model:
+            results, metrics = self._score(model, step._processes, step._is_interrupted)
+        step._record(results, metrics)
         return results
 
     def watch(
@@ -82,7 +95,7 @@ class Evaluator:
         on_result: Callable[[Results], None] | None = None,
     ) -> list[Results]:
         """Score each of a run's checkpoints once, until its trainer has ended or died."""
-        directory, passed = RunDirectory(run_dir), set[int]()
+        directory, passed = Store(run_dir), set[int]()
         scored: list[Results] = []
         wait_for_checkpoint(directory)
         run = Run(run_dir)
@@ -98,7 +111,7 @@ class Evaluator:
                 waiting = [
                     step
                     for step in run.steps
-                    if step not in passed and not directory.read_results(name, step).get("watched")
+                    if step not in passed and not directory.sound_results(name, step).get("watched")
                 ]
                 if not waiting:
                     if not training:
@@ -119,28 +132,38 @@ class Evaluator:
                     # A folder takes one writer, and the trainer's own evaluator may have this one.
                     folder = run.path / name / ("watch" * (name in run.config["trainer"]["hooks"]))
                     writer = cleanup.enter_context(SummaryWriter(folder, purge_step=step))
-                _summarize(writer, step, metrics)
+                summarize(writer, step, metrics)
                 writer.flush()
                 scored.append({"step": step, **results})
                 directory.write_results(name, step, {**scored[-1], "watched": True})
                 on_result(scored[-1]) if on_result else log.info(describe(name, step, results))
 
-    def _score(self, model: nn.Module, processes: Processes) -> tuple[Results, dict[str, Metric]]:
+    def _score(
+        self, model: nn.Module, processes: Processes, is_interrupted: Callable[[], bool] = bool
+    ) -> tuple[Results, dict[str, Metric]]:
         device = device_of(model)
         precision = resolve_precision(self.precision, device)
         metrics: dict[str, Metric] = {}
-        examples = 0
+        examples, interrupted = 0, False
+        with_or_without_gradients = GradientsOnDemand()
         with ExitStack() as scope:
-            for context in (evaluating(model), globals_preserved(), usual_mistakes_named()):
+            for context in (evaluating(model), globals_preserved(device), state_kept(self.loss)):
                 scope.enter_context(context)
+            scope.enter_context(usual_mistakes_named())
+            scope.enter_context(at_step(step_of(model)))
             seed_globals(derive_seed("evaluation"), device)
             shares = scope.enter_context(closing(shares_once(self.data, processes, device)))
             for share in itertools.islice(shares, self.max_batches):
+                if interrupted := is_interrupted():
+                    break
                 with autocast(precision, device):
-                    _, found = read_loss(self.loss(model, share.batch), share.rows)
+                    loss = functools.partial(self.loss, model, share.batch)
+                    _, found = read_loss(with_or_without_gradients(loss), share.rows)
                 metrics = merged(metrics, {name: _on_host(one) for name, one in found.items()})
                 examples += share.rows
-            partial = next(shares, None) is not None
+            partial = not interrupted and next(shares, None) is not None
+        if processes.any([interrupted])[0]:
+            raise Interrupted
         parts, metrics = processes.gather((metrics, examples, partial)), {}
         for part in parts:
             metrics = merged(metrics, part[0])
@@ -161,7 +184,7 @@ def describe(name: str, step: int, results: Mapping[str, Any]) -> str:
     return f"{name} at step {step}: {'  '.join(values)}  ({extent})"
 
 
-def wait_for_checkpoint(directory: RunDirectory) -> None:
+def wait_for_checkpoint(directory: Store) -> None:
     if not directory.exists():
         log.info(f"Waiting for training to start in {directory.path}")
     while not directory.exists():
@@ -180,7 +203,7 @@ def _load_unless_gone(run: Run, model: ModelSource | None, step: int) -> nn.Modu
     except (GlassrunError, OSError, RuntimeError) as error:
         if step not in run.steps:
             log.info(f"The checkpoint of step {step} was pruned before it could be scored.")
-        elif isinstance(error, DamagedCheckpointError):
+        elif isinstance(error, DamagedFileError):
             warn(f"{error} It is not scored.")
         else:
             raise
@@ -189,7 +212,7 @@ def _load_unless_gone(run: Run, model: ModelSource | None, step: int) -> nn.Modu
 
 def _report_end(run: Run) -> None:
     try:
-        finished = read_json(run._directory.checkpoints.path(run.steps[-1]) / STATE)["finished"]
+        finished = read_json(run._store.checkpoints.path(run.steps[-1]) / STATE)["finished"]
     except (OSError, GlassrunError, IndexError):  # Damaged, or pruned by a trainer that came back.
         finished = None
     log.info(
@@ -204,7 +227,7 @@ def _on_host(metric: Metric) -> Metric:
     return metric
 
 
-def _summarize(writer: SummaryWriter, step: int, metrics: Mapping[str, Metric]) -> None:
+def summarize(writer: SummaryWriter, step: int, metrics: Mapping[str, Metric]) -> None:
     for tag, value in computed(metrics).items():
         writer.add_scalar(tag, value, step)
     for tag, metric in metrics.items():

@@ -1,5 +1,6 @@
 """The base class of a model that the command line can train."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -8,11 +9,13 @@ from torch import nn
 
 import glassrun._text.tasks  # noqa: F401  (registers the tasks of the text kinds)
 from glassrun._datasets.info import DataInfo
+from glassrun._experiments.assembly import trainer_by_name
 from glassrun._input.reader import BatchContext, InputReader
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._tasks.tasks import default_task
 from glassrun._training.hooks import Hook, Periodic
 from glassrun._training.muon import Muon
+from glassrun._training.trainer import Trainer
 from glassrun.records import Records
 
 
@@ -27,6 +30,9 @@ class Recipe:
 
     hparams_class: ClassVar[type[HParams]] = HParams
     hparams: Any
+    # Either may be a method, which is then the Trainer's option of that name.
+    update: Any = None
+    scheduler: Any = None
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         self.hparams, self.data = hparams, data
@@ -65,7 +71,7 @@ class Recipe:
     def optimizer(self, model: nn.Module) -> Any:
         hparams = self.hparams
         weights = [weight for weight in model.parameters() if weight.requires_grad]
-        hidden = _hidden_matrices(model) if hparams.optimizer == "muon" else []
+        hidden = _hidden_matrices(model, self.data) if hparams.optimizer == "muon" else []
         hidden_ids = set(map(id, hidden))
         rest = [weight for weight in weights if id(weight) not in hidden_ids]
         # Decay would pull biases and gains towards a zero that means nothing for them.
@@ -87,14 +93,30 @@ class Recipe:
             optimizers.append(Muon(hidden, lr=rate, momentum=momentum, weight_decay=decay))
         return optimizers
 
+    def _training_reader(self, records: Records) -> InputReader:
+        reader = self.reader(records, True)
+        if type(self).transform is Recipe.transform:
+            return reader
+        own = reader.transform or (lambda batch, context: batch)
+        return dataclasses.replace(
+            reader, transform=lambda batch, context: self.transform(own(batch, context), context)
+        )
 
-def _hidden_matrices(model: nn.Module) -> list[nn.Parameter]:
-    """Every trained matrix and filter but the embeddings and an output layer not tied to them."""
-    modules = list(model.modules())
-    outer = [module.weight for module in modules if isinstance(module, nn.Embedding)]
-    if not outer:
-        outer = [module.weight for module in modules if isinstance(module, nn.Linear)][-1:]
-    outer_ids = set(map(id, outer))
-    return [
-        w for w in model.parameters() if w.ndim > 1 and w.requires_grad and id(w) not in outer_ids
-    ]
+    @staticmethod
+    def _trainer(run_dir: str, options: Mapping[str, Any]) -> Trainer:
+        """A run knows its model only by name, and comes to its trainer through this."""
+        return trainer_by_name(run_dir, **options)
+
+
+def _hidden_matrices(model: nn.Module, data: DataInfo) -> list[nn.Parameter]:
+    """Every trained matrix and filter but the embeddings and the output layer."""
+    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    sizes = {len(getattr(data.kind, "class_names", ()))}
+    sizes |= {max((one.num_embeddings for one in embeddings), default=0)}
+    widths = {one.embedding_dim for one in embeddings}
+    # Where the model multiplies by its embeddings itself, the last layer only leads up to them.
+    heads = [one for one in layers if embeddings and one.out_features in sizes - widths]
+    heads = heads or [one for one in layers[-1:] if one.out_features not in widths - sizes]
+    outer = {id(module.weight) for module in (*embeddings, *heads[-1:])}
+    return [w for w in model.parameters() if w.ndim > 1 and w.requires_grad and id(w) not in outer]

@@ -7,10 +7,19 @@ from typing import Any
 
 import torch
 
-from glassrun._runs.checkpoints import MODEL, verified_state, write_checkpoint
+from glassrun._runs.checkpoints import MODEL, verified, write_checkpoint
 from glassrun._runs.run import Run
 from glassrun._runs.tensor_files import file_chunks, pack, read_tree
 from glassrun._util.errors import GlassrunError
+
+_OF_THE_MODEL = (
+    "step",
+    "left_out",
+    "left_out_digests",
+    "left_out_from",
+    "attributes",
+    "reads_step",
+)
 
 
 def average_checkpoints(
@@ -30,7 +39,7 @@ def average_checkpoints(
         raise GlassrunError(f"{run.path} has no checkpoints to average.")
     means: dict[str, Any] = {}
     for count, folder in enumerate(map(run.checkpoint, steps), 1):
-        state = verified_state(folder, only=(MODEL,))
+        state = verified(folder, only=(MODEL,)).state
         newest = read_tree(folder / MODEL)
         for key, value in newest.items():
             if isinstance(value, torch.Tensor) and value.is_floating_point():
@@ -38,9 +47,8 @@ def average_checkpoints(
                 mean, value = means.get(key, value.double()), value.double()
                 means[key] = torch.where(mean == value, mean, mean + (value - mean) / count)
     weights = newest | {key: mean.to(newest[key].dtype) for key, mean in means.items()}
-    checkpoints = run._directory.checkpoints
+    checkpoints = run._store.checkpoints
     target = checkpoints.folder / name
-    state = {"step": steps[-1], "average_of": steps, "left_out": state["left_out"]}
-    checkpoints.remove([target])
-    write_checkpoint(target, state, {MODEL: file_chunks(pack(weights))})
+    kept = {name: state[name] for name in _OF_THE_MODEL if name in state}
+    write_checkpoint(target, {**kept, "average_of": steps}, {MODEL: file_chunks(pack(weights))})
     return target

@@ -6,62 +6,100 @@ import shutil
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from glassrun._runs.tensor_files import file_checksum, write_file
 from glassrun._util.errors import GlassrunError, warn
-from glassrun._util.files import TEMPORARY_SUFFIX, check_format, read_json, sync_directory
+from glassrun._util.files import (
+    TEMPORARY_SUFFIX,
+    DamagedFileError,
+    check_format,
+    damaged,
+    read_json,
+    sync_directory,
+)
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 STATE = "state.json"
 MODEL = "model.safetensors"
 AVERAGE = "average.safetensors"
 OPTIMIZER = "optimizer.safetensors"
-HOOKS = "hooks.safetensors"
+PARTS = "hooks.safetensors"
+CONFIG = "run.json"
+_REPLACED = ".replaced"
 
 
-class DamagedCheckpointError(GlassrunError):
-    pass
+class Checkpoint(NamedTuple):
+    folder: Path
+    state: dict[str, Any]  # Its state.json
+
+    def holds(self, file: str) -> bool:
+        return any(_whole_name(name) == file for name in self.state["checksums"])
+
+
+def staging_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}{TEMPORARY_SUFFIX}")
 
 
 def write_checkpoint(
     folder: Path, state: Mapping[str, Any], files: Mapping[str, Iterator[Any]]
 ) -> None:
-    """Write `files` and `state` under a temporary name, which becomes `folder` once synced."""
-    staging = folder.with_name(f".{folder.name}{TEMPORARY_SUFFIX}")
-    shutil.rmtree(staging, ignore_errors=True)
+    shutil.rmtree(staging_of(folder), ignore_errors=True)
     try:
-        staging.mkdir(parents=True)
-        checksums = {name: write_file(staging / name, chunks) for name, chunks in files.items()}
-        state = {"format": RUN_FORMAT, **state, "checksums": checksums}
-        text = json.dumps({**state, "checksum": _state_checksum(state)}, indent=2)
-        write_file(staging / STATE, iter([text.encode()]))
-        sync_directory(staging)
-        staging.rename(folder)
+        commit(folder, state, write_files(folder, files))
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
-    sync_directory(folder.parent)
+        shutil.rmtree(staging_of(folder), ignore_errors=True)
 
 
-def verified_state(folder: Path, only: Collection[str] | None = None) -> dict[str, Any]:
-    """A checkpoint's state, once its files (or `only` those) have matched their checksums."""
+def write_files(folder: Path, files: Mapping[str, Iterator[Any]]) -> dict[str, int]:
+    """Write some of a checkpoint's files under its temporary name, and return their checksums."""
+    staging = staging_of(folder)
+    staging.mkdir(parents=True, exist_ok=True)
+    return {name: write_file(staging / name, chunks) for name, chunks in files.items()}
+
+
+def commit(folder: Path, state: Mapping[str, Any], checksums: Mapping[str, int]) -> None:
+    """Make the files that were written the checkpoint `folder`, in the place of any that was."""
+    staging, replaced = staging_of(folder), folder.with_name(f".{folder.name}{_REPLACED}")
+    state = {"format": RUN_FORMAT, **state, "checksums": checksums}
+    text = json.dumps({**state, "checksum": _state_checksum(state)}, indent=2)
+    write_file(staging / STATE, iter([text.encode()]))
+    sync_directory(staging)
+    if folder.exists():
+        shutil.rmtree(replaced, ignore_errors=True)
+        folder.rename(replaced)
     try:
-        try:
-            state = read_json(folder / STATE)
-        except GlassrunError as error:
-            raise DamagedCheckpointError(str(error)) from error
+        staging.rename(folder)
+    except OSError:
+        if replaced.exists():
+            replaced.rename(folder)
+        raise
+    sync_directory(folder.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _whole_name(name: str) -> str:
+    """The name of the file that a shard is a part of."""
+    return re.sub(r"\.\d+-of-\d+", "", name)
+
+
+def verified(folder: Path, only: Collection[str] | None = None) -> Checkpoint:
+    """A checkpoint, once its files (or `only` those) have matched their checksums."""
+    try:
+        state = read_json(folder / STATE)
         if isinstance(state.get("format"), int):
             check_format(folder / STATE, state["format"], RUN_FORMAT)
         if state.pop("checksum", None) != _state_checksum(state):
-            raise DamagedCheckpointError(f"{folder / STATE} is damaged: its checksum is wrong.")
+            raise damaged(folder / STATE, "its checksum is wrong")
         for name, checksum in state["checksums"].items():
-            if (only is None or name in only) and file_checksum(folder / name) != checksum:
-                raise DamagedCheckpointError(f"{folder / name} is damaged: its checksum is wrong.")
+            wanted = only is None or _whole_name(name) in only
+            if wanted and file_checksum(folder / name) != checksum:
+                raise damaged(folder / name, "its checksum is wrong")
     except FileNotFoundError as error:
         if not folder.exists():
             raise
-        raise DamagedCheckpointError(f"{folder} is damaged: {error.filename} is gone.") from error
-    return state
+        raise damaged(folder, f"{error.filename} is gone") from error
+    return Checkpoint(folder, state)
 
 
 def _state_checksum(state: Mapping[str, Any]) -> int:
@@ -81,27 +119,37 @@ class Checkpoints:
         names = [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
         return sorted(int(name) for name in names if re.fullmatch(r"\d{8}|[1-9]\d{8,}", name))
 
-    def newest_sound(self, only: Collection[str] | None = None) -> int | None:
-        """The newest step whose checksums hold, or None if there is no checkpoint at all."""
+    def is_finite(self, step: int) -> bool:
+        try:
+            return not read_json(self.path(step) / STATE).get("not_finite")
+        except (OSError, DamagedFileError):
+            return False
+
+    def newest_sound(self, only: Collection[str] | None = None) -> Checkpoint | None:
+        """The newest one whose checksums hold, or None if there is none at all."""
         steps = self.steps()
         for step in reversed(steps):
             try:
-                verified_state(self.path(step), only)
-            except DamagedCheckpointError as error:
+                return verified(self.path(step), only)
+            except DamagedFileError as error:
                 if step == steps[0]:
                     raise GlassrunError(f"{error} No earlier checkpoint is left to use.") from error
                 warn(f"{error} Using the checkpoint before it.")
-            else:
-                return step
         return None
 
     def clear_after(self, step: int) -> None:
         """Remove half-written checkpoints, and set aside the damaged ones that follow `step`."""
         for leftover in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):
             shutil.rmtree(leftover)
-        for damaged in (self.path(later) for later in self.steps() if later > step):
-            shutil.rmtree(damaged.with_suffix(".damaged"), ignore_errors=True)
-            damaged.rename(damaged.with_suffix(".damaged"))
+        for unsound in (self.path(later) for later in self.steps() if later > step):
+            shutil.rmtree(unsound.with_suffix(".damaged"), ignore_errors=True)
+            unsound.rename(unsound.with_suffix(".damaged"))
+
+    def recover(self) -> None:
+        """Finish a replacement that a kill cut short between its two renames."""
+        for replaced in self.folder.glob(f".*{_REPLACED}"):
+            folder = self.folder / replaced.name[1:].removesuffix(_REPLACED)
+            shutil.rmtree(replaced) if folder.exists() else replaced.rename(folder)
 
     def remove(self, checkpoints: Iterable[Path]) -> None:
         for path in checkpoints:

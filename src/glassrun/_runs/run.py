@@ -1,8 +1,6 @@
 """A run directory, opened to use what was trained."""
 
 import functools
-import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,20 +8,20 @@ from typing import Any
 from torch import nn
 
 import glassrun
-from glassrun._datasets.info import DATA_FORMAT, MANIFEST, DataInfo, Dataset, info_from_json
-from glassrun._runs.checkpoints import AVERAGE, MODEL, STATE, verified_state
-from glassrun._runs.directory import Monitor, RunDirectory
-from glassrun._runs.weights import list_misfits, load_fitting, load_weights, read_weights
-from glassrun._torch.devices import CPU
-from glassrun._torch.seeding import globals_preserved, seed_globals
+from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, read_info
+from glassrun._runs.building import ModelSource, Origin, construct, fill
+from glassrun._runs.checkpoints import AVERAGE, MODEL, STATE, Checkpoint, verified
+from glassrun._runs.store import Monitor, Store
+from glassrun._runs.weights import load_fitting, read_weights
+from glassrun._torch.clock import stamp
+from glassrun._torch.modules import named_modules
+from glassrun._torch.seeding import globals_preserved
 from glassrun._util import names
-from glassrun._util.errors import GlassrunError, log, warn
-from glassrun._util.files import StrPath, check_format, read_json
-from glassrun._util.order import derive_seed
+from glassrun._util.errors import GlassrunError, option, warn
+from glassrun._util.files import StrPath, local_path, url_in, way_to
 from glassrun.records import Records
 
 Which = int | StrPath | None
-ModelSource = nn.Module | Callable[[], nn.Module]
 
 
 class Run:
@@ -36,9 +34,9 @@ class Run:
     """
 
     def __init__(self, run_dir: StrPath) -> None:
-        self._directory = RunDirectory(run_dir)
-        self.path = self._directory.path
-        self.config = self._directory.read_config()
+        self._store = Store(run_dir)
+        self.path = self._store.path
+        self.config = self._store.read_config()
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -46,21 +44,22 @@ class Run:
     @property
     def steps(self) -> list[int]:
         """The steps of the retained checkpoints, in order."""
-        return self._directory.checkpoints.steps()
+        return self._store.checkpoints.steps()
 
     def checkpoint(self, step: Which = None) -> Path:
         """The folder of a checkpoint."""
-        checkpoints = self._directory.checkpoints
+        checkpoints = self._store.checkpoints
         found: int | None = None
         if step in (None, "latest"):
-            found = checkpoints.newest_sound(only=(MODEL, AVERAGE))
+            newest = checkpoints.newest_sound(only=(MODEL, AVERAGE))
+            found = newest and newest.state["step"]
         elif step == "best":
             settings = self.config["trainer"]
-            found = self._directory.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
+            found = self._store.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
         elif str(step).isdigit():
             found = int(str(step)) if int(str(step)) in self.steps else None
         else:
-            for folder in (checkpoints.folder / str(step), Path(str(step))):
+            for folder in (checkpoints.folder / str(step), local_path(str(step))):
                 if (folder / STATE).is_file():
                     return folder
         if found is None:
@@ -83,27 +82,33 @@ class Run:
 
         A run with `ema` gives its averaged weights, unless `averaged` is false.
         """
-        folder = self.checkpoint(step)
-        state = verified_state(folder, only=(MODEL, AVERAGE))
-        failed_next = any((self.path / "nonfinite").glob(f"{state['step'] + 1:08}*"))
-        if failed_next and state["step"] >= max(self.steps, default=0):
-            warn(f"Training stopped after step {state['step']}, because the next was not finite.")
+        folder, state = saved = verified(self.checkpoint(step), only=(MODEL, AVERAGE))
+        self._warn_of_doubts(state)
+        seed = self.config["trainer"]["seed"]
         with globals_preserved():
-            source = self.recipe().build if model is None else model
-            module = build_model(source, self.config["trainer"]["seed"])
-        load_weights(module, folder / MODEL, state["left_out"])
-        if averaged and AVERAGE in state["checksums"]:
+            module = construct(self.recipe().build if model is None else model, seed)
+        fill(module, Origin(seed=seed, checkpoint=saved))
+        if averaged and saved.holds(AVERAGE):
             load_fitting(module, read_weights(folder / AVERAGE, module))
+        parts = named_modules(module)
+        for path in parts.keys() & state.get("attributes", {}):
+            vars(parts[path]).update(state["attributes"][path])
+        stamp(module, state["step"], reads_it=state.get("reads_step", False))
         return module.eval()
+
+    def trainer(self, **options: Any) -> "glassrun.Trainer":
+        """The trainer of a registered model, as `glassrun.train` would make it to go on.
+
+        `options` are those of `glassrun.train`, such as `hparams={"train_steps": 5000}`.
+        """
+        return self.recipe()._trainer(self._store.location, options)
 
     @functools.cached_property
     def data(self) -> DataInfo:
         """The run's own copy of what datagen knew about its data."""
         self._need_recipe()
-        path = self._directory.assets / MANIFEST
-        stored = read_json(path)
-        check_format(path, stored.get("format"), DATA_FORMAT)
-        return info_from_json(stored, self._directory.assets)
+        remedy = f"Copy {Path(self.config['data_dir'], self.config['problem'], MANIFEST)} over it."
+        return read_info(self._store.assets / MANIFEST, self._store.assets, remedy)[0]
 
     def recipe(self) -> "glassrun.Recipe":
         """The registered model, with the hparams that it was trained with."""
@@ -118,7 +123,8 @@ class Run:
         if dataset.info.schema_fingerprint != self.data.schema_fingerprint:
             raise GlassrunError(
                 f"The data in {dataset.folder} has other features, classes or another vocabulary "
-                f"than the run in {self.path} was trained with. Give its own data with --data-dir."
+                f"than the run in {self.path} was trained with. Give its own data with "
+                f"{option('data_dir')}."
             )
         if data_dir is None and dataset.info.fingerprint != self.data.fingerprint:
             warn(
@@ -126,6 +132,19 @@ class Run:
                 f"was split anew, {split!r} may now hold examples that were trained on."
             )
         return dataset.records(split)
+
+    def _warn_of_doubts(self, state: dict[str, Any]) -> None:
+        failed_next = any((self.path / "nonfinite").glob(f"{state['step'] + 1:08}*"))
+        if failed_next and state["step"] >= max(self.steps, default=0):
+            warn(f"Training stopped after step {state['step']}, because the next was not finite.")
+        if state.get("not_finite"):
+            warn(f"At step {state['step']} these weights are not finite: {state['not_finite']}.")
+        from_elsewhere = self.config.get("options", {}).get("warm_start")
+        if from_elsewhere and state["left_out"] and "left_out_digests" not in state:
+            warn(
+                f"This checkpoint leaves out frozen weights that came from {from_elsewhere}, and "
+                "they are not loaded. Train it one step further, which records where they are."
+            )
 
     def _data_dir(self) -> Path:
         """The run may have moved together with its data, or alone."""
@@ -145,35 +164,13 @@ class Run:
             )
 
 
-def data_places(data_dir: Path, run_dir: Path) -> dict[str, str]:
+def data_places(data_dir: StrPath, run_dir: Path) -> dict[str, str]:
     """Where a run's data is: by its full path, and by the way to it from the run."""
-    data_dir, run_dir = data_dir.resolve(), run_dir.resolve()
-    way = os.path.relpath(data_dir, run_dir) if data_dir.drive == run_dir.drive else data_dir
-    return {"data_dir": str(data_dir), "data_dir_from_run": Path(way).as_posix()}
+    data_dir = Path(data_dir)
+    return {"data_dir": str(data_dir.resolve()), "data_dir_from_run": way_to(data_dir, run_dir)}
 
 
-def build_model(model: ModelSource, seed: int) -> nn.Module:
-    if isinstance(model, nn.Module):
-        return model
-    seed_globals(derive_seed("model", seed), CPU)
-    built: Any = model() if callable(model) else model
-    if not isinstance(built, nn.Module):
-        raise GlassrunError(
-            "The model must be an nn.Module, or a function that returns one. "
-            f"Found {type(built).__name__}."
-        )
-    return built
-
-
-def warm_start(model: nn.Module, source: StrPath) -> None:
-    """Take the weights that fit from a run, or from one checkpoint's folder."""
-    folder = Path(source) if (Path(source) / STATE).is_file() else Run(source).checkpoint()
-    verified_state(folder, only=(MODEL,))
-    weights = read_weights(folder / MODEL, model)
-    unfit = load_fitting(model, weights)
-    taken = len(weights.keys() - unfit.keys())
-    if not taken:
-        raise GlassrunError(f"No weight in {folder} fits the model:\n{list_misfits(unfit)}")
-    log.info(f"Warm start: took {taken} weights from {folder}.")
-    if unfit:
-        warn(f"These weights did not fit, and start afresh or are unused:\n{list_misfits(unfit)}")
+def checkpoint_of(source: StrPath) -> Checkpoint:
+    """The weights of a run's newest checkpoint, or of one checkpoint's folder."""
+    is_folder = not url_in(source) and (Path(source) / STATE).is_file()
+    return verified(Path(source) if is_folder else Run(source).checkpoint(), only=(MODEL,))

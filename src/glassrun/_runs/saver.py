@@ -1,5 +1,6 @@
 """Saves checkpoints while training goes on."""
 
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -9,29 +10,29 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from glassrun._distributed.parallel import is_sharded, whole_tensor
-from glassrun._distributed.processes import Processes
-from glassrun._runs.checkpoints import write_checkpoint
-from glassrun._runs.tensor_files import Packed, file_chunks, pack
+from glassrun._distributed.processes import ALONE, Processes
+from glassrun._runs.checkpoints import commit, staging_of, write_files
+from glassrun._runs.tensor_files import Packed, file_chunks, pack, shard_name
 from glassrun._util.errors import GlassrunError, warn
 
 _PAUSES_BETWEEN_ATTEMPTS = (0.1, 0.5)
 
 
 class Saver:
-    """Copies the state, then writes the copy from a thread of the first process.
+    """Copies the state to the host, and writes the copy from a thread.
 
-    `before` runs ahead of each write and `after` once it has committed. A failed write is tried
-    again at once, and then given up with a warning, so that the next save can succeed.
+    The first process writes a replicated model, and each its own shards of a sharded one. `before`
+    runs ahead of each write and `after` once it has committed. A failed write is tried again at
+    once, and then given up with a warning, so that the next save can succeed.
     """
 
     def __init__(
-        self, processes: Processes, before: Callable[[], None], after: Callable[[], None]
+        self, processes: Processes, before: Callable[[], None], after: Callable[[Path], None]
     ) -> None:
         self.processes, self.before, self.after = processes, before, after
+        self.failure: str | None = None
         self._copies: dict[tuple[str, str], Tensor] = {}
         self._thread: threading.Thread | None = None
-        self._failure: str | None = None
         self._abandoned = False
 
     def prepare(self, trees: Mapping[str, Any]) -> None:
@@ -43,44 +44,65 @@ class Saver:
                 for name, tensor in packed.tensors.items():
                     self._memory_for(file, name, tensor)
 
-        if self.processes.rank == 0 and not _any_sharded(files):
+        if self.processes.rank == 0 and not any(one.sharded for one in files.values()):
             self._start(claim)
 
-    def save(self, folder: Path, state: Mapping[str, Any], trees: Mapping[str, Any]) -> None:
-        self._join()
+    def save(
+        self,
+        folder: Path,
+        state: Mapping[str, Any],
+        trees: Mapping[str, Any],
+        plain_files: Mapping[str, bytes],
+    ) -> None:
+        self.wait()
         files = {name: pack(tree) for name, tree in trees.items()}
-        if _any_sharded(files):
-            self._attempts(folder, lambda: self._write_sharded(folder, state, files))
-        elif self.processes.rank == 0:
-            files = {name: self._copy(name, packed) for name, packed in files.items()}
-            copied = (
-                torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
-            )
+        sharded = any(packed.sharded for packed in files.values())
+        if self.processes.rank and not sharded:
+            return
+        files = dict(self._own_files(files))
+        devices = {one.device for packed in files.values() for one in packed.tensors.values()}
+        files = {name: self._copy(name, packed) for name, packed in files.items()}
+        # Each copy runs on the stream of its own device, which need not be the current one.
+        copied = [torch.cuda.current_stream(d).record_event() for d in devices if d.type == "cuda"]
+        if sharded:  # Memory is what such a run is short of, so the copy lasts for one save.
+            self._copies.clear()
 
-            def write() -> None:
-                if copied is not None:
-                    copied.synchronize()
-                chunks = {k: self._unless_abandoned(file_chunks(v)) for k, v in files.items()}
-                self._write(folder, state, chunks)
+        def write() -> dict[str, int]:
+            for event in copied:
+                event.synchronize()
+            chunks = {name: self._unless_abandoned(file_chunks(one)) for name, one in files.items()}
+            if self.processes.rank == 0:
+                chunks |= {name: iter([content]) for name, content in plain_files.items()}
+            return write_files(folder, chunks)
 
-            self._start(lambda: self._attempts(folder, write))
+        writers = self.processes if sharded else ALONE
+        self._start(lambda: self._attempts(writers, folder, state, write))
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
 
     def finish(self) -> None:
         """Wait for the last save, and raise if it failed."""
-
-        def check() -> None:
-            self._join()
-            if self._failure:
-                raise GlassrunError(f"{self._failure} Mend that and run the same command again.")
-
-        self.processes.on_first(check)
+        self.wait()
+        if failure := self.processes.gather(self.failure)[0]:
+            raise GlassrunError(f"{failure} Mend that and run the same command again.")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         self._abandoned = kind is KeyboardInterrupt
-        self._join()
+        self.wait()
+
+    def _own_files(self, files: Mapping[str, Packed]) -> Iterator[tuple[str, Packed]]:
+        rank, size = self.processes.rank, self.processes.size
+        for name, packed in files.items():
+            if packed.sharded and rank:
+                own = {key: one for key, one in packed.tensors.items() if key in packed.sharded}
+                yield shard_name(name, rank, size), Packed("null", own, packed.sharded)
+            elif not rank:
+                yield shard_name(name, rank, size) if packed.sharded else name, packed
 
     def _unless_abandoned(self, chunks: Iterator[Any]) -> Iterator[Any]:
         for chunk in chunks:
@@ -92,16 +114,12 @@ class Saver:
         self._thread = threading.Thread(target=job, name="glassrun-save", daemon=True)
         self._thread.start()
 
-    def _join(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-
     def _copy(self, file: str, packed: Packed) -> Packed:
         copies = {
             name: self._memory_for(file, name, tensor).copy_(tensor, non_blocking=tensor.is_cuda)
             for name, tensor in packed.tensors.items()
         }
-        return Packed(packed.structure, copies)
+        return packed._replace(tensors=copies)
 
     def _memory_for(self, file: str, name: str, like: Tensor) -> Tensor:
         """Reuses the last save's memory, since fresh pages cost more than the copying does."""
@@ -111,44 +129,46 @@ class Saver:
             self._copies[file, name] = memory
         return memory
 
-    def _write(self, folder: Path, state: Mapping[str, Any], chunks: Mapping[str, Any]) -> None:
-        self.before()
-        if not folder.exists():  # An earlier attempt may have failed only after its rename.
-            write_checkpoint(folder, state, chunks)
-        self.after()
-
-    def _write_sharded(
-        self, folder: Path, state: Mapping[str, Any], files: Mapping[str, Packed]
+    def _attempts(
+        self,
+        writers: Processes,
+        folder: Path,
+        state: Mapping[str, Any],
+        write: Callable[[], dict[str, int]],
     ) -> None:
-        """Gathers one tensor at a time. That takes every process, so training waits for it."""
-        chunks = {name: file_chunks(packed, whole_tensor) for name, packed in files.items()}
-        failure = None
-        try:
-            if self.processes.rank == 0:
-                self._write(folder, state, chunks)
-        except OSError as error:
-            failure = error
-        for unwritten in chunks.values():
-            for _ in unwritten:
-                pass
-        if failure := self.processes.gather(failure)[0]:
-            raise failure
-
-    def _attempts(self, folder: Path, write: Callable[[], None]) -> None:
-        self._failure = f"Could not save the checkpoint {folder}."
+        self.failure = f"Could not save the checkpoint {folder}."
         for pause in (*_PAUSES_BETWEEN_ATTEMPTS, 0):
             try:
-                write()
+                self._attempt(writers, folder, state, write)
             except OSError as error:
                 cause = error
                 time.sleep(pause)
             else:
-                self._failure = None
+                self.failure = None
                 return
-        self._failure = f"Could not save the checkpoint {folder}: {cause}. Earlier ones are kept."
-        if self.processes.rank == 0:
-            warn(f"{self._failure} The next save tries again.")
+        self.failure = f"Could not save the checkpoint {folder}: {cause}. Earlier ones are kept."
+        if writers.rank == 0:
+            warn(f"{self.failure} The next save tries again.")
 
+    def _attempt(
+        self,
+        writers: Processes,
+        folder: Path,
+        state: Mapping[str, Any],
+        write: Callable[[], dict[str, int]],
+    ) -> None:
+        def begin() -> None:
+            self.before()
+            shutil.rmtree(staging_of(folder), ignore_errors=True)
 
-def _any_sharded(files: Mapping[str, Packed]) -> bool:
-    return any(is_sharded(one) for packed in files.values() for one in packed.tensors.values())
+        def end() -> None:
+            commit(folder, state, checksums)
+            self.after(folder)
+
+        try:
+            writers.on_first(begin)
+            checksums = {name: one for part in writers.on_each(write) for name, one in part.items()}
+            writers.on_first(end)
+        finally:
+            if writers.rank == 0:
+                shutil.rmtree(staging_of(folder), ignore_errors=True)

@@ -1,10 +1,13 @@
-"""Nested state in one safetensors file: tensors by their path, the rest as JSON metadata."""
+"""Nested state in a safetensors file: tensors by their path, the rest as JSON metadata.
+
+Sharded state has a file for each process, which holds its rows. The first has the rest too.
+"""
 
 import json
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +16,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from glassrun._torch.digests import raw_bytes
+from glassrun._torch.shards import as_shard, is_sharded, local_part, own_rows, rows_of
 from glassrun._util.errors import GlassrunError
 
 TreePath = tuple[Any, ...]
@@ -39,11 +44,13 @@ _DTYPES = {
 class Packed(NamedTuple):
     structure: str
     tensors: dict[str, Tensor]
+    sharded: dict[str, list[int]]  # The whole shapes of those that are this process's rows.
 
 
 def pack(tree: Any) -> Packed:
     """Part the tensors from the rest. A state dict's tensors keep their own names."""
     tensors: dict[str, Tensor] = {}
+    sharded: dict[str, list[int]] = {}
 
     def encode(value: Any, path: TreePath) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -51,7 +58,10 @@ def pack(tree: Any) -> Packed:
         if isinstance(value, Tensor) and value.dtype in _DTYPES:
             name = "/".join(map(str, path))
             name = f"{name}#{len(tensors)}" if name in tensors else name
-            tensors[name] = value.detach().to_dense() if value.is_sparse else value.detach()
+            if is_sharded(value):
+                sharded[name] = list(value.shape)
+            own = local_part(value.detach())
+            tensors[name] = own.to_dense() if own.is_sparse else own
             return {"tensor": name}
         if isinstance(value, Mapping):
             return {"dict": [[encode(k, path), encode(v, (*path, k))] for k, v in value.items()]}
@@ -71,16 +81,16 @@ def pack(tree: Any) -> Packed:
 
     structure = json.dumps(encode(tree, ()), separators=(",", ":"))
     # Wide types first keep every tensor aligned in the file.
-    return Packed(structure, dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize)))
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
+    return Packed(structure, ordered, sharded)
 
 
-def file_chunks(packed: Packed, fetch: Callable[[Tensor], Tensor] = Tensor.cpu) -> Iterator[Any]:
-    """The file's bytes, piece by piece.
-
-    safetensors' own writer wants all tensors in memory at once, and a sharded model's arrive one
-    by one, through `fetch`.
-    """
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", "structure": packed.structure}}
+def file_chunks(packed: Packed) -> Iterator[Any]:
+    """The file's bytes, piece by piece. safetensors' own writer would copy them all once more."""
+    metadata = {"format": "pt", "structure": packed.structure}
+    if packed.sharded:
+        metadata["sharded"] = json.dumps(packed.sharded)
+    header: dict[str, Any] = {"__metadata__": metadata}
     offset = 0
     for name, tensor in packed.tensors.items():
         span = [offset, offset := offset + tensor.numel() * tensor.itemsize]
@@ -88,10 +98,7 @@ def file_chunks(packed: Packed, fetch: Callable[[Tensor], Tensor] = Tensor.cpu) 
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield struct.pack("<Q", len(text)) + text
-    for tensor in packed.tensors.values():
-        flat = fetch(tensor).contiguous().reshape(-1)
-        if len(flat):
-            yield flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+    yield from (raw_bytes(tensor) for tensor in packed.tensors.values() if tensor.numel())
 
 
 def write_file(path: Path, chunks: Iterator[Any]) -> int:
@@ -114,26 +121,71 @@ def file_checksum(path: Path) -> int:
     return checksum
 
 
+def shard_name(name: str, rank: int, size: int) -> str:
+    return name.replace(".", f".{rank:05}-of-{size:05}.")
+
+
+def _files_of(path: Path) -> list[Path]:
+    return sorted(path.parent.glob(path.name.replace(".", ".*-of-*."))) or [path]
+
+
+def stored_shapes(path: Path) -> dict[str, list[int]]:
+    with safe_open(_files_of(path)[0], "pt") as file:
+        shapes = {name: file.get_slice(name).get_shape() for name in list(file.keys())}
+        return shapes | dict(json.loads(file.metadata().get("sharded", "{}")))
+
+
 def read_tree(
-    path: Path, place: Callable[[TreePath, Tensor], Tensor] = lambda path, tensor: tensor.clone()
+    path: Path,
+    like: Callable[[TreePath], Any] = lambda path: None,
+    only: Container[Any] | None = None,
 ) -> Any:
-    """Read a file back. `place` gets each tensor as it is read, and returns what to keep of it."""
-    with safe_open(path, "pt") as file:
+    """Read a file back, or the shards that stand for it, or `only` some of its entries.
 
-        def decode(value: Any, at: TreePath) -> Any:
-            if not isinstance(value, dict):
-                return value
-            ((kind, content),) = value.items()
-            if kind == "tensor":
-                return place(at, file.get_tensor(content))
-            if kind == "array":
-                return file.get_tensor(content).numpy().copy()
-            if kind == "bytes":
-                return bytes.fromhex(content)
-            if kind == "dict":
-                keys = [decode(key, at) for key, _ in content]
-                return {k: decode(v, (*at, k)) for k, (_, v) in zip(keys, content, strict=True)}
-            items = (decode(item, (*at, index)) for index, item in enumerate(content))
-            return {"list": list, "tuple": tuple, "set": set}[kind](items)
+    Where `like` gives a sharded tensor for a path, only this process's rows of it are read.
+    """
+    paths = _files_of(path)
 
-        return decode(json.loads(file.metadata()["structure"]), ())
+    def tensor(name: str, model: Any) -> Tensor:
+        shape = sharded.get(name) or first.get_slice(name).get_shape()
+        pieces = paths if name in sharded else paths[:1]
+        if is_sharded(model) and list(model.shape) == shape:
+            return as_shard(_rows(pieces, name, shape[0], own_rows(model)), model)
+        if len(pieces) > 1:
+            return _rows(pieces, name, shape[0], slice(0, shape[0]))
+        whole: Tensor = first.get_tensor(name).clone()
+        return whole
+
+    def decode(value: Any, at: TreePath) -> Any:
+        if not isinstance(value, dict):
+            return value
+        ((kind, content),) = value.items()
+        if kind == "tensor":
+            return tensor(content, like(at))
+        if kind == "array":
+            return first.get_tensor(content).numpy().copy()
+        if kind == "bytes":
+            return bytes.fromhex(content)
+        if kind == "dict":
+            entries = ((decode(key, at), item) for key, item in content)
+            wanted = ((k, item) for k, item in entries if at or only is None or k in only)
+            return {key: decode(item, (*at, key)) for key, item in wanted}
+        items = (decode(item, (*at, index)) for index, item in enumerate(content))
+        return {"list": list, "tuple": tuple, "set": set}[kind](items)
+
+    with safe_open(paths[0], "pt") as first:
+        sharded = json.loads(first.metadata().get("sharded", "{}"))
+        return decode(json.loads(first.metadata()["structure"]), ())
+
+
+def _rows(paths: Sequence[Path], name: str, total: int, wanted: slice) -> Tensor:
+    """Each file is mapped only for as long as it takes to copy its rows."""
+    pieces = []
+    for rank, path in enumerate(paths):
+        held = rows_of(total, rank, len(paths))
+        start, stop = max(held.start, wanted.start), min(held.stop, wanted.stop)
+        if start < stop or rank == 0:
+            with safe_open(path, "pt") as file:
+                own = file.get_tensor(name)[start - held.start : max(start, stop) - held.start]
+                pieces.append(own.clone())
+    return torch.cat(pieces)

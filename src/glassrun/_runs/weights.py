@@ -1,55 +1,120 @@
-"""A model's weights by the user's own names: reading, loading and averaging them."""
+"""Loads a checkpoint's weights into a model, those that it leaves out included."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Collection, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from glassrun._distributed.parallel import local_part, placed_like
+from glassrun._runs.checkpoints import MODEL, STATE, Checkpoint, Checkpoints
 from glassrun._runs.tensor_files import read_tree
-from glassrun._util.errors import GlassrunError
+from glassrun._torch.digests import checksum
+from glassrun._torch.modules import named_state, plain_name
+from glassrun._util.errors import GlassrunError, log, warn
+from glassrun._util.files import way_to
 
 
-def plain_name(name: str) -> str:
-    """A name without the level that `torch.compile` adds."""
-    return name.replace("_orig_mod.", "")
-
-
-def named_state(model: nn.Module) -> dict[str, Any]:
-    return {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
-
-
-def read_weights(path: Path, model: nn.Module) -> dict[str, Any]:
+def read_weights(
+    path: Path, model: nn.Module, only: Container[str] | None = None
+) -> dict[str, Any]:
     """A weights file, each tensor sharded as the model's own is."""
     state = named_state(model)
-    weights: dict[str, Any] = read_tree(path, lambda at, one: placed_like(one, state.get(at[0])))
+    weights: dict[str, Any] = read_tree(path, lambda at: state.get(at[0]), only)
     return weights
 
 
 def load_fitting(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, str]:
     """Load the weights that fit the model, and say for each other name why it does not."""
-    unfit = misfits(model, weights)
+    unfit = _misfits(model, weights)
     own_names = {plain_name(name): name for name in model.state_dict(keep_vars=True)}
     fitting = {own_names[name]: value for name, value in weights.items() if name not in unfit}
     model.load_state_dict(fitting, strict=False)
     return unfit
 
 
-def load_weights(model: nn.Module, path: Path, left_out: Collection[str] = ()) -> None:
-    """Load a whole model, or change nothing. `left_out` names what was not saved on purpose."""
-    weights = read_weights(path, model)
-    if unfit := {k: why for k, why in misfits(model, weights).items() if k not in left_out}:
+def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Load a whole model from a checkpoint, or refuse one that is another."""
+    folder, state = checkpoint
+    weights = read_weights(folder / MODEL, model)
+    if unfit := {
+        k: why for k, why in _misfits(model, weights).items() if k not in state["left_out"]
+    }:
         raise GlassrunError(
-            f"The model differs from the one in {path}:\n{list_misfits(unfit)}\n"
+            f"The model differs from the one in {folder}:\n{_listed(unfit)}\n"
             "Use the model that was trained, or start a new run from this one with warm_start."
         )
+    _supply_left_out(model, checkpoint, state["left_out"])
     load_fitting(model, weights)
 
 
-def misfits(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, str]:
+def take_fitting(model: nn.Module, checkpoint: Checkpoint) -> set[str]:
+    """A warm start. Returns the names of the weights that it gave."""
+    folder, state = checkpoint
+    weights = read_weights(folder / MODEL, model)
+    own, digests = named_state(model), state.get("left_out_digests", {})
+    shared = [k for k, (shape, _) in digests.items() if k in own and list(own[k].shape) == shape]
+    _supply_left_out(model, checkpoint, shared)
+    unfit = {name: why for name, why in load_fitting(model, weights).items() if name not in shared}
+    if not (taken := weights.keys() - unfit.keys()):
+        raise GlassrunError(f"No weight in {folder} fits the model:\n{_listed(unfit)}")
+    log.info(f"Warm start: took {len(taken)} weights from {folder}.")
+    if unfit:
+        warn(f"These weights did not fit, and start afresh or are unused:\n{_listed(unfit)}")
+    return {*taken, *shared}
+
+
+def digest_of(weight: Tensor) -> list[Any]:
+    return [list(weight.shape), checksum(weight)]
+
+
+def describe_sources(sources: Collection[Path], run_dir: Path) -> list[list[str]]:
+    """Each by its full path, and by the way from the run, in case they have moved together."""
+    return [[os.fspath(source.resolve()), way_to(source, run_dir)] for source in sources]
+
+
+def left_out_sources(checkpoint: Checkpoint) -> Iterator[Path]:
+    """The checkpoints that may hold what this one leaves out."""
+    folder, state = checkpoint
+    for far, near in state.get("left_out_from", ()):
+        for source in dict.fromkeys([Path(folder.resolve().parents[1], near).resolve(), Path(far)]):
+            # That run may have gone on and pruned it. Weights that it keeps frozen are still there.
+            siblings = Checkpoints(source.parent)
+            candidates = (source, *map(siblings.path, siblings.steps()[-1:]))
+            yield from [one for one in candidates if (one / STATE).is_file()][:1]
+
+
+def _supply_left_out(model: nn.Module, checkpoint: Checkpoint, names: Collection[str]) -> None:
+    """The model function gives them, or else the checkpoint that the run took them from."""
+    folder, state = checkpoint
+    digests = state.get("left_out_digests", {})
+
+    def wrong(among: Collection[str]) -> list[str]:
+        own = named_state(model)
+        checked = (name for name in among if name in digests)
+        return [k for k in checked if k not in own or digest_of(own[k]) != digests[k]]
+
+    missing = wrong(names)
+    for source in left_out_sources(checkpoint):
+        if missing:
+            load_fitting(model, read_weights(source / MODEL, model, set(missing)))
+            missing = wrong(missing)
+    if missing:
+        places = [far for far, _ in state.get("left_out_from", ())]
+        raise GlassrunError(
+            f"The checkpoint {folder} leaves out frozen weights, and the model's are not the ones "
+            f"that it was trained with:\n{_listed(dict.fromkeys(missing, 'other values'))}\n"
+            + (
+                f"They should come from the warm start, {' and '.join(places)}, or else from "
+                "the model function. Put that checkpoint back, or load its weights in the function."
+                if places
+                else "They should come from the model function. Give it the pretrained weights, "
+                "the version and the code that it had in training."
+            )
+        )
+
+
+def _misfits(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, str]:
     state = named_state(model)
     unfit = {name: "only in the checkpoint" for name in weights if name not in state}
     for name, own in state.items():
@@ -62,86 +127,6 @@ def misfits(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, str]:
     return unfit
 
 
-def list_misfits(unfit: Mapping[str, str], most: int = 20) -> str:
+def _listed(unfit: Mapping[str, str], most: int = 20) -> str:
     lines = [f"  {name}: {why}" for name, why in unfit.items()]
     return "\n".join(lines[:most] + [f"  and {len(lines) - most} more"] * (len(lines) > most))
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Each submodule then gets its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-class BufferBackup:
-    """Undoes what a forward pass did to buffers, such as batch norm's running statistics."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._places = [
-            (module._buffers, name)
-            for module in model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-        ]
-        self._saved: list[tuple[Any, Any]] = []
-
-    def save(self) -> None:
-        buffers: list[Any] = [holder[name] for holder, name in self._places]
-        self._saved = [(one, None if nn.parameter.is_lazy(one) else one.clone()) for one in buffers]
-
-    def restore(self) -> None:
-        for (holder, name), (buffer, copy) in zip(self._places, self._saved, strict=True):
-            holder[name] = buffer if copy is None else buffer.detach().copy_(copy)
-
-
-class MovingAverage:
-    """An exponential moving average of the trained weights and the floating-point buffers."""
-
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model, self.decay = model, decay
-        self.weights = {name: one.detach().clone() for name, one in self._live().items()}
-
-    def update(self, step: int) -> None:
-        # A short memory at first lets the average forget the initial weights.
-        decay = min(self.decay, (1 + step) / (10 + step))
-        with torch.no_grad():
-            torch._foreach_lerp_(*self._pairs(), 1 - decay)
-
-    def swap(self) -> None:
-        """Exchange the model's weights with their averages."""
-        with torch.no_grad():
-            for average, live in zip(*self._pairs(), strict=True):
-                held = live.clone()
-                live.copy_(average)
-                average.copy_(held)
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """The averages under every name of the model's, tied weights' second names included."""
-        first_names = {id(one): name for name, one in self._live().items()}
-        state = named_state(self.model).items()
-        names = {name: first_names.get(id(one)) for name, one in state}
-        return {name: self.weights[first] for name, first in names.items() if first in self.weights}
-
-    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
-        for name in self.weights.keys() & saved.keys():
-            self.weights[name].copy_(saved[name])
-
-    def _live(self) -> dict[str, Tensor]:
-        unique: dict[int, tuple[str, Tensor]] = {}
-        for name, one in named_state(self.model).items():
-            frozen = isinstance(one, nn.Parameter) and not one.requires_grad
-            if isinstance(one, Tensor) and one.is_floating_point() and not frozen:
-                unique.setdefault(id(one), (name, one))
-        return dict(unique.values())
-
-    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
-        live = named_state(self.model)
-        averages = [local_part(one) for one in self.weights.values()]
-        return averages, [local_part(live[name]) for name in self.weights]

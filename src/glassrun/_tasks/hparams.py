@@ -10,8 +10,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from glassrun._torch.devices import Precision
 from glassrun._training.schedules import Decay
 from glassrun._util.errors import unknown_name
-from glassrun._util.settings import check_fields
+from glassrun._util.settings import AtResume, check_fields
 
+T = TypeVar("T")
+# It defines neither the model nor the data, so a resume may change it.
+Steering = Annotated[T, AtResume.CHANGEABLE]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -24,24 +27,24 @@ class HParams:
     """
 
     batch_size: PositiveInt = 64
-    eval_batch_size: PositiveInt | None = None
-    train_steps: PositiveInt | None = None
-    epochs: PositiveFloat | None = None
+    eval_batch_size: Steering[PositiveInt | None] = None
+    train_steps: Steering[PositiveInt | None] = None
+    epochs: Steering[PositiveFloat | None] = None
     optimizer: Literal["adamw", "adam", "sgd", "adadelta", "muon"] = "adamw"
-    learning_rate: NonNegativeFloat = 1e-3
-    muon_learning_rate: NonNegativeFloat = 0.02
-    momentum: Fraction = 0.9
-    beta2: Fraction = 0.999
-    weight_decay: NonNegativeFloat = 0.0
-    schedule: Decay = "constant"
-    warmup_steps: NonNegativeInt = 0
-    hold: Fraction = 0.0
-    clip_norm: PositiveFloat | None = None
+    learning_rate: Steering[NonNegativeFloat] = 1e-3
+    muon_learning_rate: Steering[NonNegativeFloat] = 0.02
+    momentum: Steering[Fraction] = 0.9
+    beta2: Steering[Fraction] = 0.999
+    weight_decay: Steering[NonNegativeFloat] = 0.0
+    schedule: Steering[Decay] = "constant"
+    warmup_steps: Steering[NonNegativeInt] = 0
+    hold: Steering[Fraction] = 0.0
+    clip_norm: Steering[PositiveFloat | None] = None
     label_smoothing: Fraction = 0.0
-    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
-    microbatches: PositiveInt = 1
-    precision: Precision = "auto"
-    compile: bool = False
+    ema: Steering[Annotated[float, Field(gt=0, lt=1)] | None] = None
+    microbatches: Steering[PositiveInt] = 1
+    precision: Steering[Precision] = "auto"
+    compile: Steering[bool] = False
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -13,7 +13,6 @@ from torch.nn import functional
 from glassrun._datasets.info import DataInfo
 from glassrun._evaluation.metrics import Mean, Metric
 from glassrun._input.reader import BatchContext, InputReader
-from glassrun._runs.weights import evaluating
 from glassrun._tasks.hparams import HParams
 from glassrun._tasks.tasks import Task, task_for
 from glassrun._text.decoding import DecodeOptions, generate
@@ -23,7 +22,9 @@ from glassrun._text.kinds import LanguageModelling, TextToText
 from glassrun._text.metrics import Bleu, Count, Perplexity, bleu
 from glassrun._text.sources import IGNORED, Pairs, Windows, stored_rows, token_stream
 from glassrun._text.vocabulary import Vocabulary
-from glassrun._training.hooks import Hook, Step
+from glassrun._torch.modules import evaluating
+from glassrun._training.hooks import Hook
+from glassrun._training.step import Step
 from glassrun._util.errors import GlassrunError
 from glassrun.records import Records
 

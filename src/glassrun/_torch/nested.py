@@ -29,6 +29,17 @@ def map_leaves(
     return function(nest)
 
 
+def cloned(nest: Any) -> Any:
+    """A copy of some state, which later changes to it do not reach."""
+
+    def clone(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone()
+        return leaf.copy() if isinstance(leaf, np.ndarray | set) else leaf
+
+    return map_leaves(clone, nest)
+
+
 def tensors_in(nest: Any) -> list[Tensor]:
     leaves: list[Any] = []
     map_leaves(leaves.append, nest)

@@ -143,15 +143,15 @@ def _one() -> Tensor:
     return torch.ones(1, dtype=torch.float32, device="cpu")
 
 
-def broadcast(tensors: Sequence[Tensor]) -> None:
+def broadcast(tensors: Sequence[Tensor], group: Any = None) -> None:
     """Overwrite the tensors of every process with those of the first, in few messages."""
     detached = [tensor.detach() for tensor in tensors]
     if detached and (together := _find("torch.distributed:_broadcast_coalesced")):
-        together(dist.group.WORLD, detached, _BROADCAST_BYTES, 0)
+        together(group or dist.group.WORLD, detached, _BROADCAST_BYTES, 0)
         return
     for tensor in detached:
         dense = tensor.contiguous()
-        dist.broadcast(dense, 0)
+        dist.broadcast(dense, 0, group)
         tensor.copy_(dense)
 
 

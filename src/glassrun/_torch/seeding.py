@@ -20,21 +20,26 @@ def seed_globals(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
-    if device is CPU:
+    if device is CPU or device.type == "cpu":
         return
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
+    else:
+        module = torch.get_device_module(device)
+        (getattr(module, "manual_seed", None) or module.manual_seed_all)(seed)
 
 
 @contextmanager
-def globals_preserved() -> Iterator[None]:
-    """Put the host's global generators back as they were."""
+def globals_preserved(device: torch.device = CPU) -> Iterator[None]:
+    """Put the global generators of the host and of `device` back as they were."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    module = None if device.type == "cpu" else torch.get_device_module(device)
+    on_device = module and module.get_rng_state(device)
     try:
         yield
     finally:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
+        if module:
+            module.set_rng_state(on_device, device)

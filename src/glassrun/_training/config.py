@@ -4,36 +4,49 @@ import json
 import platform
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 import glassrun
-from glassrun._util.errors import GlassrunError, log
+from glassrun._input.sampling import rows_digest
+from glassrun._runs.checkpoints import RUN_FORMAT
+from glassrun._training.options import Options
+from glassrun._training.program import Program
+from glassrun._util.errors import GlassrunError, log, option, warn
+from glassrun._util.settings import AtResume, marked, plain_fields
 
-_FIXED_SECTIONS = ("problem", "model", "data", "hparams", "optimizers", "trainer.seed")
-# These steer the optimization, or the way it is computed. They define neither model nor data.
-_CHANGEABLE_HPARAMS = {
+_DEFINING = ("problem", "model", "data", "optimizers")
+# A script's hparams have no types to say so, but by their usual meaning these define nothing.
+_STEERING = {
     *("train_steps", "steps", "epochs", "lr", "schedule", "warmup_steps", "weight_decay"),
     *("momentum", "beta2", "clip_norm", "ema", "eval_batch_size", "microbatches", "precision"),
     *("hold", "compile"),
 }
 
 
-def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` with the versions in use, as it will read back from JSON."""
+def describe(options: Options, program: Program, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of `run.json`, as it will read back."""
+    settings = {
+        "hparams": options.hparams,
+        "data": program.feed.settings(),
+        "optimizers": [type(one).__name__ for one in program.state.optimizers.all],
+        "trainer": {**plain_fields(options), "hooks": list(options.hooks)},
+    }
+    source = program.feed.source if (stored := options._stored_rows()) is None else stored
+    rows = program.engine.forward.processes.on_first(
+        lambda: rows_digest(source, earlier.get("rows"))
+    )
     versions = {
         "glassrun": glassrun.__version__,
         "torch": torch.__version__,
         "numpy": np.__version__,
         "python": platform.python_version(),
     }
-    stored: dict[str, Any] = json.loads(
-        json.dumps({**config, "versions": versions}, default=_plain)
-    )
-    return stored
+    config = {"format": RUN_FORMAT, **options._config(settings), "rows": rows, "versions": versions}
+    as_stored: dict[str, Any] = json.loads(json.dumps(config, default=_plain))
+    return as_stored
 
 
 def _plain(value: Any) -> Any:
@@ -42,29 +55,41 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def check_resumable(run_dir: Path, stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+def check_resumable(
+    options: Options, stored: Mapping[str, Any], current: Mapping[str, Any]
+) -> None:
     """Refuse changed model or data settings, and announce the other changes."""
     before, now = dict(_flat(stored)), dict(_flat(current))
     # A setting that a later version adds is absent from `before`, and is no change.
     changed = {k: f"{k}: {before[k]!r} -> {v!r}" for k, v in now.items() if before.get(k, v) != v}
     for digest in changed.keys() & {"data.fingerprint", "data.sample"}:
         changed[digest] += " (the examples, or their classes or vocabulary)"
-    if refused := [line for name, line in changed.items() if _is_fixed(name)]:
+    if refused := [line for name, line in changed.items() if _is_fixed(options, name)]:
         raise GlassrunError(
-            f"The run in {run_dir} cannot resume, because these settings have changed:\n  "
+            f"The run in {options.run_dir} cannot resume, because these settings have changed:\n  "
             + "\n  ".join(refused)
-            + "\nChange them back, or choose a new run directory (warm_start takes the weights)."
+            + "\nChange them back, or choose a new run directory (warm_start takes the weights). "
+            + f"To delete the run and start afresh, use {option('resume', 'restart')}."
+        )
+    # Only a warning, since a picture may decode a little differently on another machine.
+    if changed.pop("rows", None):
+        warn(
+            "The data holds other rows than it did when the run began, or it draws on a random "
+            "generator of its own. Training goes on with the rows as they are now."
         )
     for name, line in changed.items():
-        if not name.startswith("options."):
+        if not name.startswith("options.") and name not in ("format", "trainer.resume"):
             log.info(f"Changed {line}")
 
 
-def _is_fixed(name: str) -> bool:
+def _is_fixed(options: Options, name: str) -> bool:
     section, _, setting = name.partition(".")
     if section == "hparams":
-        return setting not in _CHANGEABLE_HPARAMS and not setting.endswith("learning_rate")
-    return section in _FIXED_SECTIONS or name in _FIXED_SECTIONS
+        steers = setting in _STEERING or setting.endswith("learning_rate")
+        return not (steers or setting in options._changeable_hparams())
+    return section in _DEFINING or (
+        section == "trainer" and setting in marked(Options, AtResume.FIXED)
+    )
 
 
 def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -4,81 +4,22 @@ import inspect
 import re
 import time
 from collections.abc import Callable, Generator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
-from typing import Any, Protocol
+from numbers import Real
+from typing import Any
 
 from pydantic import PositiveInt
-from torch import nn
 
 from glassrun._distributed.processes import Processes
-from glassrun._evaluation.losses import Loss
-from glassrun._evaluation.metrics import Metric, computed
-from glassrun._runs.directory import RunDirectory
+from glassrun._torch.seeding import seed_globals, step_seed
+from glassrun._training.state import UsersPart
+from glassrun._training.step import Step
 from glassrun._util.errors import GlassrunError
+from glassrun._util.order import derive_seed
 from glassrun._util.settings import checked
-from glassrun.summary import SummaryWriter
 
 Period = PositiveInt | timedelta
-
-
-class Host(Protocol):
-    """The training session, as far as a step shows it."""
-
-    model: nn.Module
-    loss: Loss
-    directory: RunDirectory
-    processes: Processes
-
-    def writer(self, folder: str) -> SummaryWriter: ...
-    def autocast(self) -> AbstractContextManager[Any]: ...
-    def averaged(self) -> AbstractContextManager[None]: ...
-
-
-class Step:
-    """A finished step. `number` counts from 1, and `batch` is this process's part."""
-
-    __slots__ = ("_hook", "_host", "_metrics", "_stopped", "batch", "number")
-
-    def __init__(self, host: Host, number: int, batch: Any, metrics: Mapping[str, Metric]) -> None:
-        self.number, self.batch = number, batch
-        self._host, self._metrics = host, metrics
-        self._hook = ""
-        self._stopped = False
-
-    @property
-    def model(self) -> nn.Module:
-        return self._host.model
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        """The global batch's loss and other means. Reading them waits for the device."""
-        return computed(self._metrics)
-
-    @property
-    def writer(self) -> SummaryWriter:
-        """The writer of `train/`. On every process but the first it writes nothing."""
-        return self._host.writer("train")
-
-    @property
-    def run_dir(self) -> Path:
-        return self._host.directory.path
-
-    @property
-    def loss_function(self) -> Loss:
-        return self._host.loss
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        """The precision that training runs the loss in."""
-        return self._host.autocast()
-
-    def stop(self) -> None:
-        """End training after this step, on every process."""
-        self._stopped = True
-
-
 Hook = Callable[[Step], Any]
 
 
@@ -124,51 +65,87 @@ class Timer:
 
 
 class Hooks:
-    """A run's hooks by name, with their timers and their saved state."""
+    """A run's hooks by name, with their timers, their state and their latest results.
 
-    def __init__(self, hooks: Mapping[str, Hook | Periodic], processes: Processes) -> None:
+    `owed` are those that have yet to see the last step. It is saved, so a hook that an error or a
+    signal cut short runs first after a resume.
+    """
+
+    def __init__(
+        self,
+        hooks: Mapping[str, Hook | Periodic],
+        processes: Processes,
+        seed: int,
+        on_results: Callable[[str, Mapping[str, Any]], None],
+    ) -> None:
         periodic = {k: v if isinstance(v, Periodic) else every(1, v) for k, v in hooks.items()}
         self.hooks: dict[str, Any] = {name: one.hook for name, one in periodic.items()}
+        self.owed: list[str] = []
+        self.results: dict[str, dict[str, Any]] = {}
         self._timers = {name: Timer(one.period) for name, one in periodic.items()}
         self._at_first_step = {name for name, one in periodic.items() if one.at_first_step}
         self._by_time = any(not timer.steps for timer in self._timers.values())
-        self._processes = processes
+        # The same on every process, so that a hook that disturbs weights does so alike.
+        self._seeds = {name: derive_seed("hook", seed, name) for name in hooks}
+        self._processes, self._on_results = processes, on_results
+        self._stateful = {
+            k: UsersPart(h) for k, h in self.hooks.items() if hasattr(h, "state_dict")
+        }
         self._last_run: dict[str, int] = {}
         self._spanning: dict[str, Generator[Any, Any, Any]] = {}
 
-    def due(self, number: int, *, last: bool = False) -> list[str]:
-        """The hooks to run now. At the `last` step, those that have not yet seen it."""
-        if last:
-            return [name for name in self.hooks if self._last_run.get(name) != number]
+    def note_due(self, number: int) -> None:
         for name in list(self._spanning):
             if next(self._spanning[name], True):
                 del self._spanning[name]
         flags = [timer.due(number) for timer in self._timers.values()]
         agreed = self._processes.any(flags) if self._by_time else flags
         early = self._at_first_step if number == 1 else ()
-        return [
-            name for name, due in zip(self._timers, agreed, strict=True) if due or name in early
-        ]
+        self.owed = [k for k, due in zip(self._timers, agreed, strict=True) if due or k in early]
 
-    def run(self, name: str, step: Step) -> Any:
-        step._hook = name
-        result = self.hooks[name](step)
+    def run_owed(self, step: Step) -> None:
+        while self.owed:
+            self._run(self.owed[0], step)
+            del self.owed[0]
+
+    def run_at_end(self, step: Step) -> None:
+        for name in self.hooks:
+            if self._last_run.get(name) != step.number:
+                self._run(name, step)
+
+    def _run(self, name: str, step: Step) -> None:
+        scene = step._scene
+        seed_globals(step_seed(self._seeds[name], step.number), scene.engine.device)
+        with scene.lent_to(step, name):
+            result = self.hooks[name](step)
         self._last_run[name] = step.number
         self._timers[name].restart()
+        if isinstance(result, Mapping):
+            self.results[name] = {k: _plain(v) for k, v in result.items() if _is_number(k, v)}
+            self._on_results(name, self.results[name])
         # A hook that spans several steps, as the profiler does, is a generator.
         if inspect.isgenerator(result) and name not in self._spanning and not next(result, True):
             self._spanning[name] = result
-        return result
 
     def close(self) -> None:
         for unfinished in self._spanning.values():
             unfinished.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            k: hook.state_dict() for k, hook in self.hooks.items() if hasattr(hook, "state_dict")
-        }
+        states = {name: part.state_dict() for name, part in self._stateful.items()}
+        return {"states": states, "results": self.results, "owed": self.owed, "ran": self._last_run}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name in self.hooks.keys() & state.keys():
-            self.hooks[name].load_state_dict(state[name])
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name in self._stateful.keys() & saved["states"].keys():
+            self._stateful[name].load_state_dict(saved["states"][name])
+        self.results, self._last_run = dict(saved["results"]), dict(saved["ran"])
+        self.owed = [name for name in saved["owed"] if name in self.hooks]
+
+
+def _is_number(name: object, value: object) -> bool:
+    is_scalar = isinstance(value, Real) or getattr(value, "shape", None) in ((), (1,))
+    return isinstance(name, str) and is_scalar
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value

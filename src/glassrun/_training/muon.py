@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from glassrun._distributed.parallel import is_sharded, placed_like
 from glassrun._torch.devices import has_bfloat16
+from glassrun._torch.shards import as_shard, is_sharded, own_rows
 from glassrun._util.errors import GlassrunError
 
 # The published quintic. It is steep at zero, and leaves singular values near 1 but not on it.
@@ -70,7 +70,7 @@ class Muon(torch.optim.Optimizer):
         rate, (rows, columns) = group["lr"], updates.shape[1:]
         for weight, update in zip(weights, updates.reshape(directions.shape), strict=True):
             whole = update.to(weight.dtype)
-            own = placed_like(whole, weight) if is_sharded(weight) else whole
+            own = as_shard(whole[own_rows(weight)], weight) if is_sharded(weight) else whole
             weight.mul_(1 - rate * group["weight_decay"])
             weight.add_(own, alpha=-rate * math.sqrt(max(1, rows / columns)))
 

@@ -1,56 +1,48 @@
 """Replays a step whose loss or gradients were not finite, and says what went wrong."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
-from glassrun._distributed.parallel import local_part
+from glassrun._evaluation.metrics import Mean
 from glassrun._input.reader import Share
 from glassrun._probes.culprit import find_culprit
 from glassrun._runs.tensor_files import file_chunks, pack
-from glassrun._training.update import Updater
-from glassrun._util.errors import GlassrunError
+from glassrun._training.engine import Engine
+from glassrun._training.gradients import Gradients
+from glassrun._training.update import NotFinite
+from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import atomic_file
 
 _MOST_RECORDS = 32
 
 
 class NonFiniteError(GlassrunError):
-    """Training stopped at a step whose loss or gradients were not finite."""
+    """Training stopped at a step whose loss, gradients or weights were not finite."""
 
 
-def explain(
-    updater: Updater,
-    share: Share,
-    number: int,
-    reseed: Callable[[], None],
-    source: object,
-    to: Path,
-) -> NonFiniteError:
-    forward, processes = updater.forward, updater.processes
-    losses = []
+def explain(engine: Engine, share: Share, source: object, to: Path) -> NonFiniteError:
+    processes, number = engine.forward.processes, engine.state.number + 1
+    passes: list[bool] = []
 
-    def replay() -> None:
-        reseed()
-        losses.append(updater.backward(share, forward.eagerly)[0]["loss"].total)
+    def inspect(loss: Mean, gradients: Gradients) -> None:
+        sound = math.isfinite(loss.total) and all(g.isfinite().all() for g in gradients.tensors)
+        passes.append(sound)
+        if processes.any([not sound])[0]:
+            raise NotFinite(loss.total)
 
-    report = find_culprit(forward.model, share.batch, replay)
-    updater.backup.restore()
-    gradients = [local_part(w.grad) for w in forward.model.parameters() if w.grad is not None]
-    sound = all(map(math.isfinite, losses)) and all(
-        g.to_dense().isfinite().all() for g in gradients
-    )
+    with engine.rehearsal(share, inspect) as replay:
+        report = find_culprit(engine.state.model, share.batch, replay)
     own = f"-process{processes.rank}" * (processes.size > 1)
     lines = [report, *_records(share, source), _save(share, to / f"{number:08}{own}.safetensors")]
-    reports = dict(enumerate(processes.gather(("\n".join(lines), bool(losses) and sound))))
+    reports = dict(enumerate(processes.gather(("\n".join(lines), bool(passes) and all(passes)))))
     shown = {rank: text for rank, (text, fine) in reports.items() if not fine} or {0: reports[0][0]}
     body = [f"Process {rank}: " * (processes.size > 1) + text for rank, text in shown.items()]
+    where = f" in pass {len(passes)} of its update rule" * engine.settings.custom
     return NonFiniteError(
-        f"Step {number} has a loss or gradient that is not finite, and was not applied.\n"
+        f"Step {number} has a loss or gradient that is not finite{where}, and was not applied.\n"
         + "\n".join(body)
-        + "\nMend that cause, or pass over such steps with --nonfinite skip (in Python, "
-        'nonfinite="skip"). If the values grew step '
-        "by step, lower the learning rate or set clip_norm."
+        + f"\nMend that cause, or pass over such steps with {option('nonfinite', 'skip')}. If the "
+        "values grew step by step, lower the learning rate or set clip_norm."
     )
 
 

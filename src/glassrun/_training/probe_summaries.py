@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
+from glassrun._evaluation.losses import state_kept
 from glassrun._probes.capturing import MAX_BYTES, capture
 from glassrun._probes.views import all_numbers, heat_map, series, statistics
-from glassrun._torch.seeding import globals_preserved
-from glassrun._training.hooks import Step
+from glassrun._torch.modules import GradientsOnDemand, buffers_preserved
+from glassrun._training.step import Step
 
 
 class ProbeSummaries:
@@ -23,16 +24,20 @@ class ProbeSummaries:
 
     def __init__(self, *patterns: str, max_bytes: int = MAX_BYTES) -> None:
         self._patterns, self._max_bytes = patterns, max_bytes
+        self._with_or_without_gradients = GradientsOnDemand()
 
     def __call__(self, step: Step) -> None:
-        with (
-            torch.no_grad(),
-            globals_preserved(),
-            _state_preserved(step.model),
-            step.autocast(),
-            capture(step.model, *self._patterns, max_bytes=self._max_bytes) as seen,
-        ):
-            step.loss_function(step.model, step.batch)
+        def run() -> Any:
+            with (
+                state_kept(step.loss_function),
+                _state_preserved(step.model),
+                step.autocast(),
+                capture(step.model, *self._patterns, max_bytes=self._max_bytes) as seen,
+            ):
+                step.loss_function(step.model, step.batch)
+            return seen
+
+        seen = self._with_or_without_gradients(run)
         for name, values in series(seen).items():
             tag, numbers = f"probes/{name}", all_numbers(values)
             found = statistics(numbers)
@@ -47,17 +52,17 @@ class ProbeSummaries:
 
 @contextmanager
 def _state_preserved(model: nn.Module) -> Iterator[None]:
-    """Let a forward pass write to copies of the buffers, such as batch norm's statistics."""
-    originals = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    """Undo what a forward pass does to attributes, and to buffers such as batch norm's."""
+    attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
     # An embedding with `max_norm` rescales the rows that it looks up, in place.
     embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    weights = [(m.weight, m.weight.clone()) for m in embeddings if m.max_norm is not None]
+    weights = [(m.weight.detach(), m.weight.clone()) for m in embeddings if m.max_norm is not None]
     try:
-        for buffers, original in originals:
-            buffers.update({name: one.clone() for name, one in original.items() if one is not None})
-        yield
+        with buffers_preserved(model):
+            yield
     finally:
-        for buffers, original in originals:
-            buffers.update(original)
-        for weight, before in weights:
-            weight.copy_(before)
+        for present, before in attributes:
+            present.clear()
+            present.update(before)
+        for weight, values in weights:
+            weight.copy_(values.detach())

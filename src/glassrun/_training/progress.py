@@ -9,7 +9,8 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
-from glassrun._training.hooks import Step
+from glassrun._training.step import Step
+from glassrun._training.stopping import Stopping
 from glassrun._util.errors import log
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -17,8 +18,8 @@ _SECONDS_BETWEEN_FRAMES = 0.2
 
 
 class Progress:
-    def __init__(self, first: int, steps: int | None, seconds_left: float | None) -> None:
-        self.first, self.steps, self.seconds_left = first, steps, seconds_left
+    def __init__(self, first: int, stopping: Stopping) -> None:
+        self.first, self.steps, self._stopping = first, stopping.steps, stopping
         self._bar = None
         self._silent = not log.isEnabledFor(logging.INFO)
         if sys.stderr.isatty() and not self._silent:
@@ -29,8 +30,8 @@ class Progress:
                 auto_refresh=False,
                 redirect_stdout=sys.stdout.isatty(),
             )
-            self._task = self._bar.add_task("starting", total=steps, completed=first)
-        self._started = self._since = time.monotonic()
+            self._task = self._bar.add_task("starting", total=self.steps, completed=first)
+        self._since = time.monotonic()
         self._next, self._shown = 0.0, first
 
     def __enter__(self) -> Self:
@@ -53,9 +54,8 @@ class Progress:
         self._shown = step.number
         rate = max(1, step.number - self.first) / max(now - self._since, 1e-6)
         limits = [(self.steps - step.number) / rate] if self.steps else []
-        limits += (
-            [self.seconds_left - (now - self._started)] if self.seconds_left is not None else []
-        )
+        if self._stopping.seconds is not None:
+            limits.append(self._stopping.seconds - self._stopping.elapsed)
         text = f"step {step.number}{f'/{self.steps}' if self.steps else ''}"
         text += f"  loss {step.metrics['loss']:.4g}  {rate:.{0 if rate > 99 else 2}f} steps/s"
         if limits and not last:

@@ -2,16 +2,22 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from glassrun._training.hooks import Step
-from glassrun._training.update import Updater
-from glassrun._util.errors import GlassrunError, warn
+from glassrun._evaluation.evaluator import describe, summarize
+from glassrun._evaluation.metrics import Metric
+from glassrun._input.reader import Share
+from glassrun._runs.store import Store
+from glassrun._training.engine import Engine
+from glassrun._training.step import Step
+from glassrun._util.errors import GlassrunError, GlassrunWarning, log, warn
 from glassrun.summary import SummaryWriter
+
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @contextmanager
@@ -23,54 +29,75 @@ def write_errors_tolerated() -> Iterator[None]:
         warn(f"{error}. Training goes on.")
 
 
-class _Silent:
+class Silent:
     """The writer of every process but the first."""
 
     def __getattr__(self, name: str) -> Any:
         return lambda *arguments, **options: None
 
 
+class _RunWriter(SummaryWriter):
+    """Trouble with the disk is a warning in a hook too, and a deleted file is begun again."""
+
+    def __init__(self, folder: Path, purge_step: int) -> None:
+        super().__init__(folder, purge_step=purge_step)
+        self._outbox.tolerate(lambda error: warn(f"{error}. Training goes on."))
+
+
 class Reporter:
-    def __init__(self, run_dir: Path, resumed_step: int, writes: bool) -> None:
-        self.run_dir, self.resumed_step, self.writes = run_dir, resumed_step, writes
+    def __init__(self, store: Store, resumed_step: int, writes: bool) -> None:
+        self.store, self.resumed_step, self.writes = store, resumed_step, writes
         self.examples, self.waited = 0, 0.0
         self.last_logged = resumed_step
         self._since = time.perf_counter()
         self._writers: dict[str, Any] = {}
 
+    @property
+    def run_dir(self) -> Path:
+        return self.store.path
+
     def writer(self, folder: str) -> SummaryWriter:
-        if folder not in self._writers:
-            path, purge = self.run_dir / folder, self.resumed_step + 1
-            self._writers[folder] = SummaryWriter(path, "", purge) if self.writes else _Silent()
-        writer: SummaryWriter = self._writers[folder]
+        if folder not in self._writers and self.writes:
+            with write_errors_tolerated():
+                self._writers[folder] = _RunWriter(self.run_dir / folder, self.resumed_step + 1)
+        writer: SummaryWriter = self._writers.get(folder, Silent())
         return writer
 
     def flush(self) -> None:
         for writer in list(self._writers.values()):
-            writer.flush()
+            with suppress(GlassrunWarning):  # Raised, if warnings are errors. The save comes first.
+                writer.flush()
 
     def close(self) -> None:
         for writer in self._writers.values():
-            with write_errors_tolerated():
-                writer.close()
+            writer.close()
 
-    def log(self, step: Step, updater: Updater, skipped: int) -> None:
-        now = time.perf_counter()
-        scalars: dict[str, Any] = {name: one.compute() for name, one in step._metrics.items()}
-        for index, group in enumerate(updater.optimizers.groups):
-            scalars[f"learning_rate/group_{index}" if index else "learning_rate"] = group["lr"]
-        scalars["gradient_norm"] = updater.gradient_norm()
-        scalars["examples_per_second"] = self.examples / (now - self._since)
-        scalars["data_wait_share"] = self.waited / (now - self._since)
-        if updater.scale is not None:
-            scalars["loss_scale"] = updater.scale.value
-        if skipped:
-            scalars["skipped_steps"] = skipped
+    def record(
+        self, name: str, number: int, results: Mapping[str, Any], metrics: Mapping[str, Metric]
+    ) -> None:
+        if self.writes:
+            log.info(describe(name, number, results))
+            summarize(self.writer(name), number, metrics)
+            with write_errors_tolerated():
+                self.store.write_results(name, number, {"step": number, **results})
+
+    def log(self, step: Step) -> None:
+        now, outcome, state = time.perf_counter(), step._outcome, step._scene.engine.state
+        scalars: dict[str, Any] = {name: one.compute() for name, one in outcome.metrics.items()}
+        for index, rate in enumerate(outcome.rates):
+            scalars[f"learning_rate/group_{index}" if index else "learning_rate"] = rate
+        scalars["gradient_norm"] = outcome.gradient_norm()
+        if self.examples:
+            scalars["examples_per_second"] = self.examples / (now - self._since)
+            scalars["data_wait_share"] = self.waited / (now - self._since)
+        if state.scale is not None:
+            scalars["loss_scale"] = state.scale.value
+        if state.skipped:
+            scalars["skipped_steps"] = state.skipped
         self.examples, self.waited, self._since, self.last_logged = 0, 0.0, now, step.number
-        with write_errors_tolerated():
-            writer = self.writer("train")
-            for tag, value in scalars.items():
-                writer.add_scalar(tag, value, step.number)
+        writer = self.writer("train")
+        for tag, value in scalars.items():
+            writer.add_scalar(tag, value, step.number)
 
     def log_hparams(self, hparams: Mapping[str, Any]) -> None:
         """TensorBoard keeps the first hparams that it finds, so earlier ones must go."""
@@ -84,23 +111,42 @@ class Reporter:
                 writer.add_hparams({k: v for k, v in hparams.items() if v is not None}, {})
 
     @contextmanager
-    def graph_of(self, model: nn.Module) -> Iterator[None]:
-        """Draw the graph from the first call that the block makes to the model."""
-        calls: list[tuple[Any, Any]] = []
-        with model.register_forward_pre_hook(
-            lambda _, *call: calls.append(call) if not calls else None, with_kwargs=True
-        ):
+    def graph_of_next_step(self, engine: Engine, share: Share) -> Iterator[None]:
+        """Draw the graph from the first call that the block's step makes to the model."""
+        model, calls = engine.state.model, list[_Call]()
+
+        def note(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            calls[:] = calls or [(arguments, options)]
+            if engine.forward.compiled:
+                raise _CalledError
+
+        # A hook on the model would be compiled in, so a compiled one begins a step of its own.
+        with model.register_forward_pre_hook(note, with_kwargs=True) as watching:
+            if engine.forward.compiled:
+                with engine.rehearsal(share, _stop) as begin, suppress(_CalledError):
+                    begin()
+                watching.remove()
             yield
+        if not calls:
+            log.info(
+                "TensorBoard will show no graph, since the loss calls only parts of the model."
+            )
+            return
+        arguments, options = calls[0]
+        traced = _WithOptions(model) if arguments and options else model
+        inputs = (arguments, options) if arguments and options else arguments or options
         try:
-            if not calls:
-                raise GlassrunError("the loss does not call the model itself")
-            arguments, options = calls[0]
-            traced = _WithOptions(model) if arguments and options else model
-            inputs = (arguments, options) if arguments and options else arguments or options
-            with write_errors_tolerated():
-                self.writer("train").add_graph(traced, inputs)
+            self.writer("train").add_graph(traced, inputs)
         except GlassrunError as error:
             warn(f"TensorBoard will show no graph: {str(error).splitlines()[0]}")
+
+
+class _CalledError(Exception):
+    pass
+
+
+def _stop(*_: Any) -> None:
+    raise _CalledError
 
 
 class _WithOptions(nn.Module):

@@ -1,12 +1,13 @@
 """The reasons for training to end, and the state behind them."""
 
 import math
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from glassrun._runs.directory import Monitor
-from glassrun._training.hooks import Step
+from glassrun._evaluation.metrics import Mean
+from glassrun._runs.store import Monitor
 from glassrun._util.errors import unknown_name
 
 TOLERANCE_WINDOW = 50
@@ -21,15 +22,19 @@ ENDINGS = (
     "the data has run out",
     "all steps are done",
 )
-_NONE, _TIME, _ASKED, _SETTLED, _PATIENCE, DATA_RAN_OUT, _STEPS = range(len(ENDINGS))
+_NONE, _TIME, _ASKED, _SETTLED, _PATIENCE, _DATA_RAN_OUT, _STEPS = range(len(ENDINGS))
 
 
 @dataclass
 class _State:
     best_merit: float = -math.inf
+    best_step: int = 0
     evaluations_since_best: int = 0
     window_total: float = 0.0
     last_window_mean: float = math.inf
+    settled: bool = False
+    asked: bool = False
+    ran_out: bool = False
 
 
 @dataclass(kw_only=True)
@@ -41,37 +46,61 @@ class Stopping:
     monitor: Monitor
     state: _State = field(default_factory=_State)
 
-    def is_new_best(self, hook: str, results: object) -> bool:
-        """Take in what a hook returned."""
-        if hook != self.monitor.hook or not isinstance(results, Mapping):
-            return False
-        if self.monitor.metric not in results:
-            raise unknown_name(f"metric to monitor in {hook!r}:", self.monitor.metric, results)
-        state, merit = self.state, self.monitor.merit(results)
-        improved = merit > state.best_merit
-        state.best_merit = max(merit, state.best_merit)
-        state.evaluations_since_best = 0 if improved else state.evaluations_since_best + 1
-        return improved
+    def __post_init__(self) -> None:
+        self.start_clock(0.0)
 
-    def ending(self, step: Step, seconds: float) -> int:
-        settled = self.tolerance is not None and self._loss_change(step) < self.tolerance
-        if self.steps is not None and step.number >= self.steps:
+    def start_clock(self, earlier_seconds: float) -> None:
+        self._started = time.monotonic() - earlier_seconds
+
+    @property
+    def elapsed(self) -> float:
+        """Time spent training, over all sittings."""
+        return time.monotonic() - self._started
+
+    def note_loss(self, number: int, loss: Mean) -> None:
+        """Two windows are compared, since one batch's loss is mostly noise."""
+        if self.tolerance is None:
+            return
+        state = self.state
+        state.window_total += float(loss.compute())
+        if number % TOLERANCE_WINDOW == 0:
+            mean, before = state.window_total / TOLERANCE_WINDOW, state.last_window_mean
+            state.window_total, state.last_window_mean = 0.0, mean
+            state.settled = abs(mean - before) < self.tolerance
+
+    def note_results(self, number: int, results: Mapping[str, Any]) -> None:
+        """Take in what the monitored hook returned."""
+        if self.monitor.metric not in results:
+            what = f"metric to monitor in {self.monitor.hook!r}:"
+            raise unknown_name(what, self.monitor.metric, results)
+        state, merit = self.state, self.monitor.merit(results)
+        state.evaluations_since_best += 1
+        if merit > state.best_merit:
+            state.best_merit, state.best_step, state.evaluations_since_best = merit, number, 0
+
+    def ending(self, number: int) -> int:
+        state = self.state
+        if self.steps is not None and number >= self.steps:
             return _STEPS
-        if self.patience is not None and self.state.evaluations_since_best >= self.patience:
+        if state.ran_out:
+            return _DATA_RAN_OUT
+        if self.patience is not None and state.evaluations_since_best >= self.patience:
             return _PATIENCE
-        if settled or step._stopped:
-            return _SETTLED if settled else _ASKED
-        return _TIME if self.seconds is not None and seconds >= self.seconds else _NONE
+        if state.settled or state.asked:
+            return _SETTLED if state.settled else _ASKED
+        return _TIME if self.seconds is not None and self.elapsed >= self.seconds else _NONE
 
     def limits(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("steps", "seconds", "tolerance", "patience")}
 
-    def _loss_change(self, step: Step) -> float:
-        """Between the means of two windows, since one batch's loss is mostly noise."""
-        state = self.state
-        state.window_total += step.metrics["loss"]
-        if step.number % TOLERANCE_WINDOW:
-            return math.inf
-        mean, before = state.window_total / TOLERANCE_WINDOW, state.last_window_mean
-        state.window_total, state.last_window_mean = 0.0, mean
-        return abs(mean - before)
+    def reopen(self) -> None:
+        """Forget why the run ended, now that its limits have changed."""
+        self.state = replace(self.state, settled=False, asked=False, ran_out=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": asdict(self.monitor), "state": asdict(self.state)}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.state = _State(**saved["state"])
+        if saved["monitor"] != asdict(self.monitor):
+            self.state = replace(self.state, best_merit=-math.inf, evaluations_since_best=0)

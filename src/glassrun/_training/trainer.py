@@ -1,38 +1,33 @@
 """The training loop."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass, field
-from datetime import timedelta
-from pathlib import Path
-from typing import Annotated, Any, Literal
+import time
+from collections.abc import Generator
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 
-import torch
-from pydantic import Field, PositiveFloat, PositiveInt
-from torch import nn
-
-from glassrun._distributed.parallel import Parallel
-from glassrun._evaluation.losses import Loss, check_loss
-from glassrun._input.feeds import check_batches
-from glassrun._runs.directory import Monitor
+from glassrun._distributed.processes import join_processes
+from glassrun._evaluation.losses import usual_mistakes_named
 from glassrun._runs.run import Run
-from glassrun._torch.devices import Precision
-from glassrun._training.hooks import Hook, Period, Periodic, Step, Timer, check_hooks
+from glassrun._runs.store import Store
+from glassrun._torch.devices import pick_device
+from glassrun._training import nonfinite
+from glassrun._training.engine import StepNotFiniteError
+from glassrun._training.hooks import Timer
+from glassrun._training.keeper import Keeper, claim
+from glassrun._training.options import Options
+from glassrun._training.program import assemble
 from glassrun._training.progress import Progress
-from glassrun._training.session import Session
-from glassrun._training.stopping import DATA_RAN_OUT, ENDINGS
-from glassrun._util.errors import GlassrunError, log
-from glassrun._util.files import StrPath
-from glassrun._util.settings import check_fields, plain_fields
-from glassrun._util.signals import Interrupted, StopSignals
-
-
-def _adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters())
+from glassrun._training.reporting import Reporter
+from glassrun._training.step import Step
+from glassrun._training.stopping import ENDINGS
+from glassrun._training.takeover import on_start
+from glassrun._util.errors import GlassrunError, log, warn
+from glassrun._util.signals import StopSignals
+from glassrun.summary._step import current_step
 
 
 @dataclass(eq=False)
-class Trainer:
+class Trainer(Options):
     """Trains `model` on `loss(model, batch)`. Running it again resumes, bit for bit.
 
         train = InputReader(data, batch_size=64)
@@ -41,60 +36,6 @@ class Trainer:
     `model` is a module, or a function that builds one. docs/training.md describes each option.
     """
 
-    model: nn.Module | Callable[[], nn.Module]
-    loss: Loss
-    data: Iterable[Any]
-    _: KW_ONLY
-    run_dir: StrPath
-    seed: int = 0
-    hooks: Mapping[str, Hook | Periodic] = field(default_factory=dict)
-    hparams: Mapping[str, Any] = field(default_factory=dict)
-    # When to stop
-    steps: PositiveInt | None = None
-    epochs: PositiveFloat | None = None
-    seconds: PositiveFloat | None = None
-    tolerance: PositiveFloat | None = None
-    patience: PositiveInt | None = None
-    monitor: str = "loss"
-    # The update
-    optimizer: Callable[[nn.Module], Any] = _adamw
-    schedule: Callable[[int], float] | None = None
-    clip_norm: PositiveFloat | None = None
-    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
-    nonfinite: Literal["stop", "skip", "ignore"] = "stop"
-    # How it is computed
-    microbatches: PositiveInt = 1
-    precision: Precision = "float32"
-    compile: bool = False
-    parallel: Parallel = "ddp"
-    device: str | torch.device | None = None
-    # What is kept
-    log_every: PositiveInt = 10
-    save_every: Period = timedelta(minutes=5)
-    keep: PositiveInt | None = 3
-    save_frozen: bool = True
-    resume: Literal["auto", "never"] = "auto"
-    warm_start: StrPath | None = None
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-        check_loss(self.loss)
-        check_batches(self.data)
-        check_hooks(self.hooks)
-        if not isinstance(self.hparams, Mapping):
-            raise GlassrunError("`hparams` is a dict. For a dataclass, pass dataclasses.asdict.")
-        if not callable(self.optimizer) or isinstance(self.optimizer, type):
-            raise GlassrunError(
-                "`optimizer` is a function of the model, so that the model can be moved and "
-                "sharded first: optimizer=lambda model: torch.optim.AdamW(model.parameters())."
-            )
-        monitored = Monitor.parse(self.monitor, self.hooks).hook
-        if self.patience is not None and monitored not in self.hooks:
-            raise GlassrunError(
-                f"patience needs an evaluation hook named {monitored!r}, and the hooks are "
-                f"{list(self.hooks)}. On the command line, --eval-every must not be 0."
-            )
-
     def run(self) -> Run:
         for _ in self.iterate():
             pass
@@ -102,74 +43,115 @@ class Trainer:
 
     def iterate(self) -> Generator[Step]:
         """Train, yielding each step after its hooks. Leaving the loop early saves the last one."""
+        if take_over := on_start.get():
+            take_over(self)
         with ExitStack() as cleanup:
             signals = cleanup.enter_context(StopSignals())
-            session = Session(self, cleanup)
-            if session.finished:
+            keeper = self._open(cleanup, signals)
+            if keeper.finished:
                 return
-            progress = cleanup.enter_context(self._progress(session))
-            saving = Timer(self.save_every)
-            step, ending, signal = None, 0, 0
-            while not (ending or signal):
-                if (share := session.next_share()) is None:
-                    ending = DATA_RAN_OUT
-                    break
-                step = session.take_step(share)
-                if step.number % self.log_every == 0:
-                    session.reporter.log(step, session.updater, session.skipped)
-                is_best = session.run_hooks(step)
-                progress.show(step)
-                try:
-                    yield step
-                except GeneratorExit:
-                    session.save()
-                    session.saver.finish()
-                    raise
-                wants = session.stopping.ending(step, session.seconds), signals.received
-                ending, signal, save = session.processes.any((*wants, saving.due(step.number)))
-                if (save or is_best) and not (ending or signal):
-                    session.save()
-                    saving.restart()
-
-            if step is None:
-                raise GlassrunError("The data yields no batches.")
+            program, saving = keeper.program, Timer(self.save_every)
+            state, stopping = program.state, program.stopping
+            progress = cleanup.enter_context(Progress(state.number, stopping))
+            with keeper.saving_after_trouble():
+                step, left = keeper.unfinished_step() or _next_step(keeper), 0
+                while True:
+                    if step and not keeper.is_yielded:
+                        program.hooks.run_owed(step)
+                        progress.show(step)
+                        keeper.is_yielded = True
+                        try:
+                            yield step
+                        except GeneratorExit:
+                            left = 1
+                        program.scene.mode.settle()
+                    is_best = stopping.state.best_step == state.number
+                    wishes = stopping.ending(state.number), is_best or saving.due(state.number)
+                    ending, save, signal, anyone_left = keeper.processes.any(
+                        (*wishes, signals.received, left)
+                    )
+                    if ending or signal or anyone_left:
+                        break
+                    if save:
+                        keeper.save()
+                        saving.restart()
+                    step = _next_step(keeper)
+                if ending := 0 if anyone_left else ending:
+                    _end(keeper, progress)
+            keeper.save(ending)
+            keeper.saver.finish()
+            # A signal during the last hooks or the save must still reach the caller.
+            if keeper.processes.any([signals.received])[0] and not left:
+                raise keeper.interrupted()
             if ending:
-                if session.reporter.last_logged != step.number:
-                    session.reporter.log(step, session.updater, session.skipped)
-                progress.show(step, last=True)
-                session.run_hooks(step, last=True)
-            session.save(ending)
-            session.saver.finish()
-            # One that came during the last evaluation or save must still reach the caller.
-            if signal or session.processes.any([signals.received])[0]:
-                log.info(f"Stopped by a signal. Step {step.number} is saved: run again to go on.")
-                raise Interrupted
-            log.info(f"Finished at step {step.number}: {ENDINGS[ending]}.")
+                log.info(f"Finished at step {state.number}: {ENDINGS[ending]}.")
 
-    def _progress(self, session: Session) -> Progress:
-        left = None if self.seconds is None else self.seconds - session.seconds
-        return Progress(session.number, session.stopping.steps, left)
+    def _open(self, cleanup: ExitStack, signals: StopSignals) -> Keeper:
+        """Claim the run, build the program, and put it back as the run left it."""
+        device = pick_device(self.device)
+        processes = join_processes(device)
+        if processes.rank:
+            cleanup.callback(log.setLevel, log.level)
+            log.setLevel("WARNING")
+        cleanup.callback(current_step.set, current_step.get())
+        store = Store(self.run_dir)
+        cleanup.callback(store.release)
+        checkpoint = processes.on_first(lambda: claim(self, store))
+        reporter = Reporter(
+            store, checkpoint.state["step"] if checkpoint else 0, processes.rank == 0
+        )
+        cleanup.callback(reporter.close)
+        program = assemble(
+            self,
+            cleanup,
+            processes=processes,
+            device=device,
+            outlet=reporter,
+            checkpoint=checkpoint,
+        )
+        program.scene.is_interrupted = lambda: signals.received
+        return Keeper(self, program, store, checkpoint, reporter, cleanup)
 
-    # A run of a registered model extends the rest.
 
-    def _config(self, session: Session) -> dict[str, Any]:
-        return {
-            "hparams": self.hparams,
-            "data": session.feed.settings(),
-            "optimizers": [type(one).__name__ for one in session.updater.optimizers.all],
-            "trainer": {**plain_fields(self), "hooks": list(self.hooks)},
-        }
+def _next_step(keeper: Keeper) -> Step | None:
+    """Take a step and log it, unless the data has run out."""
+    program, reporter, state = keeper.program, keeper.reporter, keeper.state
+    number, skipped, started = state.number + 1, state.skipped, time.perf_counter()
+    share = program.feed.share(number)
+    reporter.waited += time.perf_counter() - started
+    if share is None:
+        if not state.number:
+            raise GlassrunError("The data yields no batches.")
+        program.stopping.state.ran_out = True
+        return None
+    current_step.set(number)
+    # Some checks, and the graph, are worth one step's time and not every step's.
+    is_first = number == reporter.resumed_step + 1
+    draws = number == 1 and not program.engine.forward.sharded
+    try:
+        with (
+            usual_mistakes_named() if is_first else nullcontext(),
+            reporter.graph_of_next_step(program.engine, share) if draws else nullcontext(),
+        ):
+            keeper.note(step := program.step(share))
+    except StepNotFiniteError:
+        folder = keeper.store.path / "nonfinite"
+        raise nonfinite.explain(program.engine, share, program.feed.source, folder) from None
+    if is_first:
+        keeper.prepare_saving()
+    if state.skipped > skipped and state.skipped.bit_count() == 1 and reporter.writes:
+        warn(f"Step {number} is not finite. Skipped so far: {state.skipped}.")
+    reporter.examples += share.total_rows
+    if number % keeper.options.log_every == 0:
+        reporter.log(step)
+    return step
 
-    def _dashboard_row(self, session: Session) -> Mapping[str, Any]:
-        return self.hparams or {
-            "optimizer": "+".join(session.config["optimizers"]),
-            "learning_rate": session.updater.optimizers.initial[0].get("lr"),
-            "batch_size": session.config["data"].get("batch_size"),
-            "seed": self.seed,
-        }
 
-    def _initialize(self, model: nn.Module) -> None:
-        pass
-
-    def _write_assets(self, folder: Path) -> None:
-        pass
+def _end(keeper: Keeper, progress: Progress) -> None:
+    """Show the last step to the curves and the hooks that have not seen it."""
+    if step := keeper.step:
+        if keeper.reporter.last_logged != step.number:
+            keeper.reporter.log(step)
+        progress.show(step, last=True)
+        keeper.is_saved = False
+        keeper.program.hooks.run_at_end(step)

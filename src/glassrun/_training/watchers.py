@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from glassrun._distributed.processes import current_processes
-from glassrun._runs.weights import plain_name
-from glassrun._training.hooks import Step
+from glassrun._torch.modules import plain_name
+from glassrun._training.step import Step
 from glassrun._util.errors import GlassrunError, log, unknown_name
 
 

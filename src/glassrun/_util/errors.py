@@ -6,6 +6,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterable
+from contextvars import ContextVar
 from types import ModuleType
 
 
@@ -34,6 +35,17 @@ class GlassrunWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, GlassrunWarning, stacklevel=3)
+
+
+in_command: ContextVar[bool] = ContextVar("in_command", default=False)
+
+
+def option(name: str, value: object = ...) -> str:
+    """An option as the caller would write it: a flag in a command, and a keyword in Python."""
+    if in_command.get():
+        flag = f"--{name.replace('_', '-')}"
+        return flag if value is ... or value is True else f"{flag} {value}"
+    return f"`{name}`" if value is ... else f"{name}={value!r}"
 
 
 def unknown_name(what: str, name: str, valid: Iterable[str]) -> GlassrunError:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -17,7 +18,31 @@ StrPath = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".partial"
 
 
+class DamagedFileError(GlassrunError):
+    """A file that glassrun wrote no longer holds what it did."""
+
+
+def url_in(path: StrPath) -> str | None:
+    """The URL that `path` is, even if pathlib has since dropped one of its slashes."""
+    found = re.fullmatch(r"([A-Za-z][\w+-]+):/{1,3}(.*)", os.fspath(path), re.DOTALL)
+    return found and f"{found[1]}://{'/' * (found[1] == 'file')}{found[2]}"
+
+
+def local_path(path: StrPath) -> Path:
+    """Refuse a URL, which would otherwise become a folder named `s3:`."""
+    if url := url_in(path):
+        raise GlassrunError(f"{url} is a URL, and a local path is needed there.")
+    return Path(path)
+
+
+def way_to(path: Path, start: Path) -> str:
+    """A relative path, where there is one."""
+    path, start = path.resolve(), start.resolve()
+    return Path(os.path.relpath(path, start) if path.drive == start.drive else path).as_posix()
+
+
 def make_folder(path: Path) -> None:
+    local_path(path)
     if path.is_file():
         raise GlassrunError(f"{path} is a file, and a folder is needed there. Choose another path.")
     path.mkdir(parents=True, exist_ok=True)
@@ -36,7 +61,7 @@ def sync_directory(path: Path) -> None:
 @contextmanager
 def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
     """Write under a temporary name, and become `path` only if the block succeeds."""
-    path = Path(path)
+    path = local_path(path)
     writer = f"{os.getpid()}-{threading.get_native_id()}"
     temporary = path.with_name(f".{path.name}.{writer}{TEMPORARY_SUFFIX}")
     try:
@@ -55,14 +80,18 @@ def write_json(path: Path, value: Any) -> None:
         file.write(json.dumps(value, indent=2).encode() + b"\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, remedy: str = "") -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except ValueError as error:
-        raise GlassrunError(f"{path} is damaged: it is not valid JSON ({error}).") from error
+        raise damaged(path, f"it is not valid JSON ({error})", remedy) from error
     if not isinstance(value, dict):
-        raise GlassrunError(f"{path} is damaged: it does not hold a JSON object.")
+        raise damaged(path, "it does not hold a JSON object", remedy)
     return value
+
+
+def damaged(path: Path, how: str, remedy: str = "") -> DamagedFileError:
+    return DamagedFileError(f"{path} is damaged: {how}. {remedy}".rstrip())
 
 
 def check_format(path: Path, found: object, newest: int) -> None:
@@ -100,6 +129,15 @@ class ProcessLock:
         self._file = file
         _held_locks.add(self)
         return True
+
+    def is_taken(self) -> bool:
+        """Whether anyone holds it. Asking takes it for an instant."""
+        if not self.path.exists():
+            return False
+        probe = ProcessLock(self.path)
+        free = probe.acquire()
+        probe.release()
+        return not free
 
     @contextmanager
     def held(self) -> Iterator[None]:

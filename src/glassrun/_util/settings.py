@@ -1,6 +1,7 @@
 """Reads and checks settings: text from the command line, and values from Python."""
 
 import dataclasses
+import enum
 import functools
 import inspect
 import re
@@ -12,9 +13,27 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.errors import GlassrunError, option, unknown_name
 
 T = TypeVar("T")
+
+
+class AtResume(enum.Enum):
+    """What a resume makes of a setting. It stands in the setting's `Annotated` type."""
+
+    FIXED = "a change is refused"
+    CHANGEABLE = "a change is applied and announced"
+    FORGOTTEN = "it belongs to one sitting, and is not stored"
+
+
+def marked(cls: type, mark: AtResume) -> set[str]:
+    """The fields that carry `mark`, in this class or in one that it derives from."""
+    return {
+        name
+        for base in cls.__mro__
+        for name, hint in inspect.get_annotations(base).items()
+        if mark in getattr(hint, "__metadata__", ())
+    }
 
 
 def parse_overrides(text: str) -> dict[str, Any]:
@@ -34,11 +53,13 @@ def parse_value(text: str) -> Any:
     return text.strip("'\"")
 
 
-def parse_period(flag: str, text: object) -> int | timedelta:
+def parse_period(name: str, text: object) -> int | timedelta:
     """`500` is a number of steps; `30s`, `5m` and `2h` are times."""
     match = re.fullmatch(r"(\d+)|(\d*\.?\d+)([smh])", str(text))
     if match is None:
-        raise GlassrunError(f"{flag} cannot be {text!r}. Give steps (500) or a time (30s, 5m, 2h).")
+        raise GlassrunError(
+            f"{option(name)} cannot be {text!r}. Give steps (500) or a time (30s, 5m, 2h)."
+        )
     if match[1]:
         return int(match[1])
     return timedelta(seconds=float(match[2]) * {"s": 1, "m": 60, "h": 3600}[match[3]])

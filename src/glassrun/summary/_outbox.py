@@ -74,6 +74,16 @@ class EventFile:
                 sync_directory(self.folder)
             self._synced_size = end
 
+    def begin_again(self) -> None:
+        warn(f"{self.path} was deleted. Summaries from here on go to a new file.")
+        unwritten = self._unwritten
+        self.create()
+        self._unwritten += unwritten
+
+    def drop_pending(self) -> None:
+        self.pending.clear()
+        self._unwritten = b""
+
     def disown(self) -> None:
         """Leave the file and what is pending to the parent process."""
         self.pending.clear()
@@ -104,6 +114,7 @@ class Outbox:
     def __init__(self, folder: Path, suffix: str, purge_step: int | None, period: float) -> None:
         self.folder, self._suffix, self._purge_step = folder, suffix, purge_step
         self._period = period
+        self._complain: Callable[[OSError], None] | None = None
         self._files: dict[str, EventFile] = {}
         self._reset(write_through=period <= 0)
         self.file(".").create()
@@ -123,6 +134,15 @@ class Outbox:
         self._hurry = threading.Event()
         self._size = 0
         self._scheduled = self._draining = False
+
+    def tolerate(self, complain: Callable[[OSError], None]) -> None:
+        """Report errors of the disk to `complain`, and go on. A deleted file is begun again."""
+        self._complain = complain
+
+    def _drop_pending(self) -> int:
+        for file in self._files.values():
+            file.drop_pending()
+        return self._size
 
     def file(self, run: str) -> EventFile:
         return self._files.get(run) or self._files.setdefault(
@@ -171,6 +191,8 @@ class Outbox:
                 size, failures = self._size, []
                 for file in list(self._files.values()):
                     try:
+                        if self._complain and file.path and not file.path.exists():
+                            file.begin_again()
                         file.write(sync)
                     except OSError as error:  # One run's trouble must not hold up the others.
                         failures.append(error)
@@ -178,7 +200,10 @@ class Outbox:
                         file.path = None if close else file.path
                 if failures:
                     self.error = None
-                    raise failures[0]
+                    if self._complain is None:
+                        raise failures[0]
+                    self._complain(failures[0])
+                    size = self._drop_pending() if size > MAX_SIZE else 0
                 self._size -= size
             finally:
                 self._draining = False

@@ -20,13 +20,12 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
     import torch
 
     from glassrun._datasets.datagen import datagen
-    from glassrun._experiments import registry
     from glassrun._experiments.assembly import recipe_trainer
-    from glassrun._runs.directory import RunDirectory
+    from glassrun._runs.store import Store
 
     # Two processes with several threads each would slow one another down.
     torch.set_num_threads(1)
-    datagen(registry.problem("digits")(), run_dir / "data")
+    datagen("digits", run_dir / "data")
     trainer = recipe_trainer(
         run_dir,
         problem="digits",
@@ -41,7 +40,7 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
         cleanup.enter_context(_evaluator_watching(run_dir))
         for _ in steps:
             pass
-    directory = RunDirectory(run_dir)
+    directory = Store(run_dir)
     results = directory.read_results("eval", directory.checkpoints.steps()[-1])
     print(f"Accuracy on {results['examples']} held-out digits: {results['accuracy']:.2%}")
     print(f"Open the dashboards with: {shlex.join([_own_command(), 'board', str(run_dir)])}")

@@ -27,7 +27,7 @@ def evaluate(
     from glassrun._evaluation.evaluator import Evaluator, describe, wait_for_checkpoint
     from glassrun._experiments.assembly import results_folder
     from glassrun._runs.checkpoints import STATE
-    from glassrun._runs.directory import RunDirectory, strict_json
+    from glassrun._runs.store import Store, strict_json
     from glassrun._tasks.hparams import with_overrides
     from glassrun._torch.devices import pick_device
     from glassrun._util.files import read_json
@@ -36,7 +36,7 @@ def evaluate(
         text = describe(split, results["step"], results)
         print(json.dumps(strict_json(results)) if as_json else text, flush=True)
 
-    directory, name, chosen = RunDirectory(run_dir), results_folder(split), pick_device(device)
+    directory, name, chosen = Store(run_dir), results_folder(split), pick_device(device)
     if watch:
         wait_for_checkpoint(directory)
     run = open_run(run_dir, imports)
@@ -53,7 +53,7 @@ def evaluate(
     results = {"step": step, **evaluator.run(run.load(step=folder).to(chosen))}
     show(results)
     own = data_dir is None and folder == directory.checkpoints.path(step)
-    stored = directory.read_results(name, step)
+    stored = directory.sound_results(name, step)
     if own and (not stored or "partial" in stored):
         with suppress(OSError):  # A run may be read-only.
             directory.write_results(name, step, results)

@@ -29,11 +29,6 @@ _stop = partial(Option, rich_help_panel="When to stop")
 _watch = partial(Option, rich_help_panel="What to watch")
 _keep = partial(Option, rich_help_panel="What to keep")
 _PERIOD = "Steps (500) or a time (30s, 5m)."
-_OPTIONS = (
-    *("seconds", "tolerance", "patience", "monitor", "nonfinite", "log_every", "eval_every"),
-    *("eval_steps", "eval_splits", "histograms_every", "profile_every", "probe", "probe_every"),
-    *("save_every", "keep", "save_frozen", "resume", "warm_start", "parallel", "device"),
-)
 
 
 @app.command()
@@ -89,36 +84,40 @@ def train(
     save_frozen: Annotated[
         bool | None, _keep(help="Whether checkpoints hold frozen weights.")
     ] = None,
-    resume: Annotated[str | None, _keep(help="auto (default) or never.")] = None,
+    resume: Annotated[
+        str | None, _keep(help="auto (default), never, or restart: delete the run.")
+    ] = None,
     warm_start: Annotated[
         Path | None, _keep("--warm-start", "--warm-start-from", help="Take weights from this run.")
     ] = None,
     processes: Annotated[int, Option(min=1, help="Local processes.")] = 1,
     parallel: Annotated[str | None, Option(help="ddp (default) or fsdp.")] = None,
+    recompute: Annotated[
+        bool | None, Option(help="Save memory by running each block again in the backward pass.")
+    ] = None,
     device: Device = None,
 ) -> None:
     """Train a model. The same command again, or --run-dir alone, resumes."""
-    given = {name: value for name, value in locals().items() if value not in (None, [])}
     from glassrun._cli.tensorboard import serve
     from glassrun._distributed.launcher import end_with_parent, launch
     from glassrun._distributed.processes import RENDEZVOUS_VARIABLE
-    from glassrun._experiments.assembly import recipe_trainer
+    from glassrun._experiments.assembly import HPARAMS_WITH_FLAGS, trainer_by_name
+    from glassrun._experiments.options import TrainOptions
     from glassrun._util.names import import_user_code
-    from glassrun._util.settings import parse_overrides
     from glassrun._util.signals import Interrupted
 
     if RENDEZVOUS_VARIABLE in os.environ:
         end_with_parent()
     import_user_code(imports or ())
-    flags = {name: given[name] for name in ("seed", "train_steps", "epochs") if name in given}
-    trainer = recipe_trainer(
+    flags = {name: context.params[name] for name in (*HPARAMS_WITH_FLAGS, *TrainOptions.names())}
+    trainer = trainer_by_name(
         run_dir,
         problem=problem,
         model=model,
         hparams_set=hparams_set,
-        overrides=parse_overrides(",".join(hparams or ())) | flags,
+        hparams=",".join(hparams or ()),
         data_dir=data_dir,
-        options={name: given[name] for name in _OPTIONS if name in given},
+        **{name: value for name, value in flags.items() if value not in ((), [])},
     )
     with ExitStack() as cleanup:
         first = os.environ.get("RANK", "0") == "0" and RENDEZVOUS_VARIABLE not in os.environ

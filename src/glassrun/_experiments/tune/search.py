@@ -15,11 +15,11 @@ from pydantic import PositiveInt
 from glassrun._experiments.assembly import RecipeTrainer
 from glassrun._experiments.tune.ranges import Range, Written, read_range, spelled
 from glassrun._experiments.tune.sweep import Sweep, Trial
-from glassrun._runs.directory import Monitor, RunDirectory
-from glassrun._training.hooks import Step
+from glassrun._runs.store import Monitor, Store
 from glassrun._training.nonfinite import NonFiniteError
+from glassrun._training.step import Step
 from glassrun._training.trainer import Trainer
-from glassrun._util.errors import GlassrunError, log
+from glassrun._util.errors import GlassrunError, in_command, log
 from glassrun._util.files import StrPath, read_json
 from glassrun._util.settings import checked
 
@@ -96,8 +96,11 @@ def _monitor_of(trainer: object) -> Monitor:
     if monitor.hook not in trainer.hooks:
         raise GlassrunError(
             "Trials are judged by their evaluations, and these would have none. The data needs "
-            "an eval split, and --eval-every must not be 0. In Python, give the trainer "
-            f'hooks={{"{monitor.hook}": every(100, evaluator)}}.'
+            + (
+                "an eval split, and --eval-every must not be 0."
+                if in_command.get()
+                else f'an eval split: hooks={{"{monitor.hook}": every(100, evaluator)}}.'
+            )
         )
     return monitor
 
@@ -117,7 +120,7 @@ def _run_trial(
     make_trainer: MakeTrainer, values: dict[str, Any], run_dir: Path, trial: Trial, prune: bool
 ) -> tuple[str, float | None, str]:
     """The outcome, the value, and a few words on them."""
-    directory, started = RunDirectory(run_dir), False
+    directory, started = Store(run_dir), False
     try:
         trainer = make_trainer(dict(values), run_dir)
         monitor, trainer.run_dir = _monitor_of(trainer), run_dir
@@ -148,8 +151,7 @@ def _run_trial(
 
 def _judge(trial: Trial, step: Step, value: float, prune: bool) -> None:
     """Trials meet at equal shares of their length, since the batch size may be searched too."""
-    session: Any = step._host
-    total = session.stopping.steps
+    total = step._scene.stopping.steps
     stage = _STAGES * step.number // total if total else step.number
     with warnings.catch_warnings(action="ignore"):  # Optuna keeps a stage's first report.
         trial.report(value, stage)

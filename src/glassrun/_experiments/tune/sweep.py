@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from glassrun._experiments.tune.ranges import Range
-from glassrun._runs.directory import RunDirectory
+from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError, import_extra, log
 from glassrun._util.files import ProcessLock
 from glassrun._util.order import derive_seed
@@ -22,7 +22,7 @@ class Sweep:
     """A trial's `outcome` is complete, pruned, diverged or refused."""
 
     def __init__(self, folder: Path, ranges: Mapping[str, Range], cleanup: ExitStack) -> None:
-        if RunDirectory(folder).exists():
+        if Store(folder).exists():
             raise GlassrunError(f"{folder} holds a run. A sweep needs a folder of its own.")
         self.folder, self.ranges, self._cleanup = folder, ranges, cleanup
         self._turn = ProcessLock(folder / ".sweep.lock")

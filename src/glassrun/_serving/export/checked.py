@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 import glassrun
 from glassrun._runs.run import Run, Which
-from glassrun._runs.weights import evaluating
 from glassrun._serving.export import interface
 from glassrun._serving.export.formats import FORMATS, exporters_silenced
 from glassrun._serving.export.interface import Example, Served, shapes
 from glassrun._serving.outputs import model_of
 from glassrun._text.kinds import TextKind
 from glassrun._torch.devices import CPU, device_of
+from glassrun._torch.modules import evaluating
 from glassrun._torch.nested import tensors_in
 from glassrun._util.errors import GlassrunError, unknown_name
 from glassrun._util.files import StrPath, atomic_file, make_folder
@@ -62,7 +62,7 @@ def export(
     settings: dict[str, Any] = {"format": _SETTINGS_FORMAT, "version": glassrun.__version__}
     inputs, kind = None, None
     if isinstance(model, Run):
-        model._directory.refuse_as_output(path)
+        model._store.refuse_as_output(path)
         inputs, kind = interface.made_up_example(model, module, length), model.data.kind
         settings |= interface.run_settings(model, module, step)
     if example is not None:

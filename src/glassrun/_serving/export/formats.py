@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from glassrun._runs.weights import named_state, plain_name
 from glassrun._serving.export.interface import Example, Served
 from glassrun._torch import private
+from glassrun._torch.modules import named_state, plain_name
 from glassrun._util.errors import GlassrunError, import_extra
 
 SETTINGS_KEY = "glassrun"

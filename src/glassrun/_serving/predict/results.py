@@ -15,11 +15,11 @@ from glassrun._datasets.info import DataInfo
 from glassrun._datasets.kinds import ArrayKind, Batch, Classification, Unlabelled, positions
 from glassrun._datasets.problem import Problem
 from glassrun._runs.run import Run, Which
-from glassrun._runs.weights import evaluating
 from glassrun._serving.outputs import model_of, named_outputs
 from glassrun._serving.predict.inputs import Inputs, Pairs, as_array
 from glassrun._text.kinds import TextKind
 from glassrun._torch.devices import device_of, pick_device
+from glassrun._torch.modules import evaluating
 from glassrun._torch.nested import as_tensor
 from glassrun._util.errors import GlassrunError, log, warn
 from glassrun._util.settings import checked

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from glassrun._runs.weights import evaluating
 from glassrun._text.decoding.cache import KeyValueCache, Layouts
 from glassrun._text.decoding.context import first_visible
 from glassrun._torch.devices import device_of
+from glassrun._torch.modules import evaluating
 from glassrun._util.errors import GlassrunError
 
 

@@ -1,0 +1,207 @@
+"""The files of a run: its lock, settings, results, and which checkpoints it keeps."""
+
+import math
+import re
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints, staging_of
+from glassrun._util.direction import lower_is_better
+from glassrun._util.errors import GlassrunError, option, warn
+from glassrun._util.files import (
+    TEMPORARY_SUFFIX,
+    DamagedFileError,
+    ProcessLock,
+    StrPath,
+    check_format,
+    damaged,
+    local_path,
+    make_folder,
+    read_json,
+    write_json,
+)
+
+_WRITTEN = re.compile(r"events\.out\.tfevents\.|\d{8,}[.-]")
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """The metric that makes a checkpoint the best: `accuracy`, `eval/accuracy`, `min:eval/wer`."""
+
+    hook: str
+    metric: str
+    sign: int
+
+    @staticmethod
+    def parse(text: str, hooks: Iterable[str] = ()) -> "Monitor":
+        direction, _, name = text.partition(":") if text[:4] in ("min:", "max:") else ("", "", text)
+        hook, slash, metric = name.partition("/")
+        if not slash or hook not in ("eval", *hooks):
+            hook, metric = "eval", name
+        lower = direction == "min" or (not direction and lower_is_better(metric))
+        return Monitor(hook, metric, -1 if lower else 1)
+
+    def merit(self, results: Mapping[str, Any]) -> float:
+        """Greater for better results, and least for none."""
+        value = results.get(self.metric)
+        return -math.inf if value is None or math.isnan(value) else float(self.sign * value)
+
+    def best(self, results: Mapping[int, Mapping[str, Any]]) -> int | None:
+        best = max(results, key=lambda step: self.merit(results[step]), default=None)
+        return None if best is None or self.merit(results[best]) == -math.inf else best
+
+
+class Store:
+    """A run directory. It is only read until a trainer has claimed it."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = local_path(path).absolute()
+        self.location = str(self.path)
+        self.assets = self.path / "assets"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._config_path = self.path / CONFIG
+        self._lock = ProcessLock(self.path / ".lock")
+
+    def exists(self) -> bool:
+        return self._config_path.is_file()
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.exists():
+            raise GlassrunError(f"{self.path} is not a run directory: it has no run.json.")
+        try:
+            config = read_json(self._config_path)
+            if self.checkpoints.steps() and "format" not in config:
+                raise damaged(self._config_path, "it has no format number")
+            check_format(self._config_path, config.get("format"), RUN_FORMAT)
+            if not isinstance(config.get("trainer"), dict):
+                raise damaged(self._config_path, "it lacks the trainer's settings")
+        except DamagedFileError as error:
+            raise DamagedFileError(f"{error} {self._config_remedy()}") from error
+        return config
+
+    def _config_remedy(self) -> str:
+        if not (steps := self.checkpoints.steps()):
+            return "The run has no checkpoint, so delete the folder and train again."
+        newest = self.checkpoints.path(steps[-1])
+        if (newest / CONFIG).is_file():
+            return f"Copy {newest / CONFIG} over it, and nothing is lost."
+        return (
+            f"Restore it from a copy, or start a new run with {option('warm_start', str(newest))}."
+        )
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_json(self._config_path, config)
+
+    def claim(self, folders: Iterable[str]) -> None:
+        """Become the one trainer of this run, which will write into `folders` as well."""
+        if self.exists():
+            self.read_config()
+        for name in () if self.exists() else ("assets", "checkpoints", "train", *folders):
+            taken = self.path / name
+            if taken.exists() and (taken.is_file() or any(taken.iterdir())) and not self.exists():
+                raise GlassrunError(
+                    f"{self.path} is not a run directory, and {taken} holds files that a run "
+                    "would mix with its own. Choose a new folder."
+                )
+        make_folder(self.path)
+        # A watching evaluator holds the lock for an instant each time it looks for a trainer.
+        for _ in range(10):
+            if self._lock.acquire():
+                self.checkpoints.recover()
+                return
+            time.sleep(0.05)
+        raise GlassrunError(
+            f"Another trainer is running in {self.path}. Stop it, or choose another run directory. "
+            "An unfinished iterate() in this process counts too, until it is closed."
+        )
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def has_trainer(self) -> bool:
+        return self._lock.is_taken()
+
+    def refuse_as_output(self, path: Path) -> None:
+        own = (self._config_path, self.assets, self.checkpoints.folder)
+        if any(path.resolve().is_relative_to(one.resolve()) for one in own):
+            raise GlassrunError(
+                f"{path} is among the run's settings, assets or checkpoints. Write it elsewhere."
+            )
+
+    def results_path(self, name: str, step: int) -> Path:
+        return self.path / name / f"{step:08}.json"
+
+    def read_results(self, name: str, step: int) -> dict[str, Any]:
+        path = self.results_path(name, step)
+        remedy = f"Evaluate the checkpoint of step {step} again, or delete the file."
+        try:
+            results = read_json(path, remedy)
+        except FileNotFoundError:
+            return {}
+        if not all(isinstance(value, int | float | None) for value in results.values()):
+            raise damaged(path, "it holds more than numbers", remedy)
+        return results
+
+    def sound_results(self, name: str, step: int) -> dict[str, Any]:
+        """For one who would write them anew: damaged results count as none."""
+        try:
+            return self.read_results(name, step)
+        except DamagedFileError:
+            return {}
+
+    def write_results(self, name: str, step: int, results: Mapping[str, Any]) -> None:
+        (self.path / name).mkdir(exist_ok=True)
+        write_json(self.results_path(name, step), strict_json(results))
+
+    def best_step(self, monitor: Monitor) -> int | None:
+        """The retained checkpoint with the best results; the earliest of equals."""
+        steps = self.checkpoints.steps()
+        return monitor.best({step: self.read_results(monitor.hook, step) for step in steps})
+
+    def prune(self, keep: int | None, monitor: Monitor) -> None:
+        if keep is None:
+            return
+        steps, results = self.checkpoints.steps(), {}
+        for step in steps:
+            try:
+                results[step] = self.read_results(monitor.hook, step)
+            except DamagedFileError as error:
+                warn(f"{error} Until then that checkpoint is kept, since it may be the best.")
+        last_finite = next(filter(self.checkpoints.is_finite, reversed(steps)), None)
+        outdated = (results.keys() & steps[:-keep]) - {monitor.best(results), last_finite}
+        self.checkpoints.remove(map(self.checkpoints.path, sorted(outdated)))
+
+    def clear_after(self, step: int, folders: Iterable[str]) -> None:
+        """Remove what a killed trainer left behind, past the checkpoint that is resumed."""
+        self.checkpoints.clear_after(step)
+        results = [self.path / name for name in folders]
+        for path in (path for folder in results for path in folder.glob("*.json")):
+            if len(path.stem) >= 8 and path.stem.isdigit() and int(path.stem) > step:
+                path.unlink(missing_ok=True)
+        # An evaluator that is watching may be writing one just now.
+        unwatched = [one for one in results if not ProcessLock(one / ".lock").is_taken()]
+        for folder in (self.path, self.assets, self.path / "nonfinite", *unwatched):
+            for leftover in filter(Path.is_file, folder.glob(f".*{TEMPORARY_SUFFIX}")):
+                leftover.unlink(missing_ok=True)
+
+    def clear(self, folders: Iterable[str]) -> None:
+        """Remove what the run has written, and leave whatever else is in its directory."""
+        if self.checkpoints.folder.exists():
+            # One rename comes first, so that a kill leaves the old run whole or gone.
+            shutil.rmtree(gone := staging_of(self.checkpoints.folder), ignore_errors=True)
+            shutil.rmtree(self.checkpoints.folder.rename(gone))
+        written = [self.path / name for name in ("train", "nonfinite", "profile", *folders)]
+        own = [
+            path for folder in written for path in folder.rglob("*") if _WRITTEN.match(path.name)
+        ]
+        for path in filter(Path.is_file, [*own, *self.path.glob("events.out.tfevents.*")]):
+            path.unlink()
+
+
+def strict_json(results: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {name: value if math.isfinite(value) else None for name, value in results.items()}

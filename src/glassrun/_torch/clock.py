@@ -1,0 +1,92 @@
+"""The step number that a loss or a model can ask for."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.number = 0
+        self.was_read = False
+        self.holders = 0
+        # Compiled code reads the tensor, which shares the array's memory.
+        self._array = np.zeros((), np.int64)
+        self.tensor = torch.from_numpy(self._array)
+
+    def set(self, number: int) -> None:
+        self.number = self._array[()] = number
+
+
+clock = _Clock()
+_steps_of_weights: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+
+def step_number() -> int:
+    """In a loss or a model: the step being taken, from 1.
+
+        weight = min(1.0, glassrun.step_number() / 1000)
+
+    In a hook, in evaluation and after `Run.load` it is the step of the weights. Compiled code
+    gets a tensor with no axes, so that a new step needs no new compilation.
+    """
+    clock.was_read = True
+    return clock.tensor if torch.compiler.is_dynamo_compiling() else clock.number  # type: ignore[return-value]
+
+
+@contextmanager
+def at_step(number: int) -> Iterator[None]:
+    """Set the clock for a block, within which loading another model does not move it."""
+    before = clock.number
+    clock.set(number)
+    clock.holders += 1
+    try:
+        yield
+    finally:
+        clock.holders -= 1
+        clock.set(before)
+
+
+def step_of(model: nn.Module) -> int:
+    return _steps_of_weights.get(model, clock.number)
+
+
+def stamp(model: nn.Module, number: int | None, *, reads_it: bool = False) -> None:
+    """Say which step's weights a model holds, or with None, that they are about to change.
+
+    One that `reads_it` sees that step whenever it is called, whatever is loaded later.
+    """
+    for handle in _handles.pop(model, ()):
+        handle.remove()
+    _steps_of_weights.pop(model, None)
+    if number is None:
+        return
+    _steps_of_weights[model] = number
+    if not clock.holders:
+        clock.set(number)
+    if reads_it:
+        own = _OwnStep(number)
+        _handles[model] = (
+            model.register_forward_pre_hook(own.enter),
+            model.register_forward_hook(own.leave, always_call=True),
+        )
+
+
+_handles: weakref.WeakKeyDictionary[nn.Module, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+
+
+class _OwnStep:
+    def __init__(self, number: int) -> None:
+        self.number = self.outer = number
+
+    def enter(self, *_: Any) -> None:
+        self.outer = clock.number
+        clock.set(self.number)
+
+    def leave(self, *_: Any) -> None:
+        clock.set(self.outer)

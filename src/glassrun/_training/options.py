@@ -1,0 +1,121 @@
+"""What a user tells a Trainer."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import nn
+
+from glassrun._distributed.parallel import Parallel
+from glassrun._evaluation.losses import Loss, check_loss
+from glassrun._input.feeds import check_batches
+from glassrun._runs.store import Monitor
+from glassrun._torch.devices import Precision
+from glassrun._training.hooks import Hook, Period, Periodic, check_hooks
+from glassrun._training.update import Update
+from glassrun._util.errors import GlassrunError, in_command
+from glassrun._util.files import StrPath
+from glassrun._util.settings import AtResume, check_fields
+
+Nonfinite = Literal["stop", "skip", "ignore"]
+Resume = Literal["auto", "never", "restart"]
+
+
+def _adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters())
+
+
+@dataclass(eq=False)
+class Options:
+    """Each may change at a resume, unless its type says otherwise."""
+
+    model: nn.Module | Callable[[], nn.Module]
+    loss: Loss
+    data: Iterable[Any]
+    _: KW_ONLY
+    run_dir: StrPath
+    seed: Annotated[int, AtResume.FIXED] = 0
+    hooks: Mapping[str, Hook | Periodic] = field(default_factory=dict)
+    hparams: Mapping[str, Any] = field(default_factory=dict)
+    # When to stop
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    seconds: PositiveFloat | None = None
+    tolerance: PositiveFloat | None = None
+    patience: PositiveInt | None = None
+    monitor: str = "loss"
+    # The update
+    optimizer: Callable[[nn.Module], Any] = _adamw
+    update: Callable[[Update], Any] | None = None
+    schedule: Callable[[int], float] | None = None
+    scheduler: Callable[[Any], Any] | None = None
+    clip_norm: PositiveFloat | None = None
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    nonfinite: Nonfinite = "stop"
+    # How it is computed
+    microbatches: PositiveInt = 1
+    recompute: bool = False
+    precision: Precision = "float32"
+    compile: bool = False
+    parallel: Parallel = "ddp"
+    device: str | torch.device | None = None
+    # What is kept
+    log_every: PositiveInt = 10
+    save_every: Period = timedelta(minutes=5)
+    keep: PositiveInt | None = 3
+    save_frozen: bool = True
+    resume: Resume = "auto"
+    warm_start: StrPath | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        check_loss(self.loss)
+        check_batches(self.data)
+        check_hooks(self.hooks)
+        if not isinstance(self.hparams, Mapping):
+            raise GlassrunError("`hparams` is a dict. For a dataclass, pass dataclasses.asdict.")
+        for name, form in _FUNCTIONS.items():
+            value = getattr(self, name)
+            wrong = not callable(value) or isinstance(value, type)
+            if wrong and (value is not None or name == "optimizer"):
+                raise GlassrunError(f"`{name}` is a function of {form}")
+        monitored = Monitor.parse(self.monitor, self.hooks).hook
+        if self.patience is not None and monitored not in self.hooks:
+            raise GlassrunError(
+                f"patience needs an evaluation hook named {monitored!r}, and the hooks are "
+                f"{list(self.hooks)}." + " --eval-every must not be 0." * in_command.get()
+            )
+
+    # A run of a registered model extends the rest.
+
+    def _config(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return settings
+
+    def _changeable_hparams(self) -> set[str]:
+        return set()
+
+    def _stored_rows(self) -> Any:
+        """The examples as stored, where the reader's own are made from them."""
+        return None
+
+    def _dashboard_row(self, default: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.hparams or default
+
+    def _initialize(self, model: nn.Module) -> None:
+        pass
+
+    def _write_assets(self, folder: Path) -> None:
+        pass
+
+
+_FUNCTIONS = {
+    "optimizer": "the model, so that the model can be moved and sharded first: "
+    "optimizer=lambda model: torch.optim.AdamW(model.parameters()).",
+    "scheduler": "the optimizer: scheduler=lambda optimizer: StepLR(optimizer, 1000).",
+    "schedule": "the step. One of PyTorch's schedulers goes in `scheduler`.",
+    "update": "one argument, whose backward() and apply() it calls.",
+}

@@ -1,0 +1,196 @@
+"""Builds the state, engine, feed and hooks from a Trainer's options, and writes nothing."""
+
+import functools
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from glassrun._distributed.blocks import activations_recomputed
+from glassrun._distributed.parallel import Forward
+from glassrun._distributed.processes import Processes
+from glassrun._input.feeds import Feed, feed_for
+from glassrun._input.reader import Share
+from glassrun._runs.building import Origin, Rebuildable, construct, fill
+from glassrun._runs.checkpoints import Checkpoint
+from glassrun._runs.run import checkpoint_of
+from glassrun._runs.store import Monitor
+from glassrun._torch import private
+from glassrun._torch.clock import at_step, clock, stamp
+from glassrun._torch.devices import resolve_precision
+from glassrun._torch.modules import named_weights
+from glassrun._training import structure
+from glassrun._training.attributes import Attributes
+from glassrun._training.engine import Engine
+from glassrun._training.gradients import Backward
+from glassrun._training.hooks import Hooks
+from glassrun._training.modes import WholeModelMode, enter_training
+from glassrun._training.moving_average import MovingAverage
+from glassrun._training.optimizers import Optimizers
+from glassrun._training.options import Options
+from glassrun._training.schedulers import Schedulers
+from glassrun._training.schedules import Schedule
+from glassrun._training.state import LossScale, State, UsersPart
+from glassrun._training.step import Outlet, Scene, Step
+from glassrun._training.stopping import Stopping
+from glassrun._training.update import Settings, plain_rule
+from glassrun._util.errors import GlassrunError
+from glassrun._util.order import derive_seed
+
+
+@dataclass(kw_only=True)
+class Program:
+    """All that it takes to go from step to step, with or without a run directory."""
+
+    state: State
+    engine: Engine
+    feed: Feed
+    hooks: Hooks
+    stopping: Stopping
+    scene: Scene
+    rebuildable: Rebuildable
+    structure: dict[str, Any]  # The model as it was built
+
+    def step(self, share: Share) -> Step:
+        """Take the next step. Its hooks are then owed."""
+        outcome = self.engine.step(share)
+        self.stopping.note_loss(self.state.number, outcome.metrics["loss"])
+        if self.hooks.hooks:
+            self.hooks.note_due(self.state.number)
+        return Step(self.scene, share, outcome)
+
+
+def assemble(
+    options: Options,
+    cleanup: ExitStack,
+    *,
+    processes: Processes,
+    device: torch.device,
+    outlet: Outlet,
+    checkpoint: Checkpoint | None = None,
+) -> Program:
+    """With a `checkpoint`, the model has its weights. `restoring.restore` puts back the rest."""
+    cleanup.enter_context(at_step(checkpoint.state["step"] if checkpoint else 0))
+    clock.was_read = bool(checkpoint and checkpoint.state.get("reads_step"))
+    feed = feed_for(options.data, options.seed, processes, device)
+    cleanup.callback(feed.close)
+    stopping = Stopping(
+        steps=_total_steps(options, feed),
+        seconds=options.seconds,
+        tolerance=options.tolerance,
+        patience=options.patience,
+        monitor=Monitor.parse(options.monitor, options.hooks),
+    )
+    model = construct(options.model, options.seed)
+    stamp(model, None)
+    as_built = structure.describe(model, options.loss)
+    forward = Forward(model, processes, options.parallel, options.compile)
+    origin = Origin(
+        seed=options.seed,
+        checkpoint=checkpoint,
+        initialize=options._initialize,
+        warm_start=None if (warm := options.warm_start) is None else lambda: checkpoint_of(warm),
+    )
+    rebuildable = fill(model, origin, device, forward)
+    if options.recompute:
+        cleanup.enter_context(activations_recomputed(model))
+    state = _state(options, forward, device, stopping)
+    cleanup.callback(lambda: stamp(model, state.number))
+
+    def on_results(name: str, results: Mapping[str, Any]) -> None:
+        if name == stopping.monitor.hook:
+            stopping.note_results(state.number, results)
+            state.schedulers.after_evaluation(results[stopping.monitor.metric])
+
+    hooks = Hooks(options.hooks, processes, options.seed, on_results)
+    cleanup.callback(hooks.close)
+    state.parts |= {"hooks": hooks, "stopping": stopping}
+    engine, mode = _engine(options, state, forward, device), WholeModelMode(model)
+    cleanup.enter_context(mode.watched())
+    scene = Scene(
+        engine=engine, mode=mode, stopping=stopping, results=lambda: hooks.results, outlet=outlet
+    )
+    return Program(
+        state=state,
+        engine=engine,
+        feed=feed,
+        hooks=hooks,
+        stopping=stopping,
+        scene=scene,
+        rebuildable=rebuildable,
+        structure=as_built,
+    )
+
+
+def _total_steps(options: Options, feed: Feed) -> int | None:
+    if options.epochs is None:
+        return options.steps
+    if feed.steps_per_epoch is None:
+        raise GlassrunError("`epochs` needs data that has a length. Give `steps` instead.")
+    by_epochs = max(1, math.ceil(round(options.epochs * feed.steps_per_epoch, 6)))
+    return min(by_epochs, options.steps or by_epochs)
+
+
+def _state(options: Options, forward: Forward, device: torch.device, stopping: Stopping) -> State:
+    model, schedule = forward.model, options.schedule
+    users = {"loss": options.loss, "update": options.update}
+    for module in (one for one in users.values() if isinstance(one, nn.Module)):
+        module.to(device)
+    if isinstance(schedule, Schedule) and schedule.steps is None:
+        schedule = replace(schedule, steps=stopping.steps)
+    built = options.optimizer(model)
+    optimizers = Optimizers(built, functools.partial(named_weights, model), schedule)
+    if forward.sharded and (optimizers.outside or optimizers.need_closures):
+        raise GlassrunError(
+            "FSDP2 cannot train weights that are not the model's, nor use LBFGS. Make such "
+            "weights a part of the model, or use DDP."
+        )
+    if forward.processes.size > 1:
+        private.broadcast(list(optimizers.outside.values()))
+    is_evaluated = stopping.monitor.hook in options.hooks
+    scheduler = options.scheduler and options.scheduler(built)
+    schedulers = Schedulers(scheduler, stopping.monitor, is_evaluated)
+    modes_unknown = not model.training
+    enter_training(model, {id(weight) for weight in optimizers.weights() if weight.requires_grad})
+    scale = LossScale() if options.precision == "float16" else None
+    return State(
+        model=model,
+        optimizers=optimizers,
+        schedulers=schedulers,
+        average=None if options.ema is None else MovingAverage(model, options.ema),
+        scale=scale,
+        parts={
+            "attributes": Attributes(model, device, modes_unknown),
+            "schedulers": schedulers,
+            **({"loss_scale": scale} if scale else {}),
+            **{name: UsersPart(one) for name, one in users.items() if hasattr(one, "state_dict")},
+        },
+    )
+
+
+def _engine(options: Options, state: State, forward: Forward, device: torch.device) -> Engine:
+    backward = Backward(
+        forward=forward,
+        device=device,
+        precision=resolve_precision(options.precision, device),
+        microbatches=options.microbatches,
+    )
+    settings = Settings(
+        loss=options.loss,
+        backward=backward,
+        clip_norm=options.clip_norm,
+        check=options.nonfinite != "ignore" or state.scale is not None,
+        custom=options.update is not None or bool(state.optimizers.need_closures),
+    )
+    return Engine(
+        state=state,
+        rule=options.update or plain_rule,
+        settings=settings,
+        skip_nonfinite=options.nonfinite != "stop",
+        # All processes draw the same input, and each its own dropout.
+        seed=derive_seed("step", options.seed, forward.processes.rank),
+    )
