@@ -33,9 +33,13 @@ class Processes:
 
     def all_arrive(self, seconds: float) -> bool:
         """Whether every process gets here within that time. If not, this line is spent."""
+        # Single messages, since only they can be given up. A barrier would wait on in a thread.
+        others = [0] if self.rank else range(1, self.size)
         try:
-            if self.size > 1:
-                dist.monitored_barrier(self.host_group, timedelta(seconds=seconds))
+            for exchange in (dist.isend, dist.irecv) if self.rank else (dist.irecv, dist.isend):
+                sent: list[Any] = [exchange(torch.zeros(1), one, self.host_group) for one in others]
+                for message in sent:
+                    message.wait(timedelta(seconds=seconds))
         except RuntimeError:
             return False
         return True

@@ -18,7 +18,7 @@ from glassrun._torch.seeding import seed_globals, step_seed
 from glassrun._training.gradients import Gradients
 from glassrun._training.state import State, Undo
 from glassrun._training.update import NotFinite, Settings, Update
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, warn
 
 
 class Outcome(NamedTuple):
@@ -52,6 +52,8 @@ class Engine:
             self.rule(update)
             if update._first_loss is None:
                 raise GlassrunError("The update rule must call update.backward() in every step.")
+            if update.number == 1 and self.state.is_whole:
+                warn("The update rule did not call update.apply(), so no optimizer has moved.")
         except NotFinite as trouble:
             self._undo(undo)
             self._pass_over(trouble)

@@ -83,14 +83,12 @@ class Optimizers:
                     group["lr"] = own
 
     def state_dict(self) -> dict[str, Any]:
-        names = self._names()
-        state = [
-            {names[id(w)]: v for w, v in one.state.items() if id(w) in names} for one in self.all
-        ]
-        # A weight that several optimizers hold has a state in each.
-        flat: dict[str, Any] = {}
-        for index, own in enumerate(state):
-            flat |= {f"{name}@{index}" if name in flat else name: own[name] for name in own}
+        names, flat = self._names(), dict[str, Any]()
+        for index, one in enumerate(self.all):
+            for weight in (w for group in one.param_groups for w in group["params"]):
+                if weight in one.state and (name := names.get(id(weight))):
+                    # A weight that several optimizers hold has a state in each.
+                    flat[f"{name}@{index}" if name in flat else name] = one.state[weight]
         layout = self._layout()
         return {"state": flat, "groups": layout, "initial": self.initial, "outside": self.outside}
 

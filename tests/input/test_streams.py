@@ -1,0 +1,124 @@
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import toys
+from ranks import forks, on_processes
+from torch.nn import functional
+from torch.utils.data import DataLoader, IterableDataset
+
+from glassrun import GlassrunWarning
+
+
+class Stream:
+    """Batches of the given sizes. With `forgets`, its state leaves out what shuffles it."""
+
+    def __init__(self, sizes, seed=0, forgets=False):
+        self.sizes, self.seed, self.forgets, self.position, self.read = sizes, seed, forgets, 0, 0
+
+    def __iter__(self):
+        while self.position < len(self.sizes):
+            self.position, self.read = self.position + 1, self.read + 1
+            seed = self.seed + (self.read if self.forgets else self.position)
+            yield toys.points(self.sizes[self.position - 1], seed)
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.filterwarnings("ignore:.*no state_dict")
+def test_the_epoch_reaches_the_dataset(tmp_path):
+    class Rows(IterableDataset):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter([{"x": torch.ones(4), "y": self.epoch}] * 4)
+
+    trainer = toys.trainer(tmp_path, data=DataLoader(Rows(), 2), steps=6)
+    assert [step.batch["y"][0] for step in trainer.iterate()] == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_state_that_does_not_bring_the_data_back_is_told(tmp_path):
+    toys.trainer(tmp_path, data=Stream([8] * 5, forgets=True), steps=3).run()
+    with pytest.warns(GlassrunWarning, match="not exact.*another batch"):
+        toys.trainer(tmp_path, data=Stream([8] * 5, forgets=True)).run()
+
+
+@pytest.mark.filterwarnings("ignore:.*no state_dict")
+@pytest.mark.parametrize("save_every", [5, 7])
+def test_data_that_ran_out_stays_finished(tmp_path, save_every):
+    for _ in range(2):
+        data = (toys.points(8) for _ in range(10))
+        run = toys.trainer(tmp_path, data=data, steps=None, save_every=save_every).run()
+    assert run.steps[-1] == 10
+
+
+def test_hugging_face_streams_resume_exactly_or_say_that_they_do_not(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    loader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def rows(name, steps, buffer=0):
+        stream = datasets.Dataset.from_dict(toys.points(32)).to_iterable_dataset(4)
+        stream = stream.shuffle(seed=0, buffer_size=buffer) if buffer else stream
+        trainer = toys.trainer(
+            tmp_path / name, data=loader(stream.with_format("torch"), 8), steps=steps
+        )
+        return [step.batch["x"].tolist() for step in trainer.iterate()]
+
+    assert rows("a", 12) == rows("b", 2) + rows("b", 4) + rows("b", 5) + rows("b", 12)
+    rows("c", 2, buffer=16)
+    with pytest.warns(GlassrunWarning, match="shuffle buffer"):
+        rows("c", 4, buffer=16)
+
+
+SIZES = [[9, 3, 20], [1, 14]]
+
+
+def streams_on_two(rank, folder):
+    for parallel in ("ddp", "fsdp"):
+        options = {"optimizer": toys.sgd, "steps": 3, "microbatches": 2, "parallel": parallel}
+        toys.trainer(folder / parallel, data=Stream(SIZES[rank], 10 * rank), **options).run()
+    with pytest.warns(GlassrunWarning, match="identical rows"):
+        toys.trainer(folder / "same", data=Stream([8] * 5)).run()
+    with warnings.catch_warnings(record=True, action="always") as told:
+        toys.trainer(folder / "lists", data=[toys.points(8, rank)]).run()
+    assert any("drops all but its part" in str(one.message) for one in told)
+    toys.trainer(folder / "gathered", loss=contrastive, optimizer=toys.sgd).run()
+
+
+def contrastive(model, batch):
+    """As in docs/distributed.md."""
+    codes, views = model(batch["x"]), model(batch["x"] + 0.1)
+    labels = torch.arange(len(codes))
+    if dist.is_initialized():
+        views = torch.cat(torch.distributed.nn.functional.all_gather(views))
+        labels += dist.get_rank() * len(codes)
+    return functional.cross_entropy(codes @ views.T, labels)
+
+
+@forks
+def test_rows_are_counted_across_processes_and_none_is_dropped(tmp_path):
+    import torch.distributed.nn.functional
+
+    on_processes(2, streams_on_two, tmp_path)
+    own = [list(Stream(sizes, 10 * rank)) for rank, sizes in enumerate(SIZES)]
+    parts = [[batches[step] for batches in own if step < len(batches)] for step in range(3)]
+    joined = [{k: torch.cat([torch.tensor(p[k]) for p in step]) for k in "xy"} for step in parts]
+    with pytest.warns(GlassrunWarning, match="no state_dict"):
+        toys.trainer(tmp_path / "alone", data=joined, optimizer=toys.sgd, steps=3).run()
+    for parallel in ("ddp", "fsdp"):
+        torch.testing.assert_close(
+            toys.weights(tmp_path / parallel), toys.weights(tmp_path / "alone")
+        )
+    with pytest.warns(GlassrunWarning, match="read by 2 processes and is now read by 1"):
+        toys.trainer(tmp_path / "same", data=Stream([8] * 5), steps=11).run()
+    toys.trainer(tmp_path / "whole", loss=contrastive, optimizer=toys.sgd).run()
+    torch.testing.assert_close(
+        toys.weights(tmp_path / "gathered"), toys.weights(tmp_path / "whole")
+    )

@@ -1,0 +1,22 @@
+import combinations
+import pytest
+from ranks import forks, on_processes
+
+ALONE, TOGETHER = range(40), range(100, 116)
+
+
+@pytest.mark.parametrize("seed", ALONE)
+def test_stopping_and_resuming_equals_not_stopping(tmp_path, seed):
+    combinations.check(seed, tmp_path)
+
+
+@forks
+def test_it_does_on_two_processes_too(tmp_path):
+    on_processes(2, combinations.check_all, TOGETHER, tmp_path)
+
+
+@pytest.mark.parametrize("seeds", [ALONE, TOGETHER])
+def test_every_choice_is_drawn(seeds):
+    cases = [combinations.draw(seed) for seed in seeds]
+    for name, values in combinations.CHOICES.items():
+        assert {case[name] for case in cases} == set(values)
