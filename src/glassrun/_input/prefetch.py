@@ -1,6 +1,7 @@
 """Runs loading jobs ahead of their use: here, in threads, or in worker processes."""
 
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -61,10 +62,21 @@ def in_processes(
         num_workers=workers,
         collate_fn=_unchanged,
         worker_init_fn=_leave_signals_to_the_trainer,
+        multiprocessing_context=_start_method(),
     )
     with globals_preserved():
         results = iter(loader)
     yield from results
+
+
+def _start_method() -> str | None:
+    """Fork on Linux, so that jobs need not be picklable, unless the program chose otherwise.
+
+    Python 3.14 defaults to forkserver, which looks like a choice once any library has used it.
+    """
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    by_default = chosen is None or (chosen == "forkserver" and sys.version_info >= (3, 14))
+    return "fork" if by_default and sys.platform == "linux" else None
 
 
 @dataclass
