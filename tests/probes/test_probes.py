@@ -60,6 +60,8 @@ def by_hand(net, x):
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 @pytest.mark.parametrize("style", ["loop", "checkpoint", "cond", "while_loop"])
 def test_each_run_of_a_line_gives_one_value_and_its_gradient(style, backend):
+    if style == "while_loop" and backend and torch.__version__ < "2.10":
+        pytest.skip("this PyTorch cannot compile the gradient of a while_loop")
     net, x = Net(style), torch.randn(2, 3, requires_grad=True)
     values, gradients = by_hand(net, x)
     run = torch.compile(net, backend=backend, fullgraph=True) if backend else net
@@ -221,6 +223,8 @@ def test_watched_training_ends_with_identical_weights():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_has_no_trace_of_probes_even_while_watched(strict):
+    if strict and torch.__version__ < "2.10":
+        pytest.skip("this PyTorch refuses a strict export inside a capture")
     net, x = Net(), torch.randn(2, 3)
     unwatched = torch.export.export(net, (x,), strict=strict).graph_module.code
     with capture(net) as seen:

@@ -62,7 +62,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return function(value)
     if isinstance(value, Mapping):
         return {str(key): map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):  # The compiler of PyTorch 2.9 cannot read a union.
         return tuple([map_tensors(function, item) for item in value])
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -71,7 +71,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def _offer(name: str, value: Any) -> Any:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if private.is_exporting() or torch.jit.is_tracing():
         return value
     scope = _thread.scopes[-1]
     if not torch.compiler.is_dynamo_compiling():
@@ -114,7 +114,9 @@ def _define_lasting_operator(function: Callable[..., None], name: str) -> None:
     schema = torch.library.infer_schema(function, mutates_args=())
     torch.library.define(f"glassrun::{name}", schema)
     torch.library.impl(f"glassrun::{name}", "default", function)
-    torch.library.register_fake(f"glassrun::{name}", lambda *arguments: None)
+    torch.library.register_fake(
+        f"glassrun::{name}", lambda *_: private.keep_in_inductor("glassrun")
+    )
     torch.fx.node.has_side_effect(getattr(torch.ops.glassrun, name).default)
 
 

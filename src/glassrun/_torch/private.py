@@ -174,6 +174,23 @@ def blocked_linear() -> tuple[Callable[..., Tensor], Callable[..., Tensor]] | No
     return (lay_out, multiply) if lay_out and multiply else None
 
 
+def is_exporting() -> bool:
+    """In PyTorch 2.9 to 2.11 the public function says yes in all compiled code."""
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return bool(torch.compiler.is_exporting() if flag is None else flag)
+
+
+@functools.cache
+def keep_in_inductor(namespace: str) -> None:
+    """Older Inductors drop an operator that has no result, even one marked as having effects."""
+    if torch.__version__ < "2.11":
+        kernel = _need(_Part("torch._inductor.ir:FallbackKernel", _COMPILED))
+        has_effects = kernel.has_side_effects
+        kernel.has_side_effects = lambda self: (
+            getattr(self.op_overload, "namespace", None) == namespace or has_effects(self)
+        )
+
+
 def never_compile_alone(*functions: Callable[..., Any]) -> None:
     """They still join the graph of their caller. Without this, they cost needless compilations."""
     paths = ("_FrameExecStrategy", "_FrameAction.SKIP", "set_code_exec_strategy")
