@@ -19,6 +19,7 @@ from glassrun._arrays.arrays import ArraysProblem
 from glassrun._experiments import registry
 from glassrun._serving.export import formats
 from glassrun._text.tasks import model_arguments
+from glassrun._torch import private
 from glassrun._util.names import entries
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
@@ -61,6 +62,8 @@ def trained(tmp_path_factory):
     made = {}
 
     def get(model, format=None):
+        if model == "lstm_lm" and format in ("pt2", "onnx") and torch.__version__ < "2.10":
+            pytest.skip("this PyTorch unrolls an LSTM")
         if model not in made:
             folder, (problem, hparams) = tmp_path_factory.mktemp(model), MODELS[model]
             made[model] = train(folder, make_problem(problem, folder), model, **hparams)
@@ -185,6 +188,16 @@ def test_the_dnc_refuses_a_free_length_with_the_reason_and_takes_a_fixed_one(
     assert "agrees with the model" in cli(*command, "--length", 2).stdout
     inputs = torch.randint(-1, 2, (37, 2, 6), dtype=torch.int8)
     torch.testing.assert_close(call(path, inputs), [trained("dnc").load()(inputs)])
+
+
+def test_a_pytorch_that_unrolls_an_lstm_exports_it_for_one_length(trained, tmp_path, monkeypatch):
+    find, run, path = private._find, trained("lstm_lm"), tmp_path / "model.pt2"
+    monkeypatch.setattr(private, "_find", lambda part: None if "_patches" in part else find(part))
+    with pytest.raises(GlassrunError, match=r"LSTM or GRU .* PyTorch 2.10 .* one fixed length"):
+        export(run, path)
+    export(run, path, length=3)
+    tokens = torch.arange(15).view(5, 3) % 9
+    torch.testing.assert_close(call(path, tokens), [run.load()(tokens)])
 
 
 class Masked(nn.Module):

@@ -2,9 +2,10 @@
 
 import io
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -44,9 +45,17 @@ def _program(served: Served, example: Example) -> torch.export.ExportedProgram:
     # A size of 1 would be taken for a constant.
     inputs, free = example.sized(2), torch.export.Dim.DYNAMIC
     axes = tuple(dict.fromkeys(named, free) for named in example.free_axes())
-    recurrent = any(isinstance(module, nn.LSTM | nn.GRU) for module in served.modules())
-    with recurrent_layers_as_loops() if recurrent else nullcontext():
-        return torch.export.export(served, inputs, dynamic_shapes=(axes,))
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(recurrent_layers_as_loops())
+        except GlassrunError as error:
+            recurrent = any(isinstance(module, nn.LSTM | nn.GRU) for module in served.modules())
+            if recurrent and any(1 in named for named in axes):
+                raise GlassrunError(f"{error} Or export it for one fixed length.") from None
+        program = torch.export.export(served, inputs, dynamic_shapes=(axes,))
+    # They would be pickled, and may be somebody's data.
+    program.example_inputs = None
+    return program
 
 
 @contextmanager
@@ -68,7 +77,6 @@ def recurrent_layers_as_loops() -> Iterator[None]:
 
 def _write_pt2(served: Served, example: Example, settings: str) -> bytes:
     program, file = _program(served, example), io.BytesIO()
-    program.example_inputs = None  # They would be pickled, and may be somebody's data.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It quotes source files and their paths.
     torch.export.save(program, file, extra_files={SETTINGS_KEY: settings})
@@ -100,11 +108,23 @@ def _write_onnx(served: Served, example: Example, settings: str) -> bytes:
     names: dict[str, str] = {}
     for value, axes in zip(graph.inputs, example.free_axes(), strict=True):
         names |= {str(value.shape[axis]): name for axis, name in axes.items()}
-    converted.rename_axes(names)
+    _rename_axes(graph, names)
     for node in graph.all_nodes():
         node.metadata_props.clear()  # They quote source files and their paths.
     converted.model.metadata_props[SETTINGS_KEY] = settings
     return bytes(converted.model_proto.SerializeToString())
+
+
+def _rename_axes(graph: Any, names: dict[str, str]) -> None:
+    """Within expressions too, such as `2*s31`. PyTorch 2.9 has no method for it."""
+    values = [value for node in graph.all_nodes() for value in (*node.inputs, *node.outputs)]
+    for value in (*graph.inputs, *values):
+        if value is not None and value.shape is not None:
+            shape = value.shape.copy()
+            for axis, size in enumerate(shape):
+                if text := getattr(size, "value", None):
+                    shape[axis] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
+            value.shape = shape
 
 
 def _load_onnx(served: Served, content: bytes) -> Callable[..., Any]:
