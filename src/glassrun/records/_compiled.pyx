@@ -3,7 +3,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcmp, memcpy, memset
 
@@ -49,13 +49,13 @@ def frame(list payloads):
     for payload in payloads:
         length += len(payload) + FRAMING
     framed = PyBytes_FromStringAndSize(NULL, length)
-    cdef uint8_t* out = <uint8_t*>PyBytes_AS_STRING(framed)
+    cdef uint8_t* out = <uint8_t*>PyBytes_AsString(framed)
     for payload in payloads:
         length = len(payload)
         memcpy(out, &length, 8)
         crc = masked_crc32c(out, 8)
         memcpy(out + 8, &crc, 4)
-        memcpy(out + HEADER, PyBytes_AS_STRING(payload), length)
+        memcpy(out + HEADER, PyBytes_AsString(payload), length)
         crc = masked_crc32c(out + HEADER, length)
         memcpy(out + HEADER + length, &crc, 4)
         out += length + FRAMING

@@ -230,7 +230,7 @@ cdef class Parser:
         self.names, self.wants_all = names, names is None
         self.rehash(64)
         for name in names or ():
-            span.at = <const uint8_t*>PyBytes_AS_STRING(name)
+            span.at = <const uint8_t*>PyBytes_AsString(name)
             span.end = span.at + len(name)
             self.find(span, False, True)
             self.find(span, True, True)
