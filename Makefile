@@ -4,20 +4,31 @@ PEERS ?= .venv-peers
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNEL = $(wildcard src/glassrun/*/*.pyx src/glassrun/*/*.pxi src/glassrun/*/*.h)
 INPUTS = Makefile pyproject.toml setup.py constraints.txt $(KERNEL)
+PYTEST_OPTIONS = --quiet --numprocesses auto --maxprocesses 4 --dist loadgroup
+SENSITIVE_TO_VERSIONS = tests/pytorch tests/probes tests/serving/test_export.py \
+	tests/summary/test_graphs.py tests/summary/test_writer.py tests/records/test_remote.py \
+	tests/cli/test_train.py
 
-.PHONY: demo test lint benchmarks kills release
+.PHONY: demo test lint versions versions-short benchmarks kills release
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/glassrun demo
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(VENV)/bin/python -m pytest $(PYTEST_OPTIONS)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+versions: $(VENV)/.test
+	$(VENV)/bin/python tests/versions.py oldest $(PYTEST_OPTIONS)
+	$(VENV)/bin/python tests/versions.py newest $(PYTEST_OPTIONS)
+
+versions-short: $(VENV)/.test
+	$(VENV)/bin/python tests/versions.py oldest $(PYTEST_OPTIONS) $(SENSITIVE_TO_VERSIONS)
 
 benchmarks: $(PEERS)/.peers
 	for script in benchmarks/[!_]*.py; do $(PEERS)/bin/python $$script || exit; done

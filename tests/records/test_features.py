@@ -221,7 +221,7 @@ def test_deep_pixels_are_scaled_or_refused_by_name(write):
         return Records(path, {"x": Feature("uint8", (1, 1, 1), encoding="image")})[0]["x"].item()
 
     assert read(np.float32(0.6)) == read(np.uint16(153 * 257)) == 153
-    assert read(np.uint16(153 * 257), "PPM") == 153
+    assert read(np.int32(153 * 257), "PPM") == 153  # Pillow stores it in 16 bits.
     for value in (np.int32(200), np.float32(200), np.float32("nan")):
         with pytest.raises(GlassrunError, match=f"'x'.* is a TIFF image of {value.dtype}"):
             read(value)

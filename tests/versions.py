@@ -1,0 +1,62 @@
+"""Runs tests on the oldest or the newest versions that pyproject.toml admits.
+
+    python tests/versions.py oldest|newest [pytest's arguments]
+
+Each has an environment of its own, `.venv-oldest` or `.venv-newest`. uv fills it, since it fetches
+PyTorch in a fraction of pip's time.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PYTHONS = {"oldest": "3.11", "newest": "3.14"}
+UV = [sys.executable, "-m", "uv", "--quiet"]
+
+
+def floors():
+    """The least version of each dependency that states one, those of the extras included."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    stated = (re.match(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)", one) for group in groups for one in group)
+    return dict(match.groups() for match in stated if match)
+
+
+def prepare(which, folder):
+    """Install glassrun and what its tests need in `folder`, and return that Python."""
+    python, pins = folder / "bin" / "python", floors() if which == "oldest" else {}
+    if pins:
+        pins["torch"] += ".*"  # conda-forge keeps only the last patch of a release
+    if not python.exists() and shutil.which("micromamba"):
+        # Its CPU build of PyTorch is a small fraction of the usual one, which brings CUDA.
+        packages = [f"pytorch={pins['torch']}=cpu_mkl*"] if pins and sys.platform == "linux" else []
+        options = ["--quiet", "--yes", "--channel=conda-forge", f"--prefix={folder}"]
+        run("micromamba", "create", *options, f"python={PYTHONS[which]}", *packages)
+        if packages:
+            # It needs its own C++ library, and a wheel imported first would load the system's.
+            load = f"import ctypes; ctypes.CDLL({str(folder / 'lib/libstdc++.so.6')!r})\n"
+            (folder / f"lib/python{PYTHONS[which]}/site-packages/libstdcxx.pth").write_text(load)
+    elif not python.exists():
+        run(*UV, "venv", f"--python={PYTHONS[which]}", folder)
+    (folder / "floors.txt").write_text("".join(f"{name}=={pin}\n" for name, pin in pins.items()))
+    choice = f"--constraint={folder / 'floors.txt'}" if pins else "--upgrade"
+    run(*UV, "pip", "install", f"--python={python}", choice, "--editable=.[test]")
+    return python
+
+
+def run(*command):
+    if status := subprocess.run(command, cwd=ROOT).returncode:
+        sys.exit(status)
+
+
+if __name__ == "__main__":
+    which, *arguments = sys.argv[1:] or [""]
+    if which not in PYTHONS:
+        sys.exit(__doc__)
+    python = prepare(which, ROOT / f".venv-{which}")
+    run(python, "-c", "import sys, torch; print('PyTorch', torch.__version__, 'on', sys.version)")
+    run(python, "-m", "pytest", *arguments)
