@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import math
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -125,7 +126,9 @@ def test_models_export_with_free_batch_size_and_length(setup, name):
     torch.export.export(
         model.eval(), tuple(arguments)
     )  # An earlier, unrolled trace must not stick.
-    with recurrent_layers_as_loops():
+    if name == "lstm_lm" and torch.__version__ < "2.10":
+        pytest.skip("this PyTorch unrolls an LSTM")
+    with recurrent_layers_as_loops() if name == "lstm_lm" else nullcontext():
         exported = torch.export.export(
             model.eval(), tuple(arguments), dynamic_shapes=shapes
         ).module()

@@ -337,8 +337,8 @@ def test_a_generator_that_ends_ends_the_run(tmp_path):
 def test_a_model_that_cannot_be_traced_trains_with_a_warning(tmp_path):
     class Untraceable(nn.Linear):
         def forward(self, x):
-            if torch.jit.is_tracing():
-                raise RuntimeError("no tracing")
+            if not self.training:
+                raise RuntimeError("only for training")
             return super().forward(x)
 
     with pytest.warns(GlassrunWarning, match="no graph"):
