@@ -62,7 +62,7 @@ def trained(tmp_path_factory):
     made = {}
 
     def get(model, format=None):
-        if model == "lstm_lm" and format in ("pt2", "onnx") and torch.__version__ < "2.10":
+        if model == "lstm_lm" and format in ("pt2", "onnx") and torch.__version__ < "2.11":
             pytest.skip("this PyTorch unrolls an LSTM")
         if model not in made:
             folder, (problem, hparams) = tmp_path_factory.mktemp(model), MODELS[model]
@@ -193,7 +193,7 @@ def test_the_dnc_refuses_a_free_length_with_the_reason_and_takes_a_fixed_one(
 def test_a_pytorch_that_unrolls_an_lstm_exports_it_for_one_length(trained, tmp_path, monkeypatch):
     find, run, path = private._find, trained("lstm_lm"), tmp_path / "model.pt2"
     monkeypatch.setattr(private, "_find", lambda part: None if "_patches" in part else find(part))
-    with pytest.raises(GlassrunError, match=r"LSTM or GRU .* PyTorch 2.10 .* one fixed length"):
+    with pytest.raises(GlassrunError, match=r"LSTM or GRU .* PyTorch 2.11 .* one fixed length"):
         export(run, path)
     export(run, path, length=3)
     tokens = torch.arange(15).view(5, 3) % 9

@@ -64,7 +64,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return {str(key): map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):  # The compiler of PyTorch 2.9 cannot read a union.
         return tuple([map_tensors(function, item) for item in value])
-    if dataclasses.is_dataclass(value):
+    if value is not None and dataclasses.is_dataclass(value):  # 2.11 cannot compile it for None
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return map_tensors(function, fields)
     return None

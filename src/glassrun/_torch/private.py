@@ -42,10 +42,10 @@ _NEEDED = {
         "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer", _COMPILED
     ),
     "lstm_as_loop": _Part(
-        "torch.export._patches:register_lstm_while_loop_decomposition", _RECURRENT, "2.10"
+        "torch.export._patches:register_lstm_while_loop_decomposition", _RECURRENT, "2.11"
     ),
     "gru_as_loop": _Part(
-        "torch.export._patches:register_gru_while_loop_decomposition", _RECURRENT, "2.10"
+        "torch.export._patches:register_gru_while_loop_decomposition", _RECURRENT, "2.11"
     ),
 }
 # Attributes of PyTorch's objects, and the features that read them.
