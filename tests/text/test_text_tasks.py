@@ -126,7 +126,7 @@ def test_models_export_with_free_batch_size_and_length(setup, name):
     torch.export.export(
         model.eval(), tuple(arguments)
     )  # An earlier, unrolled trace must not stick.
-    if name == "lstm_lm" and torch.__version__ < "2.10":
+    if name == "lstm_lm" and torch.__version__ < "2.11":
         pytest.skip("this PyTorch unrolls an LSTM")
     with recurrent_layers_as_loops() if name == "lstm_lm" else nullcontext():
         exported = torch.export.export(
