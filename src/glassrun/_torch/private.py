@@ -27,12 +27,12 @@ class _Part(NamedTuple):
     since: str = OLDEST
 
 
+GRAPHS = "Drawing a graph"
 _REPORT = "The NaN report"
 _CAPTURE = "Capturing probes"
 _COMPILED = "Capturing probes in compiled code"
 _RECURRENT = "Exporting an LSTM or GRU for sequences of any length"
 _NEEDED = {
-    "DispatchMode": _Part("torch.utils._python_dispatch:TorchDispatchMode", _REPORT),
     "current_node": _Part("torch:_C._current_autograd_node", _REPORT),
     "next_node_number": _Part("torch:autograd._get_sequence_nr", _REPORT),
     "sparse_values": _Part("torch:Tensor._values", _REPORT),
@@ -42,10 +42,10 @@ _NEEDED = {
         "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer", _COMPILED
     ),
     "lstm_as_loop": _Part(
-        "torch.export._patches:register_lstm_while_loop_decomposition", _RECURRENT, "2.10"
+        "torch.export._patches:register_lstm_while_loop_decomposition", _RECURRENT, "2.11"
     ),
     "gru_as_loop": _Part(
-        "torch.export._patches:register_gru_while_loop_decomposition", _RECURRENT, "2.10"
+        "torch.export._patches:register_gru_while_loop_decomposition", _RECURRENT, "2.11"
     ),
 }
 # Attributes of PyTorch's objects, and the features that read them.
@@ -56,6 +56,7 @@ _MEMBERS = {
     "_forward_hooks_always_called": _CAPTURE,
     "_base": "Capturing gradients",
     "_version": "Capturing gradients",
+    "_schema": GRAPHS,
     "_dispatch_cache": _RECURRENT,
 }
 
@@ -71,8 +72,12 @@ def _find(path: str) -> Any:
 def __getattr__(name: str) -> Any:
     if name not in _NEEDED:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if (found := _find(_NEEDED[name].path)) is None:
-        raise _missing(_NEEDED[name])
+    return _need(_NEEDED[name])
+
+
+def _need(part: _Part) -> Any:
+    if (found := _find(part.path)) is None:
+        raise _missing(part)
     return found
 
 
@@ -169,6 +174,23 @@ def blocked_linear() -> tuple[Callable[..., Tensor], Callable[..., Tensor]] | No
     return (lay_out, multiply) if lay_out and multiply else None
 
 
+def is_exporting() -> bool:
+    """In PyTorch 2.9 to 2.11 the public function says yes in all compiled code."""
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return bool(torch.compiler.is_exporting() if flag is None else flag)
+
+
+@functools.cache
+def keep_in_inductor(namespace: str) -> None:
+    """Older Inductors drop an operator that has no result, even one marked as having effects."""
+    if torch.__version__ < "2.11":
+        kernel = _need(_Part("torch._inductor.ir:FallbackKernel", _COMPILED))
+        has_effects = kernel.has_side_effects
+        kernel.has_side_effects = lambda self: (
+            getattr(self.op_overload, "namespace", None) == namespace or has_effects(self)
+        )
+
+
 def never_compile_alone(*functions: Callable[..., Any]) -> None:
     """They still join the graph of their caller. Without this, they cost needless compilations."""
     paths = ("_FrameExecStrategy", "_FrameAction.SKIP", "set_code_exec_strategy")
@@ -178,9 +200,11 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
             choose(function.__code__, strategy(skip, skip))
 
 
-def intercepting(run: Callable[[Any, Any, Any], Any]) -> AbstractContextManager[Any]:
+def intercepting(
+    run: Callable[[Any, Any, Any], Any], feature: str = _REPORT
+) -> AbstractContextManager[Any]:
     """Have `run(operator, args, kwargs)` carry out every operator, in backward passes too."""
-    base: Any = __getattr__("DispatchMode")
+    base: Any = _need(_Part("torch.utils._python_dispatch:TorchDispatchMode", feature))
 
     class Interceptor(base):  # type: ignore[misc]
         supports_higher_order_operators = True
