@@ -9,7 +9,7 @@ SENSITIVE_TO_VERSIONS = tests/pytorch tests/probes tests/serving/test_export.py 
 	tests/summary/test_graphs.py tests/summary/test_writer.py tests/records/test_remote.py \
 	tests/cli/test_train.py
 
-.PHONY: demo test lint versions versions-short benchmarks kills release
+.PHONY: demo test lint versions versions-short benchmarks kills combinations release
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/glassrun demo
@@ -35,6 +35,11 @@ benchmarks: $(PEERS)/.peers
 
 kills: $(VENV)/.test
 	$(VENV)/bin/python tests/random_kills.py 200
+	$(VENV)/bin/python tests/random_kills.py 20 bucket
+
+combinations: $(VENV)/.test
+	$(VENV)/bin/python tests/combinations.py 1000 1
+	$(VENV)/bin/python tests/combinations.py 200 2
 
 release: $(VENV)/.test
 	cd tests && $(abspath $(VENV))/bin/python -m released.record

@@ -182,7 +182,7 @@ def test_what_a_kill_leaves_is_cleared_or_put_back_by_the_next_run(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / f"{name}.1-1.partial").touch()
     assert toys.trainer(tmp_path, hooks=hooks).run().steps[-1] == 10
-    assert {path.name for path in tmp_path.rglob(".*")} == {".lock"}
+    assert {path.name for path in tmp_path.rglob(".*")} == {".lock", ".lock.lease"}
 
 
 DAMAGE = ["", '{"format": 2, "tra', "[]", "{}", '{"format": 1}']

@@ -14,19 +14,20 @@ from glassrun._datasets import freshness
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
 from glassrun._datasets.kinds import ArrayKind, LabelledKind
 from glassrun._datasets.problem import Problem
+from glassrun._datasets.remote import sent_afterwards
 from glassrun._datasets.statistics import check_labels, describe_inputs
 from glassrun._util import names
 from glassrun._util.errors import GlassrunError, log, option
 from glassrun._util.files import (
     TEMPORARY_SUFFIX,
     DamagedFileError,
-    ProcessLock,
     StrPath,
-    local_path,
     make_folder,
     sync_directory,
+    url_in,
     write_json,
 )
+from glassrun._util.locks import SharedLock, holding
 from glassrun._util.settings import construct
 from glassrun.records import Records, RecordWriter
 
@@ -51,15 +52,15 @@ def datagen(
         problem = construct("option", cast(type[Problem], names.find("problem", problem)), options)
     elif options:
         raise GlassrunError(f"Give {', '.join(options)} to the problem's own constructor.")
-    data_dir = local_path(data_dir).absolute()
-    definition = freshness.definition_digest(problem)
-    if force or not _is_current(problem.name, data_dir, definition):
-        make_folder(data_dir)
-        with ProcessLock(data_dir / f".{problem.name}.lock").held():
-            if force or not _is_current(problem.name, data_dir, definition):
-                _replace(problem, data_dir, definition, shard_bytes)
-    else:
-        log.info(f"{data_dir / problem.name} is up to date.")
+    definition, place = freshness.definition_digest(problem), url_in(data_dir) or data_dir
+    with sent_afterwards(data_dir, problem.name) as data_dir:
+        if force or not _is_current(problem.name, data_dir, definition):
+            make_folder(data_dir)
+            with holding(SharedLock(data_dir / f".{problem.name}.lock")):
+                if force or not _is_current(problem.name, data_dir, definition):
+                    _replace(problem, data_dir, definition, shard_bytes)
+        else:
+            log.info(f"{place}/{problem.name} is up to date.")
     dataset = Dataset(data_dir, problem.name)
     return {split: dataset.records(split) for split in dataset.info.sizes}
 

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from glassrun._datasets.kinds import Kind
+from glassrun._datasets.remote import MANIFEST, local_data_dir
 from glassrun._util.errors import GlassrunError, in_command, option, unknown_name
-from glassrun._util.files import StrPath, check_format, damaged, local_path, read_json
+from glassrun._util.files import StrPath, check_format, damaged, read_json, url_in
 from glassrun.records import Feature, Records
 
 DATA_FORMAT = 1
-MANIFEST = "dataset.json"
 _OF_THE_FILES = {"files", "shard_bytes", "sources", "sources_digest", "definitions"}
 
 
@@ -73,7 +73,8 @@ class Dataset:
     """The finished data of one problem, in `data_dir/problem`."""
 
     def __init__(self, data_dir: StrPath, problem: str) -> None:
-        self.folder = local_path(data_dir) / problem
+        data_dir = url_in(data_dir) or data_dir
+        self.folder = local_data_dir(data_dir, problem) / problem
         if not (self.folder / MANIFEST).is_file():
             if Path(data_dir, MANIFEST).is_file():
                 above = Path(data_dir).resolve().parent

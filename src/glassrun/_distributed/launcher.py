@@ -14,7 +14,7 @@ from glassrun._distributed.processes import RENDEZVOUS_VARIABLE
 from glassrun._util.cores import cores
 from glassrun._util.signals import STOP_SIGNALS
 
-_GRACE_SECONDS = 3.0
+_GRACE_SECONDS = 20.0
 
 
 def launch(arguments: Sequence[str], count: int) -> int:
@@ -57,7 +57,7 @@ def launch(arguments: Sequence[str], count: int) -> int:
 
 
 def _wait(children: Sequence["subprocess.Popen[bytes]"]) -> int:
-    """When one fails, the rest get a moment to leave by themselves."""
+    """When one fails, the rest get a while to save what they can and leave."""
     status, deadline = 0, float("inf")
     while time.monotonic() < deadline:
         statuses = [child.poll() for child in children]

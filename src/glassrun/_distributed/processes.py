@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import torch
 import torch.distributed as dist
@@ -99,8 +101,13 @@ def join_processes(device: torch.device) -> Processes:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         address = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
-        store, rank, _ = next(dist.rendezvous(address, int(os.environ["RANK"]), size))
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        rank, parts = int(os.environ["RANK"]), urlsplit(address)
+        if parts.scheme == "file":  # PyTorch would not read %20 as a space.
+            store: dist.Store = dist.FileStore(url2pathname(parts.path), size)
+        else:
+            store = next(dist.rendezvous(address, rank, size))[0]
+        has_nccl = device.type == "cuda" and dist.is_nccl_available()
+        backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
         dist.init_process_group(backend, store=_fresh(store), rank=rank, world_size=size)
         atexit.register(_leave)
     return current_processes()
@@ -120,6 +127,11 @@ def current_processes() -> Processes:
 @functools.cache
 def _host_groups(world: dist.ProcessGroup) -> tuple[Any, Any]:
     return dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
+
+
+def note_failure() -> None:
+    """Leaving the group waits for the other processes, and under NCCL would wait for ever."""
+    atexit.unregister(_leave)
 
 
 def _leave() -> None:

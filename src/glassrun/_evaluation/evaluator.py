@@ -4,7 +4,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Protocol
 
@@ -31,14 +31,14 @@ from glassrun._torch.devices import Precision, autocast, device_of, resolve_prec
 from glassrun._torch.modules import GradientsOnDemand, evaluating
 from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._util.errors import GlassrunError, log, warn
-from glassrun._util.files import DamagedFileError, ProcessLock, StrPath, read_json
+from glassrun._util.files import DamagedFileError, StrPath, read_json
+from glassrun._util.locks import ProcessLock
 from glassrun._util.order import derive_seed
 from glassrun._util.settings import check_fields
 from glassrun._util.signals import Interrupted
 from glassrun.summary import SummaryWriter
 
 Results = dict[str, Any]
-POLL_SECONDS = 0.1
 
 
 class _Occasion(Protocol):
@@ -120,7 +120,7 @@ class Evaluator:
                     if not announced:
                         log.info(f"Waiting for the next checkpoint in {run.path}")
                     announced = True
-                    time.sleep(POLL_SECONDS)
+                    _pause(directory)
                     continue
                 step, announced = waiting[0], False
                 if (loaded := _load_unless_gone(run, model, step)) is None:
@@ -136,6 +136,8 @@ class Evaluator:
                 writer.flush()
                 scored.append({"step": step, **results})
                 directory.write_results(name, step, {**scored[-1], "watched": True})
+                with suppress(OSError):  # What a bucket misses goes with the next results.
+                    directory.publish()
                 on_result(scored[-1]) if on_result else log.info(describe(name, step, results))
 
     def _score(
@@ -188,13 +190,18 @@ def wait_for_checkpoint(directory: Store) -> None:
     if not directory.exists():
         log.info(f"Waiting for training to start in {directory.path}")
     while not directory.exists():
-        time.sleep(POLL_SECONDS)
+        _pause(directory)
     if not directory.checkpoints.steps():
         log.info(f"Waiting for the first checkpoint in {directory.path}")
     while directory.has_trainer() and not directory.checkpoints.steps():
-        time.sleep(POLL_SECONDS)
+        _pause(directory)
     if not directory.checkpoints.steps():
         raise GlassrunError(f"The trainer of {directory.path} died before its first checkpoint.")
+
+
+def _pause(store: Store) -> None:
+    time.sleep(store.poll_seconds)
+    store.refresh()
 
 
 def _load_unless_gone(run: Run, model: ModelSource | None, step: int) -> nn.Module | None:
@@ -203,6 +210,8 @@ def _load_unless_gone(run: Run, model: ModelSource | None, step: int) -> nn.Modu
     except (GlassrunError, OSError, RuntimeError) as error:
         if step not in run.steps:
             log.info(f"The checkpoint of step {step} was pruned before it could be scored.")
+        elif isinstance(error, OSError) and run._store.mirror:
+            warn(f"{error}. The checkpoint of step {step} is not scored.")
         elif isinstance(error, DamagedFileError):
             warn(f"{error} It is not scored.")
         else:

@@ -13,13 +13,14 @@ from torch import nn
 import glassrun
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
 from glassrun._datasets.kinds import ArrayKind
+from glassrun._datasets.remote import local_data_dir
 from glassrun._evaluation.evaluator import Evaluator
 from glassrun._experiments.options import TrainOptions
 from glassrun._input.reader import InputReader
 from glassrun._runs.building import construct
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run, data_places
-from glassrun._runs.store import Monitor, Store
+from glassrun._runs.store import Monitor, Store, checkpoint_folder
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._torch.modules import is_on_meta
 from glassrun._training.hooks import Hook, Periodic, every
@@ -60,7 +61,7 @@ class RecipeTrainer(Trainer):
     def _initialize(self, model: nn.Module) -> None:
         self.recipe.initialize(model, self.dataset.records("train"))
         if self.warm_start is not None:
-            _warn_of_other_numbering(Path(self.warm_start), self.dataset.info)
+            _warn_of_other_numbering(checkpoint_folder(self.warm_start), self.dataset.info)
 
     def _write_assets(self, folder: Path) -> None:
         def durable_copy(source: str, target: str) -> None:
@@ -203,7 +204,7 @@ def _problem_name(problem: str | None, data_dir: StrPath | None) -> str:
     if problem is None:
         raise GlassrunError(f"Missing {option('problem')}. `glassrun list problems` shows them.")
     # Finished data describes itself, so training does not need the problem's code.
-    if data_dir is not None and Path(data_dir, problem, MANIFEST).is_file():
+    if data_dir is not None and (local_data_dir(data_dir, problem) / problem / MANIFEST).is_file():
         return problem
     return str(find("problem", problem).name)
 

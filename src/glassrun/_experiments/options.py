@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from glassrun._distributed.parallel import Parallel
 from glassrun._training.options import Nonfinite, Options, Resume
+from glassrun._training.trackers import TrackerName
 from glassrun._util.errors import unknown_name
 from glassrun._util.files import StrPath
 from glassrun._util.settings import AtResume, check_fields, marked, parse_period
@@ -34,6 +35,7 @@ class TrainOptions:
     profile_every: Period | None = None
     probe: list[str] | None = None
     probe_every: Period | None = None
+    tracker: TrackerName | None = None
     save_every: Period | None = None
     keep: NonNegativeInt | None = None
     save_frozen: bool | None = None

@@ -38,7 +38,7 @@ def average_checkpoints(
     if not steps:
         raise GlassrunError(f"{run.path} has no checkpoints to average.")
     means: dict[str, Any] = {}
-    for count, folder in enumerate(map(run.checkpoint, steps), 1):
+    for count, folder in enumerate(map(run._folder, steps), 1):
         state = verified(folder, only=(MODEL,)).state
         newest = read_tree(folder / MODEL)
         for key, value in newest.items():
@@ -51,4 +51,5 @@ def average_checkpoints(
     target = checkpoints.folder / name
     kept = {name: state[name] for name in _OF_THE_MODEL if name in state}
     write_checkpoint(target, {**kept, "average_of": steps}, {MODEL: file_chunks(pack(weights))})
+    run._store.publish()
     return target

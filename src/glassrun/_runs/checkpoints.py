@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from glassrun._runs.mirror import STATE, mirror_of
 from glassrun._runs.tensor_files import file_checksum, write_file
 from glassrun._util.errors import GlassrunError, warn
 from glassrun._util.files import (
@@ -20,7 +21,6 @@ from glassrun._util.files import (
 )
 
 RUN_FORMAT = 2
-STATE = "state.json"
 MODEL = "model.safetensors"
 AVERAGE = "average.safetensors"
 OPTIMIZER = "optimizer.safetensors"
@@ -91,9 +91,12 @@ def verified(folder: Path, only: Collection[str] | None = None) -> Checkpoint:
             check_format(folder / STATE, state["format"], RUN_FORMAT)
         if state.pop("checksum", None) != _state_checksum(state):
             raise damaged(folder / STATE, "its checksum is wrong")
-        for name, checksum in state["checksums"].items():
-            wanted = only is None or _whole_name(name) in only
-            if wanted and file_checksum(folder / name) != checksum:
+        files = state["checksums"].items()
+        wanted = {name: one for name, one in files if only is None or _whole_name(name) in only}
+        if mirror := mirror_of(folder):
+            mirror.fetch(folder, wanted)
+        for name, checksum in wanted.items():
+            if file_checksum(folder / name) != checksum:
                 raise damaged(folder / name, "its checksum is wrong")
     except FileNotFoundError as error:
         if not folder.exists():

@@ -10,15 +10,16 @@ from torch import nn
 import glassrun
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, read_info
 from glassrun._runs.building import ModelSource, Origin, construct, fill
-from glassrun._runs.checkpoints import AVERAGE, MODEL, STATE, Checkpoint, verified
-from glassrun._runs.store import Monitor, Store
+from glassrun._runs.checkpoints import AVERAGE, MODEL, STATE, Checkpoint, Checkpoints, verified
+from glassrun._runs.mirror import mirror_of
+from glassrun._runs.store import Monitor, Store, checkpoint_folder
 from glassrun._runs.weights import load_fitting, read_weights
 from glassrun._torch.clock import stamp
 from glassrun._torch.modules import named_modules
 from glassrun._torch.seeding import globals_preserved
 from glassrun._util import names
 from glassrun._util.errors import GlassrunError, option, warn
-from glassrun._util.files import StrPath, local_path, url_in, way_to
+from glassrun._util.files import StrPath, url_in, way_to
 from glassrun.records import Records
 
 Which = int | StrPath | None
@@ -39,16 +40,24 @@ class Run:
         self.config = self._store.read_config()
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r})"
+        return f"Run({self._store.location!r})"
 
     @property
     def steps(self) -> list[int]:
         """The steps of the retained checkpoints, in order."""
-        return self._store.checkpoints.steps()
+        return self._fresh().steps()
 
     def checkpoint(self, step: Which = None) -> Path:
-        """The folder of a checkpoint."""
-        checkpoints = self._store.checkpoints
+        """The folder of a checkpoint. One in a bucket is fetched to the local cache."""
+        folder = self._folder(step)
+        return verified(folder).folder if mirror_of(folder) else folder
+
+    def _fresh(self) -> Checkpoints:
+        self._store.refresh()
+        return self._store.checkpoints
+
+    def _folder(self, step: Which) -> Path:
+        checkpoints = self._fresh()
         found: int | None = None
         if step in (None, "latest"):
             newest = checkpoints.newest_sound(only=(MODEL, AVERAGE))
@@ -59,17 +68,19 @@ class Run:
         elif str(step).isdigit():
             found = int(str(step)) if int(str(step)) in self.steps else None
         else:
-            for folder in (checkpoints.folder / str(step), local_path(str(step))):
+            for folder in (checkpoints.folder / str(step), checkpoint_folder(str(step))):
                 if (folder / STATE).is_file():
                     return folder
         if found is None:
             if step == "best" and self.steps:
-                raise GlassrunError(f"{self.path} has no best checkpoint: none has been evaluated.")
+                raise GlassrunError(
+                    f"{self._store.location} has no best checkpoint: none has been evaluated."
+                )
             named = sorted(
                 path.parent.name for path in checkpoints.folder.glob(f"[A-Za-z]*/{STATE}")
             )
             raise GlassrunError(
-                f"{self.path} has no checkpoint {step or 'yet'}."
+                f"{self._store.location} has no checkpoint {step or 'yet'}."
                 + f" It has the steps {self.steps}." * bool(self.steps)
                 + f" Its averages are {named}." * bool(named)
             )
@@ -82,7 +93,7 @@ class Run:
 
         A run with `ema` gives its averaged weights, unless `averaged` is false.
         """
-        folder, state = saved = verified(self.checkpoint(step), only=(MODEL, AVERAGE))
+        folder, state = saved = verified(self._folder(step), only=(MODEL, AVERAGE))
         self._warn_of_doubts(state)
         seed = self.config["trainer"]["seed"]
         with globals_preserved():
@@ -146,8 +157,10 @@ class Run:
                 "they are not loaded. Train it one step further, which records where they are."
             )
 
-    def _data_dir(self) -> Path:
+    def _data_dir(self) -> StrPath:
         """The run may have moved together with its data, or alone."""
+        if url := url_in(self.config["data_dir"]):
+            return url
         near = Path(self.path.resolve(), self.config["data_dir_from_run"]).resolve()
         far = Path(self.config["data_dir"])
         with suppress(GlassrunError):
@@ -166,11 +179,13 @@ class Run:
 
 def data_places(data_dir: StrPath, run_dir: Path) -> dict[str, str]:
     """Where a run's data is: by its full path, and by the way to it from the run."""
+    if url := url_in(data_dir):
+        return {"data_dir": url, "data_dir_from_run": url}
     data_dir = Path(data_dir)
     return {"data_dir": str(data_dir.resolve()), "data_dir_from_run": way_to(data_dir, run_dir)}
 
 
 def checkpoint_of(source: StrPath) -> Checkpoint:
     """The weights of a run's newest checkpoint, or of one checkpoint's folder."""
-    is_folder = not url_in(source) and (Path(source) / STATE).is_file()
-    return verified(Path(source) if is_folder else Run(source).checkpoint(), only=(MODEL,))
+    folder = checkpoint_folder(source)
+    return verified(folder if (folder / STATE).is_file() else Run(source)._folder(None), (MODEL,))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from glassrun._distributed.processes import ALONE, Processes
 from glassrun._runs.checkpoints import commit, staging_of, write_files
+from glassrun._runs.mirror import mirror_of
 from glassrun._runs.tensor_files import Packed, file_chunks, pack, shard_name
 from glassrun._util.errors import GlassrunError, warn
 
@@ -27,7 +28,7 @@ class Saver:
     """
 
     def __init__(
-        self, processes: Processes, before: Callable[[], None], after: Callable[[Path], None]
+        self, processes: Processes, before: Callable[[], None], after: Callable[[], None]
     ) -> None:
         self.processes, self.before, self.after = processes, before, after
         self.failure: str | None = None
@@ -73,19 +74,28 @@ class Saver:
             chunks = {name: self._unless_abandoned(file_chunks(one)) for name, one in files.items()}
             if self.processes.rank == 0:
                 chunks |= {name: iter([content]) for name, content in plain_files.items()}
-            return write_files(folder, chunks)
+            checksums = write_files(folder, chunks)
+            # Other machines have copies of their own, which the first process cannot send.
+            if self.processes.rank and (mirror := mirror_of(folder)):
+                mirror.send_files(folder, staging_of(folder), checksums)
+                for name in checksums:
+                    (staging_of(folder) / name).unlink()
+            return checksums
 
         writers = self.processes if sharded else ALONE
         self._start(lambda: self._attempts(writers, folder, state, write))
+
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
     def wait(self) -> None:
         if self._thread is not None:
             self._thread.join()
 
-    def finish(self) -> None:
+    def finish(self, processes: Processes) -> None:
         """Wait for the last save, and raise if it failed."""
         self.wait()
-        if failure := self.processes.gather(self.failure)[0]:
+        if failure := processes.gather(self.failure)[0]:
             raise GlassrunError(f"{failure} Mend that and run the same command again.")
 
     def __enter__(self) -> Self:
@@ -163,7 +173,7 @@ class Saver:
 
         def end() -> None:
             commit(folder, state, checksums)
-            self.after(folder)
+            self.after()
 
         try:
             writers.on_first(begin)

@@ -3,27 +3,29 @@
 import math
 import re
 import shutil
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints, staging_of
+from glassrun._runs.mirror import Mirror, location_of, taken_over
 from glassrun._util.direction import lower_is_better
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import (
     TEMPORARY_SUFFIX,
     DamagedFileError,
-    ProcessLock,
     StrPath,
     check_format,
     damaged,
     local_path,
     make_folder,
     read_json,
+    url_in,
     write_json,
 )
+from glassrun._util.locks import ProcessLock, SharedLock
 
 _WRITTEN = re.compile(r"events\.out\.tfevents\.|\d{8,}[.-]")
 
@@ -56,22 +58,30 @@ class Monitor:
 
 
 class Store:
-    """A run directory. It is only read until a trainer has claimed it."""
+    """A run directory, which is only read until a trainer has claimed it.
 
-    def __init__(self, path: StrPath) -> None:
-        self.path = local_path(path).absolute()
-        self.location = str(self.path)
+    `location` is its path or URL. For a URL, `path` is its copy in the local cache.
+    """
+
+    def __init__(self, path: StrPath, *, training: bool = False) -> None:
+        self.mirror = Mirror(url, training=training) if (url := url_in(path)) else None
+        self.path = self.mirror.path if self.mirror else local_path(path).absolute()
+        self.location = url or str(self.path)
+        self.poll_seconds = 1.0 if url else 0.1
         self.assets = self.path / "assets"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.tracking = self.path / "tracking.json"
         self._config_path = self.path / CONFIG
-        self._lock = ProcessLock(self.path / ".lock")
+        self._lock = SharedLock(self.path / ".lock")
+        if not training:
+            self.refresh()
 
     def exists(self) -> bool:
         return self._config_path.is_file()
 
     def read_config(self) -> dict[str, Any]:
         if not self.exists():
-            raise GlassrunError(f"{self.path} is not a run directory: it has no run.json.")
+            raise GlassrunError(f"{self.location} is not a run directory: it has no run.json.")
         try:
             config = read_json(self._config_path)
             if self.checkpoints.steps() and "format" not in config:
@@ -87,8 +97,8 @@ class Store:
         if not (steps := self.checkpoints.steps()):
             return "The run has no checkpoint, so delete the folder and train again."
         newest = self.checkpoints.path(steps[-1])
-        if (newest / CONFIG).is_file():
-            return f"Copy {newest / CONFIG} over it, and nothing is lost."
+        if self.mirror or (newest / CONFIG).is_file():
+            return f"Copy {location_of(newest / CONFIG)} over it, and nothing is lost."
         return (
             f"Restore it from a copy, or start a new run with {option('warm_start', str(newest))}."
         )
@@ -98,32 +108,58 @@ class Store:
 
     def claim(self, folders: Iterable[str]) -> None:
         """Become the one trainer of this run, which will write into `folders` as well."""
+        if self.mirror:
+            self._lock_or_refuse(self.mirror.claim)
         if self.exists():
             self.read_config()
         for name in () if self.exists() else ("assets", "checkpoints", "train", *folders):
             taken = self.path / name
             if taken.exists() and (taken.is_file() or any(taken.iterdir())) and not self.exists():
                 raise GlassrunError(
-                    f"{self.path} is not a run directory, and {taken} holds files that a run "
+                    f"{self.location} is not a run directory, and {taken} holds files that a run "
                     "would mix with its own. Choose a new folder."
                 )
-        make_folder(self.path)
-        # A watching evaluator holds the lock for an instant each time it looks for a trainer.
-        for _ in range(10):
-            if self._lock.acquire():
-                self.checkpoints.recover()
-                return
-            time.sleep(0.05)
-        raise GlassrunError(
-            f"Another trainer is running in {self.path}. Stop it, or choose another run directory. "
-            "An unfinished iterate() in this process counts too, until it is closed."
-        )
+        if not self.mirror:
+            make_folder(self.path)
+            self._lock_or_refuse(self._lock.acquire)
+        self.checkpoints.recover()
+
+    def _lock_or_refuse(self, acquire: Callable[[], bool]) -> None:
+        if not acquire():
+            raise GlassrunError(
+                f"Another trainer is running in {self.location}. Stop it, or choose another run "
+                "directory. An unfinished iterate() in this process counts too, until it is closed."
+            )
+
+    def check_claim(self) -> None:
+        if (self.mirror or self._lock).lease.is_lost:
+            raise taken_over(self.location)
 
     def release(self) -> None:
-        self._lock.release()
+        (self.mirror or self._lock).release()
 
     def has_trainer(self) -> bool:
-        return self._lock.is_taken()
+        """While a bucket cannot be reached, it may have one."""
+        if not self.mirror:
+            return self._lock.is_taken()
+        with suppress(OSError):
+            return self.mirror.lease.is_taken()
+        return True
+
+    def refresh(self) -> None:
+        """Bring the local copy of a run in a bucket up to date, if it can be."""
+        try:
+            if self.mirror:
+                self.mirror.pull()
+        except OSError as error:
+            if not self.exists():
+                raise
+            warn(f"{error}. The copy in {self.path} is used, and may be behind.")
+
+    def publish(self) -> None:
+        """Send what someone other than its trainer has added to a run in a bucket."""
+        if self.mirror:
+            self.mirror.push()
 
     def refuse_as_output(self, path: Path) -> None:
         own = (self._config_path, self.assets, self.checkpoints.folder)
@@ -198,8 +234,18 @@ class Store:
         own = [
             path for folder in written for path in folder.rglob("*") if _WRITTEN.match(path.name)
         ]
-        for path in filter(Path.is_file, [*own, *self.path.glob("events.out.tfevents.*")]):
+        for path in filter(
+            Path.is_file, [*own, *self.path.glob("events.out.tfevents.*"), self.tracking]
+        ):
             path.unlink()
+
+
+def checkpoint_folder(path: StrPath) -> Path:
+    """The local folder for a checkpoint's path or URL."""
+    if not (url := url_in(path)):
+        return Path(path)
+    run, found, name = url.rstrip("/").rpartition("/checkpoints/")
+    return Store(run).checkpoints.folder / name if found else Store(url).path
 
 
 def strict_json(results: Mapping[str, Any]) -> dict[str, Any]:

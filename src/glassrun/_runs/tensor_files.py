@@ -4,7 +4,6 @@ Sharded state has a file for each process, which holds its rows. The first has t
 """
 
 import json
-import os
 import struct
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from torch import Tensor
 from glassrun._torch.digests import raw_bytes
 from glassrun._torch.shards import as_shard, is_sharded, local_part, own_rows, rows_of
 from glassrun._util.errors import GlassrunError
+from glassrun._util.files import sync_file
 
 TreePath = tuple[Any, ...]
 _DTYPES = {
@@ -109,7 +109,7 @@ def write_file(path: Path, chunks: Iterator[Any]) -> int:
             file.write(chunk)
             checksum = zlib.crc32(chunk, checksum)
         file.flush()
-        os.fsync(file.fileno())
+        sync_file(file.fileno())
     return checksum
 
 

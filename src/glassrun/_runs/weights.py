@@ -1,13 +1,14 @@
 """Loads a checkpoint's weights into a model, those that it leaves out included."""
 
-import os
 from collections.abc import Collection, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from glassrun._runs.checkpoints import MODEL, STATE, Checkpoint, Checkpoints
+from glassrun._runs.checkpoints import MODEL, STATE, Checkpoint, Checkpoints, verified
+from glassrun._runs.mirror import location_of, mirror_of
+from glassrun._runs.store import checkpoint_folder
 from glassrun._runs.tensor_files import read_tree
 from glassrun._torch.digests import checksum
 from glassrun._torch.modules import named_state, plain_name
@@ -70,18 +71,21 @@ def digest_of(weight: Tensor) -> list[Any]:
 
 def describe_sources(sources: Collection[Path], run_dir: Path) -> list[list[str]]:
     """Each by its full path, and by the way from the run, in case they have moved together."""
-    return [[os.fspath(source.resolve()), way_to(source, run_dir)] for source in sources]
+    return [[location_of(source), way_to(source, run_dir)] for source in sources]
 
 
 def left_out_sources(checkpoint: Checkpoint) -> Iterator[Path]:
     """The checkpoints that may hold what this one leaves out."""
     folder, state = checkpoint
     for far, near in state.get("left_out_from", ()):
-        for source in dict.fromkeys([Path(folder.resolve().parents[1], near).resolve(), Path(far)]):
+        for source in dict.fromkeys(
+            [Path(folder.resolve().parents[1], near).resolve(), checkpoint_folder(far)]
+        ):
             # That run may have gone on and pruned it. Weights that it keeps frozen are still there.
             siblings = Checkpoints(source.parent)
             candidates = (source, *map(siblings.path, siblings.steps()[-1:]))
-            yield from [one for one in candidates if (one / STATE).is_file()][:1]
+            for found in [one for one in candidates if (one / STATE).is_file()][:1]:
+                yield verified(found, (MODEL,)).folder if mirror_of(found) else found
 
 
 def _supply_left_out(model: nn.Module, checkpoint: Checkpoint, names: Collection[str]) -> None:

@@ -97,14 +97,20 @@ def buffers_preserved(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def method_replaced(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
     """For this one module. Copies and pickles of it get the method that it had."""
-    own = vars(module).get(name)
-    vars(module)[name] = _Replacement(module, name, method, own)
+    vars(module)[name] = _Replacement(module, name, method, vars(module).get(name))
     try:
         yield
     finally:
-        vars(module).pop(name, None)
-        if own is not None:
-            vars(module)[name] = own
+        restore_methods(module, name)
+
+
+def restore_methods(module: nn.Module, *names: str) -> None:
+    """Those that are named, or all."""
+    for name in names or list(vars(module)):
+        if isinstance(replaced := vars(module).get(name), _Replacement):
+            del vars(module)[name]
+            if replaced.own is not None:
+                vars(module)[name] = replaced.own
 
 
 class _Replacement:

@@ -15,7 +15,7 @@ from glassrun._util.errors import GlassrunError
 def map_leaves(
     function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool] | None = None
 ) -> Any:
-    if isinstance(nest, Tensor | np.ndarray) or (is_leaf and is_leaf(nest)):
+    if isinstance(nest, Tensor | np.ndarray | torch.Size) or (is_leaf and is_leaf(nest)):
         return function(nest)
     if isinstance(nest, Mapping):
         return {key: map_leaves(function, value, is_leaf) for key, value in nest.items()}

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from glassrun._torch import private
+from glassrun._torch.modules import restore_methods
 
 # The operators of batch normalisation write these without declaring it.
 _STATISTICS = ("running_mean", "running_var")
@@ -68,6 +69,7 @@ def _copy_module(module: nn.Module, copies: dict[int, Any]) -> Any:
         return stand_in(module.module, copies)
     twin = _copy_attributes(module, copies)
     vars(twin).pop("_compiled_call_impl", None)  # It is bound to the original.
+    restore_methods(twin)
     twin.training = False
     return twin
 

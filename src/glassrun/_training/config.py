@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,7 @@ from glassrun._runs.checkpoints import RUN_FORMAT
 from glassrun._training.options import Options
 from glassrun._training.program import Program
 from glassrun._util.errors import GlassrunError, log, option, warn
-from glassrun._util.settings import AtResume, marked, plain_fields
+from glassrun._util.settings import AtResume, flattened, marked, plain_fields
 
 _DEFINING = ("problem", "model", "data", "optimizers")
 # A script's hparams have no types to say so, but by their usual meaning these define nothing.
@@ -59,7 +59,7 @@ def check_resumable(
     options: Options, stored: Mapping[str, Any], current: Mapping[str, Any]
 ) -> None:
     """Refuse changed model or data settings, and announce the other changes."""
-    before, now = dict(_flat(stored)), dict(_flat(current))
+    before, now = flattened(stored), flattened(current)
     # A setting that a later version adds is absent from `before`, and is no change.
     changed = {k: f"{k}: {before[k]!r} -> {v!r}" for k, v in now.items() if before.get(k, v) != v}
     for digest in changed.keys() & {"data.fingerprint", "data.sample"}:
@@ -90,11 +90,3 @@ def _is_fixed(options: Options, name: str) -> bool:
     return section in _DEFINING or (
         section == "trainer" and setting in marked(Options, AtResume.FIXED)
     )
-
-
-def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in config.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

@@ -4,12 +4,19 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 from glassrun._distributed.processes import ALONE, Processes
 from glassrun._runs.building import Rebuildable
-from glassrun._runs.checkpoints import AVERAGE, CONFIG, MODEL, OPTIMIZER, PARTS, Checkpoint
+from glassrun._runs.checkpoints import (
+    AVERAGE,
+    CONFIG,
+    MODEL,
+    OPTIMIZER,
+    PARTS,
+    Checkpoint,
+    verified,
+)
 from glassrun._runs.saver import Saver
 from glassrun._runs.store import Store
 from glassrun._runs.tensor_files import pack
@@ -33,14 +40,22 @@ from glassrun.summary._step import current_step
 _SECONDS_TO_MEET = 3.0
 
 
-def claim(options: Options, store: Store) -> Checkpoint | None:
+def claim(options: Options, store: Store, processes: Processes) -> Checkpoint | None:
     """Become the run's one trainer, and find the checkpoint to go on from."""
+    found = processes.on_first(lambda: _claim(options, store))
+    if not (processes.rank and store.mirror):
+        return found
+    store.refresh()  # This may be another machine, with a copy of its own.
+    return found and verified(store.checkpoints.path(found.state["step"]))
+
+
+def _claim(options: Options, store: Store) -> Checkpoint | None:
+    store.claim(options.hooks)
     if options.resume == "never" and store.exists():
         raise GlassrunError(
             f"{store.location} already holds a run, and resume is 'never'. "
             "Choose a new run directory."
         )
-    store.claim(options.hooks)
     return None if options.resume == "restart" else store.checkpoints.newest_sound()
 
 
@@ -60,6 +75,7 @@ class Keeper:
         self.state, self.processes = program.state, program.engine.forward.processes
         self.step: Step | None = None
         self.is_yielded, self.is_saved, self.finished = True, True, False
+        self.is_finishing = False
         self._last: Mapping[str, Any] | None = None
         earlier = store.read_config() if checkpoint else {}
         self.config = config.describe(options, program, earlier)
@@ -73,7 +89,7 @@ class Keeper:
         self._soundness = Soundness(self.state, tolerant=options.nonfinite == "ignore")
         # State that cannot be saved fails now, and not at the first save.
         pack({name: part.state_dict() for name, part in self.state.parts.items()})
-        saver = Saver(self.processes.aside, reporter.flush, self._after_save)
+        saver = Saver(self.processes.aside, reporter.flush, self._prune)
         self.saver = cleanup.enter_context(saver)
         self.processes.on_first(lambda: self._prepare_store(earlier))
 
@@ -100,6 +116,7 @@ class Keeper:
         if self.is_saved and not ending:
             return
         self.saver.wait()
+        self.store.check_claim()
         processes = processes or self.processes.aside
         program, state = self.program, self.state
         program.scene.mode.settle()
@@ -137,11 +154,20 @@ class Keeper:
             yield
         except Interrupted:
             self.save()
-            self.saver.finish()
+            self.finish()
             raise self.interrupted() from None
         except (Exception, SystemExit):
             self._rescue()
             raise
+
+    def finish(self, processes: Processes | None = None) -> None:
+        """Wait until the last save is safe, in a bucket too. Raises if it is not."""
+        group, mirror = processes or self.processes.aside, self.store.mirror
+        self.is_finishing = True
+        self.saver.finish(group)
+        if mirror:
+            self.reporter.flush()
+            group.on_first(mirror.finish)
 
     def interrupted(self) -> Interrupted:
         log.info(f"Stopped by a signal. Step {self.state.number} is saved: run again to go on.")
@@ -158,9 +184,11 @@ class Keeper:
                 reports = group.gather((state.number, state.is_whole, self.is_saved))
                 if set(reports) == {(state.number, True, False)}:
                     self.save()
-            elif self._can_save_alone():
-                self.save(processes=ALONE)
-            self.saver.wait()
+                self.finish()  # No process leaves before that, or a launcher ends them all.
+            elif self.processes.rank == 0:
+                if self._can_save_alone():
+                    self.save(processes=ALONE)
+                self.finish(ALONE)
         except Exception as error:  # The first error is the one to raise.
             log.warning(f"Step {state.number} could not be saved: {error}")
         else:
@@ -168,7 +196,7 @@ class Keeper:
                 log.info(f"Step {state.number} is saved.")
 
     def _can_save_alone(self) -> bool:
-        if self.processes.rank or self.is_saved or not self.state.is_whole:
+        if self.is_saved or not self.state.is_whole:
             return False
         position = self.program.feed.state_after(self.state.number) or {}
         return not self.program.engine.forward.sharded and "digest" not in position
@@ -221,12 +249,14 @@ class Keeper:
                 "seed": self.options.seed,
             }
             self.reporter.log_hparams(self.options._dashboard_row(row))
-
-    def _after_save(self, folder: Path) -> None:
-        self._prune()
+        self.reporter.track(self.options.tracker, self.config)
+        if store.mirror:
+            store.mirror.push_soon()
 
     def _prune(self) -> None:
         self.store.prune(self.options.keep, self.program.stopping.monitor)
+        if self.store.mirror:
+            self.store.mirror.push_soon()
 
 
 def _files_of(state: Mapping[str, Any], left_out: list[str]) -> dict[str, Any]:

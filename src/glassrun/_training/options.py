@@ -16,6 +16,7 @@ from glassrun._input.feeds import check_batches
 from glassrun._runs.store import Monitor
 from glassrun._torch.devices import Precision
 from glassrun._training.hooks import Hook, Period, Periodic, check_hooks
+from glassrun._training.trackers import TrackerName, check_installed
 from glassrun._training.update import Update
 from glassrun._util.errors import GlassrunError, in_command
 from glassrun._util.files import StrPath
@@ -65,6 +66,7 @@ class Options:
     device: str | torch.device | None = None
     # What is kept
     log_every: PositiveInt = 10
+    tracker: TrackerName | None = None
     save_every: Period = timedelta(minutes=5)
     keep: PositiveInt | None = 3
     save_frozen: bool = True
@@ -76,6 +78,7 @@ class Options:
         check_loss(self.loss)
         check_batches(self.data)
         check_hooks(self.hooks)
+        check_installed(self.tracker)
         if not isinstance(self.hparams, Mapping):
             raise GlassrunError("`hparams` is a dict. For a dataclass, pass dataclasses.asdict.")
         for name, form in _FUNCTIONS.items():

@@ -14,7 +14,9 @@ from glassrun._input.reader import Share
 from glassrun._runs.store import Store
 from glassrun._training.engine import Engine
 from glassrun._training.step import Step
+from glassrun._training.trackers import Tracker, TrackerName
 from glassrun._util.errors import GlassrunError, GlassrunWarning, log, warn
+from glassrun._util.settings import flattened
 from glassrun.summary import SummaryWriter
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -39,9 +41,17 @@ class Silent:
 class _RunWriter(SummaryWriter):
     """Trouble with the disk is a warning in a hook too, and a deleted file is begun again."""
 
-    def __init__(self, folder: Path, purge_step: int) -> None:
+    def __init__(self, folder: Path, purge_step: int, tracker: Tracker | None) -> None:
         super().__init__(folder, purge_step=purge_step)
+        self._tracker, self._prefix = tracker, folder.name
         self._outbox.tolerate(lambda error: warn(f"{error}. Training goes on."))
+
+    def add_scalar(
+        self, tag: str, scalar_value: Any, global_step: Any = None, *rest: Any, **options: Any
+    ) -> None:
+        super().add_scalar(tag, scalar_value, global_step, *rest, **options)
+        if self._tracker:
+            self._tracker.add(f"{self._prefix}/{tag}", scalar_value, self._last_steps[tag])
 
 
 class Reporter:
@@ -51,6 +61,7 @@ class Reporter:
         self.last_logged = resumed_step
         self._since = time.perf_counter()
         self._writers: dict[str, Any] = {}
+        self._tracker: Tracker | None = None
 
     @property
     def run_dir(self) -> Path:
@@ -59,7 +70,9 @@ class Reporter:
     def writer(self, folder: str) -> SummaryWriter:
         if folder not in self._writers and self.writes:
             with write_errors_tolerated():
-                self._writers[folder] = _RunWriter(self.run_dir / folder, self.resumed_step + 1)
+                self._writers[folder] = _RunWriter(
+                    self.run_dir / folder, self.resumed_step + 1, self._tracker
+                )
         writer: SummaryWriter = self._writers.get(folder, Silent())
         return writer
 
@@ -71,6 +84,11 @@ class Reporter:
     def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
+        if self._tracker:
+            self._tracker.close()
+
+    def track(self, name: TrackerName | None, config: Mapping[str, Any]) -> None:
+        self._tracker = name and Tracker(name, self.store, flattened(config))
 
     def record(
         self, name: str, number: int, results: Mapping[str, Any], metrics: Mapping[str, Metric]

@@ -6,6 +6,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 
 from glassrun._distributed.processes import join_processes
+from glassrun._distributed.stalls import StallWatch
 from glassrun._evaluation.losses import usual_mistakes_named
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
@@ -49,6 +50,7 @@ class Trainer(Options):
             signals = cleanup.enter_context(StopSignals())
             keeper = self._open(cleanup, signals)
             if keeper.finished:
+                keeper.finish()
                 return
             program, saving = keeper.program, Timer(self.save_every)
             state, stopping = program.state, program.stopping
@@ -79,7 +81,7 @@ class Trainer(Options):
                 if ending := 0 if anyone_left else ending:
                     _end(keeper, progress)
             keeper.save(ending)
-            keeper.saver.finish()
+            keeper.finish()
             # A signal during the last hooks or the save must still reach the caller.
             if keeper.processes.any([signals.received])[0] and not left:
                 raise keeper.interrupted()
@@ -93,10 +95,11 @@ class Trainer(Options):
         if processes.rank:
             cleanup.callback(log.setLevel, log.level)
             log.setLevel("WARNING")
+        watch = cleanup.enter_context(StallWatch(processes))
         cleanup.callback(current_step.set, current_step.get())
-        store = Store(self.run_dir)
+        store = Store(self.run_dir, training=True)
         cleanup.callback(store.release)
-        checkpoint = processes.on_first(lambda: claim(self, store))
+        checkpoint = claim(self, store, processes)
         reporter = Reporter(
             store, checkpoint.state["step"] if checkpoint else 0, processes.rank == 0
         )
@@ -109,14 +112,25 @@ class Trainer(Options):
             outlet=reporter,
             checkpoint=checkpoint,
         )
-        program.scene.is_interrupted = lambda: signals.received
-        return Keeper(self, program, store, checkpoint, reporter, cleanup)
+        keeper = Keeper(self, program, store, checkpoint, reporter, cleanup)
+        watch.progress = lambda: (program.state.number, len(program.hooks.owed))
+        watch.is_saving = lambda: (
+            keeper.saver.is_busy() or (keeper.is_finishing and bool(store.mirror))
+        )
+
+        def is_interrupted() -> bool:
+            watch.beat()
+            return bool(signals.received)
+
+        program.scene.is_interrupted = is_interrupted
+        return keeper
 
 
 def _next_step(keeper: Keeper) -> Step | None:
     """Take a step and log it, unless the data has run out."""
     program, reporter, state = keeper.program, keeper.reporter, keeper.state
     number, skipped, started = state.number + 1, state.skipped, time.perf_counter()
+    keeper.store.check_claim()
     share = program.feed.share(number)
     reporter.waited += time.perf_counter() - started
     if share is None:

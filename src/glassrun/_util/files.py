@@ -1,14 +1,13 @@
 """Files that are whole or absent, whenever the process dies."""
 
+import errno
 import json
 import os
 import re
 import sys
 import threading
-import time
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,9 +27,14 @@ def url_in(path: StrPath) -> str | None:
     return found and f"{found[1]}://{'/' * (found[1] == 'file')}{found[2]}"
 
 
+def cache_folder() -> Path:
+    user = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
+    return Path(os.environ.get("GLASSRUN_CACHE") or Path(user, "glassrun")).expanduser().absolute()
+
+
 def local_path(path: StrPath) -> Path:
     """Refuse a URL, which would otherwise become a folder named `s3:`."""
-    if url := url_in(path):
+    if url := url_in(os.fspath(path).removeprefix(f"{Path.cwd()}{os.sep}")):
         raise GlassrunError(f"{url} is a URL, and a local path is needed there.")
     return Path(path)
 
@@ -48,12 +52,25 @@ def make_folder(path: Path) -> None:
     path.mkdir(parents=True, exist_ok=True)
 
 
+def sync_file(descriptor: int) -> None:
+    if sys.platform == "darwin":  # There fsync leaves the bytes in the drive's cache.
+        import fcntl
+
+        with suppress(OSError):  # Network file systems lack it.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def sync_directory(path: Path) -> None:
     """Make a rename in `path` durable. Windows cannot open a directory, and needs no sync."""
     if sys.platform != "win32":
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync_file(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some FUSE mounts cannot.
+                raise
         finally:
             os.close(descriptor)
 
@@ -68,7 +85,7 @@ def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
         with temporary.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -102,66 +119,3 @@ def check_format(path: Path, found: object, newest: int) -> None:
             f"{path} has format {found}, and this glassrun reads formats up to {newest}. "
             "Upgrade glassrun to open it."
         )
-
-
-class ProcessLock:
-    """A lock on a file that ends with its process. Forked children do not keep it alive."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._file: BinaryIO | None = None
-
-    def acquire(self) -> bool:
-        """Take the lock if it is free. Never waits."""
-        file = self.path.open("ab")
-        try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            file.close()
-            return False
-        self._file = file
-        _held_locks.add(self)
-        return True
-
-    def is_taken(self) -> bool:
-        """Whether anyone holds it. Asking takes it for an instant."""
-        if not self.path.exists():
-            return False
-        probe = ProcessLock(self.path)
-        free = probe.acquire()
-        probe.release()
-        return not free
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Wait for the lock, and hold it for the block."""
-        while not self.acquire():
-            time.sleep(0.05)
-        try:
-            yield
-        finally:
-            self.release()
-
-    def release(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
-
-
-_held_locks: weakref.WeakSet[ProcessLock] = weakref.WeakSet()
-
-
-def _close_inherited_locks() -> None:
-    for lock in _held_locks:
-        lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited_locks)

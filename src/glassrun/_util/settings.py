@@ -36,6 +36,15 @@ def marked(cls: type, mark: AtResume) -> set[str]:
     }
 
 
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        nested = isinstance(value, Mapping)
+        flat |= flattened(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+    return flat
+
+
 def parse_overrides(text: str) -> dict[str, Any]:
     """`a=1,b=[2,3]` as `{"a": "1", "b": ["2", "3"]}`. `checked` gives the values their types."""
     overrides: dict[str, Any] = {}

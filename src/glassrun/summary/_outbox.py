@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from glassrun._util.errors import warn
-from glassrun._util.files import sync_directory
+from glassrun._util.files import sync_directory, sync_file
 from glassrun.summary._codec import codec
 
 # Wall time, step, tag, and a float (a scalar), the rest of an Event, or a function giving either.
@@ -64,7 +64,7 @@ class EventFile:
                 while rest:
                     rest = rest[file.write(rest) :]
                 if sync:
-                    os.fsync(file.fileno())
+                    sync_file(file.fileno())
         except OSError as error:
             message = f"Cannot write summaries: {error.strerror}"
             raise OSError(error.errno, message, str(self.path)) from error

@@ -48,7 +48,7 @@ def evaluate(
     if watch:
         evaluator.watch(run_dir, name=name, device=chosen, on_result=show)
         return
-    folder = run.checkpoint(checkpoint)
+    folder = run._folder(checkpoint)
     step = read_json(folder / STATE)["step"]
     results = {"step": step, **evaluator.run(run.load(step=folder).to(chosen))}
     show(results)
@@ -57,3 +57,4 @@ def evaluate(
     if own and (not stored or "partial" in stored):
         with suppress(OSError):  # A run may be read-only.
             directory.write_results(name, step, results)
+            directory.publish()

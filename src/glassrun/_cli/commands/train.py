@@ -72,6 +72,9 @@ def train(
     tensorboard: Annotated[
         bool, _watch("--tensorboard", help="Serve the dashboards meanwhile.")
     ] = False,
+    tracker: Annotated[
+        str | None, _watch(help="Send settings and curves to mlflow or wandb too.")
+    ] = None,
     save_every: Annotated[str | None, _keep(help=f"{_PERIOD} Default: 5m.")] = None,
     keep: Annotated[
         int | None,
@@ -103,6 +106,7 @@ def train(
     from glassrun._distributed.processes import RENDEZVOUS_VARIABLE
     from glassrun._experiments.assembly import HPARAMS_WITH_FLAGS, trainer_by_name
     from glassrun._experiments.options import TrainOptions
+    from glassrun._runs.store import Store
     from glassrun._util.names import import_user_code
     from glassrun._util.signals import Interrupted
 
@@ -122,7 +126,8 @@ def train(
     with ExitStack() as cleanup:
         first = os.environ.get("RANK", "0") == "0" and RENDEZVOUS_VARIABLE not in os.environ
         if tensorboard and first:
-            print(f"TensorBoard is at {cleanup.enter_context(serve(run_dir))}", file=sys.stderr)
+            address = cleanup.enter_context(serve(Store(run_dir, training=True).path))
+            print(f"TensorBoard is at {address}", file=sys.stderr)
         if processes > 1 and "WORLD_SIZE" not in os.environ:
             raise typer.Exit(launch(context.obj, processes))
         _keep_freed_memory()

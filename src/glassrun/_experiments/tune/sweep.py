@@ -9,7 +9,7 @@ from typing import Any
 from glassrun._experiments.tune.ranges import Range
 from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError, import_extra, log
-from glassrun._util.files import ProcessLock
+from glassrun._util.locks import ProcessLock, holding
 from glassrun._util.order import derive_seed
 
 Trial = Any  # of Optuna
@@ -33,7 +33,7 @@ class Sweep:
     def open(self, url: str | None, name: str, sign: int, settings: Mapping[str, str]) -> None:
         """Create the study, or join one that has the same `settings`."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with self._turn.held():
+        with holding(self._turn):
             self._storage = self._connect(url)
             self._study = self._optuna.create_study(
                 storage=self._storage,
@@ -68,7 +68,7 @@ class Sweep:
     def next_trial(self, budget: int, seed: int) -> Iterator[tuple[Trial, dict[str, Any]] | None]:
         """A trial that a dead worker left, or else a new one, with its values."""
         with ExitStack() as held:
-            with self._turn.held():
+            with holding(self._turn):
                 trial, values = self._abandoned(held) or self._new(budget, held), {}
                 if trial is not None:
                     # Seeded by its number, a trial does not depend on when the sweep was killed.
