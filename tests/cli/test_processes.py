@@ -56,7 +56,8 @@ def test_a_failure_ends_the_command_with_the_last_good_step_saved(launch, tmp_pa
 def test_a_hang_is_reported_with_its_stack_and_a_signal_ends_it(launch):
     command, told = launch("time.sleep(1000)", GLASSRUN_STALL_SECONDS="3"), ""
     while "time.sleep(1000)" not in told:
-        assert (line := command.stderr.readline()), told
+        line = command.stderr.readline()
+        assert line, told
         told += line
     assert "Process 1 has made no progress" in told
     command.send_signal(signal.SIGTERM)
