@@ -14,7 +14,6 @@ from glassrun._torch import private
 
 PACKAGE = Path(glassrun.__file__).parent
 NOT_YET_ROUTED = ("_training", "_runs", "_distributed", "_input", "_evaluation", "_experiments")
-NOT_YET_ROUTED += ("summary",)
 
 
 def private_names(source):

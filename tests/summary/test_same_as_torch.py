@@ -16,13 +16,11 @@ from torch.utils import tensorboard as theirs
 
 from glassrun import summary as ours
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
 random = np.random.default_rng(0)
 NORMAL = random.standard_normal(10_000).astype(np.float32)
 PIXELS = torch.from_numpy(random.random((10, 3, 40, 60), np.float32))
 POINTS = torch.from_numpy(random.random((1, 4, 3)))
 SCORES = random.random(500)
-MODEL = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.ReLU())
 
 
 def figure():
@@ -71,7 +69,6 @@ CALLS = {
     "mesh": lambda w: w.add_mesh(
         "x", POINTS, POINTS * 255, torch.tensor([[[0, 1, 2]]]), {"a": 1}, 3
     ),
-    "graph": lambda w: w.add_graph(MODEL, torch.ones(1, 2)),
     "embedding": lambda w: w.add_embedding(
         POINTS[0].float(), [[1, "a"]] * 4, PIXELS[:4, :, :, :40], 3, "a/b", ["n", "name"]
     ),

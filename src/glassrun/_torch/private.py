@@ -27,12 +27,12 @@ class _Part(NamedTuple):
     since: str = OLDEST
 
 
+GRAPHS = "Drawing a graph"
 _REPORT = "The NaN report"
 _CAPTURE = "Capturing probes"
 _COMPILED = "Capturing probes in compiled code"
 _RECURRENT = "Exporting an LSTM or GRU for sequences of any length"
 _NEEDED = {
-    "DispatchMode": _Part("torch.utils._python_dispatch:TorchDispatchMode", _REPORT),
     "current_node": _Part("torch:_C._current_autograd_node", _REPORT),
     "next_node_number": _Part("torch:autograd._get_sequence_nr", _REPORT),
     "sparse_values": _Part("torch:Tensor._values", _REPORT),
@@ -56,6 +56,7 @@ _MEMBERS = {
     "_forward_hooks_always_called": _CAPTURE,
     "_base": "Capturing gradients",
     "_version": "Capturing gradients",
+    "_schema": GRAPHS,
     "_dispatch_cache": _RECURRENT,
 }
 
@@ -71,8 +72,12 @@ def _find(path: str) -> Any:
 def __getattr__(name: str) -> Any:
     if name not in _NEEDED:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if (found := _find(_NEEDED[name].path)) is None:
-        raise _missing(_NEEDED[name])
+    return _need(_NEEDED[name])
+
+
+def _need(part: _Part) -> Any:
+    if (found := _find(part.path)) is None:
+        raise _missing(part)
     return found
 
 
@@ -178,9 +183,11 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
             choose(function.__code__, strategy(skip, skip))
 
 
-def intercepting(run: Callable[[Any, Any, Any], Any]) -> AbstractContextManager[Any]:
+def intercepting(
+    run: Callable[[Any, Any, Any], Any], feature: str = _REPORT
+) -> AbstractContextManager[Any]:
     """Have `run(operator, args, kwargs)` carry out every operator, in backward passes too."""
-    base: Any = __getattr__("DispatchMode")
+    base: Any = _need(_Part("torch.utils._python_dispatch:TorchDispatchMode", feature))
 
     class Interceptor(base):  # type: ignore[misc]
         supports_higher_order_operators = True

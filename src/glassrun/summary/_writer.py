@@ -176,7 +176,7 @@ class SummaryWriter(EventWriter):
         verbose: bool = False,
         use_strict_trace: bool = True,
     ) -> None:
-        """Trace a copy of `model`. Any outputs will do, whatever `use_strict_trace` says."""
+        """Draw one forward pass of `model`, which changes nothing. `use_strict_trace` is unused."""
         self._put(_graphs.torch_graph(model, input_to_model, verbose))
 
     def add_onnx_graph(self, prototxt: StrPath) -> None:
