@@ -19,8 +19,9 @@ from glassrun._distributed.processes import ALONE, Processes
 from glassrun._input import prefetch
 from glassrun._input.batching import FixedBatches, TokenBatches, once_by_rows, once_by_tokens
 from glassrun._input.columns import Columns
+from glassrun._input.sending import on_device
 from glassrun._torch.devices import CPU
-from glassrun._torch.nested import as_tensor, collate_examples, map_leaves, slice_rows, to_device
+from glassrun._torch.nested import as_tensor, collate_examples, map_leaves, slice_rows
 from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import ExampleOrder, Indices, derive_seed
@@ -153,10 +154,10 @@ class InputReader:
             results = (load(job) for job in jobs)
         else:
             results = prefetch.in_threads(load, jobs)
+        if device is not CPU:
+            results = on_device(results, device)
         with closing(results):
             for (step, examples, epochs), batch in results:
-                if device is not CPU:
-                    batch = to_device(batch, device)
                 if self.transform:
                     generator = torch.Generator().manual_seed(derive_seed("transform", seed, step))
                     context = BatchContext(generator, torch.tensor(examples), torch.tensor(epochs))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from glassrun._torch.transfers import Transfer
 from glassrun._util.errors import GlassrunError
 
 
@@ -56,15 +57,10 @@ def as_tensor(leaf: Any) -> Any:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    def move(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor) or leaf.device == device:
-            return leaf
-        if device.type == "cuda" and leaf.is_cpu:
-            # A copy from pageable memory would wait for the device.
-            return leaf.pin_memory().to(device, non_blocking=True)
-        return leaf.to(device)
-
-    return map_leaves(move, batch)
+    transfer = Transfer(device)
+    moved = map_leaves(transfer.send, batch)
+    transfer.finish()
+    return moved
 
 
 def count_rows(batch: Any) -> int:

@@ -23,6 +23,7 @@ def seed_globals(seed: int, device: torch.device) -> None:
     if device is CPU or device.type == "cpu":
         return
     if device.type == "cuda":
+        torch.cuda.init()  # Until then there are no generators.
         torch.cuda.default_generators[device.index].manual_seed(seed)
     else:
         module = torch.get_device_module(device)
