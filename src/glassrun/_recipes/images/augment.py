@@ -16,8 +16,8 @@ def random_crop(images: Tensor, context: BatchContext, size: tuple[int, int], sh
     def span(whole: int, part: int) -> Tensor:
         stop = whole - part + shift + 1
         starts = torch.randint(-shift, stop, (len(images), 1), generator=context.generator)
-        positions = (starts + torch.arange(part)).abs()
-        return (whole - 1 - (whole - 1 - positions).abs()).clamp(min=0).to(images.device)
+        positions = (_beside(images, starts) + torch.arange(part, device=images.device)).abs()
+        return (whole - 1 - (whole - 1 - positions).abs()).clamp(min=0)
 
     rows, columns = span(images.shape[1], size[0]), span(images.shape[2], size[1])
     each = torch.arange(len(images), device=images.device)
@@ -28,7 +28,7 @@ def alternating_flip(images: Tensor, context: BatchContext) -> Tensor:
     """Mirror each image in every other epoch, which repeats less than tossing a coin does."""
     # A hash, since the numbers' own parity can follow the class.
     first_side = (context.examples * 2654435761) >> 16
-    mirrored = ((first_side + context.epochs) % 2 == 1).to(images.device)
+    mirrored = _beside(images, (first_side + context.epochs) % 2 == 1)
     return torch.where(mirrored[:, None, None, None], images.flip(2), images)
 
 
@@ -37,7 +37,7 @@ def random_light(
 ) -> Tensor:
     """Add up to +-`brightness`, and scale each channel about its mean by 1 +- `contrast`."""
     draws = 2 * torch.rand(2, len(images), 1, 1, 1, generator=context.generator) - 1
-    offset, stretch = draws.to(images.device).unbind()
+    offset, stretch = _beside(images, draws).unbind()
     mean = images.float().mean((1, 2), keepdim=True)
     return (images - mean) * (1 + contrast * stretch) + mean + brightness * offset
 
@@ -45,3 +45,8 @@ def random_light(
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     maps = images.float().permute(0, 3, 1, 2)
     return functional.interpolate(maps, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
+
+
+def _beside(images: Tensor, draws: Tensor) -> Tensor:
+    """A blocking copy waits for the device. MPS needs that, or it may read freed memory."""
+    return draws.to(images.device, non_blocking=not images.is_mps)

@@ -35,7 +35,7 @@ class TextHParams(HParams):
     dropout: Fraction = 0.1
     embedding_dropout: Fraction = 0.1
     softmax_share: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of the vocabulary, besides the batch's own tokens, that a training step scores."""
+    """The share of the vocabulary, besides the batch's own tokens, that a step on a CPU scores."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,8 @@ class TextRecipe(Recipe):
 
     def loss(self, model: Any, batch: Any) -> Any:
         share = self.hparams.softmax_share
-        if share == 1 or not model.training:
+        # A sample's size is known only on the device, and reading it would stall each step.
+        if share == 1 or not model.training or not batch["targets"].is_cpu:
             return super().loss(model, batch)
         source = [batch[name] for name in ("inputs", "inputs_length") if name in batch]
         scored = batch["targets"] >= 0
