@@ -1,7 +1,8 @@
 """Chooses the device and the precision."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from glassrun._torch import private
 from glassrun._util.errors import GlassrunError
 
-Precision = Literal["auto", "float32", "bfloat16", "float16"]
+Precision = Literal["auto", "float32", "tf32", "bfloat16", "float16"]
 CPU = torch.device("cpu")
 
 
@@ -54,6 +55,35 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
-    if precision == "float32":
-        return nullcontext()
+    """Around a forward pass."""
+    if precision in ("float32", "tf32"):
+        return backward_precision(precision)
     return torch.autocast(device.type, getattr(torch, precision))
+
+
+def backward_precision(precision: Precision) -> AbstractContextManager[Any]:
+    """Around a backward pass, which follows autocast's types by itself, but not TF32."""
+    return _tf32() if precision == "tf32" else nullcontext()
+
+
+@contextmanager
+def _tf32() -> Iterator[None]:
+    """PyTorch has an old switch and a new one, and its compiler fails if they disagree."""
+    matmul = torch.backends.cuda.matmul
+    if (before := matmul.fp32_precision) == "tf32":
+        yield
+        return
+    matmul.allow_tf32 = True  # It sets both.
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = before
+
+
+def memory_in_use(device: torch.device) -> int | None:
+    """The most bytes that tensors have held so far, or on MPS what the driver holds now."""
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    peak = getattr(torch.get_device_module(device), "max_memory_allocated", None)
+    return peak(device) if peak else None

@@ -1,0 +1,78 @@
+"""PyTorch's global switches that choose a device's kernels, each set for a block and put back."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from glassrun._torch.nested import map_leaves
+
+_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+
+
+@contextmanager
+def kernels_chosen(
+    device: torch.device, *, deterministic: bool, cudnn_benchmark: bool
+) -> Iterator[None]:
+    """A switch that is not asked for stays as the program has set it."""
+    cudnn = torch.backends.cudnn
+    with ExitStack() as undo:
+        if device.type == "cuda":  # So that a loss's plain "cuda" means the run's own device.
+            undo.enter_context(torch.cuda.device(device))
+        if deterministic or cudnn_benchmark:
+            # Timing may pick another kernel in each process, even among the deterministic ones.
+            undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = not deterministic
+        if deterministic:
+            undo.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(True)
+            # PyTorch 2.9 refuses to multiply matrices without it.
+            if device.type == "cuda" and _CUBLAS_WORKSPACE not in os.environ:
+                undo.callback(os.environ.pop, _CUBLAS_WORKSPACE, None)
+                os.environ[_CUBLAS_WORKSPACE] = ":4096:8"
+        yield
+
+
+@contextmanager
+def recurrent_layers_outside_autocast(model: nn.Module) -> Iterator[None]:
+    """Autocast runs cuDNN's LSTM and GRU in float16, even when it is asked for bfloat16.
+
+    A run in bfloat16 scales no loss, so their small gradients would round to zero.
+    """
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.RNNBase):
+                pause = _AutocastPause()
+                hooks.enter_context(layer.register_forward_pre_hook(pause.begin, with_kwargs=True))
+                hooks.enter_context(layer.register_forward_hook(pause.end, always_call=True))
+        yield
+
+
+class _AutocastPause:
+    def __init__(self) -> None:
+        self._paused: str | None = None
+
+    def begin(self, layer: nn.Module, *inputs: Any) -> Any:
+        weight = next(layer.parameters())
+        if not torch.is_autocast_enabled(weight.device.type):
+            return None
+        self._paused = weight.device.type
+        torch.set_autocast_enabled(self._paused, False)
+
+        def as_the_weights(leaf: Any) -> Any:
+            is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
+            return leaf.to(weight.dtype) if is_float else leaf
+
+        return map_leaves(as_the_weights, inputs)
+
+    def end(self, *_: Any) -> None:
+        if self._paused:
+            torch.set_autocast_enabled(self._paused, True)
+        self._paused = None
