@@ -40,6 +40,8 @@ class TrainOptions:
     warm_start: StrPath | None = None
     parallel: Parallel | None = None
     recompute: bool | None = None
+    deterministic: bool | None = None
+    cudnn_benchmark: bool | None = None
     resume: Annotated[Resume | None, AtResume.FORGOTTEN] = None
     device: Annotated[str | torch.device | None, AtResume.FORGOTTEN] = None
 

@@ -16,7 +16,7 @@ from glassrun._evaluation.losses import Loss, read_loss
 from glassrun._evaluation.metrics import Mean, merged
 from glassrun._input.reader import Share
 from glassrun._torch import private
-from glassrun._torch.devices import Precision, autocast
+from glassrun._torch.devices import Precision, autocast, backward_precision
 from glassrun._torch.nested import slice_rows
 from glassrun._torch.shards import local_part
 from glassrun._util.errors import GlassrunError
@@ -104,7 +104,10 @@ class Backward:
                 )
             if last and size > 1 and not forward.sharded:
                 sums = GradientSums(weights, forward.processes)
-            with sums.as_they_arrive() if sums and not self.inspect else nullcontext():
+            with (
+                sums.as_they_arrive() if sums and not self.inspect else nullcontext(),
+                backward_precision(self.precision),
+            ):
                 (total if math.isclose(scaling, 1) else total.float() * scaling).backward()
             metrics = merged(metrics, found) if metrics else found
             counted |= isinstance(value, Mean)

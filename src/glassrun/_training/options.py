@@ -17,7 +17,7 @@ from glassrun._runs.store import Monitor
 from glassrun._torch.devices import Precision
 from glassrun._training.hooks import Hook, Period, Periodic, check_hooks
 from glassrun._training.update import Update
-from glassrun._util.errors import GlassrunError, in_command
+from glassrun._util.errors import GlassrunError, in_command, option
 from glassrun._util.files import StrPath
 from glassrun._util.settings import AtResume, check_fields
 
@@ -61,6 +61,8 @@ class Options:
     recompute: bool = False
     precision: Precision = "float32"
     compile: bool = False
+    deterministic: bool = False
+    cudnn_benchmark: bool = False
     parallel: Parallel = "ddp"
     device: str | torch.device | None = None
     # What is kept
@@ -83,6 +85,11 @@ class Options:
             wrong = not callable(value) or isinstance(value, type)
             if wrong and (value is not None or name == "optimizer"):
                 raise GlassrunError(f"`{name}` is a function of {form}")
+        if self.deterministic and self.cudnn_benchmark:
+            raise GlassrunError(
+                f"{option('cudnn_benchmark')} picks kernels by timing them, so it cannot go with "
+                f"{option('deterministic')}. Turn one of them off."
+            )
         monitored = Monitor.parse(self.monitor, self.hooks).hook
         if self.patience is not None and monitored not in self.hooks:
             raise GlassrunError(

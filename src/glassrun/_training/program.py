@@ -22,6 +22,7 @@ from glassrun._runs.store import Monitor
 from glassrun._torch import private
 from glassrun._torch.clock import at_step, clock, stamp
 from glassrun._torch.devices import resolve_precision
+from glassrun._torch.kernels import kernels_chosen, recurrent_layers_outside_autocast
 from glassrun._torch.modules import named_weights
 from glassrun._training import structure
 from glassrun._training.attributes import Attributes
@@ -76,6 +77,11 @@ def assemble(
     """With a `checkpoint`, the model has its weights. `restoring.restore` puts back the rest."""
     cleanup.enter_context(at_step(checkpoint.state["step"] if checkpoint else 0))
     clock.was_read = bool(checkpoint and checkpoint.state.get("reads_step"))
+    cleanup.enter_context(
+        kernels_chosen(
+            device, deterministic=options.deterministic, cudnn_benchmark=options.cudnn_benchmark
+        )
+    )
     feed = feed_for(options.data, options.seed, processes, device)
     cleanup.callback(feed.close)
     stopping = Stopping(
@@ -98,6 +104,8 @@ def assemble(
     rebuildable = fill(model, origin, device, forward)
     if options.recompute:
         cleanup.enter_context(activations_recomputed(model))
+    if device.type != "cpu" and resolve_precision(options.precision, device) == "bfloat16":
+        cleanup.enter_context(recurrent_layers_outside_autocast(model))
     state = _state(options, forward, device, stopping)
     cleanup.callback(lambda: stamp(model, state.number))
 

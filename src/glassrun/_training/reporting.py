@@ -12,6 +12,7 @@ from glassrun._evaluation.evaluator import describe, summarize
 from glassrun._evaluation.metrics import Metric
 from glassrun._input.reader import Share
 from glassrun._runs.store import Store
+from glassrun._torch.devices import memory_in_use
 from glassrun._training.engine import Engine
 from glassrun._training.step import Step
 from glassrun._util.errors import GlassrunError, GlassrunWarning, log, warn
@@ -90,6 +91,8 @@ class Reporter:
         if self.examples:
             scalars["examples_per_second"] = self.examples / (now - self._since)
             scalars["data_wait_share"] = self.waited / (now - self._since)
+        if (memory := memory_in_use(step._scene.engine.device)) is not None:
+            scalars["device_memory_gib"] = memory / 2**30
         if state.scale is not None:
             scalars["loss_scale"] = state.scale.value
         if state.skipped:

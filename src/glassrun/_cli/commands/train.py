@@ -95,6 +95,12 @@ def train(
     recompute: Annotated[
         bool | None, Option(help="Save memory by running each block again in the backward pass.")
     ] = None,
+    deterministic: Annotated[
+        bool | None, Option(help="Use only kernels that repeat exactly, as a GPU's may not.")
+    ] = None,
+    cudnn_benchmark: Annotated[
+        bool | None, Option(help="Let cuDNN time its convolutions, for inputs of few shapes.")
+    ] = None,
     device: Device = None,
 ) -> None:
     """Train a model. The same command again, or --run-dir alone, resumes."""
