@@ -228,7 +228,7 @@ def _harm(value: Tensor | float) -> int:
 def _describe(value: Tensor | float) -> str:
     if isinstance(value, float):
         return f"the number {value:g}"
-    values = _values(value).double()
+    values = _values(value).cpu().double()
     parts = [f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"]
     if (finite := values[values.isfinite()]).numel():
         parts.append(f"from {float(finite.min()):.4g} to {float(finite.max()):.4g}")

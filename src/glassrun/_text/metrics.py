@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from torch import Tensor
+
 from glassrun._evaluation.metrics import Mean, Metric
 from glassrun._text.decoding.text import perplexity
 from glassrun._util.errors import GlassrunError, import_extra, warn
@@ -13,8 +15,11 @@ from glassrun._util.errors import GlassrunError, import_extra, warn
 class Perplexity(Mean):
     """Takes the summed loss of some tokens, and their number."""
 
-    def compute(self) -> float:
-        return perplexity(float(super().compute()))
+    def compute(self) -> float | Tensor:
+        loss = super().compute()
+        if isinstance(loss, Tensor) and not loss.is_cpu:  # Reading it would wait for the device.
+            return loss.exp()
+        return perplexity(float(loss))
 
 
 @dataclass(frozen=True)

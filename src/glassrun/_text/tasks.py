@@ -129,7 +129,9 @@ def _shift_by_epoch(batch: Mapping[str, Tensor], context: BatchContext) -> dict[
     """Cut each window out of one twice as long, so that every epoch cuts in other places."""
     length = batch["tokens"].shape[1] // 2
     shifts = (context.epochs.double() * _GOLDEN_RATIO % 1 * length).long()
-    columns = (shifts[:, None] + torch.arange(length)).to(batch["tokens"].device)
+    device = batch["tokens"].device
+    shifts = shifts.to(device, non_blocking=device.type != "mps")  # MPS may read freed memory.
+    columns = shifts[:, None] + torch.arange(length, device=device)
     return {name: values.gather(1, columns) for name, values in batch.items()}
 
 

@@ -56,7 +56,7 @@ class Call:
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
         if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
             tensor = tensor.float()  # NumPy has no bfloat16, and float32 holds it exactly.
-        if tensor.device.type not in ("cuda", "xpu"):
+        if tensor.is_cpu or not hasattr(getattr(torch, tensor.device.type, None), "Stream"):
             return np.asarray(tensor.cpu().numpy())
         # The copy takes its place in the device's queue, ahead of any later change to the tensor.
         stream = torch.get_device_module(tensor.device).current_stream(tensor.device)
