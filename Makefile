@@ -5,7 +5,7 @@ PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --constraint co
 KERNEL = $(wildcard src/glassrun/*/*.pyx src/glassrun/*/*.pxi src/glassrun/*/*.h)
 INPUTS = Makefile pyproject.toml setup.py constraints.txt $(KERNEL)
 
-.PHONY: demo test lint benchmarks kills release
+.PHONY: demo test lint benchmarks kills release wheels gpu
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/glassrun demo
@@ -24,6 +24,12 @@ benchmarks: $(PEERS)/.peers
 
 kills: $(VENV)/.test
 	$(VENV)/bin/python tests/random_kills.py 200
+
+wheels:
+	$(PYTHON) tests/offline.py download
+
+gpu:
+	$(PYTHON) tests/offline.py run
 
 release: $(VENV)/.test
 	cd tests && $(abspath $(VENV))/bin/python -m released.record
