@@ -1,6 +1,8 @@
 """PyTorch keeps its switches for CUDA in every build, so these run anywhere."""
 
+import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -96,11 +98,23 @@ def test_the_flags_are_kept_for_a_resume_and_cannot_both_be_on(tmp_path, cli):
         glassrun.train(run_dir=tmp_path / "run", deterministic=True)
 
 
-def test_a_recurrent_layer_leaves_autocast_and_turns_it_on_again_even_after_an_error():
-    layer, steps = nn.GRU(2, 2), torch.ones(3, 2, dtype=torch.bfloat16)
-    with recurrent_layers_outside_autocast(layer), torch.autocast("cpu", torch.bfloat16):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_recurrent_layer_leaves_autocast_and_the_next_layer_does_not(compiled):
+    layer, head = nn.GRU(2, 2), nn.Linear(2, 2)
+
+    def types(steps):
         outputs, _ = layer(pack_sequence([steps]), hx=steps[None, :1])
-        assert outputs.data.dtype == torch.float32
-        with pytest.raises(RuntimeError, match="input_size"):
-            layer(torch.ones(3, 5))
-        assert torch.is_autocast_enabled("cpu")
+        return outputs.data.dtype, head(outputs.data).dtype
+
+    run = torch.compile(types, backend="eager") if compiled else types
+    with recurrent_layers_outside_autocast(layer), torch.autocast("cpu", torch.bfloat16):
+        assert run(torch.ones(3, 2, dtype=torch.bfloat16)) == (torch.float32, torch.bfloat16)
+
+
+def test_a_recurrent_layer_that_is_copied_meanwhile_has_its_own_weights():
+    layer, steps = nn.LSTM(2, 2), torch.ones(3, 2)
+    with recurrent_layers_outside_autocast(layer):
+        copies = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    before = layer(steps)[0]
+    nn.init.zeros_(layer.weight_ih_l0)
+    assert all(torch.equal(one(steps)[0], before) for one in copies)

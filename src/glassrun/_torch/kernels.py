@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -46,33 +47,25 @@ def recurrent_layers_outside_autocast(model: nn.Module) -> Iterator[None]:
 
     A run in bfloat16 scales no loss, so their small gradients would round to zero.
     """
-    with ExitStack() as hooks:
+    with ExitStack() as undo:
         for layer in model.modules():
-            if isinstance(layer, nn.RNNBase):
-                pause = _AutocastPause()
-                hooks.enter_context(layer.register_forward_pre_hook(pause.begin, with_kwargs=True))
-                hooks.enter_context(layer.register_forward_hook(pause.end, always_call=True))
+            # Not by a pair of hooks, after which compiled code would leave autocast off.
+            if isinstance(layer, nn.RNNBase) and "forward" not in vars(layer):
+                vars(layer)["forward"] = MethodType(_Recurrent.forward, layer)
+                undo.callback(vars(layer).pop, "forward", None)
         yield
 
 
-class _AutocastPause:
-    def __init__(self) -> None:
-        self._paused: str | None = None
+class _Recurrent(nn.RNNBase):
+    """Only lends its method, under a name by which a pickled layer finds its own again."""
 
-    def begin(self, layer: nn.Module, *inputs: Any) -> Any:
-        weight = next(layer.parameters())
-        if not torch.is_autocast_enabled(weight.device.type):
-            return None
-        self._paused = weight.device.type
-        torch.set_autocast_enabled(self._paused, False)
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        weight = next(self.parameters())
 
         def as_the_weights(leaf: Any) -> Any:
             is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
             return leaf.to(weight.dtype) if is_float else leaf
 
-        return map_leaves(as_the_weights, inputs)
-
-    def end(self, *_: Any) -> None:
-        if self._paused:
-            torch.set_autocast_enabled(self._paused, True)
-        self._paused = None
+        arguments, options = map_leaves(as_the_weights, (arguments, options))
+        with torch.autocast(weight.device.type, enabled=False):
+            return type(self).forward(self, *arguments, **options)

@@ -1,5 +1,6 @@
 """Every shipped model, and every command that takes a device."""
 
+import importlib.util
 import json
 import random
 
@@ -53,6 +54,8 @@ def data(tmp_path_factory):
         _TRANSLATION: ["--train-examples", 100, "--max-length", 3],
         "copy": ["--train-examples", 16, "--eval-examples", 4, "--max-length", 1],
     }
+    if not all(map(importlib.util.find_spec, ("pandas", "pyarrow"))):
+        del problems["table"]
     for problem, flags in problems.items():
         command("datagen", "--problem", problem, "--data-dir", folder, *flags)
     return folder
@@ -60,6 +63,8 @@ def data(tmp_path_factory):
 
 def trainer(name, run_dir, data, **options):
     problem, model, hparams = RECIPES[name]
+    if not (data / problem).exists():
+        pytest.skip("needs pandas and pyarrow")
     choice = {"hparams_set" if model not in RECIPES else "model": model}
     return trainer_by_name(
         run_dir, problem=problem, hparams=hparams, data_dir=data, **choice, **options

@@ -177,7 +177,7 @@ def test_an_lstm_keeps_its_small_gradients_in_bfloat16(tmp_path, device):
             norms[precision] = step.model.lstm.weight_ih_l0.grad.norm().item()
     assert norms["bfloat16"] == pytest.approx(norms["float32"], rel=0.05, abs=0)
     assert types == {torch.float32, torch.bfloat16}
-    assert not step.model.lstm._forward_pre_hooks
+    assert "forward" not in vars(step.model.lstm)
 
 
 def test_a_run_logs_the_devices_memory(tmp_path, device):
