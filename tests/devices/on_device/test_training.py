@@ -158,13 +158,15 @@ def test_the_nan_report_names_the_operation(tmp_path, device, spoil, culprit):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.lstm, self.head = nn.Linear(1, 8), nn.LSTM(8, 8), nn.Linear(8, 3)
+        self.layers = nn.ModuleList([nn.Linear(1, 8), nn.LSTM(8, 8), nn.Linear(8, 3)])
 
     def forward(self, x):
-        return self.head(self.lstm(self.embed(x.T[..., None]))[0][-1])
+        embed, lstm, head = self.layers
+        return head(lstm(embed(x.T[..., None]))[0][-1])
 
 
-def test_an_lstm_keeps_its_small_gradients_in_bfloat16(tmp_path, device):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_an_lstm_keeps_its_small_gradients_in_bfloat16(tmp_path, device, recompute):
     def faint(model, batch):
         logits = model(batch["x"])
         types.add(logits.dtype)
@@ -172,12 +174,12 @@ def test_an_lstm_keeps_its_small_gradients_in_bfloat16(tmp_path, device):
 
     norms, types = {}, set()
     for precision in ("float32", "bfloat16"):
-        options = {"device": device, "precision": precision, "steps": 1}
+        options = {"device": device, "precision": precision, "steps": 1, "recompute": recompute}
         for step in toys.trainer(tmp_path / precision, Recurrent, faint, **options).iterate():
-            norms[precision] = step.model.lstm.weight_ih_l0.grad.norm().item()
+            norms[precision] = step.model.layers[1].weight_ih_l0.grad.norm().item()
     assert norms["bfloat16"] == pytest.approx(norms["float32"], rel=0.05, abs=0)
     assert types == {torch.float32, torch.bfloat16}
-    assert "forward" not in vars(step.model.lstm)
+    assert "forward" not in vars(step.model.layers[1])
 
 
 def test_a_run_logs_the_devices_memory(tmp_path, device):
