@@ -1,14 +1,15 @@
 """PyTorch's global switches that choose a device's kernels, each set for a block and put back."""
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from glassrun._torch.modules import method_replaced
 from glassrun._torch.nested import map_leaves
 
 _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
@@ -50,22 +51,19 @@ def recurrent_layers_outside_autocast(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in model.modules():
             # Not by a pair of hooks, after which compiled code would leave autocast off.
-            if isinstance(layer, nn.RNNBase) and "forward" not in vars(layer):
-                vars(layer)["forward"] = MethodType(_Recurrent.forward, layer)
-                undo.callback(vars(layer).pop, "forward", None)
+            if isinstance(layer, nn.RNNBase):
+                forward = functools.partial(_without_autocast, layer, layer.forward)
+                undo.enter_context(method_replaced(layer, "forward", forward))
         yield
 
 
-class _Recurrent(nn.RNNBase):
-    """Only lends its method, under a name by which a pickled layer finds its own again."""
+def _without_autocast(layer: nn.Module, forward: Any, /, *arguments: Any, **options: Any) -> Any:
+    weight = next(layer.parameters())
 
-    def forward(self, *arguments: Any, **options: Any) -> Any:
-        weight = next(self.parameters())
+    def as_the_weights(leaf: Any) -> Any:
+        is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
+        return leaf.to(weight.dtype) if is_float else leaf
 
-        def as_the_weights(leaf: Any) -> Any:
-            is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
-            return leaf.to(weight.dtype) if is_float else leaf
-
-        arguments, options = map_leaves(as_the_weights, (arguments, options))
-        with torch.autocast(weight.device.type, enabled=False):
-            return type(self).forward(self, *arguments, **options)
+    arguments, options = map_leaves(as_the_weights, (arguments, options))
+    with torch.autocast(weight.device.type, enabled=False):
+        return forward(*arguments, **options)
