@@ -264,8 +264,15 @@ def _register_operators():
 
 
 def _replace_what_only_cpp_can_register():
-    """Pinned memory and streams."""
-    empty_like = torch.empty_like
+    """Pinned memory, streams, and the allocation of a bare storage, which deepcopy needs."""
+    empty_like, clone = torch.empty_like, torch.UntypedStorage.clone
+
+    def cloned(memory):
+        if memory.device.type != NAME:
+            return clone(memory)
+        return _as_ours(
+            torch.empty(0, dtype=torch.uint8).set_(clone(memory.real))
+        ).untyped_storage()
 
     def empty_like_or_pinned(tensor, *, pin_memory=False, **options):
         result = empty_like(tensor, **options)
@@ -273,7 +280,7 @@ def _replace_what_only_cpp_can_register():
             result.untyped_storage().pinned = True
         return result
 
-    torch.empty_like = empty_like_or_pinned
+    torch.empty_like, torch.UntypedStorage.clone = empty_like_or_pinned, cloned
     torch.Tensor.is_pinned = lambda self: hasattr(self.untyped_storage(), "pinned")
     torch.Tensor.record_stream = lambda self, _: self.untyped_storage().owed.discard(
         "record_stream"

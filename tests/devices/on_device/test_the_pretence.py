@@ -1,5 +1,7 @@
 """The other tests mean something only if the pretend device notices each fault."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -39,18 +41,20 @@ def test_it_runs_out_of_memory_and_gets_back_what_is_freed(pretend, device, monk
     first = torch.zeros(1000, device=device)
     with pytest.raises(torch.OutOfMemoryError):
         first.clone()
+    with pytest.raises(torch.OutOfMemoryError):
+        copy.deepcopy(first)
     del first
     torch.zeros(1000, device=device)
 
 
 def test_it_refuses_a_tensor_that_another_stream_is_copying(pretend, device):
     with pretend.stream(side := pretend.Stream()):
-        copy = torch.ones(3).to(device, non_blocking=True)
+        sent = torch.ones(3).to(device, non_blocking=True)
     with pytest.raises(RuntimeError, match="wait_event"):
-        copy + 1
+        sent + 1
     pretend.current_stream().wait_event(side.record_event())
     with pytest.raises(RuntimeError, match="record_stream"):
-        copy + 1
+        sent + 1
 
 
 def test_it_draws_from_a_generator_of_its_own(pretend, device):
