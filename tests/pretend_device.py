@@ -4,6 +4,8 @@ Importing this adds the device "pretend" to PyTorch for good, so it needs a proc
 It refuses mixed devices, float64, more memory than `backend.limit`, and a tensor that another
 stream is still copying. It has its own generator, and lists in `backend.waits` each place where
 the host would wait for a GPU. Under autocast its LSTM is cuDNN's in one respect: it uses float16.
+
+An exception within a backward pass aborts the process: PyTorch cannot unwind past a Python device.
 """
 
 import contextlib
