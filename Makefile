@@ -9,7 +9,7 @@ SENSITIVE_TO_VERSIONS = tests/pytorch tests/probes tests/serving/test_export.py 
 	tests/summary/test_graphs.py tests/summary/test_writer.py tests/records/test_remote.py \
 	tests/cli/test_train.py
 
-.PHONY: demo test lint versions versions-short benchmarks kills combinations release
+.PHONY: demo test lint versions versions-short benchmarks kills combinations release wheels gpu
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/glassrun demo
@@ -40,6 +40,12 @@ kills: $(VENV)/.test
 combinations: $(VENV)/.test
 	$(VENV)/bin/python tests/combinations.py 1000 1
 	$(VENV)/bin/python tests/combinations.py 200 2
+
+wheels:
+	$(PYTHON) tests/offline.py download
+
+gpu:
+	$(PYTHON) tests/offline.py run
 
 release: $(VENV)/.test
 	cd tests && $(abspath $(VENV))/bin/python -m released.record
