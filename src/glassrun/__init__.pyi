@@ -6,9 +6,9 @@ from ._datasets.datagen import datagen as datagen
 from ._datasets.download import download as download
 from ._datasets.download import read_archive as read_archive
 from ._datasets.info import DataInfo as DataInfo
-from ._datasets.kinds import Classification as Classification
-from ._datasets.kinds import Regression as Regression
 from ._datasets.kinds import Unlabelled as Unlabelled
+from ._datasets.labelled import Classification as Classification
+from ._datasets.labelled import Regression as Regression
 from ._datasets.lines import read_lines as read_lines
 from ._datasets.problem import Problem as Problem
 from ._evaluation.evaluator import Evaluator as Evaluator

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._datasets.kinds import Batch, Classification, Regression, Unlabelled
+from glassrun._datasets.kinds import Batch, Unlabelled
+from glassrun._datasets.labelled import Classification, Regression
 from glassrun._datasets.splits import OwnData, split_named_in
 from glassrun._util.errors import GlassrunError, log, unknown_name, warn
 from glassrun.records import Feature

@@ -12,9 +12,7 @@ from typing import Any, cast
 
 from glassrun._datasets import freshness
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
-from glassrun._datasets.kinds import ArrayKind, LabelledKind
 from glassrun._datasets.problem import Problem
-from glassrun._datasets.statistics import check_labels, describe_inputs
 from glassrun._util import names
 from glassrun._util.errors import GlassrunError, log, option
 from glassrun._util.files import (
@@ -157,7 +155,7 @@ def _check_definition(problem: Problem) -> None:
             'features = {"x": glassrun.Feature("float32", (4,))}.'
         )
     if problem.kind is not None:
-        problem.kind._check(problem.features)
+        problem.kind.check(problem.features)
 
 
 def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -> list[str]:
@@ -208,10 +206,8 @@ def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) ->
         for split, paths in files.items()
     }
     for split, records in splits.items():
-        if isinstance(kind, LabelledKind):
-            check_labels(kind, split, records)
-        elif kind is not None:
-            kind._check_records(records, folder / "assets")
+        if kind is not None:
+            kind._check_records(split, records, folder / "assets")
     info = DataInfo(
         name=problem.name,
         features=problem.features,
@@ -222,12 +218,11 @@ def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) ->
     stored = info_to_json(info)
     schema = _digest([stored["features"], stored["kind"]], sorted(info.assets.rglob("*")))
     all_files = [folder / name for paths in files.values() for name in paths if "://" not in name]
-    has_inputs = isinstance(kind, ArrayKind) and "train" in splits
     return dataclasses.replace(
         info,
         schema_fingerprint=schema,
         fingerprint=_digest([schema, info.sizes], all_files),
-        **(describe_inputs(kind, splits["train"]) if has_inputs else {}),  # type: ignore[arg-type]
+        **(kind._describe(splits["train"]) if kind and "train" in splits else {}),
     )
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from glassrun._datasets.added import unused_additions
 from glassrun._datasets.problem import Problem
 
 
@@ -101,7 +102,9 @@ def _options(problem: Problem) -> dict[str, Any]:
     """The constructor's arguments where they can be told from what `prepare` worked out."""
     attributes = dict(vars(problem))
     if dataclasses.is_dataclass(problem):
-        return {f.name: attributes.get(f.name) for f in dataclasses.fields(problem) if f.init}
+        names = [field.name for field in dataclasses.fields(problem) if field.init]
+        unused = unused_additions(problem)
+        return {name: attributes.get(name) for name in names if name not in unused}
     return attributes
 
 

@@ -36,6 +36,10 @@ class DataInfo:
     std: tuple[float, ...] = ()
     label_mean: tuple[float, ...] = ()
     label_std: tuple[float, ...] = ()
+    constant: tuple[int, ...] = ()
+    """The columns or channels that never vary in the training split."""
+    class_counts: tuple[int, ...] = ()
+    """The training examples of each class."""
     fingerprint: str = ""
     schema_fingerprint: str = ""
 

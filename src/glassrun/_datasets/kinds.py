@@ -1,5 +1,6 @@
 """What a problem asks of a model. A kind is plain data, so that a run can store it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 import glassrun
+from glassrun._datasets import statistics
+from glassrun._datasets.added import ADDED, unused_additions
+from glassrun._datasets.dates import Date
 from glassrun._util.errors import GlassrunError, unknown_name
 from glassrun.records import Feature, Records
 
@@ -18,33 +22,54 @@ Batch = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Kind:
+    """A frozen dataclass of numbers, text and tuples. A run stores it under its class's name.
+
+    `register_task` joins it to the `Task` that brings its loss, metrics, prediction and export.
+    """
+
     _by_name: ClassVar[dict[str, type["Kind"]]] = {}
 
     def __init_subclass__(cls) -> None:
-        Kind._by_name[cls.__name__] = cls
+        # A user's name wins, so that a kind which a later release ships breaks no program.
+        if cls.__name__ not in Kind._by_name or not cls.__module__.startswith("glassrun."):
+            Kind._by_name[cls.__name__] = cls
 
     def feature_names(self) -> tuple[str, ...]:
         """The features that this kind reads."""
         return ()
 
-    def _check(self, features: Mapping[str, Feature]) -> None:
+    def check(self, features: Mapping[str, Feature]) -> None:
+        """Refuse features that this kind cannot use. datagen calls it before it writes."""
         for name in self.feature_names():
             if name not in features:
                 raise unknown_name("feature", name, features)
 
-    def _check_records(self, records: Records, assets: Path) -> None:
+    def output_shape(self, features: Mapping[str, Feature]) -> tuple[int, ...] | None:
+        """What a model gives for one example, if that is one array of a fixed shape."""
+        return None
+
+    def _arrays(self) -> "ArrayKind | None":
+        """How stored features become the model's one input, if they do."""
+        return None
+
+    def _check_records(self, split: str, records: Records, assets: Path) -> None:
         """Refuse a finished split that this kind cannot use."""
 
+    def _describe(self, train: Records) -> dict[str, Any]:
+        """What a model needs to know of the training split, as fields of `DataInfo`."""
+        return {}
+
     def _to_json(self) -> dict[str, Any]:
-        fields = TypeAdapter(type(self)).dump_python(self, mode="json")
+        adapter = TypeAdapter(type(self))
+        fields = adapter.dump_python(self, mode="json", exclude=unused_additions(self))
         return {"kind": type(self).__name__, **fields}
 
     @staticmethod
     def _from_json(stored: Mapping[str, Any]) -> "Kind":
-        # A kind is stored under its class's name, and a shipped one loads on first use.
-        getattr(glassrun, stored["kind"], None)
+        getattr(glassrun, stored["kind"], None)  # A shipped kind loads on first use.
         if stored["kind"] not in Kind._by_name:
-            raise unknown_name("kind of problem", stored["kind"], Kind._by_name)
+            error = unknown_name("kind of problem", stored["kind"], Kind._by_name)
+            raise GlassrunError(f"{error} If it is your own, import the file that defines it.")
         return TypeAdapter(Kind._by_name[stored["kind"]]).validate_python(stored)
 
 
@@ -53,18 +78,24 @@ class ArrayKind(Kind):
     """A kind whose model takes one array for each example.
 
     One input feature reaches the model as stored. Several are flattened and joined into one
-    float32 vector, in which a feature named in `categories` is its value's position in that list
-    (-1 if unseen). `channels_first` turns stored [channels, height, width] images channels-last.
+    float32 vector. There, a feature named in `categories` is its value's position in that list
+    (-1 if unseen), one in `dates` is its parts, and one in `texts` is its length: a model reads
+    the words through `Recipe.extra_inputs`. `channels_first` turns stored [channels, height,
+    width] images channels-last.
     """
 
     inputs: str | tuple[str, ...]
     _: KW_ONLY
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     channels_first: bool = False
+    texts: tuple[str, ...] = field(default=(), metadata=ADDED)
+    dates: Mapping[str, Date] = field(default_factory=dict, metadata=ADDED)
 
     def __post_init__(self) -> None:
         if not isinstance(self.inputs, str):
             object.__setattr__(self, "inputs", tuple(self.inputs))
+        texts: Any = self.texts
+        object.__setattr__(self, "texts", (texts,) if isinstance(texts, str) else tuple(texts))
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -73,104 +104,67 @@ class ArrayKind(Kind):
     @property
     def input_key(self) -> str:
         """Where an arranged batch holds the model's input."""
-        return self.inputs if isinstance(self.inputs, str) else "inputs"
+        as_stored = isinstance(self.inputs, str) and not self.texts
+        return str(self.inputs) if as_stored else "inputs"
 
     def feature_names(self) -> tuple[str, ...]:
         return self.input_names
 
+    def check(self, features: Mapping[str, Feature]) -> None:
+        super().check(features)
+        for name in self.texts:
+            if name not in self.input_names or features[name] != Feature("string"):
+                raise GlassrunError(f'The text {name!r} must be an input, and a Feature("string").')
+
     def model_input(self, batch: Batch) -> NDArray[Any]:
         """The model's input, from a batch of stored features."""
-        arrays = [
-            positions(batch[name], self.categories[name])
-            if name in self.categories
-            else batch[name]
-            for name in self.input_names
-        ]
-        if isinstance(self.inputs, str) and arrays[0].ndim > 1:
+        arrays = [self._numbers(name, batch) for name in self.input_names]
+        if isinstance(self.inputs, str) and arrays[0].ndim > 1 and not self.dates:
             return np.moveaxis(arrays[0], 1, -1) if self.channels_first else arrays[0]
         columns = [array.reshape(len(array), -1) for array in arrays]
         return np.concatenate(columns, axis=1, dtype=np.float32)
+
+    def category_counts(self, features: Mapping[str, Feature]) -> list[int]:
+        """For each column of a joined input, its number of categories, or 0 for a number."""
+        return [
+            len(self.categories.get(name, ()))
+            for name, width in self._widths(features).items()
+            for _ in range(width)
+        ]
+
+    def _widths(self, features: Mapping[str, Feature]) -> dict[str, int]:
+        return {
+            name: len(self.dates[name].parts)
+            if name in self.dates
+            else math.prod(size or 1 for size in features[name].shape)
+            for name in self.input_names
+        }
+
+    def _numbers(self, name: str, batch: Batch) -> NDArray[Any]:
+        if name in self.categories:
+            return positions(batch[name], self.categories[name])
+        if name in self.texts:
+            return np.array([len(text) for text in batch[name].tolist()], np.float32)
+        if date := self.dates.get(name):
+            return date.columns(batch[name], batch[date.since] if date.since else None)
+        return batch[name]
+
+    def _arrays(self) -> "ArrayKind":
+        return self
 
     def _arrange(self, batch: Batch) -> Batch:
         """A stored batch as the loss takes it."""
         return {**batch, self.input_key: self.model_input(batch)}
 
+    def _describe(self, train: Records) -> dict[str, Any]:
+        if any(None in train.features[name].shape for name in self.feature_names()):
+            return {}
+        return statistics.describe_inputs(train, self.model_input)
+
 
 @dataclass(frozen=True)
 class Unlabelled(ArrayKind):
     """Inputs alone, for models that bring their own loss."""
-
-
-@dataclass(frozen=True)
-class LabelledKind(ArrayKind):
-    label: str
-
-    def feature_names(self) -> tuple[str, ...]:
-        return (*self.input_names, self.label)
-
-    def _targets(self, stored: NDArray[Any]) -> NDArray[Any]:
-        raise NotImplementedError
-
-    def _invalid(self, stored: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
-        """Which rows hold a label that the loss cannot take, and what it expects."""
-        raise NotImplementedError
-
-    def _arrange(self, batch: Batch) -> Batch:
-        return {**super()._arrange(batch), self.label: self._targets(batch[self.label])}
-
-
-@dataclass(frozen=True)
-class Classification(LabelledKind):
-    """One class for each example. `classes` is their number, or their names in order.
-
-    The label is stored as a class's position, or as its name.
-    """
-
-    classes: int | tuple[str, ...]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.classes, int):
-            object.__setattr__(self, "classes", tuple(map(str, self.classes)))
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        classes = self.classes
-        return tuple(map(str, range(classes))) if isinstance(classes, int) else classes
-
-    def _check(self, features: Mapping[str, Feature]) -> None:
-        super()._check(features)
-        shape = tuple(features[self.label].shape)
-        if shape not in ((), (1,)):
-            raise GlassrunError(
-                f"The label {self.label!r} has shape {list(shape)}, and classification needs "
-                "shape []: one class for each example. Store the class's position, not one-hot."
-            )
-
-    def _targets(self, stored: NDArray[Any]) -> NDArray[Any]:
-        if stored.dtype.kind in "OSUT":
-            return positions(stored, self.class_names).reshape(-1)
-        return stored.reshape(-1).astype(np.int64)
-
-    def _invalid(self, stored: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
-        count = len(self.class_names)
-        with np.errstate(invalid="ignore"):
-            targets = self._targets(stored)
-        wrong = (targets < 0) | (targets >= count)
-        if stored.dtype.kind == "f":
-            wrong |= targets != stored.reshape(-1)
-        return wrong, f"one of the {count} classes (0 to {count - 1})"
-
-
-@dataclass(frozen=True)
-class Regression(LabelledKind):
-    """A number, or an array of numbers, for each example."""
-
-    def _targets(self, stored: NDArray[Any]) -> NDArray[Any]:
-        return stored.astype(np.float32)
-
-    def _invalid(self, stored: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
-        return ~np.isfinite(self._targets(stored)).reshape(len(stored), -1).all(axis=1), "finite"
 
 
 def positions(values: NDArray[Any], names: Sequence[str]) -> NDArray[np.int64]:

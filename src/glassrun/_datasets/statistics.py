@@ -1,54 +1,48 @@
-"""The passes that datagen makes over finished records: label checks and normalisation."""
+"""The passes that datagen makes over finished records."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._datasets.kinds import ArrayKind, LabelledKind, Regression
-from glassrun._util.errors import GlassrunError
 from glassrun.records import Records
 
+Numbers = tuple[float, ...]
 # Past this many input values, evenly spaced examples stand for the rest.
 _MOST_VALUES = 200_000_000
 _VALUES_AT_ONCE = 1_000_000
+_SAMPLE_ROWS = 5000
 
 
-def check_labels(kind: LabelledKind, split: str, records: Records) -> None:
-    labels = Records(records.paths, {kind.label: records.features[kind.label]})
-    for indices in _chunks(len(labels), 4096):
-        stored = labels.batch(indices)[kind.label]
-        wrong, expected = kind._invalid(stored)
-        if wrong.any():
-            row = int(wrong.argmax())
-            raise GlassrunError(
-                f"Example {indices[row]} of the split {split!r} has {kind.label!r} = "
-                f"{stored[row : row + 1].tolist()[0]!r}, and a label must be {expected}."
-            )
+def one_feature(records: Records, name: str) -> Iterator[tuple[range, NDArray[Any]]]:
+    """Every example's number and value, in chunks."""
+    feature = records.features[name]
+    alone = Records(records.paths, {name: feature})
+    size = math.prod(side or 1 for side in feature.shape)
+    for indices in _chunks(len(alone), min(4096, max(1, _VALUES_AT_ONCE // size))):
+        yield indices, alone.batch(indices)[name]
 
 
-def describe_inputs(kind: ArrayKind, train: Records) -> dict[str, Any]:
+def sample(records: Records, names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """Some features of a few thousand evenly spaced examples."""
+    chosen = Records(records.paths, {name: records.features[name] for name in names})
+    return chosen.batch(range(0, len(chosen), math.ceil(len(chosen) / _SAMPLE_ROWS)))
+
+
+def describe_inputs(train: Records, model_input: Callable[[Any], NDArray[Any]]) -> dict[str, Any]:
     """The input's shape and normalisation, as fields of `DataInfo`."""
-    if any(None in train.features[name].shape for name in kind.feature_names()):
-        return {}
-    shape = kind.model_input(train.batch(np.arange(1))).shape[1:]
+    shape = model_input(train.batch(np.arange(1))).shape[1:]
     values = max(1, math.prod(shape))
     stride = math.ceil(len(train) * values / _MOST_VALUES)
-    chunks = [*_chunks(len(train), max(1, _VALUES_AT_ONCE // values), stride)]
-
-    def columns(key: str, width: int) -> Iterator[NDArray[Any]]:
-        return (kind._arrange(train.batch(chunk))[key].reshape(-1, width) for chunk in chunks)
-
-    described: dict[str, Any] = {"input_shape": shape}
+    chunks = _chunks(len(train), max(1, _VALUES_AT_ONCE // values), stride)
     # The last axis of a grey [height, width] picture is no column or channel.
     width = 1 if len(shape) == 2 else shape[-1]
-    described["mean"], described["std"] = _moments(columns(kind.input_key, width))
-    if isinstance(kind, Regression):
-        label_width = (train.features[kind.label].shape or (1,))[-1] or 1
-        described["label_mean"], described["label_std"] = _moments(columns(kind.label, label_width))
-    return described
+    blocks = (model_input(train.batch(chunk)).reshape(-1, width) for chunk in chunks)
+    mean, std, constant = moments(blocks)
+    # A column that is constant in a sample may still vary in the rest.
+    return {"input_shape": shape, "mean": mean, "std": std, "constant": constant * (stride == 1)}
 
 
 def _chunks(size: int, rows: int, stride: int = 1) -> Iterator[range]:
@@ -56,8 +50,11 @@ def _chunks(size: int, rows: int, stride: int = 1) -> Iterator[range]:
         yield range(start, min(size, start + rows * stride), stride)
 
 
-def _moments(blocks: Iterable[NDArray[Any]]) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each column's mean and deviation over its finite values. A constant one has deviation 1."""
+def moments(blocks: Iterable[NDArray[Any]]) -> tuple[Numbers, Numbers, tuple[int, ...]]:
+    """Each column's mean and deviation over its finite values, and the constant columns.
+
+    These get the deviation 1, so that it can be divided by.
+    """
     count = mean = squares = np.zeros(1)
     for block in blocks:
         columns = np.ascontiguousarray(block.T, np.float64)
@@ -69,4 +66,6 @@ def _moments(blocks: Iterable[NDArray[Any]]) -> tuple[tuple[float, ...], tuple[f
         squares += np.square(block_mean - mean) * count * share
         mean, count = mean + (block_mean - mean) * share, count + added
     std = np.sqrt(squares / np.maximum(count, 1))
-    return tuple(mean.tolist()), tuple(np.where(std > 1e-9 * np.abs(mean), std, 1.0).tolist())
+    varies = std > 1e-9 * np.abs(mean)
+    constant = tuple(np.flatnonzero(~varies).tolist())
+    return tuple(mean.tolist()), tuple(np.where(varies, std, 1.0).tolist()), constant

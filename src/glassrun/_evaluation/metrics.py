@@ -2,19 +2,14 @@
 
 import copy
 import math
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
-
-from glassrun._evaluation.pictures import confusion_picture
-from glassrun._util.errors import unknown_name
 
 
 class Metric(ABC):
@@ -49,28 +44,11 @@ class Mean(Metric):
         return self.total / self.count
 
 
-@dataclass(frozen=True)
-class Confusion(Metric):
-    """Counts by [true class, predicted class], for each class's precision and recall."""
+class RootMean(Mean):
+    """The root is taken once, of the mean over all the examples."""
 
-    counts: NDArray[np.int64]
-    classes: Sequence[str]
-
-    def merge(self, other: Self) -> Self:
-        return replace(self, counts=self.counts + other.counts)
-
-    def compute(self) -> dict[str, float]:
-        right = self.counts.diagonal()
-        return {
-            f"{name}/{label}": float(value)
-            for name, axis in (("precision", 0), ("recall", 1))
-            for label, value in zip(
-                self.classes, right / np.maximum(self.counts.sum(axis), 1), strict=True
-            )
-        }
-
-    def picture(self) -> NDArray[np.uint8]:
-        return confusion_picture(self.counts, self.classes)
+    def compute(self) -> float:
+        return math.sqrt(super().compute())
 
 
 @dataclass(frozen=True)
@@ -132,53 +110,3 @@ def computed(metrics: Mapping[str, Metric]) -> dict[str, float]:
         named = value.items() if isinstance(value, Mapping) else [(name, value)]
         results.update((key, one if type(one) is int else float(one)) for key, one in named)
     return results
-
-
-MetricFunction = Callable[[Tensor, Tensor], Any]
-
-
-def named_metric(name: str, classes: Sequence[str] | None) -> MetricFunction:
-    """A function of outputs and targets. Class scores lie along axis 1, as in cross_entropy."""
-    if top := re.fullmatch(r"top_([1-9]\d*)", name):
-        return lambda outputs, targets: _top_k(outputs, targets, int(top[1]))
-    functions: dict[str, MetricFunction] = {
-        "accuracy": lambda outputs, targets: _top_k(outputs, targets, 1),
-        "confusion": lambda outputs, targets: _confusion(outputs, targets, classes),
-        "mse": lambda outputs, targets: _mean((_wide(outputs) - targets).square()),
-        "mae": lambda outputs, targets: _mean((_wide(outputs) - targets).abs()),
-        "r2": _r2,
-    }
-    if name not in functions:
-        raise unknown_name("metric", name, [*functions, "top_5"])
-    return functions[name]
-
-
-def _wide(outputs: Tensor) -> Tensor:
-    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-
-
-def _mean(values: Tensor) -> Mean:
-    return Mean(values.sum(), values.numel())
-
-
-def _top_k(outputs: Tensor, targets: Tensor, k: int) -> Mean:
-    best = (
-        outputs.argmax(1, keepdim=True) if k == 1 else outputs.topk(min(k, outputs.size(1)), 1)[1]
-    )
-    return Mean((best == targets.unsqueeze(1)).sum(), (targets >= 0).sum())
-
-
-def _confusion(outputs: Tensor, targets: Tensor, classes: Sequence[str] | None) -> Confusion:
-    width = outputs.size(1)
-    cells = (targets * width + outputs.argmax(1))[targets >= 0]
-    counts = cells.bincount(minlength=width * width).view(width, width).cpu().numpy()
-    names = list(classes or ())[:width]
-    return Confusion(counts, [*names, *map(str, range(len(names), width))])
-
-
-def _r2(outputs: Tensor, targets: Tensor) -> R2:
-    predicted, true = (
-        one.cpu().to(torch.float64).reshape(len(one), -1).numpy() for one in (outputs, targets)
-    )
-    mean = true.mean(0)
-    return R2(len(true), mean, np.square(true - mean).sum(0), np.square(true - predicted).sum(0))

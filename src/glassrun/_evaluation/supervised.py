@@ -1,7 +1,6 @@
 """The loss of the common case: a criterion between the model's outputs and a label."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +9,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from glassrun._evaluation.losses import Loss
-from glassrun._evaluation.metrics import Mean, MetricFunction, is_torchmetric, named_metric
+from glassrun._evaluation.metrics import Mean, is_torchmetric
+from glassrun._evaluation.named_metrics import (
+    OF_NUMBERS,
+    ONLY_IN_EVALUATION,
+    MetricFunction,
+    named_metric,
+    on_decisions,
+)
 from glassrun._util.errors import GlassrunError, unknown_name
 
 _LABEL_NAMES = ("label", "labels", "target", "targets", "y")
 _BINARY = ("bce", "binarycrossentropy")
 _ELEMENTWISE = ("mse", "l1", "smoothl1", "huber", *_BINARY)
-_ONLY_IN_EVALUATION = ("confusion", "r2")
 _USUALLY_IGNORED = -100
 
 
@@ -33,43 +38,58 @@ def supervised(
         supervised(F.cross_entropy, inputs="image", label="label", metrics=["accuracy", "top_5"])
 
     A batch that is a pair, or has just two features, needs no names. `metrics` lists accuracy,
-    top_K, confusion, mse, mae or r2, or maps names to torchmetrics objects or to functions of
-    outputs and targets. `classes` names the classes of the confusion matrix.
+    top_K, confusion, f1, f1_micro, auc, average_precision, mse, rmse, mae or r2, or maps names to
+    torchmetrics objects or to functions of outputs and targets. `classes` names the classes of
+    the confusion matrix.
     """
-    named = metrics.items() if isinstance(metrics, Mapping) else [(name, name) for name in metrics]
-    criterion_name = getattr(criterion, "__name__", type(criterion).__name__)
-    criterion_name = criterion_name.lower().replace("_", "")
-    elementwise, counted = criterion_name.startswith(_ELEMENTWISE), _counting(criterion)
-    functions: dict[str, Any] = dict(named)
-    for name, builtin in named:
-        if isinstance(builtin, str):
-            functions[name] = named_metric(builtin, classes)
-            if builtin.startswith(("accuracy", "top_", "confusion")):
-                functions[name] = _on_classes(functions[name], criterion_name, criterion)
+    score = scoring(criterion, metrics, classes)
 
     def loss(model: nn.Module, batch: Any) -> Any:
         input_key, label_key = _keys(batch, inputs, label)
-        outputs, targets = model(batch[input_key]), batch[label_key]
+        return score(model(batch[input_key]), batch[label_key], model.training, label_key)
+
+    return loss
+
+
+def scoring(
+    criterion: Callable[[Any, Any], Any],
+    metrics: Sequence[str] | Mapping[str, Any],
+    classes: Sequence[str] | None,
+) -> Callable[[Any, Any, bool, str | int], dict[str, Any]]:
+    """The loss and metrics, from outputs, targets, whether it is training, and the label's name."""
+    named = dict(metrics) if isinstance(metrics, Mapping) else {name: name for name in metrics}
+    inner = getattr(criterion, "func", criterion)
+    title = getattr(inner, "__name__", type(inner).__name__).lower().replace("_", "")
+    counted = _counting(criterion)
+    functions: dict[str, Any] = {
+        name: _builtin(one, classes, title, criterion) if isinstance(one, str) else one
+        for name, one in named.items()
+    }
+    late = {k for k, v in named.items() if isinstance(v, str) and v in ONLY_IN_EVALUATION}
+
+    def score(outputs: Any, targets: Any, training: bool, label: str | int) -> dict[str, Any]:
         shapes_differ = isinstance(outputs, Tensor) and outputs.shape != targets.shape
-        if shapes_differ and (elementwise or outputs.numel() == targets.numel()):
-            raise _mismatch(label_key, outputs, targets, "Reshape the outputs to match.")
+        if shapes_differ and (title.startswith(_ELEMENTWISE) or outputs.numel() == targets.numel()):
+            raise _mismatch(label, outputs, targets, "Reshape the outputs to match.")
+        if isinstance(targets, Tensor):
+            _move_constants(criterion, targets.device)
         try:
             result = {"loss": counted(outputs, targets)}
         except (IndexError, RuntimeError, ValueError) as error:
             if not isinstance(outputs, Tensor) or isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise _mismatch(label_key, outputs, targets, str(error)) from error
+            raise _mismatch(label, outputs, targets, str(error)) from error
         for name, function in functions.items():
             if is_torchmetric(function):
-                if not model.training:
+                if not training:
                     function.to(targets.device).update(outputs, targets)
                     result[name] = function
-            elif not (model.training and name in _ONLY_IN_EVALUATION):
+            elif not (training and name in late):
                 with torch.no_grad():
                     result[name] = function(outputs, targets)
         return result
 
-    return loss
+    return score
 
 
 def _keys(batch: Any, inputs: str | None, label: str | None) -> tuple[Any, Any]:
@@ -99,6 +119,23 @@ def _mismatch(label: str | int, outputs: Tensor, targets: Tensor, reason: str) -
     )
 
 
+def _option(criterion: Any, name: str, default: Any = None) -> Any:
+    """A module's attribute, or a keyword of a `functools.partial`."""
+    return getattr(criterion, "keywords", {}).get(name, getattr(criterion, name, default))
+
+
+def _move_constants(criterion: Any, device: torch.device) -> None:
+    """Class weights follow the batch. Only the first batch on a device copies anything."""
+    if isinstance(criterion, nn.Module):
+        holders = [module._buffers for module in criterion.modules()]
+    else:
+        holders = [getattr(criterion, "keywords", {})]
+    for holder in holders:
+        for name, value in holder.items():
+            if isinstance(value, Tensor) and value.device != device and not value.requires_grad:
+                holder[name] = value.to(device, non_blocking=value.is_cpu)
+
+
 def _counting(criterion: Any) -> Callable[[Any, Any], Any]:
     """Cross-entropy averages over its class weights and the labels that it does not ignore.
 
@@ -109,17 +146,20 @@ def _counting(criterion: Any) -> Callable[[Any, Any], Any]:
             f"The criterion has reduction={criterion.reduction!r}, and a loss is a mean over the "
             "batch. Use reduction='mean', or write a loss that returns Mean(total, count)."
         )
+    functions = (functional.cross_entropy, functional.nll_loss)
     if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss):
-        summing: Any = copy.copy(criterion)
+        summing: Any = copy.copy(criterion)  # It shares the criterion's buffers.
         summing.reduction = "sum"
-    elif criterion in (functional.cross_entropy, functional.nll_loss):
-        summing = functools.partial(criterion, reduction="sum")
+    elif getattr(criterion, "func", criterion) in functions and not _option(criterion, "reduction"):
+
+        def summing(outputs: Tensor, targets: Tensor) -> Any:
+            return criterion(outputs, targets, reduction="sum")
     else:
         return criterion  # type: ignore[no-any-return]
-    ignored = getattr(criterion, "ignore_index", _USUALLY_IGNORED)
+    ignored = _option(criterion, "ignore_index", _USUALLY_IGNORED)
 
     def counted(outputs: Tensor, targets: Tensor) -> Any:
-        weights = getattr(criterion, "weight", None)
+        weights = _option(criterion, "weight")
         can_look = targets.is_cpu and not torch.compiler.is_compiling()
         usual = can_look and weights is None and ignored == _USUALLY_IGNORED and targets.ndim == 1
         if targets.is_floating_point() or (usual and ignored not in targets.tolist()):
@@ -130,14 +170,18 @@ def _counting(criterion: Any) -> Callable[[Any, Any], Any]:
     return counted
 
 
-def _on_classes(metric: MetricFunction, name: str, criterion: Any) -> MetricFunction:
-    """Give `metric` class scores along axis 1, and class numbers that are negative if ignored."""
-    ignored = getattr(criterion, "ignore_index", _USUALLY_IGNORED)
+def _builtin(
+    name: str, classes: Sequence[str] | None, title: str, criterion: Any
+) -> MetricFunction:
+    """The named metric, for the form of outputs and targets that the criterion takes."""
+    metric = named_metric(name, classes)
+    if name in OF_NUMBERS:
+        return metric
+    if title.startswith(_BINARY):
+        return on_decisions(name, classes, 0 if "logits" in title else 0.5)
+    ignored = _option(criterion, "ignore_index", _USUALLY_IGNORED)
 
     def on_classes(outputs: Tensor, targets: Tensor) -> Any:
-        if name.startswith(_BINARY):  # Each output is a decision of its own.
-            margins = outputs.flatten() - (0 if "logits" in name else 0.5)
-            return metric(torch.stack([-margins, margins], 1), (targets.flatten() > 0.5).long())
         if outputs.ndim < 2 or outputs.size(1) < 2:
             raise _mismatch(0, outputs, targets, "This metric needs a score for each class.")
         if outputs.shape == targets.shape:

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import nn
 
-import glassrun._text.tasks  # noqa: F401  (registers the tasks of the text kinds)
+import glassrun._tasks.labelled
+import glassrun._text.tasks  # noqa: F401  (the two register the tasks of the shipped kinds)
 from glassrun._datasets.info import DataInfo
 from glassrun._experiments.assembly import trainer_by_name
 from glassrun._input.reader import BatchContext, InputReader
@@ -37,6 +38,7 @@ class Recipe:
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         self.hparams, self.data = hparams, data
         self._task = default_task(hparams, data)
+        self._task._extra_inputs = self.extra_inputs
 
     @classmethod
     def _stored(cls, hparams: Mapping[str, Any], data: DataInfo) -> Self:
@@ -49,6 +51,13 @@ class Recipe:
 
     def build(self) -> nn.Module:
         raise NotImplementedError(f"{type(self).__name__} must define build(self).")
+
+    def extra_inputs(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Keyword arguments for the model, as arrays made from a batch of stored features.
+
+        Training, prediction and export all use them: this is where text is cut into tokens.
+        """
+        return {}
 
     def initialize(self, model: nn.Module, records: Records) -> None:
         """Set weights from the training data, before a fresh run's first step."""

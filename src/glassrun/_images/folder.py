@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from glassrun._datasets.columns import first_few
-from glassrun._datasets.kinds import Batch, Classification, Unlabelled
+from glassrun._datasets.kinds import Batch, Unlabelled
+from glassrun._datasets.labelled import Classification
 from glassrun._datasets.splits import OwnData, split_named_in, visible
 from glassrun._util.errors import GlassrunError, log, warn
 from glassrun.records import Feature

@@ -23,7 +23,8 @@ class HParams:
     """A model adds its own in a subclass that is also a frozen, keyword-only dataclass.
 
     `muon` gives the hidden matrices and filters to Muon, at `muon_learning_rate`, and the rest to
-    AdamW. With neither `train_steps` nor `epochs`, a run takes 1,000 steps.
+    AdamW. With neither `train_steps` nor `epochs`, a run takes 1,000 steps. `class_weights`
+    gives each class's weight in the loss; `balanced` makes all classes count alike.
     """
 
     batch_size: PositiveInt = 64
@@ -41,6 +42,7 @@ class HParams:
     hold: Steering[Fraction] = 0.0
     clip_norm: Steering[PositiveFloat | None] = None
     label_smoothing: Fraction = 0.0
+    class_weights: Literal["balanced"] | tuple[PositiveFloat, ...] | None = None
     ema: Steering[Annotated[float, Field(gt=0, lt=1)] | None] = None
     microbatches: Steering[PositiveInt] = 1
     precision: Steering[Precision] = "auto"

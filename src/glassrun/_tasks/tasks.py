@@ -1,58 +1,168 @@
-"""What each kind of problem brings by default: its loss, metrics, input and hooks."""
+"""The task: all that a kind of problem brings, from its reader to its export."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from glassrun._datasets.info import DataInfo
-from glassrun._datasets.kinds import ArrayKind, Batch, Classification, Kind, Regression
-from glassrun._evaluation.supervised import supervised
+from glassrun._datasets.kinds import Batch, Kind
 from glassrun._input.reader import InputReader
+from glassrun._tasks import arrays
 from glassrun._tasks.hparams import HParams
+from glassrun._torch.nested import tensors_in
 from glassrun._training.hooks import Hook, Periodic
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import Indices
-from glassrun.records import Records
+from glassrun.records import Feature, Records
 
-_MOST_CLASSES_IN_A_MATRIX = 1000
+EXAMPLE_ROWS = 37
+KEYWORD = "model:"
+"""A batch's entry `model:NAME` is the model's keyword argument NAME."""
 
 
 class Task:
-    """The defaults of a problem with no kind."""
+    """What a kind brings to every model. For an `ArrayKind`, only `loss` has no default.
+
+    @register_task(Segmentation)
+    class SegmentationTask(Task):
+        def loss(self, model, batch):
+            return cross_entropy(self.forward(model, batch), batch[self.kind.mask].long())
+    """
 
     monitor = "loss"
+    """The evaluation metric that makes a checkpoint the best."""
     evaluation_cost = 0.5
     """The time to evaluate a batch, in training steps."""
+    output_name = "output"
+    """The name of the model's first output, in `outputs` and in an exported file."""
+    # The rows, and the share of each free length, at which an export is checked.
+    _checked_sizes: tuple[tuple[int, float], ...] = ((1, 1.0), (EXAMPLE_ROWS, 0.5))
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         self.hparams, self.data = hparams, data
+        self.kind: Any = data.kind
+        self._arrays = data.kind._arrays() if data.kind else None
+        self._extra_inputs: Callable[[Batch], Batch] = lambda stored: {}
 
-    def loss(self, model: nn.Module, batch: Any) -> Any:
-        raise GlassrunError(
-            f"The problem {self.data.name!r} has no labels, so it brings no loss. Use a model "
-            "that has its own, such as autoencoder, or give the problem a `kind`."
-        )
+    # Training and evaluation
 
     def reader(self, records: Records, training: bool) -> InputReader:
-        return InputReader(records, batch_size=self.batch_size(training))
+        source = _Arranged(records, self._arrange) if self._arrays else records
+        return InputReader(source, batch_size=self.batch_size(training))
+
+    def batch_size(self, training: bool) -> int:
+        return (None if training else self.hparams.eval_batch_size) or self.hparams.batch_size
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Any]) -> Any:
+        """Call the model on a batch of the default reader."""
+        keywords = {k.removeprefix(KEYWORD): v for k, v in batch.items() if k.startswith(KEYWORD)}
+        return model(batch[self.kind.input_key], **keywords)
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        """The loss, or a mapping of it and the metrics."""
+        raise GlassrunError(
+            f"The problem {self.data.name!r} has no labels, so it brings no loss. Use a model "
+            "that has its own, such as autoencoder, or give the problem a `kind` that has a task."
+        )
 
     def hooks(self) -> Mapping[str, Hook | Periodic]:
         return {}
 
-    def batch_size(self, training: bool) -> int:
-        return (None if training else self.hparams.eval_batch_size) or self.hparams.batch_size
+    # Prediction
+
+    def input_features(self) -> dict[str, Feature]:
+        """The stored features that a prediction needs."""
+        if self._arrays is None:
+            raise GlassrunError(
+                "Only a problem's kind tells which features the model takes, and this one does "
+                "not. Give it a `kind`, or in Python pass the module and an array."
+            )
+        return {name: self.data.features[name] for name in self._arrays.input_names}
+
+    def model_inputs(self, stored: Batch) -> Batch:
+        """From a batch of those features, the model's first argument and then its keywords."""
+        if self._arrays is None:
+            return {name: stored[name] for name in self.input_features()}
+        first = {self._arrays.input_key: self._arrays.model_input(stored)}
+        return first | self._extra_inputs(stored)
+
+    def outputs(self, model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The model's outputs by name. An export traces this method."""
+        first, *others = inputs
+        return self._call(model, [inputs[first]], {name: inputs[name] for name in others})
+
+    def results(self, outputs: Mapping[str, Tensor], top: int) -> Batch:
+        """The columns that `predict` writes, from a batch of `outputs` on the CPU."""
+        columns: Batch = {}
+        for name, values in outputs.items():
+            if name == "reconstruction" and self._arrays:
+                columns |= arrays.as_stored(self._arrays, self.data.features, values.numpy())
+            else:
+                columns[name] = values.numpy()
+        return columns
+
+    # Export
+
+    def example(self, model: nn.Module, length: int | None) -> Batch:
+        """Made-up `model_inputs` to trace and check with, since the data may be gone by then."""
+        if self._arrays is None:
+            return {}
+        stored, rows = arrays.made_up(self._arrays, self.data, EXAMPLE_ROWS, length)
+        return {self._arrays.input_key: rows, **self._extra_inputs(stored)}
+
+    def settings(self, model: nn.Module) -> dict[str, Any]:
+        """What an exported file says of its input and output, as JSON values."""
+        if self._arrays is None:
+            return {}
+        return {"columns": self._arrays.input_names, "categories": dict(self._arrays.categories)}
+
+    def _arrange(self, stored: Batch) -> Batch:
+        assert self._arrays is not None
+        batch = {
+            k: v for k, v in self._arrays._arrange(stored).items() if not k.startswith(KEYWORD)
+        }
+        return batch | {KEYWORD + name: one for name, one in self._extra_inputs(stored).items()}
+
+    def _call(
+        self, model: Any, inputs: Sequence[Tensor], keywords: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """An autoencoder has a method `encode`, and gives back its input's shape."""
+        named = self._named(model(*inputs, **keywords), model)
+        first, *others = named
+        if hasattr(model, "encode") and named[first].shape[1:] == inputs[0].shape[1:]:
+            code = tensors_in(model.encode(*inputs, **keywords))[0]
+            return {"reconstruction": named[first], "code": code, **{k: named[k] for k in others}}
+        return named
+
+    def _named(self, returned: Any, model: nn.Module) -> dict[str, Tensor]:
+        if not (outputs := tensors_in(returned)):
+            raise GlassrunError(f"The model, a {type(model).__name__}, returns no tensor.")
+        more = {f"output_{number}": other for number, other in enumerate(outputs[1:], 2)}
+        return {self._name_of(outputs[0]): outputs[0], **more}
+
+    def _name_of(self, first: Tensor) -> str:
+        return self.output_name
+
+    def _lengths_vary(self) -> bool:
+        names = self._arrays.input_names if self._arrays else ()
+        return any(self.data.features[name].shape[:1] == (None,) for name in names[:1])
+
+    def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]] | None:
+        """For a model that writes text: from lines to its answers."""
+        return None
 
 
 _tasks: dict[type, type[Task]] = {object: Task}
 T = TypeVar("T", bound=type[Task])
 
 
-def task_for(kind: type[Kind]) -> Callable[[T], T]:
+def register_task(kind: type[Kind]) -> Callable[[T], T]:
+    """Make a `Task` the one of a kind, and of the kinds that derive from it."""
+    if not (isinstance(kind, type) and issubclass(kind, Kind)):
+        raise GlassrunError(f"register_task takes a class derived from Kind, not {kind!r:.60}.")
+
     def register(task: T) -> T:
         _tasks[kind] = task
         return task
@@ -69,7 +179,7 @@ class _Arranged:
     """Records whose batches are ready for the loss."""
 
     records: Records
-    kind: ArrayKind
+    arrange: Callable[[Batch], Batch]
 
     def __len__(self) -> int:
         return len(self.records)
@@ -78,67 +188,7 @@ class _Arranged:
         return {name: values[0] for name, values in self.batch([index]).items()}  # type: ignore[arg-type]
 
     def batch(self, indices: Indices) -> Batch:
-        return self.kind._arrange(self.records.batch(indices))
+        return self.arrange(self.records.batch(indices))
 
     def locate(self, index: int) -> tuple[str, int]:
         return self.records.locate(index)
-
-
-@task_for(ArrayKind)
-class _ArrayTask(Task):
-    kind: Any
-
-    def __init__(self, hparams: HParams, data: DataInfo) -> None:
-        super().__init__(hparams, data)
-        self.kind = data.kind
-
-    def reader(self, records: Records, training: bool) -> InputReader:
-        return InputReader(_Arranged(records, self.kind), batch_size=self.batch_size(training))
-
-
-@task_for(Classification)
-class _ClassificationTask(_ArrayTask):
-    monitor = "accuracy"
-
-    def loss(self, model: nn.Module, batch: Any) -> Any:
-        return self._losses[model.training](model, batch)
-
-    @functools.cached_property
-    def _losses(self) -> dict[bool, Any]:
-        classes = self.kind.class_names
-        metrics = ["accuracy", *["top_5"] * (len(classes) > 5)]
-        metrics += ["confusion"] * (len(classes) <= _MOST_CLASSES_IN_A_MATRIX)
-
-        def criterion(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-            if logits.shape != (len(labels), len(classes)):
-                raise ValueError(f"It needs one output for each of the {len(classes)} classes.")
-            return functional.cross_entropy(logits, labels, label_smoothing=smoothing)
-
-        return {
-            training: supervised(
-                functools.partial(criterion, smoothing=self.hparams.label_smoothing * training),
-                inputs=self.kind.input_key,
-                label=self.kind.label,
-                metrics=metrics[:1] if training else metrics,
-                classes=classes,
-            )
-            for training in (True, False)
-        }
-
-
-@task_for(Regression)
-class _RegressionTask(_ArrayTask):
-    def loss(self, model: nn.Module, batch: Any) -> Any:
-        return self._loss(model, batch)
-
-    @functools.cached_property
-    def _loss(self) -> Any:
-        deviation = torch.tensor(self.data.label_std or (1.0,))
-
-        def mse_loss(outputs: Tensor, labels: Tensor) -> Tensor:
-            """In the label's deviations, so that one learning rate suits prices and shares."""
-            scale = deviation.to(labels.device, non_blocking=True)  # A step must not wait.
-            return functional.mse_loss(outputs / scale, labels / scale)
-
-        names = {"inputs": self.kind.input_key, "label": self.kind.label}
-        return supervised(mse_loss, **names, metrics=["mse", "mae", "r2"])

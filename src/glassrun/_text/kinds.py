@@ -22,8 +22,8 @@ _CHUNK_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class TextKind(Kind):
-    def _check(self, features: Mapping[str, Feature]) -> None:
-        super()._check(features)
+    def check(self, features: Mapping[str, Feature]) -> None:
+        super().check(features)
         for name in self.feature_names():
             feature = features[name]
             if feature.dtype not in ("int64", "int32") or tuple(feature.shape) != (None,):
@@ -32,7 +32,7 @@ class TextKind(Kind):
                     'and text needs token ids: Feature("int64", (None,)).'
                 )
 
-    def _check_records(self, records: Records, assets: Path) -> None:
+    def _check_records(self, split: str, records: Records, assets: Path) -> None:
         """Read a whole split, and refuse what its vocabulary cannot have written."""
         if not (assets / FILE_NAME).is_file():
             raise GlassrunError(

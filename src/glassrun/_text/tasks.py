@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,25 +11,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from glassrun._datasets.info import DataInfo
+from glassrun._datasets.kinds import Batch
 from glassrun._evaluation.metrics import Mean, Metric
 from glassrun._input.reader import BatchContext, InputReader
 from glassrun._tasks.hparams import HParams
-from glassrun._tasks.tasks import Task, task_for
-from glassrun._text.decoding import DecodeOptions, generate
+from glassrun._tasks.tasks import EXAMPLE_ROWS, Task, register_task
+from glassrun._text.decoding import DecodeOptions, decode, generate
 from glassrun._text.decoding.context import windows
 from glassrun._text.decoding.text import never_generated, one_line
 from glassrun._text.kinds import LanguageModelling, TextToText
 from glassrun._text.metrics import Bleu, Count, Perplexity, bleu
 from glassrun._text.sources import IGNORED, Pairs, Windows, stored_rows, token_stream
-from glassrun._text.vocabulary import Vocabulary
+from glassrun._text.vocabulary import FILE_NAME, Vocabulary
 from glassrun._torch.modules import evaluating
 from glassrun._training.hooks import Hook
 from glassrun._training.step import Step
 from glassrun._util.errors import GlassrunError
-from glassrun.records import Records
+from glassrun._util.files import read_json
+from glassrun.records import Feature, Records
 
 _SAMPLES = 4
 _SAMPLE_PROMPT = 4
+_MOST_EXAMPLE_TOKENS = 64
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -50,6 +53,9 @@ def give_context(model: nn.Module, hparams: HParams) -> None:
 
 class _TextTask(Task):
     """`batch_size` counts tokens, and every mean is over tokens."""
+
+    output_name = "logits"
+    _checked_sizes = (*Task._checked_sizes, (1, 0.0))  # Generation starts from one token.
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         super().__init__(hparams, data)
@@ -86,6 +92,31 @@ class _TextTask(Task):
     def hooks(self) -> Mapping[str, Hook]:
         return {"samples": self._write_samples}
 
+    def input_features(self) -> dict[str, Feature]:
+        raise GlassrunError("This is a model of text. Use `glassrun decode` or `glassrun score`.")
+
+    def outputs(self, model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self._named(model(*inputs.values()), model)
+
+    def example(self, model: nn.Module, length: int | None) -> Batch:
+        give_context(model, self.hparams)
+        context: Any = model.context
+        time = length or min(context or _MOST_EXAMPLE_TOKENS, _MOST_EXAMPLE_TOKENS)
+        random = np.random.default_rng(0)
+        return {"tokens": random.integers(len(self.vocabulary), size=(EXAMPLE_ROWS, time))}
+
+    def settings(self, model: nn.Module) -> dict[str, Any]:
+        reserved = {name: getattr(self.vocabulary, name) for name in ("eos_id", "pad_id", "unk_id")}
+        vocabulary = read_json(self.data.assets / FILE_NAME) | reserved
+        return {"vocabulary": vocabulary, "context": model.context}
+
+    def _lengths_vary(self) -> bool:
+        return True
+
+    def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
+        give_context(model, self.hparams)
+        return lambda lines: [best.text for (best,) in decode(model, self.vocabulary, lines)]
+
     def sample_lines(self, model: nn.Module) -> list[str]:
         raise NotImplementedError
 
@@ -103,7 +134,7 @@ class _TextTask(Task):
         step.writer.add_text("samples", text, step.number)
 
 
-@task_for(LanguageModelling)
+@register_task(LanguageModelling)
 class _LanguageModellingTask(_TextTask):
     evaluation_cost = 1  # Its windows overlap by half, and it scores the whole vocabulary.
 
@@ -133,7 +164,7 @@ def _shift_by_epoch(batch: Mapping[str, Tensor], context: BatchContext) -> dict[
     return {name: values.gather(1, columns) for name, values in batch.items()}
 
 
-@task_for(TextToText)
+@register_task(TextToText)
 class _TextToTextTask(_TextTask):
     evaluation_cost = 3  # It includes a beam search.
 
@@ -146,6 +177,14 @@ class _TextToTextTask(_TextTask):
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Metric]:
         metrics = super().loss(model, batch)
         return metrics if model.training else metrics | self._decoded_metrics(model, batch)
+
+    def example(self, model: nn.Module, length: int | None) -> Batch:
+        arrays, random = super().example(model, length), np.random.default_rng(1)
+        time = length or max(2, arrays["tokens"].shape[1] - 1)
+        return arrays | {
+            "inputs": random.integers(len(self.vocabulary), size=(EXAMPLE_ROWS, time)),
+            "inputs_length": random.integers(1, time + 1, EXAMPLE_ROWS),
+        }
 
     def sample_lines(self, model: nn.Module) -> list[str]:
         text = self.vocabulary.decode

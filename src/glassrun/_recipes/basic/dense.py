@@ -9,16 +9,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from glassrun import (
-    Classification,
-    DataInfo,
-    GlassrunError,
-    HParams,
-    Recipe,
-    Regression,
-    Standardize,
-    register_model,
-)
+from glassrun import DataInfo, GlassrunError, HParams, Recipe, Standardize, register_model
 
 
 def dense_layers(inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0) -> nn.Module:
@@ -37,16 +28,13 @@ class DenseNet(nn.Module):
 
     def __init__(self, data: DataInfo, hidden: Sequence[int] = (), dropout: float = 0) -> None:
         super().__init__()
-        if not isinstance(data.kind, Classification | Regression):
+        shape = data.kind.output_shape(data.features) if data.kind else None
+        if shape is None:
             raise GlassrunError(
                 f"The models linear and mlp need a class or a number to predict, and the problem "
                 f"{data.name!r} has neither. The model autoencoder needs no labels."
             )
-        self.standardize = Standardize(data)
-        if isinstance(data.kind, Classification):
-            self.shape: tuple[int, ...] = (len(data.kind.class_names),)
-        else:
-            self.shape = tuple(size or 1 for size in data.features[data.kind.label].shape)
+        self.standardize, self.shape = Standardize(data), shape
         inputs = math.prod(self.standardize.shape)
         self.layers = dense_layers(inputs, hidden, math.prod(self.shape), dropout)
         # With these the same learning rate suits prices and probabilities.

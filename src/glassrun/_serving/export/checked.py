@@ -17,8 +17,7 @@ from glassrun._runs.run import Run, Which
 from glassrun._serving.export import interface
 from glassrun._serving.export.formats import FORMATS, exporters_silenced
 from glassrun._serving.export.interface import Example, Served, shapes
-from glassrun._serving.outputs import model_of
-from glassrun._text.kinds import TextKind
+from glassrun._serving.sources import model_of, task_of
 from glassrun._torch.devices import CPU, device_of
 from glassrun._torch.modules import evaluating
 from glassrun._torch.nested import tensors_in
@@ -60,11 +59,11 @@ def export(
     module = model_of(model, step)
     module = module if device_of(module) == CPU else copy.deepcopy(module).cpu()
     settings: dict[str, Any] = {"format": _SETTINGS_FORMAT, "version": glassrun.__version__}
-    inputs, kind = None, None
+    inputs, task = None, task_of(model if isinstance(model, Run) else None)
     if isinstance(model, Run):
         model._store.refuse_as_output(path)
-        inputs, kind = interface.made_up_example(model, module, length), model.data.kind
-        settings |= interface.run_settings(model, module, step)
+        inputs = interface.made_up_example(task, module, length)
+        settings |= interface.run_settings(model, task, module, step)
     if example is not None:
         inputs = interface.given_example(example, free_length)
     if inputs is None and name != "safetensors":
@@ -72,7 +71,7 @@ def export(
             f"An export as {name} must know the model's input, and only a problem's kind tells "
             "it. In Python, give one batch: glassrun.export(model, path, example=inputs)."
         )
-    served = Served(module, kind)
+    served = Served(module, task, list(inputs.inputs) if inputs and example is None else ())
     with evaluating(served), exporters_silenced():
         cases = [] if inputs is None else _cases(served, inputs)
         with _refusing(f"The model cannot be exported as {name}"):
@@ -87,11 +86,8 @@ def export(
 
 def _cases(served: Served, example: Example) -> list[tuple[tuple[Tensor, ...], list[Tensor]]]:
     """Inputs of other sizes than the one that is traced, each with the model's outputs."""
-    sizes = [(1, 1.0), (interface.ROWS, 0.5)]
-    if isinstance(served.kind, TextKind):
-        sizes.append((1, 0.0))  # Generation starts from one token.
     cases = []
-    for inputs in (example.sized(*size) for size in sizes):
+    for inputs in (example.sized(*size) for size in served.task._checked_sizes):
         with _refusing(f"The model itself fails on inputs of shape {shapes(inputs)}"):
             cases.append((inputs, tensors_in(served(*inputs))))
     return cases

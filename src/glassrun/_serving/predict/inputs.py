@@ -4,17 +4,18 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from glassrun._arrays.arrays import Arrays
-from glassrun._datasets.kinds import Batch
+from glassrun._datasets.kinds import ArrayKind, Batch, Unlabelled
 from glassrun._images.folder import ImageFolder
 from glassrun._tables.cells import Cells
 from glassrun._tables.table import Table
+from glassrun._tasks.tasks import Task
 from glassrun._util.errors import GlassrunError, lacking, log, unknown_name
 from glassrun.records import Feature, Records
 from glassrun.records._column import HEADER
@@ -31,9 +32,19 @@ _ROWS_AT_ONCE = 256
 @dataclass(frozen=True)
 class Inputs:
     features: Mapping[str, Feature]
-    channels_first: bool
+    layout: ArrayKind
     keep: Sequence[str]
     decimal: str | None
+
+    @classmethod
+    def of(cls, task: Task, keep: Sequence[str] = (), decimal: str | None = None) -> Self:
+        features = task.input_features()
+        for name in (name for name, feature in features.items() if None in feature.shape):
+            raise GlassrunError(
+                f"The input {name!r} varies in length, so its results fit no table. In Python, "
+                "pass the module and an array of one length: predict(run.load(), array)."
+            )
+        return cls(features, task._arrays or Unlabelled(tuple(features)), keep, decimal)
 
     def read(self, source: Any) -> Pairs:
         if not isinstance(source, str | os.PathLike):
@@ -68,7 +79,7 @@ class Inputs:
     def _images(self, path: Path, images: ImageFolder) -> Pairs:
         (name, feature), *others = self.features.items()
         shape: Any = feature.shape
-        picture = (*shape[1:], shape[0]) if self.channels_first else (*shape, 1)[:3]
+        picture = (*shape[1:], shape[0]) if self.layout.channels_first else (*shape, 1)[:3]
         if others or feature.dtype != "uint8" or len(shape) < 2 or picture[2] not in (1, 3, 4):
             raise GlassrunError(
                 f"{path} holds images, and the model takes {name!r} as {feature.dtype} of shape "
@@ -81,7 +92,7 @@ class Inputs:
             log.info(f"Left out the files that are no images ({count:,}), first {first}.")
         done = 0
         for batch in images.batches({name: Feature("uint8", picture, encoding="image")}):
-            pixels = np.moveaxis(batch[name], -1, 1) if self.channels_first else batch[name]
+            pixels = np.moveaxis(batch[name], -1, 1) if self.layout.channels_first else batch[name]
             files = np.array(
                 [str(file) for file in images.files[done : done + len(pixels)]], object
             )
