@@ -6,8 +6,11 @@ from ._datasets.datagen import datagen as datagen
 from ._datasets.download import download as download
 from ._datasets.download import read_archive as read_archive
 from ._datasets.info import DataInfo as DataInfo
+from ._datasets.kinds import ArrayKind as ArrayKind
+from ._datasets.kinds import Kind as Kind
 from ._datasets.kinds import Unlabelled as Unlabelled
 from ._datasets.labelled import Classification as Classification
+from ._datasets.labelled import MultiLabel as MultiLabel
 from ._datasets.labelled import Regression as Regression
 from ._datasets.lines import read_lines as read_lines
 from ._datasets.problem import Problem as Problem
@@ -34,6 +37,8 @@ from ._serving.predict import predict as predict
 from ._tables.problem import TableProblem as TableProblem
 from ._tasks.hparams import HParams as HParams
 from ._tasks.standardize import Standardize as Standardize
+from ._tasks.tasks import Task as Task
+from ._tasks.tasks import register_task as register_task
 from ._text.decoding import DecodeOptions as DecodeOptions
 from ._text.decoding import KeyValueCache as KeyValueCache
 from ._text.decoding import decode as decode
