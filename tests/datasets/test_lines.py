@@ -38,7 +38,7 @@ def test_empty_files_and_files_with_only_carriage_returns(content, lines):
     ("content", "message"),
     [
         (
-            b"fine\n" * 20_000 + b"gr\xf6\xdfe\n",
+            "fïne\n".encode() * 20_000 + b"gr\xf6\xdfe\n",
             "line 20001, is not UTF-8 text: found the byte 0xf6",
         ),
         (b"fine\nfine\n\x00\x00\x00\x00", "line 3, holds a NUL byte"),
@@ -50,3 +50,13 @@ def test_a_file_that_is_not_text_is_named(tmp_path, content, message):
     (tmp_path / "bad.txt").write_bytes(content)
     with pytest.raises(GlassrunError, match=f"bad.txt.*{message}"):
         list(read_lines(tmp_path / "bad.txt"))
+
+
+def test_text_that_is_not_utf8_is_read_with_a_notice_or_as_told(tmp_path, caplog):
+    caplog.set_level("INFO", "glassrun")
+    (tmp_path / "late").write_bytes(b"fine\n" * 100_000 + "größe".encode("cp1252"))
+    assert list(read_lines(tmp_path / "late"))[-1] == "größe"
+    assert "is read as cp1252" in caplog.text and "encoding" in caplog.text
+    assert list(read_lines(io.BytesIO("да".encode("cp1251")), encoding="cp1251")) == ["да"]
+    with pytest.raises(GlassrunError, match="Unknown encoding 'zip'"):
+        list(read_lines(tmp_path / "late", encoding="zip"))

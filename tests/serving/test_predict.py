@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -275,3 +276,29 @@ def test_missing_numbers_are_counted_and_a_misleading_suffix_is_refused(cli, tab
     command = ("predict", "--run-dir", table.path, "--input", path)
     assert "missing: 2 in 'income', 1 in 'age'." in cli(*command).stderr
     assert ".jsonl" in cli(*command, "--output", tmp_path / "out.parquet", status=1).stderr
+
+
+def test_dicts_and_data_frames_give_what_a_file_gives(table, tmp_path):
+    rows = [
+        {"age": 30, "town": " Ko\u0308ln", "income": "1,5", "id": 7},
+        {"age": None, "town": "Rome", "income": 2.125, "id": 8},
+    ]
+    path = written(tmp_path / "new.csv", "age,town,income\n30,Köln,1.5\n,Rome,2.125\n")
+    expected = joined(predict(table, path))["probability"].tolist()
+    for source in (rows, pd.DataFrame(rows)):
+        found = joined(predict(table, source, keep_columns=["id"]))
+        assert (found["probability"].tolist(), found["id"].tolist()) == (expected, [7, 8])
+    with pytest.raises(GlassrunError, match="Row 2, field 'town': it is absent"):
+        list(predict(table, [*rows, {"age": 1, "income": 1}]))
+
+
+def test_later_dates_are_predicted_from_a_file_rows_or_arrays(tmp_path):
+    lines = "".join(f"{day:02}/01/2024,{3.5 * day}\n" for day in range(2, 14) for _ in range(3))
+    problem = glassrun.TableProblem(source=written(tmp_path / "old.csv", f"date,y\n{lines}"))
+    run = train(tmp_path, problem, "linear", steps=200, learning_rate=0.1)
+    for source in (
+        written(tmp_path / "new.csv", "date\n02/03/2024\n"),  # the day first, as in training
+        ["2 March 2024"],
+        {"date": np.array(["2024-03-02"], "datetime64[D]")},
+    ):
+        assert joined(predict(run, source))["value"] == pytest.approx([3.5 * 62], rel=0.01)

@@ -70,3 +70,13 @@ def test_numbers_that_float32_cannot_hold_are_named(npz):
         npz({"x": X, "y": np.where(Y, Y, np.nan)}, task="classification")
     with pytest.warns(GlassrunWarning, match="'x', column 1, spans only"):
         npz({"x": X.astype(int) + np.array([0, 1_700_000_000, 0]), "y": Y})
+
+
+def test_rows_of_zeros_and_ones_can_be_several_classes(make, tmp_path):
+    np.savez(
+        tmp_path / "a.npz", x=np.arange(20.0), y=np.arange(60).reshape(20, 3) % 2, z=np.ones(20)
+    )
+    info, _ = make(ArraysProblem(source=tmp_path / "a.npz", task="classification"))
+    assert (type(info.kind).__name__, info.kind.classes) == ("MultiLabel", ("0", "1", "2"))
+    with pytest.raises(GlassrunError, match="names 2 arrays"):
+        make(ArraysProblem(source=tmp_path / "a.npz", label="y,z"))

@@ -62,3 +62,40 @@ def test_white_shapes_on_a_transparent_ground_are_noticed(make, tmp_path):
         Image.new("LA", (4, 4), (255, alpha)).save(tmp_path / f"in/{alpha}.png")
     with pytest.warns(GlassrunWarning, match="all white"):
         make(ImageFolderProblem(source=tmp_path / "in"))
+
+
+@pytest.mark.parametrize("name", ["a.tga", "a.pcx", "a.ico", "a.jp2", "a.avif", "download"])
+def test_a_picture_in_any_format_that_pillow_reads_is_an_example(make, tmp_path, name):
+    source = fill(tmp_path / "in")
+    Image.new("RGB", (16, 16), (200,) * 3).save(
+        source / "light" / name, None if "." in name else "PNG"
+    )
+    _, splits = make(ImageFolderProblem(source=source))
+    shades = [one["image"].mean() for split in splits.values() for one in split if one["label"]]
+    assert shades == pytest.approx([200] * 4, abs=3)
+
+
+def test_no_picture_or_class_is_left_out_in_silence(make, tmp_path):
+    source = fill(tmp_path / "in")
+    (source / "phone").mkdir()
+    (source / "phone/a.heic").write_bytes(b"unread")
+    Image.new("L", (9, 9)).save(source / "loose.png")
+    with pytest.warns(GlassrunWarning) as caught:
+        make(ImageFolderProblem(source=source))
+    unread, loose, empty = (str(one.message) for one in caught)
+    assert "a.heic" in unread and "loose.png" in loose and "no class: 'phone'" in empty
+
+
+def test_a_sensors_few_bits_in_16_are_noticed(make, tmp_path):
+    (tmp_path / "in").mkdir()
+    for count in (900, 4095):
+        Image.new("I;16", (4, 4), count).save(tmp_path / f"in/{count}.tif")
+    with pytest.warns(GlassrunWarning, match="nearly black"):
+        make(ImageFolderProblem(source=tmp_path / "in"))
+
+
+def test_every_class_can_be_held_out_alike(make, tmp_path):
+    source = fill(tmp_path / "in")
+    for seed in range(4):
+        problem = ImageFolderProblem(source=source, stratify=True, eval_fraction=0.34, seed=seed)
+        assert [one["label"] for one in make(problem)[1]["eval"]] == [0, 1]

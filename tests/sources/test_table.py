@@ -1,11 +1,23 @@
+import bz2
+import gzip
 import io
 import json
+import lzma
+import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from glassrun import Classification, Feature, GlassrunError, GlassrunWarning, Regression, Unlabelled
+from glassrun import (
+    Classification,
+    Feature,
+    GlassrunError,
+    GlassrunWarning,
+    MultiLabel,
+    Regression,
+    Unlabelled,
+)
 from glassrun._tables import cells
 from glassrun._tables.problem import TableProblem
 from glassrun._tables.table import Table
@@ -17,7 +29,30 @@ ROWS = [
 CLEAN = "\n".join(["size,rooms,city,sold", *ROWS]) + "\n"
 FRAME = pd.read_csv(io.StringIO(CLEAN))
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def workbook(**sheets):
+    with pd.ExcelWriter(file := io.BytesIO(), engine="openpyxl") as book:
+        for name, frame in sheets.items():
+            frame.to_excel(book, sheet_name=name, index=False, startrow=2, startcol=1)
+    return file.getvalue()
+
+
+def zipped(text):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("data/houses.csv", text)
+        archive.writestr("__MACOSX/._houses.csv", "stray")
+    return file.getvalue()
+
+
 SAVED_AS = {
+    "workbook": workbook(empty=pd.DataFrame(), houses=FRAME),
+    "gzip": gzip.compress(CLEAN.encode("cp1252")),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(FRAME.to_json(orient="records", lines=True).encode()),
+    "zip": zipped(CLEAN),
+    "JSON array": FRAME.to_json(orient="records", indent=2).encode("utf-16"),
+    "old Mac": CLEAN.replace("\n", "\r"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "Windows-1252": CLEAN.encode("cp1252"),
     "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
@@ -72,6 +107,7 @@ def test_files_as_people_save_them_give_the_same_data(table, way):
 def test_the_size_of_chunks_does_not_matter(table, monkeypatch):
     whole = table(CLEAN)[0]
     monkeypatch.setattr(cells, "_CELLS_AT_ONCE", 12)
+    monkeypatch.setattr(cells, "_FEWEST_ROWS", 1)
     assert table(CLEAN)[0].fingerprint == whole.fingerprint
     for row in range(1, 8):
         with pytest.raises(GlassrunError, match="more cells"):
@@ -100,7 +136,7 @@ def test_identifiers_and_rows_without_a_label_are_left_out_with_a_warning(table)
     with pytest.warns(GlassrunWarning, match="'id' is left out"):
         assert "id" not in table(FRAME.assign(id=[f"h{n}" for n in range(20)]).to_csv())[0].features
     with pytest.warns(GlassrunWarning, match=r"no label \(1\)"):
-        assert table(CLEAN + "Total,190,,\n")[0].sizes == {"train": 16, "eval": 4}
+        assert table(CLEAN + "Source: a survey,,,\n")[0].sizes == {"train": 16, "eval": 4}
 
 
 @pytest.mark.parametrize(
@@ -114,12 +150,17 @@ def test_identifiers_and_rows_without_a_label_are_left_out_with_a_warning(table)
         (CLEAN.replace("sold", "sould"), "'sold'. Did you mean 'sould'"),
         (CLEAN.replace("rooms", "size"), "two columns named 'size'"),
         (CLEAN.replace("yes", "no"), "nothing to learn"),
-        (CLEAN.encode() + "1,1,Köln,no".encode("cp1252"), "row 22: this is not UTF-8"),
+        (CLEAN.encode() * 200 + "1,1,Köln,no".encode("cp1252"), "line 4201, is not UTF-8"),
+        (CLEAN + '1,1,"Nice,no\n', "row 22: a quote is never closed"),
+        (CLEAN.partition("\n")[2], "row 1: it looks like data.*--no-header"),
+        (gzip.compress(CLEAN.encode())[:-9], "cut gzip"),
+        ('[{"a": 1}, 2]', "row 2: '2' is no JSON object"),
+        ('[{"a": 1},', "damaged JSON"),
         ("1.5,2.5,a\n3.5,4.5,b\n", "Add a header row"),
         ("a,sold\n", "no rows"),
         ("", "empty"),
         ('{"a": 1}\n{"a": \n', "row 2: JSON Lines"),
-        (b"PK\x03\x04", "Excel"),
+        (b"PK\x03\x04", "damaged workbook"),
         (SAVED_AS["Parquet"][:-9], "damaged Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "file",
@@ -199,3 +240,195 @@ def test_a_column_that_float32_flattens_is_named(table):
     with pytest.warns(GlassrunWarning, match="'time' spans only"):
         table(rows_of("time,sold", lambda n: f"{1_700_000_000 + n},{n % 2}"))
     table(rows_of("time,sold", lambda n: f"{1_700_000_000 + n * 86_401},{n % 2}"))
+
+
+def test_a_sheet_is_chosen_aloud_or_by_name(table):
+    content = workbook(few=FRAME[:10], all=FRAME)
+    with pytest.warns(GlassrunWarning, match="2 sheets, and 'few' is read"):
+        assert table(content)[0].sizes == {"train": 8, "eval": 2}
+    assert table(content, sheet="all")[0].sizes == {"train": 16, "eval": 4}
+    with pytest.raises(GlassrunError, match="Did you mean 'all'"):
+        table(content, sheet="al")
+
+
+@pytest.mark.parametrize("label", ["column_4", "4"])
+def test_a_file_with_no_header_keeps_its_first_row(table, label):
+    info, _ = table(CLEAN.partition("\n")[2], no_header=True, label=label)
+    assert (info.sizes, info.kind.label) == ({"train": 16, "eval": 4}, "column_4")
+
+
+def test_words_alone_with_no_header_are_a_doubt(table):
+    with pytest.warns(GlassrunWarning, match="'red' comes again below.*--no-header"):
+        table("red,sold\n" + "red,a\nblue,b\n" * 9)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"), [("cp1251", ("да", "нет")), ("shift_jis", ("大阪", "東京"))]
+)
+def test_another_encoding_is_named_and_then_read(table, caplog, encoding, words):
+    caplog.set_level("INFO", "glassrun")
+    content = rows_of("a,sold", lambda n: f"{n},{words[n % 2]}").encode(encoding)
+    try:
+        table(content)
+        assert "read as cp1252" in caplog.text and "encoding" in caplog.text
+    except GlassrunError as error:
+        assert "line 2, is not CP1252" in str(error) and "encoding" in str(error)
+    assert table(content, encoding=encoding)[0].kind.classes == words
+
+
+def test_quotes_among_tabs_are_text_unless_they_pair_up(table):
+    def notes(cells):
+        content = rows_of("note\tsold", lambda n: f"{cells[n % 3]}\t{n % 2}")
+        return table(content)[0].kind.categories["note"]
+
+    assert notes(['"Hi', '"Go" he said', "x"]) == ('"Go" he said', '"Hi', "x")
+    assert notes(['"a\tb"', '"say ""hi"""', "x"]) == ("a\tb", 'say "hi"', "x")
+
+
+def everything(splits, name, order="a"):
+    rows = sorted([*splits["train"], *splits["eval"]], key=lambda row: row[order])
+    return [np.asarray(row[name]).tolist() for row in rows]
+
+
+def test_several_labels_are_all_targets(table):
+    content = rows_of("a,hot,wet,cost", lambda n: f"{n},{n % 2},{['no', 'Yes'][n > 9]},{n / 2}")
+    info, splits = table(content, label="hot,wet")
+    assert info.kind == MultiLabel(("a", "cost"), "hot,wet", ("hot", "wet"))
+    assert everything(splits, "hot,wet")[9:11] == [[1, 0], [0, 1]]
+    info, splits = table(content, label="cost,hot", ignore="wet")
+    assert info.kind == Regression("a", "cost,hot", targets=("cost", "hot"))
+    assert everything(splits, "cost,hot")[3] == [1.5, 1]
+    with pytest.raises(GlassrunError, match="'city' holds 'Köln'"):
+        table(CLEAN, label="sold,city")
+
+
+def test_tags_are_noticed_and_read(table):
+    tags = ["cat", "dog", "cat| dog", ""]
+    with pytest.warns(GlassrunWarning, match=r"list of tags.*tags.*'\|'"):
+        table(rows_of("a,sold", lambda n: f"{n},{tags[n % 3]}"))
+    lists = [["cat"], ["dog"], ["dog", "cat"], []]
+    for content in (
+        rows_of("a,sold", lambda n: f"{n},{tags[n % 4]}"),
+        json.dumps([{"a": n, "sold": lists[n % 4]} for n in range(40)]),
+    ):
+        info, splits = table(content, tags="|")
+        assert info.kind == MultiLabel("a", "sold", ("cat", "dog"))
+        assert everything(splits, "sold")[:4] == [[1, 0], [0, 1], [1, 1], [0, 0]]
+
+
+MOMENTS = pd.date_range("2024-01-01 06:30", periods=40, freq="17h")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("%Y-%m-%dT%H:%M:%SZ", "%Y/%m/%d %H:%M", "%d.%m.%Y %H:%M", "%d/%m/%y %H:%M:%S"),
+        *("%m/%d/%Y %I:%M %p", "%d-%b-%Y %H:%M", '"%B %d, %Y %H:%M"'),
+    ],
+)
+def test_dates_in_any_form_become_their_parts(table, form):
+    info, splits = table(rows_of("a,when,sold", lambda n: f"{n},{MOMENTS[n]:{form}},{n % 2}"))
+    assert everything(splits, "when") == [moment.timestamp() for moment in MOMENTS]
+    date = info.kind.dates["when"]
+    assert date.parts == ("days", "hour", "weekday")
+    later = np.array([pd.Timestamp("2030-06-02 18:00").timestamp(), np.nan])  # a Sunday
+    found = info.kind.model_input({"a": np.zeros(2), "when": later})
+    assert found[0, 1:] == pytest.approx([(later[0] - date.origin) / 86400, 18, 6])
+    assert np.isnan(found[1, 1:]).all()
+
+
+def test_an_unclear_order_of_day_and_month_is_named(table):
+    content = rows_of("a,when,sold", lambda n: f"{n},0{1 + n % 5}/02/2024,{n % 2}")
+    with pytest.warns(GlassrunWarning, match="'01/02/2024' is read with the day first"):
+        table(content)
+    first = everything(table(content, date_order="mdy")[1], "when")[0]
+    assert first == pd.Timestamp("2024-01-02").timestamp()
+    with pytest.raises(GlassrunError, match="'02/13/2024' has day and month in another order"):
+        table(content + "1,13/02/2024,1\n1,02/13/2024,1\n")
+
+
+@pytest.mark.parametrize("last", ["Total,780,1580", ",780,1580", "all,780,1580", "Summe,,1580"])
+def test_a_row_of_totals_is_named_and_left_out(table, last):
+    content = rows_of("shop,units,sold", lambda n: f"{'AB'[n % 2]},{n},{2 * n + 0.5}")
+    with pytest.warns(GlassrunWarning, match="row 42 .* totals of the rows above"):
+        assert table(content + last)[0].fingerprint == table(content)[0].fingerprint
+
+
+def test_values_that_differ_only_in_case_are_named(table):
+    with pytest.warns(GlassrunWarning, match="'city' .* only in case.*'NICE', 'Nice'"):
+        table(CLEAN + "1,1,NICE,no\n" * 9)
+    with pytest.warns(GlassrunWarning, match="'sold' .* only in case.*'Yes', 'yes'"):
+        table(CLEAN + "1,1,Nice,Yes\n")
+
+
+def test_a_column_with_no_name_is_not_dropped_in_silence(table):
+    with pytest.warns(GlassrunWarning, match="column 2 has no name"):
+        table(CLEAN.replace("rooms", ""))
+
+
+def test_numbers_among_many_codes_are_text(table):
+    content = rows_of("ticket,a,sold", lambda n: f"{'PC ' * (n % 10 < 4)}{n % 10},{n},{n % 2}")
+    assert len(table(content)[0].kind.categories["ticket"]) == 10
+
+
+def test_text_is_an_input_when_it_is_named_or_alone(table):
+    content = rows_of("a,note,sold", lambda n: f"{n},this is note {n},{n % 2}")
+    assert table(content, text="note")[0].kind == Classification(
+        ("a", "note"), "sold", ("0", "1"), texts=("note",)
+    )
+    assert table(content, ignore="a")[0].kind.texts == ("note",)
+
+
+def test_splits_can_keep_shares_groups_or_the_order_of_time(table):
+    content = rows_of("a,who,when,sold", lambda n: f"{n},p{n % 10},{MOMENTS[-n]},{int(n < 10)}")
+
+    def held_out(**options):
+        info, splits = table(content, **options)
+        return sorted(int(row["a"]) for row in splits["eval"]), info.kind.input_names
+
+    for seed in range(3):
+        assert [a < 10 for a in held_out(stratify=True, seed=seed)[0]] == [True] * 2 + [False] * 6
+        rows, inputs = held_out(split_by_group="who", seed=seed)
+        assert (len(rows), len({a % 10 for a in rows}), inputs) == (8, 2, ("a", "when"))
+    assert held_out(split_by_time="when")[0] == [*range(1, 9)]
+    assert held_out(split_by_time="a")[0] == [*range(32, 40)]
+    for options, message in [
+        ({"stratify": True, "split_by_time": "a"}, "Give one of"),
+        ({"stratify": True, "label": "a", "task": "regression"}, "needs a label of classes"),
+        ({"split_by_time": "who"}, "'p0' is not a number"),
+    ]:
+        with pytest.raises(GlassrunError, match=message):
+            table(content, **options)
+
+
+def test_the_original_titanic_needs_only_its_label(real_data, make):
+    with pytest.warns(GlassrunWarning, match="'name' is left out"):
+        info, _ = make(TableProblem(source=real_data / "tables/titanic.csv", label="survived"))
+    assert sum(info.sizes.values()) == 891
+    with pytest.warns(GlassrunWarning, match="'alive' alone all but gives away") as caught:
+        make(TableProblem(source=real_data / "tables/titanic_with_leak.csv", label="survived"))
+    assert len(caught) == 1
+
+
+def test_a_problems_flags_are_explained(cli):
+    text = " ".join(cli("datagen", "--problem", "table", "--help").stdout.split())
+    assert "--no-header The first row is data." in text and "--date-order dmy|mdy" in text
+    assert "evaluate on. Default: 0.2." in text
+    assert "--tmp-dir" in cli("datagen", "--help").stdout
+
+
+@pytest.mark.parametrize("label", ["sold", "a,b", "b,sold", "a"])
+def test_records_made_by_column_are_those_made_by_row(table, make, tmp_path, label):
+    class ByRow(TableProblem):
+        def generate(self, split):
+            return super().generate(split)
+
+    def row(n):
+        return (
+            f"{n / 3},{n % 2},{n if n % 7 else ''},{MOMENTS[n]},{'é' * (n % 3) * 70},{int(n < 9)}"
+        )
+
+    by_column = table(rows_of("a,b,gaps,when,word,sold", row), label=label)[0]
+    assert (
+        make(ByRow(source=tmp_path / "t.csv", label=label))[0].fingerprint == by_column.fingerprint
+    )

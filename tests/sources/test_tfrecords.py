@@ -51,3 +51,12 @@ def test_raw_bytes_of_no_obvious_shape_need_one(make, tmp_path):
     with pytest.raises(GlassrunError, match="90 raw bytes. Give their --shape"):
         make(TFRecordsProblem(source=tmp_path / "a"))
     assert make(TFRecordsProblem(source=tmp_path / "a", shape="5,6,3"))[0].input_shape == (5, 6, 3)
+
+
+def test_folders_tell_the_splits_and_one_without_labels_is_left_out(make, tmp_path):
+    for split, count in (("train", 12), ("val", 6), ("test", 3)):
+        label = {} if split == "test" else {"class": 1}
+        rows = [{"x": n / 2, **dict.fromkeys(label, n % 2)} for n in range(count)]
+        write(tmp_path / f"in/{split}/00.tfrec", rows)
+    info, _ = make(TFRecordsProblem(source=str(tmp_path / "in/*/*.tfrec")))
+    assert info.sizes == {"train": 12, "eval": 6}

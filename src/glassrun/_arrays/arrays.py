@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from glassrun._datasets.columns import MAX_CLASSES, OwnColumns, Tally, class_positions, examples
 from glassrun._datasets.kinds import Batch
 from glassrun._datasets.rounding import watch_rounding
-from glassrun._datasets.splits import split_named_in, visible
+from glassrun._datasets.split_names import split_named_in, visible
 from glassrun._util.errors import GlassrunError, lacking, warn
 from glassrun.records import Feature
 
@@ -136,7 +136,7 @@ class ArraysProblem(OwnColumns):
             del self._arrays["train"]
             self._arrays = self._given_splits(found, self._arrays)
         train = self._arrays["train"]
-        label, names = self._choose("array", train.headers)
+        label, names = self._choose_one("array", train.headers)
         if not self.inputs:
             names = [name for name in names if self._is_input(name)]
         self._label = label
@@ -147,13 +147,20 @@ class ArraysProblem(OwnColumns):
         self._sizes = {split: one.rows(stored) for split, one in self._arrays.items()}
         self._stored = {name: _feature_of(train.headers[name]) for name in stored}
         inputs = {name: self._stored[name] for name in names}
-        self._class_values = self._scan_labels(label) if label else None
+        self._class_values = classes = self._scan_labels(label) if label else None
         target = Feature("float32", self._stored[label].shape if label else ())
+        if label and classes:
+            target = Feature("int64")
+            self._stratify(np.concatenate([*self._labels(label, "train")]))
+        else:
+            self._stratify(None)
+            if label and self._has_several_classes(label):
+                classes = [*range(target.shape[0] or 0)]
         self._set_kind(
             inputs,
             label,
-            Feature("int64") if self._class_values else target,
-            self._class_values,
+            target,
+            classes,
             channels_first=len(names) == 1 and is_channels_first(inputs[names[0]].shape),
         )
 
@@ -163,14 +170,25 @@ class ArraysProblem(OwnColumns):
             warn(f"{name!r} is left out: it is no array of numbers with a row for each example.")
         return bool(header.shape) and header.dtype.kind not in "SU"
 
+    def _labels(self, label: str, split: str) -> Iterator[NDArray[Any]]:
+        return (batch[label] for batch in self._arrays[split].batches({label: self._stored[label]}))
+
+    def _has_several_classes(self, label: str) -> bool:
+        """Rows of 0s and 1s that are not one-hot."""
+        wanted = self.task == "classification" or (self._for_fit and self.task is None)
+        if not wanted or len(self._stored[label].shape) != 1:
+            several = False
+        else:
+            several = all(np.isin(rows, (0, 1)).all() for rows in self._labels(label, "train"))
+        if self.task == "classification" and not several:
+            raise GlassrunError(f"{label!r} has several values in a row, and not only 0 and 1.")
+        return several
+
     def _scan_labels(self, label: str) -> list[Any] | None:
         tallies = {split: Tally(MAX_CLASSES) for split in self._arrays}
-        for split, arrays in self._arrays.items():
-            for batch in arrays.batches({label: self._stored[label]}):
-                values = _one_for_each_row(batch[label])
-                if values is None:
-                    if self.task == "classification":
-                        raise GlassrunError(f"{label!r} has several values in a row, not one-hot.")
+        for split in self._arrays:
+            for labels in self._labels(label, split):
+                if (values := _one_for_each_row(labels)) is None:
                     return None
                 tallies[split].add(values)
         self._leave_out_withheld(tallies, self._arrays)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from glassrun._arrays.arrays import is_channels_first
 from glassrun._datasets.columns import MAX_CATEGORIES, MAX_CLASSES, OwnColumns, Tally, examples
 from glassrun._datasets.kinds import Batch
 from glassrun._datasets.rounding import watch_rounding
-from glassrun._datasets.splits import split_named_in
+from glassrun._datasets.split_names import find_splits
+from glassrun._datasets.statistics import one_feature
 from glassrun._images.folder import image_feature
 from glassrun._util.errors import GlassrunError, log, warn
 from glassrun.records import Feature, Records
@@ -31,17 +32,21 @@ class TFRecordsProblem(OwnColumns):
     """
 
     source: Path | str | tuple[str, ...]  # type: ignore[assignment]
+    """Files, a folder, a pattern or a URL. Their names or folders tell the splits."""
     shape: tuple[int, ...] | str = ()
+    """The shape of one input that is stored flat, as 32,32,3."""
     image_size: int | None = None
+    """The side of the square that pictures are fitted to. Default: at most 64."""
 
     def prepare(self, assets: Path) -> None:
         self._files = self._find_splits()
         train = Records(self._files["train"])
         if not len(train):
             raise GlassrunError(f"{self.source} holds no records to train on.")
-        label, names = self._choose("feature", train.features)
+        label, names = self._choose_one("feature", train.features)
         inputs = self._choose_inputs(train, names)
         target, classes = self._describe_label(train, label) if label else (Feature("int64"), None)
+        self._stratify(self._all(label, target) if label and classes else None)
 
         texts = {name: feature for name, feature in inputs.items() if feature.dtype == "bytes"}
         tallies = {name: Tally(MAX_CATEGORIES) for name in texts}
@@ -54,21 +59,15 @@ class TFRecordsProblem(OwnColumns):
         self._set_kind(inputs, label, target, classes, categories=categories, channels_first=first)
 
     def _find_splits(self) -> dict[str, list[str]]:
-        paths = [file.path for file in find_files(self.source)]
-        found: dict[str, list[str]] = {}
-        for path in paths:
-            name = PurePath(path).name
-            split = "train" if name.startswith("data_batch") else split_named_in(name)[0]
-            found.setdefault(split or "", []).append(path)
-        if "train" not in found:
-            found = {"train": paths}
-        elif others := found.pop("", None):
+        named = find_splits(file.path for file in find_files(self.source))
+        found = {split: paths for split, paths in named.items() if split}
+        if others := named.get(None):
             warn(f"Left out the files that name no split ({len(others)}), first {others[0]}.")
         flagged = self._flagged_sources().items()
         files = self._given_splits(found, {s: [f.path for f in find_files(p)] for s, p in flagged})
         apart = {path for split, _ in flagged for path in files[split]}
         files["train"] = shards = [path for path in files["train"] if path not in apart]
-        if self._holds_out and len(shards) >= _FILES_TO_SPLIT_BY:
+        if self._holds_out and len(shards) >= _FILES_TO_SPLIT_BY and not self.stratify:
             for split in ("train", "eval"):
                 chosen = self._in_split(split, np.arange(len(shards)), len(shards))
                 files[split] = [shards[number] for number in np.flatnonzero(chosen)]
@@ -143,6 +142,9 @@ class TFRecordsProblem(OwnColumns):
         feature = train.features[label]
         if None in feature.shape:
             raise GlassrunError(f"The label {label!r} is missing at times, or varies in length.")
+        for split in self._files.keys() - {"train"}:
+            if label not in Records(self._files[split]).features:
+                self._leave_out(split, self._files)
         if feature.shape:
             return feature, None
         tallies = {split: Tally(MAX_CLASSES) for split in self.splits}
@@ -163,6 +165,10 @@ class TFRecordsProblem(OwnColumns):
                 f"{classes[-1]}. Renumber them, or pass --task regression."
             )
         return feature, [*range(int(classes[-1]) + 1)]
+
+    def _all(self, label: str, feature: Feature) -> Any:
+        chunks = one_feature(Records(self._files["train"], {label: feature}), label)
+        return np.concatenate([values for _, values in chunks])
 
     def _batches(self, split: str, features: dict[str, Feature]) -> Iterator[Batch]:
         records = Records(self._files[self._origin(split)], features)

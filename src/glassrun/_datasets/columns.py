@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassrun._datasets.kinds import Batch, Unlabelled
-from glassrun._datasets.labelled import Classification, Regression
-from glassrun._datasets.splits import OwnData, split_named_in
+from glassrun._datasets.labelled import Classification, MultiLabel, Regression
+from glassrun._datasets.split_names import split_named_in
+from glassrun._datasets.splits import OwnData
 from glassrun._util.errors import GlassrunError, log, unknown_name, warn
 from glassrun.records import Feature
 
@@ -63,21 +64,36 @@ class OwnColumns(OwnData):
     """Named columns, of which `label` is to be predicted from `inputs`: by default, the rest."""
 
     label: str | None = None
+    """What to predict. A table takes several, as A,B. Default: label, target, class or y."""
     inputs: tuple[str, ...] = ()
+    """What to predict from, as A,B. Default: all the rest."""
     ignore: tuple[str, ...] = ()
+    """What to leave out, as A,B."""
     task: Literal["classification", "regression", "unlabelled"] | None = None
+    """Default: classification for words, and for a few whole numbers that repeat."""
 
-    def _choose(self, what: str, names: Collection[str]) -> tuple[str | None, list[str]]:
-        """The label and the candidates for inputs."""
+    def _choose(self, what: str, names: Collection[str]) -> tuple[list[str], list[str]]:
+        """The labels and the candidates for inputs."""
         by_lower = {name.lower(): name for name in names}
-        usual = next((by_lower[name] for name in _LABELS if name in by_lower), None)
-        label = self._named(what, [self.label], names)[0] if self.label else usual
-        if label is None and self.task not in (None, "unlabelled"):
-            raise GlassrunError(f"Name the {what} to predict with --label: {', '.join(names)}.")
-        left_out = {label, *self._named(what, self.ignore, names)}
+        usual = [by_lower[name] for name in _LABELS if name in by_lower][:1]
+        labels = (
+            list(dict.fromkeys(self._named(what, [self.label], names))) if self.label else usual
+        )
+        if not labels and (self._for_fit or self.task not in (None, "unlabelled")):
+            shown = ", ".join([*names][:100]) + ", ..." * (len(names) > 100)
+            raise GlassrunError(f"Name the {what} to predict with --label: {shown}.")
+        left_out = {*labels, *self._named(what, self.ignore, names)}
         inputs = self._named(what, self.inputs, names) or names
-        label = None if self.task == "unlabelled" else label
-        return label, [name for name in inputs if name not in left_out]
+        return labels * (self.task != "unlabelled"), [n for n in inputs if n not in left_out]
+
+    def _choose_one(self, what: str, names: Collection[str]) -> tuple[str | None, list[str]]:
+        labels, inputs = self._choose(what, names)
+        if len(labels) > 1:
+            raise GlassrunError(
+                f"--label names {len(labels)} {what}s, and this source takes one. Store the "
+                f"targets side by side in one {what}."
+            )
+        return next(iter(labels), None), inputs
 
     def _named(self, what: str, given: Sequence[str], names: Collection[str]) -> list[str]:
         """The names that a flag gives, one by one or with commas."""
@@ -122,6 +138,7 @@ class OwnColumns(OwnData):
                 f"{label!r} has classes that may mean a missing label: {first_few(marks)}. "
                 "If they do, remove those examples, or in a table empty those cells."
             )
+        _warn_of_case(label, values)
         if unseen := [value for value in values if value not in tallies["train"].counts]:
             warn(f"{label!r} has classes with no training example: {first_few(unseen)}.")
         return values
@@ -135,6 +152,7 @@ class OwnColumns(OwnData):
         for name, tally in tallies.items():
             if tally.looks_like_categories() or (name in forced and not tally.overflowed):
                 categories[name] = tuple(sorted(map(class_name, tally.counts)))
+                _warn_of_case(name, categories[name])
             else:
                 warn(
                     f"{name!r} is left out: its text seldom repeats, or has more than "
@@ -148,6 +166,7 @@ class OwnColumns(OwnData):
         label: str | None,
         label_feature: Feature,
         classes: Sequence[Any] | None,
+        targets: Sequence[str] = (),
         **options: Any,
     ) -> None:
         if not inputs:
@@ -157,12 +176,27 @@ class OwnColumns(OwnData):
         if label is None:
             self.kind, said = Unlabelled(names, **options), "No label (name one with --label)"
         elif classes is None:
-            self.kind = Regression(names, label, **options)
+            self.kind = Regression(names, label, targets=tuple(targets), **options)
             said = f"Regression on {label!r} (or pass --task classification)"
         else:
-            self.kind = Classification(names, label, tuple(map(class_name, classes)), **options)
-            said = f"Classification of {label!r} into {len(classes)} classes ({first_few(classes)})"
+            kind = MultiLabel if label_feature.shape else Classification
+            self.kind = kind(names, label, tuple(map(class_name, classes)), **options)
+            said = (
+                f"{'Multi-label classification' if label_feature.shape else 'Classification'} of "
+                f"{label!r} into {len(classes)} classes ({first_few(classes)})"
+            )
         log.info(f"{said}, from {', '.join([*inputs][:12])}{', ...' * (len(inputs) > 12)}.")
+
+
+def _warn_of_case(name: str, values: Iterable[Any]) -> None:
+    spellings: dict[str, list[str]] = {}
+    for text in map(class_name, values):
+        spellings.setdefault(text.casefold(), []).append(text)
+    if alike := [text for texts in spellings.values() if len(texts) > 1 for text in texts]:
+        warn(
+            f"{name!r} has values that differ only in case, and are kept apart: "
+            f"{first_few(alike)}. If they mean the same, write them one way."
+        )
 
 
 def _look_like_classes(labels: Tally) -> bool:

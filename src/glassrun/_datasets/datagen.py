@@ -159,7 +159,7 @@ def _check_definition(problem: Problem) -> None:
 
 
 def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -> list[str]:
-    numbered = enumerate(problem.generate(split))
+    numbered = enumerate(problem._records(split))
     shards: list[Path] = []
     for first in numbered:
         shards.append(folder / f"{split}-{len(shards):05}")
@@ -175,7 +175,7 @@ def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -
 def _write_shard(
     problem: Problem,
     split: str,
-    numbered: Iterable[tuple[int, Mapping[str, Any]]],
+    numbered: Iterable[tuple[int, Mapping[str, Any] | bytes]],
     path: Path,
     shard_bytes: int,
 ) -> None:
@@ -185,7 +185,8 @@ def _write_shard(
                 writer.write(example)
             except GlassrunError as error:
                 raise GlassrunError(f"Example {number} of the split {split!r}: {error}") from error
-            shard_bytes -= sum(map(_rough_bytes, example.values()))
+            values = [example] if isinstance(example, bytes) else example.values()
+            shard_bytes -= sum(map(_rough_bytes, values))
             if shard_bytes <= 0:
                 break
 

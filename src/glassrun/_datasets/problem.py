@@ -46,3 +46,7 @@ class Problem:
     def existing(self, split: str) -> Sequence[StrPath] | None:
         """TFRecord files that already hold the split. They are used in place."""
         return None
+
+    def _records(self, split: str) -> Iterable[Mapping[str, Any] | bytes]:
+        """The examples, some of them perhaps already encoded."""
+        return self.generate(split)

@@ -1,6 +1,6 @@
 """Noticing numbers that float32 cannot tell apart, such as Unix times."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ from glassrun._util.errors import warn
 _TOLERATED = 0.01  # of a column's range
 
 
-def watch_rounding(batches: Iterable[Batch]) -> Iterator[Batch]:
+def watch_rounding(batches: Iterable[Batch], exempt: Collection[str] = ()) -> Iterator[Batch]:
     """Pass the batches on, and at their end warn of the columns that lose much of their range."""
     peaks: dict[str, Any] = {}  # [3, columns]: the largest value, negated value and rounding error
     for batch in batches:
         for name, values in batch.items():
-            if values.size and values.dtype.kind in "iuf" and not np.can_cast(values.dtype, "f4"):
+            wide = values.dtype.kind in "iuf" and not np.can_cast(values.dtype, "f4")
+            if wide and values.size and name not in exempt:
                 exact = values.reshape(-1, values.shape[1] if values.ndim == 2 else 1).astype(float)
                 found = np.fmax.reduce([exact, -exact, abs(exact - exact.astype("f4"))], axis=1)
                 peaks[name] = np.fmax(peaks[name], found) if name in peaks else found

@@ -1,40 +1,22 @@
-"""Finds the splits among a user's files, or holds part of them out."""
+"""Takes the splits of a user's files, or holds part of them out."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from glassrun._datasets import hold_out
+from glassrun._datasets.added import ADDED
 from glassrun._datasets.kinds import Batch
 from glassrun._datasets.problem import Problem
+from glassrun._datasets.split_names import find_splits, split_named_in
 from glassrun._util.errors import GlassrunError, log, warn
 from glassrun._util.order import derive_seed, permute
 
 T = TypeVar("T")
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "eval": ("eval", "val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
-}
-
-
-def split_named_in(name: str) -> tuple[str | None, str]:
-    """The last split that a name mentions, and the name without it: x_val gives eval and x."""
-    for word in reversed([*re.finditer(r"[^\W\d_]+", name)]):
-        for split, spellings in _SPLIT_WORDS.items():
-            if word[0].lower() in spellings:
-                return split, (name[: word.start()] + name[word.end() :]).strip("_-. ")
-    return None, name
-
-
-def visible(folder: Path) -> list[Path]:
-    """A folder's entries in order, without those that systems and editors leave."""
-    hidden = re.compile(r"\.|~\$|(__MACOSX|Thumbs\.db|desktop\.ini|@eaDir)$", re.IGNORECASE)
-    return sorted(path for path in folder.iterdir() if not hidden.match(path.name))
 
 
 @dataclass(kw_only=True)
@@ -42,17 +24,28 @@ class OwnData(Problem):
     """Without evaluation data, `eval_fraction` of the source is held out, chosen by `seed`."""
 
     source: Path
+    """The data. A folder may name its own splits: train, val and test."""
     eval_source: Path | None = None
+    """Data to evaluate on."""
     test_source: Path | None = None
+    """Data for the last test."""
     eval_fraction: float = 0.2
+    """The share that is held out, if there is no data to evaluate on."""
     seed: int = 0
+    """Chooses what is held out."""
+    stratify: bool = field(default=False, metadata=ADDED)
+    """Hold out the same share of every class."""
+
+    # `fit` sets this. It must not choose on a test split, and it has models for every column.
+    _for_fit = False
 
     def _given_splits(self, found: Mapping[str, T], flagged: Mapping[str, T]) -> dict[str, T]:
         """Those `found` in the source, and those of the flags. Sets `splits`."""
         if not 0 < self.eval_fraction < 1:
             raise GlassrunError(f"--eval-fraction is between 0 and 1, not {self.eval_fraction}.")
         given = {**found, **flagged}
-        if "eval" not in given and "test" in found and "test" not in flagged:
+        self._held: hold_out.Mask | None = None
+        if "eval" not in given and "test" in found.keys() - flagged.keys() and not self._for_fit:
             log.info("The source has no validation split, so its test split serves as eval.")
             given["eval"] = given.pop("test")
         self._holds_out = "eval" not in given
@@ -76,15 +69,16 @@ class OwnData(Problem):
 
     def _split_paths(self, candidates: Iterable[Path]) -> dict[str, Path]:
         """The source's own splits if one of `candidates` is named for training, and the flags'."""
-        found: dict[str, Path] = {}
-        for path in candidates:
-            split = split_named_in(path.name)[0]
-            if split and found.setdefault(split, path) != path:
-                raise GlassrunError(
-                    f"Both {found[split]} and {path} are named for the split {split!r}. "
-                    "Choose with --source and --eval-source."
-                )
-        found = found if "train" in found else {"train": Path(self.source)}
+        named = {split: paths for split, paths in find_splits(candidates).items() if split}
+        found = {"train": Path(self.source)}
+        if named["train"] and split_named_in(named["train"][0].name)[0] == "train":
+            for split, (first, *others) in named.items():
+                found[split] = first
+                if others:
+                    raise GlassrunError(
+                        f"Both {first} and {others[0]} are named for the split {split!r}. "
+                        "Choose with --source and --eval-source."
+                    )
         paths = self._given_splits(found, self._flagged_sources())
         for path in paths.values():
             if not path.exists():
@@ -95,14 +89,28 @@ class OwnData(Problem):
         """The given split that `split` is read from."""
         return "train" if split == "eval" and self._holds_out else split
 
+    def _stratify(self, classes: NDArray[Any] | None) -> None:
+        """Hold out the same share of each class, if that was asked for. None is no classes."""
+        if classes is None and self.stratify:
+            raise GlassrunError("--stratify needs a label of classes.")
+        wanted = (self.stratify or self._for_fit) and self._holds_out and self._held is None
+        if wanted and classes is not None:
+            self._held = hold_out.stratified(classes, self.eval_fraction, self._split_key())
+
+    def _split_key(self) -> int:
+        return derive_seed("split", self.seed)
+
     def _in_split(self, split: str, numbers: NDArray[np.int64], size: int) -> NDArray[np.bool_]:
         """Which of `numbers`, among the `size` examples of the split's origin, belong to it."""
         if split == "test" or not self._holds_out:
             return np.ones(len(numbers), bool)
         if size < 2:
             raise GlassrunError(f"{self.source} has {size} usable examples, too few to split.")
-        held_out = min(size - 1, max(1, round(size * self.eval_fraction)))
-        is_eval = permute(derive_seed("split", self.seed), size, numbers) < held_out
+        if self._held is None:
+            held_out = min(size - 1, max(1, round(size * self.eval_fraction)))
+            is_eval = permute(self._split_key(), size, numbers) < held_out
+        else:
+            is_eval = self._held[numbers]
         return is_eval if split == "eval" else ~is_eval
 
     def _select(self, split: str, batches: Iterable[Batch], size: int) -> Iterator[Batch]:

@@ -12,14 +12,27 @@ import numpy as np
 from glassrun._datasets.columns import first_few
 from glassrun._datasets.kinds import Batch, Unlabelled
 from glassrun._datasets.labelled import Classification
-from glassrun._datasets.splits import OwnData, split_named_in, visible
+from glassrun._datasets.split_names import split_named_in, visible
+from glassrun._datasets.splits import OwnData
+from glassrun._images.pictures import is_picture, read_picture
 from glassrun._util.errors import GlassrunError, log, warn
 from glassrun.records import Feature
 from glassrun.records._images import decode_image, image_shape
 
 Shape = tuple[int, int, int]
-_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
-_SUFFIXES |= {".ppm", ".pgm", ".pbm"}
+_UNREAD_SUFFIXES = {
+    ".heic",
+    ".heif",
+    ".jxl",
+    ".svg",
+    ".eps",
+    ".dcm",
+    ".dng",
+    ".cr2",
+    ".nef",
+    ".arw",
+}
+_DARK = 16
 _LARGEST_KEPT, _USUAL_SIDE = 128, 64
 
 
@@ -28,8 +41,17 @@ class ImageFolder:
 
     def __init__(self, path: Path) -> None:
         found = list(_walk(path, frozenset()))
-        self.files = [file for file in found if file.suffix.lower() in _SUFFIXES]
-        self.others = [file for file in found if file.suffix.lower() not in _SUFFIXES]
+        self.files = [*filter(is_picture, found)]
+        self.others = sorted(set(found) - set(self.files))
+
+    def report_others(self) -> None:
+        if unread := [file for file in self.others if file.suffix.lower() in _UNREAD_SUFFIXES]:
+            warn(
+                f"Left out the pictures in a format that is not read ({len(unread):,}), first "
+                f"{unread[0]}. Save them as JPEG or PNG."
+            )
+        if others := sorted(set(self.others) - set(unread)):
+            log.info(f"Left out the files that are no images ({len(others):,}), first {others[0]}.")
 
     def batches(self, features: Mapping[str, Feature]) -> Iterator[Batch]:
         ((name, feature),) = features.items()
@@ -48,7 +70,7 @@ def _walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 def _read(file: Path, reader: Any, *arguments: Any) -> Any:
     try:
-        return reader(file.read_bytes(), *arguments)
+        return reader(read_picture(file.read_bytes()), *arguments)
     except GlassrunError as error:
         raise GlassrunError(f"{file} {error}") from None
 
@@ -73,7 +95,9 @@ class ImageFolderProblem(OwnData):
     """
 
     image_size: int | None = None
+    """The side of the square that pictures are fitted to. Default: at most 64."""
     skip_bad: bool = False
+    """Leave damaged pictures out, with a warning."""
 
     def prepare(self, assets: Path) -> None:
         source = Path(self.source)
@@ -101,6 +125,9 @@ class ImageFolderProblem(OwnData):
                 "holds a folder for each class, or for no labels, the one with the images."
             )
         shapes = (self._shapes[file] for file, _ in self._files["train"])
+        self._stratify(
+            np.array([name for _, name in self._files["train"]]) if self._classes else None
+        )
         self.features = {"image": image_feature(shapes, self.image_size)}
         if self._classes:
             self.features["label"] = Feature("int64")
@@ -115,15 +142,16 @@ class ImageFolderProblem(OwnData):
         """Each sound image with its class, which is "" where there are no classes."""
         found, files, faults = ImageFolder(folder), [], []
         has_classes = any(len(file.relative_to(folder).parts) > 1 for file in found.files)
-        darkest = 255
+        darkest, brightest, loose = 255, 0, []
         for file in found.files:
             if has_classes and file.parent == folder:
-                found.others.append(file)
+                loose.append(file)
                 continue
             try:
                 self._shapes[file] = _read(file, image_shape)
                 # A cut file shows only when it is decoded.
-                darkest = min(darkest, _read(file, decode_image, (8, 8, 3)).min())
+                pixels = _read(file, decode_image, (8, 8, 3))
+                darkest, brightest = min(darkest, pixels.min()), max(brightest, pixels.max())
             except GlassrunError as error:
                 if not self.skip_bad:
                     raise GlassrunError(f"{error} Remove it, or pass --skip-bad.") from None
@@ -133,11 +161,25 @@ class ImageFolderProblem(OwnData):
                 files.append((file, unicodedata.normalize("NFC", name)))
         if faults:
             warn(f"Skipped the bad images ({len(faults):,}), first: {faults[0]}")
-        if found.others:
-            count, first = len(found.others), found.others[0]
-            log.info(f"Left out the files that are no image of a class ({count:,}), first {first}.")
+        found.report_others()
         if not files:
-            raise GlassrunError(f"{folder} holds no images ({', '.join(sorted(_SUFFIXES))}).")
+            raise GlassrunError(f"{folder} holds no images.")
+        if loose:
+            warn(f"Left out the images that are in no class ({len(loose):,}), first {loose[0]}.")
+        classes = {file.relative_to(folder).parts[0] for file, name in files if name}
+        if (
+            empty := [
+                one.name for one in visible(folder) if one.is_dir() and one.name not in classes
+            ]
+            if classes
+            else []
+        ):
+            warn(f"These folders in {folder} hold no image, and are no class: {first_few(empty)}.")
+        if brightest < _DARK:
+            warn(
+                f"The images in {folder} are all nearly black. Those of 16 bits are read with "
+                "65,535 as white, so a sensor's 10 or 12 bits must first be scaled up to that."
+            )
         if darkest == 255:
             warn(
                 f"The images in {folder} are all white. Transparency is read as white, so "
@@ -150,4 +192,7 @@ class ImageFolderProblem(OwnData):
         positions = {name: position for position, name in enumerate(self._classes)}
         for number in np.flatnonzero(self._in_split(split, np.arange(len(files)), len(files))):
             file, name = files[number]
-            yield {"image": file.read_bytes(), **({"label": positions[name]} if name else {})}
+            yield {
+                "image": read_picture(file.read_bytes()),
+                **({"label": positions[name]} if name else {}),
+            }

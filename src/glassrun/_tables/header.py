@@ -1,7 +1,6 @@
 """Finds the delimiter and the row of names in the first lines of a delimited file."""
 
 import csv
-import io
 import itertools
 import re
 from collections import Counter
@@ -9,10 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from glassrun._datasets.columns import MISSING
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, warn
 
 Row = tuple[list[str], int]  # its cells, and its last line
-SAMPLE_CHARACTERS = 1 << 20
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
@@ -20,16 +18,13 @@ class Header(NamedTuple):
     names: list[str]
     line: int
     delimiter: str
-    doubt: str | None
 
 
-def find_header(path: Path, sample: str) -> Header:
+def find_header(path: Path, lines: list[str], known: str | None, no_header: bool) -> Header:
     """The delimiter is the one that gives most rows one width; the header, the first such."""
-    lines = io.StringIO(sample).readlines()
-    lines = (lines[:-1] or lines if len(sample) == SAMPLE_CHARACTERS else lines)[:200]
     hint = re.fullmatch(r'"?sep=(.)"?\n', lines[0])
     readings: list[Any] = []
-    for delimiter in hint[1] if hint else "\t;,|":
+    for delimiter in hint[1] if hint else known or "\t;,|":
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         try:
             rows = [([cell.strip() for cell in row], reader.line_num) for row in reader]
@@ -41,6 +36,9 @@ def find_header(path: Path, sample: str) -> Header:
     if not readings or not max(readings)[-1]:
         raise GlassrunError(f"{path} has no rows that can be read. Check its quotes.")
     *_, delimiter, width, rows = max(readings)
+    if no_header:
+        width = max(width, len(rows[0][0]))
+        return Header([f"column_{n}" for n in range(1, width + 1)], int(bool(hint)), delimiter)
     used = len({at for row, _ in rows if len(row) == width for at, c in enumerate(row) if c})
     # A spreadsheet pads its title with delimiters, so count the cells that are filled.
     enough = max(used - 1, min(used, 2))
@@ -52,16 +50,46 @@ def find_header(path: Path, sample: str) -> Header:
     )
     if candidates and header is not candidates[0][0] and any(map(_NUMBER.fullmatch, header)):
         header, header_line = candidates[0]
-    doubt = None
     if below := _header_below_title(rows, width, enough, header_line):
         header, header_line, confirmed = below
         if not confirmed:
-            doubt = (
+            warn(
                 f"{path}: line {header_line} is taken for the header, and the lines above for a "
                 "title. Remove the title, or else the blank line."
             )
     _check_names(path, header, header_line)
-    return Header(header, header_line, delimiter, doubt)
+    _check_unlike_data(path, header, header_line, rows)
+    _check_unnamed(path, header, header_line, rows)
+    return Header(header, header_line, delimiter)
+
+
+def _check_unlike_data(path: Path, header: list[str], line: int, rows: list[Row]) -> None:
+    """A row of data has numbers above the numbers, and words that come again below."""
+    below = [row for row, n in rows if n > line and len(row) == len(header) and row != header]
+    again, numbers = [], 0
+    for name, cells in zip(header, zip(*below, strict=True), strict=False):
+        numeric = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > len(cells) / 2
+        if numeric and name.lower() not in MISSING and not _NUMBER.fullmatch(name):
+            return
+        numbers += numeric and bool(name)
+        again += [name] * (bool(name) and not numeric and name in cells)
+    if again:
+        message = (
+            f"{path}, row {line}: it looks like data, not like the names of the columns, since "
+            f"{again[0]!r:.40} comes again below. If the file has no header, pass --no-header."
+        )
+        if numbers:
+            raise GlassrunError(message)
+        warn(message)
+
+
+def _check_unnamed(path: Path, header: list[str], line: int, rows: list[Row]) -> None:
+    """The first column with no name is an index. Any other that holds values is a loss."""
+    below = [row for row, number in rows if number > line]
+    for at in (at for at, name in enumerate(header) if at and not name):
+        if any(row[at : at + 1] not in ([], [""]) for row in below):
+            warn(f"{path}: column {at + 1} has no name, and is left out. Name it to use it.")
+            return
 
 
 def _check_names(path: Path, header: list[str], header_line: int) -> None:
@@ -72,10 +100,14 @@ def _check_names(path: Path, header: list[str], header_line: int) -> None:
         if values or all(map(_NUMBER.fullmatch, named)) or len(set(named)) < len(named):
             raise GlassrunError(
                 f"{path}, row {header_line}: expected the names of the columns, "
-                f"and found numbers ({', '.join(named[:4])}). Add a header row."
+                f"and found numbers ({', '.join(named[:4])}). Add a header row, "
+                "or pass --no-header."
             )
     if twice := [name for name, count in Counter(named).items() if count > 1]:
-        raise GlassrunError(f"{path} has two columns named {twice[0]!r}. Rename one.")
+        raise GlassrunError(
+            f"{path} has two columns named {twice[0]!r}. Rename one, or if the file "
+            "has no header, pass --no-header."
+        )
 
 
 def _header_below_title(

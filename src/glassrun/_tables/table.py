@@ -1,153 +1,169 @@
-"""From a table's text cells to numbers and categories."""
+"""From a table's text cells to numbers, dates and categories."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from glassrun._datasets.columns import MISSING
 from glassrun._datasets.kinds import Batch
-from glassrun._tables.cells import Cells
-from glassrun._util.errors import GlassrunError, lacking, warn
+from glassrun._tables import values
+from glassrun._tables.cells import Cells, Dialect
+from glassrun._tables.chunks import Chunk, Spool
+from glassrun._tables.values import DATES, NUMBERS, Cell
+from glassrun._util.errors import GlassrunError, lacking
 from glassrun.records import Feature
 
-Series = Any  # of pandas
-_ORNAMENT = "^[$€£¥][ \xa0]?|[ \xa0]?[$€£¥%]$"
-_SPACES = " \xa0\u202f'’"
-
-
-def _number_pattern(decimal: str) -> str:
-    point, group = re.escape(decimal), ",.".replace(decimal, "") + _SPACES
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+)"
-    return rf"[-+]?(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?"
-
-
-def _number_texts(cells: Series) -> Series:
-    """The cells that are not marked as missing, without currency signs and the like."""
-    cells = cells[~cells.str.lower().isin(MISSING)].str.replace("−", "-")
-    if cells.str.contains("[$€£¥%(]").any():
-        cells = cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
-        cells = cells.str.replace("^-[$€£¥]", "-", regex=True).str.replace(
-            _ORNAMENT, "", regex=True
-        )
-    return cells
+Witness = tuple[int, str]  # a row, and its cell
 
 
 @dataclass
 class Profile:
-    """What one column holds. Each witness is a (row, cell)."""
+    """How many cells of each kind a column holds, and the first of each."""
 
-    numbers: int = 0
-    texts: int = 0
-    first_text: tuple[int, str] | None = None
-    only_with: dict[str, tuple[int, str]] = field(default_factory=dict)  # by decimal mark
-    ambiguous: tuple[int, str] | None = None  # such as 1,234
+    counts: list[int] = field(default_factory=lambda: [0] * len(Cell))
+    first: dict[int, Witness] = field(default_factory=dict)
 
-    def add(self, cells: Series) -> None:
-        def first(holds: Series) -> tuple[int, str] | None:
-            return (holds.idxmax(), cells[holds.idxmax()]) if holds.any() else None
+    @property
+    def numbers(self) -> int:
+        return sum(self.counts[kind] for kind in NUMBERS)
 
-        texts = _number_texts(cells)
-        point, comma = (texts.str.fullmatch(_number_pattern(mark)) for mark in ".,")
-        self.numbers += int((point | comma).sum())
-        self.texts += int((~(point | comma)).sum())
-        self.first_text = self.first_text or first(~(point | comma))
-        self.ambiguous = self.ambiguous or first(point & comma & texts.str.contains("[.,]"))
-        for mark, holds in ((".", point & ~comma), (",", comma & ~point)):
-            if witness := first(holds):
-                self.only_with.setdefault(mark, witness)
+    @property
+    def dates(self) -> int:
+        return sum(self.counts[kind] for kind in DATES)
+
+    @property
+    def filled(self) -> int:
+        return sum(self.counts[Cell.NUMBER :])
 
     @property
     def numeric(self) -> bool:
-        return self.numbers > self.texts
+        return self.numbers > self.filled / 2
+
+    def first_of(self, *kinds: int) -> Witness | None:
+        return min((self.first[kind] for kind in kinds if kind in self.first), default=None)
 
 
 class Table:
-    """A table, profiled in one pass so that it can then be read in chunks.
+    """A table that was parsed once, and can be read in chunks as often as needed."""
 
-    With `label`, rows that leave it empty are dropped, and `unlabelled` counts them.
-    """
-
-    def __init__(self, path: Path, *, decimal: str | None = None, label: str | None = None) -> None:
-        self.path, self._decimal, self._label = path, decimal, label
-        self._cells = Cells(path)
-        self.columns: dict[str, Profile] = {}
-        self.unlabelled = 0
-        for frame in self._frames():
-            for name in frame:
-                self.columns.setdefault(name, Profile()).add(frame[name])
-        for doubt in self._cells.doubts.values():
-            warn(doubt)
-        if not self.columns and not self.unlabelled:
+    def __init__(self, path: Path, dialect: Dialect | None = None) -> None:
+        self.path, self._dialect = path, dialect or Dialect()
+        self._cells = Cells(path, self._dialect)
+        self._spool = Spool(self._cells)
+        if not self._spool.size:
             raise GlassrunError(f"{path} has no rows of data.")
+        self._kept = np.ones(self._spool.size, bool)
+        self._profile()
 
-    def _frames(self) -> Iterator[Any]:
-        self.unlabelled = 0
-        for frame in self._cells:
-            if self._label is not None:
-                labelled = frame.reindex(columns=[self._label], fill_value="")[self._label] != ""
-                self.unlabelled += int((~labelled).sum())
-                frame = frame[labelled]
-            if len(frame):
-                yield frame
+    def __len__(self) -> int:
+        return int(self._kept.sum())
+
+    def keep(self, rows: NDArray[np.bool_]) -> None:
+        """Leave the other rows out from now on."""
+        if not rows.all():
+            self._kept[self._kept.copy()] = rows
+            self._profile()
+
+    def chunks(self) -> Iterator[Chunk]:
+        first = 0
+        for chunk in self._spool:
+            kept, first = self._kept[first : first + len(chunk.rows)], first + len(chunk.rows)
+            if kept.any():
+                yield chunk.only(kept)
+
+    def _profile(self) -> None:
+        self.columns: dict[str, Profile] = {}
+        for chunk in self.chunks():
+            profiles = [self.columns.setdefault(name, Profile()) for name in chunk.names]
+            for kind in np.flatnonzero(np.bincount(chunk.kinds.ravel())).tolist():
+                found = chunk.kinds == kind
+                counts, firsts = found.sum(1).tolist(), found.argmax(1).tolist()
+                for at, profile in enumerate(profiles):
+                    profile.counts[kind] += counts[at]
+                    if counts[at] and kind not in profile.first:
+                        cell = chunk.cells[at * len(chunk.rows) + firsts[at]].as_py()
+                        profile.first[kind] = int(chunk.rows[firsts[at]]), cell
+        numeric = [one for one in self.columns.values() if one.numbers == one.filled]
+        self._file_marks = {mark for one in numeric for mark in _marks_shown(one)}
 
     def require(self, names: Collection[str]) -> None:
         for name in names:
             if name not in self.columns:
                 raise lacking(self.path, "column", name, self.columns)
 
-    def batches(self, features: Mapping[str, Feature]) -> Iterator[Batch]:
-        """Text for "string" features, and otherwise floats, with NaN for an empty cell."""
+    def kinds(self, name: str) -> NDArray[np.uint8]:
+        return np.concatenate([chunk.column(name)[1] for chunk in self.chunks()])
+
+    def column(self, name: str, feature: Feature, dates: Mapping[str, bool] = {}) -> NDArray[Any]:
+        return np.concatenate([batch[name] for batch in self.batches({name: feature}, dates)])
+
+    def batches(
+        self, features: Mapping[str, Feature], dates: Mapping[str, bool] = {}
+    ) -> Iterator[Batch]:
+        """Text for "string" features, and otherwise floats, with NaN for an empty cell.
+
+        `dates` names the columns to read as seconds, and says whether each has its day first.
+        """
         self.require(features)
-        marks = {n: self._mark(n) for n, feature in features.items() if feature.dtype != "string"}
-        for frame in self._frames():
-            frame = frame.reindex(columns=[*features], fill_value="")
-            yield {
-                name: self._numbers(frame[name], marks[name]).astype(feature.dtype)
-                if name in marks
-                else _categories(frame[name])
-                for name, feature in features.items()
-            }
+        orders = {name: self.day_first(name, dates[name]) for name in features if name in dates}
+        numeric = (n for n, one in features.items() if one.dtype != "string" and n not in orders)
+        marks = {name: self._mark(name) for name in numeric}
+
+        def read(chunk: Chunk, name: str) -> NDArray[Any]:
+            cells, kinds = chunk.column(name)
+            if name in orders:
+                return values.seconds(cells, orders[name])
+            if name not in marks:
+                return values.categories(cells)
+            numbers = values.numbers(cells, kinds, marks[name])
+            for row in np.flatnonzero(np.abs(numbers) > np.finfo(np.float32).max)[:1]:
+                witness = int(chunk.rows[row]), cells[row].as_py()
+                raise self._error(name, witness, "is too large for float32. Correct it.")
+            return numbers.astype(features[name].dtype, copy=False)
+
+        return ({name: read(chunk, name) for name in features} for chunk in self.chunks())
+
+    def day_first(self, name: str, otherwise: bool) -> bool:
+        """The order of a column of dates, by its own evidence if it has any."""
+        column = self.columns[name]
+        if witness := column.first_of(*NUMBERS, Cell.TEXT):
+            raise self._error(name, witness, "is not a date. Write it as 2024-01-31.")
+        day, month = column.first_of(Cell.DAY_FIRST), column.first_of(Cell.MONTH_FIRST)
+        if day and month:
+            cause = f"has day and month in another order than {min(day, month)[1]!r}. Use one."
+            raise self._error(name, max(day, month), cause)
+        return bool(day) if day or month else otherwise
 
     def _mark(self, name: str) -> str:
         """The column's decimal mark: its own evidence, then the file's, then the format's."""
-        column = self.columns[name]
-        if column.first_text:
+        column, given = self.columns[name], self._dialect.decimal
+        if witness := column.first_of(*DATES, Cell.TEXT):
             mend = f"Correct it. For datagen, --categorical {name!r} or --ignore {name!r} also do."
-            raise self._error(name, column.first_text, f"is not a number. {mend}")
-        marks = {*column.only_with, *filter(None, [self._decimal])}
+            raise self._error(name, witness, f"is not a number. {mend}")
+        shown = _marks_shown(column)
+        marks = {*shown, *filter(None, [given])}
         if len(marks) > 1:
-            mark = "," if self._decimal != "," else "."
+            mark = "," if given != "," else "."
             cause = f"has the decimal mark {mark!r}, unlike other numbers. Use one mark."
-            raise self._error(name, column.only_with[mark], cause)
-        if marks or not column.ambiguous:
+            raise self._error(name, shown[mark], cause)
+        ambiguous = column.first_of(Cell.POINT_OR_GROUP, Cell.COMMA_OR_GROUP)
+        if marks or not ambiguous:
             return (*marks, ".")[0]
-        numeric = (other for other in self.columns.values() if not other.texts)
-        marks = {mark for other in numeric for mark in other.only_with}
-        if len(marks) == 1:
-            return marks.pop()
-        if "." in column.ambiguous[1] and self._cells.delimiter != ";":
+        if len(self._file_marks) == 1:
+            return next(iter(self._file_marks))
+        if "." in ambiguous[1] and self._cells.delimiter != ";":
             return "."
         cause = "may have a decimal mark or a thousands separator. Pass --decimal . or --decimal ,"
-        raise self._error(name, column.ambiguous, cause)
+        raise self._error(name, ambiguous, cause)
 
-    def _numbers(self, cells: Series, mark: str) -> Any:
-        texts = _number_texts(cells).str.replace(f"[^-+0-9eE{mark}]", "", regex=True)
-        numbers = texts.str.replace(",", ".").astype("float64").reindex(cells.index)
-        if (too_large := numbers.abs() > np.finfo(np.float32).max).any():
-            witness = too_large.idxmax(), cells[too_large.idxmax()]
-            raise self._error(cells.name, witness, "is too large for float32. Correct it.")
-        return numbers.to_numpy()
-
-    def _error(self, name: str, witness: tuple[int, str], cause: str) -> GlassrunError:
+    def _error(self, name: str, witness: Witness, cause: str) -> GlassrunError:
         row, cell = witness
         return GlassrunError(f"{self.path}, row {row}, column {name!r}: {cell!r:.60} {cause}")
 
 
-def _categories(cells: Series) -> Any:
-    """One spelling for accents, and for the truth values that each program writes its own way."""
-    lower = cells.str.lower()
-    return cells.mask(lower.isin(("true", "false")), lower).str.normalize("NFC").to_numpy(object)
+def _marks_shown(column: Profile) -> dict[str, Witness]:
+    kinds = {".": Cell.POINT, ",": Cell.COMMA}
+    return {mark: column.first[kind] for mark, kind in kinds.items() if kind in column.first}

@@ -41,7 +41,7 @@ def list_names(
 def _summary(title: str, name: str, entry: Any) -> str:
     import inspect
 
-    from glassrun._cli.commands.datagen import flag_of
+    from glassrun._cli.problem_flags import flag_of
 
     if title == "hparams":
         return f"for the model {entry[0]}"

@@ -26,6 +26,11 @@ def predict(
     decimal: Annotated[
         str | None, Option(help="The decimal mark, where a table does not show it.")
     ] = None,
+    encoding: Annotated[str | None, Option(help="A table's, such as cp1251.")] = None,
+    no_header: Annotated[
+        bool, Option("--no-header", help="The columns are column_1, column_2 and so on.")
+    ] = False,
+    sheet: Annotated[str | None, Option(help="A workbook's. Default: the first.")] = None,
     batch_size: Annotated[int, Option(min=1, help="Examples in one call of the model.")] = 256,
     checkpoint: Checkpoint = "latest",
     device: Device = None,
@@ -45,6 +50,7 @@ def predict(
         raise unknown_name("--format", name, writers)
     check_output(output, Path(source), run_dir)
     options: dict[str, Any] = {"top": top, "keep_columns": keep_column or (), "decimal": decimal}
+    options |= {"encoding": encoding, "no_header": no_header, "sheet": sheet}
     run = open_run(run_dir, imports)
     batches = results.predict(
         run, source, step=checkpoint, batch_size=batch_size, device=device, **options

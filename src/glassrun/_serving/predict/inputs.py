@@ -13,10 +13,11 @@ from torch import Tensor
 from glassrun._arrays.arrays import Arrays
 from glassrun._datasets.kinds import ArrayKind, Batch, Unlabelled
 from glassrun._images.folder import ImageFolder
-from glassrun._tables.cells import Cells
+from glassrun._tables.cells import Dialect
+from glassrun._tables.rows import FieldError, field_of, read_rows
 from glassrun._tables.table import Table
 from glassrun._tasks.tasks import Task
-from glassrun._util.errors import GlassrunError, lacking, log, unknown_name
+from glassrun._util.errors import GlassrunError, lacking, unknown_name
 from glassrun.records import Feature, Records
 from glassrun.records._column import HEADER
 from glassrun.records._files import is_url
@@ -34,19 +35,25 @@ class Inputs:
     features: Mapping[str, Feature]
     layout: ArrayKind
     keep: Sequence[str]
-    decimal: str | None
+    dialect: Dialect
 
     @classmethod
-    def of(cls, task: Task, keep: Sequence[str] = (), decimal: str | None = None) -> Self:
+    def of(cls, task: Task, keep: Sequence[str] = (), dialect: Dialect | None = None) -> Self:
         features = task.input_features()
         for name in (name for name, feature in features.items() if None in feature.shape):
             raise GlassrunError(
                 f"The input {name!r} varies in length, so its results fit no table. In Python, "
                 "pass the module and an array of one length: predict(run.load(), array)."
             )
-        return cls(features, task._arrays or Unlabelled(tuple(features)), keep, decimal)
+        return cls(
+            features, task._arrays or Unlabelled(tuple(features)), keep, dialect or Dialect()
+        )
 
     def read(self, source: Any) -> Pairs:
+        if isinstance(source, list | tuple) and source and isinstance(source[0], Mapping | str):
+            return self._rows(source)
+        if hasattr(source, "itertuples") and not any(f.shape for f in self.features.values()):
+            return self._rows(source.astype(object).where(source.notna(), None).to_dict("records"))
         if not isinstance(source, str | os.PathLike):
             return self._memory(source, "The input")
         path = Path(source)
@@ -68,36 +75,91 @@ class Inputs:
                     f"{path} is read as a table, and the model takes {name!r}, an array of shape "
                     f"{list(feature.shape)}. Give images, .npy, .npz or TFRecords."
                 )
-        table = Table(path, decimal=self.decimal)
+        table = Table(path, self.dialect)
         table.require([*self.features, *self.keep])
-        cells = iter(Cells(path)) if self.keep else None  # Kept cells stay as they are written.
         dtypes = {k: "string" if f.dtype in _TEXT else "float32" for k, f in self.features.items()}
-        for batch in table.batches({name: Feature(dtype) for name, dtype in dtypes.items()}):
-            frame = next(cells).reindex(columns=self.keep, fill_value="") if cells else {}
-            yield batch, {name: frame[name].to_numpy(object) for name in self.keep}
+        dates = {name: date.day_first for name, date in self.layout.dates.items()}
+        batches = table.batches({name: Feature(dtype) for name, dtype in dtypes.items()}, dates)
+        for batch, chunk in zip(batches, table.chunks(), strict=True):
+            # Kept cells stay as they are written.
+            yield batch, {k: np.array(chunk.column(k)[0].to_pylist(), object) for k in self.keep}
+
+    def _rows(self, rows: Sequence[Any]) -> Pairs:
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            part = rows[first : first + _ROWS_AT_ONCE]
+            batch, kept = self.of_rows(part, first), Batch()
+            for name in self.keep:
+                cells = (
+                    field_of(self._named(row, n), n, name) for n, row in enumerate(part, first)
+                )
+                kept[name] = np.fromiter(cells, object)
+            yield batch, kept
+
+    def of_rows(self, rows: Sequence[Any], first: int = 0) -> Batch:
+        """From dicts, or from bare values for a model that has one input."""
+        rows = [self._named(row, number) for number, row in enumerate(rows, first)]
+        cells = {name: feature for name, feature in self.features.items() if not feature.shape}
+        batch = read_rows(rows, first, cells, self.layout, self.dialect.decimal) if cells else {}
+        for name in self.features.keys() - cells.keys():
+            arrays = (self._array(field_of(r, n, name), n, name) for n, r in enumerate(rows, first))
+            batch[name] = np.concatenate(list(arrays))
+        return batch
+
+    def _named(self, row: Any, number: int) -> Mapping[str, Any]:
+        if isinstance(row, Mapping):
+            return row
+        if len(self.features) > 1:
+            fields = ", ".join([*self.features][:20])
+            raise FieldError(number, "", f"it must be an object with the fields {fields}.")
+        return dict.fromkeys(self.features, row)
+
+    def _array(self, value: Any, row: int, name: str) -> NDArray[Any]:
+        feature = self.features[name]
+        try:
+            array = np.array([value])
+            array = (
+                array.astype(float)
+                if array.dtype == object and feature.dtype not in _TEXT
+                else array
+            )
+            return _fit("The input", name, array, feature)
+        except (ValueError, TypeError, OverflowError):
+            cause = f"it must be an array of {feature.dtype} with the shape {list(feature.shape)}."
+            raise FieldError(row, name, cause) from None
+
+    def picture(self) -> Feature | None:
+        """How to decode a picture for the model, if it takes one."""
+        feature, *others = self.features.values()
+        shape: Any = feature.shape
+        if others or feature.dtype != "uint8" or len(shape) not in (2, 3):
+            return None
+        picture = (*shape[1:], shape[0]) if self.layout.channels_first else (*shape, 1)[:3]
+        return Feature("uint8", picture, encoding="image") if picture[2] in (1, 3, 4) else None
+
+    def of_pixels(self, pixels: NDArray[np.uint8]) -> Batch:
+        ((name, feature),) = self.features.items()
+        shape: Any = feature.shape
+        return {
+            name: (np.moveaxis(pixels, -1, 1) if self.layout.channels_first else pixels).reshape(
+                -1, *shape
+            )
+        }
 
     def _images(self, path: Path, images: ImageFolder) -> Pairs:
-        (name, feature), *others = self.features.items()
-        shape: Any = feature.shape
-        picture = (*shape[1:], shape[0]) if self.layout.channels_first else (*shape, 1)[:3]
-        if others or feature.dtype != "uint8" or len(shape) < 2 or picture[2] not in (1, 3, 4):
+        name, feature = next(iter(self.features.items()))
+        if (picture := self.picture()) is None:
             raise GlassrunError(
                 f"{path} holds images, and the model takes {name!r} as {feature.dtype} of shape "
-                f"{list(shape)}, not uint8 pixels. Give the input in the form of the training data."
+                f"{list(feature.shape)}, not uint8 pixels. Give the input in the form of the "
+                "training data."
             )
         if self.keep:
             raise GlassrunError("Images have no columns to keep. Each result names its file.")
-        if images.others:
-            count, first = len(images.others), images.others[0]
-            log.info(f"Left out the files that are no images ({count:,}), first {first}.")
-        done = 0
-        for batch in images.batches({name: Feature("uint8", picture, encoding="image")}):
-            pixels = np.moveaxis(batch[name], -1, 1) if self.layout.channels_first else batch[name]
-            files = np.array(
-                [str(file) for file in images.files[done : done + len(pixels)]], object
-            )
-            yield {name: pixels.reshape(-1, *shape)}, {"file": files}
-            done += len(pixels)
+        images.report_others()
+        files = iter(images.files)
+        for batch in images.batches({name: picture}):
+            names = [str(next(files)) for _ in batch[name]]
+            yield self.of_pixels(batch[name]), {"file": np.array(names, object)}
 
     def _records(self, source: Any) -> Pairs:
         found = Records(source).features if self.keep else {}
@@ -150,7 +212,14 @@ class Inputs:
         return names
 
     def _fitted(self, place: object, batch: Batch, names: Mapping[str, str]) -> tuple[Batch, Batch]:
-        fitted = {k: _fit(place, k, batch[names[k]], one) for k, one in self.features.items()}
+        named = {name: batch[names[name]] for name in self.features}
+        dates = {k: self.features[k] for k in self.layout.dates if named[k].dtype.kind in "OUM"}
+        if dates:
+            rows = zip(*(named[name].astype(str) for name in dates), strict=True)
+            named |= read_rows(
+                [dict(zip(dates, row, strict=True)) for row in rows], 0, dates, self.layout, None
+            )
+        fitted = {k: _fit(place, k, named[k], one) for k, one in self.features.items()}
         return fitted, {name: batch[name] for name in self.keep}
 
 

@@ -16,6 +16,7 @@ from glassrun._datasets.problem import Problem
 from glassrun._runs.run import Run, Which
 from glassrun._serving.predict.inputs import Inputs, Pairs, as_array
 from glassrun._serving.sources import model_of, task_of
+from glassrun._tables.cells import Dialect
 from glassrun._tasks.tasks import Task
 from glassrun._torch.devices import device_of, pick_device
 from glassrun._torch.modules import evaluating
@@ -34,6 +35,9 @@ def predict(
     top: int = 1,
     keep_columns: Sequence[str] = (),
     decimal: Literal[".", ","] | None = None,
+    encoding: str | None = None,
+    no_header: bool = False,
+    sheet: str | None = None,
     batch_size: int = 256,
     device: str | torch.device | None = None,
 ) -> Iterator[Batch]:
@@ -42,15 +46,18 @@ def predict(
         for batch in predict(Run("runs/pets"), "photos/"):
             print(batch["file"], batch["class"], batch["probability"])
 
-    `inputs` is a path, an array, or a mapping of arrays. A module takes an array as it is, or
-    anything else with the features and kind of `data`. It stays on its device unless given one.
+    `inputs` is a path, a list of dicts or of texts, an array, or a mapping of arrays. A module
+    takes an array as it is, or anything else with the features and kind of `data`. It stays on
+    its device unless given one.
     """
     top = checked("argument", "top", top, PositiveInt)
     batch_size = checked("argument", "batch_size", batch_size, PositiveInt)
     decimal = checked("argument", "decimal", decimal, Literal[".", ","] | None)
     task = task_of(model if isinstance(model, Run) else data or _described_by(inputs))
     kept = list(dict.fromkeys([keep_columns] if isinstance(keep_columns, str) else keep_columns))
-    reading = Inputs.of(task, kept, decimal)
+    reading = Inputs.of(
+        task, kept, Dialect(decimal=decimal, encoding=encoding, no_header=no_header, sheet=sheet)
+    )
     module = model_of(model, step)
     if device is not None or isinstance(model, Run):
         module.to(pick_device(device))

@@ -1,0 +1,77 @@
+"""The arguments of a problem's constructor as flags."""
+
+import ast
+import inspect
+import itertools
+import textwrap
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from glassrun._util.errors import GlassrunError, unknown_name
+
+TAKES_FURTHER_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def further_flags(arguments: list[str]) -> dict[str, Any]:
+    """`--a 1 --b=2 --b 3 --c` as `{"a": "1", "b": ["2", "3"], "c": True}`."""
+    values: dict[str, list[Any]] = {}
+    name = None
+    for argument in arguments:
+        if argument.startswith("--"):
+            flag, equals, value = argument[2:].partition("=")
+            name = flag.replace("-", "_")
+            values.setdefault(name, []).extend([value] if equals else [])
+        elif name is None:
+            raise GlassrunError(f"Unexpected {argument!r}. Give the raw data with --source.")
+        else:
+            values[name].append(argument)
+    return {k: found if len(found) > 1 else (*found, True)[0] for k, found in values.items()}
+
+
+def refuse_unknown(options: Mapping[str, Any], problem: Any, own_flags: Iterable[str]) -> None:
+    accepted = inspect.signature(problem).parameters
+    for name in options.keys() - accepted.keys():
+        flags = {*map(flag_of, accepted), *own_flags} - {flag_of(name)}
+        raise unknown_name(f"flag for the problem {problem.name!r}:", flag_of(name), flags)
+
+
+def explained(problem: type) -> str:
+    """The problem's docstring, and each flag with the string below its field."""
+    notes = {k: v for cls in reversed(problem.__mro__) for k, v in _field_notes(cls).items()}
+    about = inspect.cleandoc(problem.__doc__ or "")
+    # A dataclass without a docstring makes one up.
+    lines = [] if not about or about.startswith(f"{problem.__name__}(") else [about, ""]
+    for name, parameter in inspect.signature(problem).parameters.items():
+        default, note = parameter.default, notes.get(name, "")
+        if default is parameter.empty:
+            note += " Required."
+        elif default is not False and default not in (None, ()):
+            note += f" Default: {default}."
+        lines.append(f"  {flag_of(name)} {'|'.join(_choices(parameter.annotation))}".rstrip())
+        lines += textwrap.wrap(note.strip(), 80, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)
+
+
+def _choices(annotation: Any) -> list[str]:
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Literal:
+        return [*map(str, arguments)]
+    return [choice for one in arguments for choice in _choices(one)]
+
+
+def _field_notes(cls: type) -> dict[str, str]:
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
+    except (OSError, TypeError):  # It has no source file.
+        return {}
+    return {
+        ast.unparse(field.target): " ".join(str(below.value.value).split())
+        for field, below in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+        if isinstance(below.value, ast.Constant)
+    }
