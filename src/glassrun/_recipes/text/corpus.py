@@ -5,7 +5,7 @@ import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from glassrun import Feature, GlassrunError, LanguageModelling, Problem, TextToText, Vocabulary
@@ -25,6 +25,8 @@ class Corpus(Problem):
     vocabulary: str = "subwords"
     """words, characters, bytes, subwords, or a vocabulary's file."""
     vocab_size: int | None = None
+    encoding: str | None = field(default=None, metadata={"added": True})
+    """Such as cp1251 or shift_jis. Default: UTF-8, UTF-16, UTF-32 or Windows-1252."""
 
     def locate(self) -> Iterable[str]:
         """Find the files, and return the splits that they hold."""

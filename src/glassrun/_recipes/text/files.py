@@ -1,19 +1,13 @@
 """Finds a user's text files, and tells their splits from their names."""
 
 import logging
-import os
 import re
 from pathlib import Path
 
-from glassrun import GlassrunError
+from glassrun import GlassrunError, find_splits
 
 log = logging.getLogger("glassrun")
 
-_SPLIT_WORDS = {
-    "train": "train(ing)?",
-    "eval": "val(id(ation)?)?|(news)?dev|eval",
-    "test": "(news|dev)?test(ing)?",
-}
 _NOTES = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
 
 
@@ -36,14 +30,10 @@ def files_by_split(
 ) -> dict[str, list[Path]]:
     """Files go by their names if one of them is named for training, or else by their flags."""
     files = find_files(source)
-    top = os.path.commonpath([path.parent for path in files])
-    named = {path: _named_split(path.relative_to(top)) for path in files}
-    splits = {"train": files}
-    if "train" in named.values():
-        splits = {}
-        for path, split in named.items():
-            if split or not _NOTES.fullmatch(path.name):
-                splits.setdefault(split or "train", []).append(path)
+    named = find_splits(files)
+    splits = {split: paths for split, paths in named.items() if split}
+    unnamed = [path for path in named.get(None, ()) if not _NOTES.fullmatch(path.name)]
+    splits["train"] = sorted([*splits["train"], *unnamed])
     for split, given in (("eval", eval_source), ("test", test_source)):
         if given is not None:
             splits[split] = find_files(given)
@@ -54,12 +44,3 @@ def files_by_split(
         more = f" and {len(paths) - 6:,} more" * (len(paths) > 6)
         log.info(f"The split {split!r} is read from {', '.join(map(str, paths[:6]))}{more}.")
     return splits
-
-
-def _named_split(path: Path) -> str | None:
-    """The split that a word in a file's name, or else in a folder's, stands for."""
-    for name in reversed(path.parts):
-        for split, words in _SPLIT_WORDS.items():
-            if re.search(f"(?<![a-z])({words})(set)?(?![a-z])", name.lower()):
-                return split
-    return None

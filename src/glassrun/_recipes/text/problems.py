@@ -1,8 +1,9 @@
 """Problems for the user's own text: plain files, parallel files, tensor2tensor's shards."""
 
+import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from glassrun._recipes.text.corpus import IDS, Corpus, Example
 from glassrun._recipes.text.files import files_by_split, find_files, log
 from glassrun.records import read_examples
 
+_Lines = Callable[[Path], Iterator[str]]
 _QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 
 
@@ -38,7 +40,7 @@ class Text(Corpus):
 
     def read(self, split: str) -> Iterator[Example]:
         for path in self._files[split]:
-            yield from ({"targets": line} for line in read_lines(path))
+            yield from ({"targets": line} for line in read_lines(path, encoding=self.encoding))
 
 
 @register_problem("translate")
@@ -71,7 +73,8 @@ class Translate(Corpus):
 
     def read(self, split: str) -> Iterator[Example]:
         for source, target in self._pairs[split]:
-            pairs = _columns(source) if target is None else _parallel(source, target)
+            lines = functools.partial(read_lines, encoding=self.encoding)
+            pairs = _columns(source, lines) if target is None else _parallel(source, target, lines)
             yield from ({"inputs": inputs, "targets": targets} for inputs, targets in pairs)
 
     def _pair(self, paths: list[Path], target: Path | None) -> list[tuple[Path, Path | None]]:
@@ -97,10 +100,10 @@ class Translate(Corpus):
         return pairs
 
 
-def _parallel(source: Path, target: Path) -> Iterator[tuple[str, str]]:
-    for first, second in itertools.zip_longest(read_lines(source), read_lines(target)):
+def _parallel(source: Path, target: Path, lines: _Lines) -> Iterator[tuple[str, str]]:
+    for first, second in itertools.zip_longest(lines(source), lines(target)):
         if first is None or second is None:
-            sources, targets = (sum(1 for _ in read_lines(path)) for path in (source, target))
+            sources, targets = (sum(1 for _ in lines(path)) for path in (source, target))
             raise GlassrunError(
                 f"{source} has {sources} lines and {target} has {targets}. "
                 "Parallel files need one line each for every example."
@@ -108,9 +111,9 @@ def _parallel(source: Path, target: Path) -> Iterator[tuple[str, str]]:
         yield first, second
 
 
-def _columns(path: Path) -> Iterator[tuple[str, str]]:
-    quoted = _is_quoted(path)
-    for number, line in enumerate(read_lines(path), 1):
+def _columns(path: Path, lines: _Lines) -> Iterator[tuple[str, str]]:
+    quoted = _is_quoted(path, lines)
+    for number, line in enumerate(lines(path), 1):
         if not line.strip():
             continue
         cells = line.split("\t")
@@ -124,10 +127,10 @@ def _columns(path: Path) -> Iterator[tuple[str, str]]:
         yield cells[0], cells[1]
 
 
-def _is_quoted(path: Path) -> bool:
+def _is_quoted(path: Path, lines: _Lines) -> bool:
     """A corpus holds quotes as they are. A spreadsheet doubles them, or quotes every cell."""
     doubled, everywhere = False, True
-    for line in read_lines(path):
+    for line in lines(path):
         for cell in filter(None, line.split("\t")):
             if '"' not in cell:
                 everywhere = False
