@@ -58,7 +58,8 @@ class Cells:
             text = self._sheet_as_text()
             return self._delimited(io.StringIO(text), lambda: io.StringIO(text), ",")
         start = re.sub(rb"[\0\s]|^[\x80-\xff]+", b"", first_bytes(self.path))
-        if start.startswith(b"[{"):
+        named_json = ".json" in self.path.suffixes and start and not start.startswith(b"{")
+        if start.startswith(b"[{") or named_json:
             return self._objects(enumerate(self._json_array(), 1))
         if re.match(rb'\{["}]', start):
             lines = enumerate(self._lines(_LONGEST_LINE), 1)
@@ -114,7 +115,8 @@ class Cells:
                 raise GlassrunError(
                     f"{self.path} is past the limit of 512 MB for a JSON array. Use JSON Lines."
                 )
-        return list(self._json("\n".join(lines), None))
+        rows = self._json("\n".join(lines), None)
+        return rows if isinstance(rows, list) else [rows]
 
     def _json(self, text: str, row: int | None) -> Any:
         try:

@@ -20,7 +20,7 @@ class FieldError(GlassrunError):
     """One field of one row cannot be used."""
 
     def __init__(self, row: int, field: str, cause: str) -> None:
-        super().__init__(f"Row {row}, field {field!r}: {cause}")
+        super().__init__(f"Row {row}{f', field {field!r}' * bool(field)}: {cause}")
         self.row, self.field, self.cause = row, field, cause
 
 

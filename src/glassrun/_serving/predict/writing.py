@@ -25,9 +25,13 @@ def as_csv(batches: Iterable[Batch]) -> Iterator[str]:
 
 
 def as_json_lines(batches: Iterable[Batch]) -> Iterator[str]:
-    for batch in batches:
-        rows = zip(*(_plain(values).tolist() for values in batch.values()), strict=True)
-        yield "\n".join(json.dumps(dict(zip(batch, row, strict=True))) for row in rows)
+    return ("\n".join(map(json.dumps, as_objects(batch))) for batch in batches)
+
+
+def as_objects(batch: Batch) -> list[dict[str, Any]]:
+    """Each row as JSON values."""
+    rows = zip(*(_plain(values).tolist() for values in batch.values()), strict=True)
+    return [dict(zip(batch, row, strict=True)) for row in rows]
 
 
 def _csv_cells(values: NDArray[Any]) -> NDArray[Any]:

@@ -1,0 +1,32 @@
+"""`glassrun serve`"""
+
+from typing import Annotated
+
+from typer import Option
+
+from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, app
+
+
+@app.command()
+def serve(
+    run_dir: RunDir,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[
+        str, Option(help="0.0.0.0 lets other machines in. There is no login.")
+    ] = "127.0.0.1",
+    top: Annotated[int, Option(min=1, help="How many of the likeliest classes to give.")] = 1,
+    batch_size: Annotated[
+        int, Option(min=1, help="The most inputs in one call of the model. 1: no batching.")
+    ] = 64,
+    checkpoint: Checkpoint = "latest",
+    device: Device = None,
+    imports: Imports = None,
+) -> None:
+    """Answer POST /predict with a run's model: rows, sentences or a picture in, results out."""
+    from glassrun._cli.runs import open_run
+    from glassrun._serving.serve import serve as answer
+
+    run = open_run(run_dir, imports)
+    answer(
+        run, host=host, port=port, step=checkpoint, top=top, batch_size=batch_size, device=device
+    )

@@ -1,0 +1,114 @@
+"""From a request's inputs to its results, as `predict` or `decode` would give them."""
+
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from glassrun._datasets.kinds import Batch, positions
+from glassrun._images.pictures import read_picture
+from glassrun._serving.predict.inputs import Inputs
+from glassrun._serving.predict.results import results_of
+from glassrun._serving.predict.writing import as_objects
+from glassrun._tables.rows import FieldError
+from glassrun._tasks.tasks import Task
+from glassrun._util.errors import GlassrunError
+from glassrun.records._images import decode_image
+
+LONGEST_PROMPT = 100_000
+Result = dict[str, Any]
+
+
+class Predictions:
+    """An input is a dict, a bare value for a model of one feature, or a picture's bytes."""
+
+    numbered = True
+
+    def __init__(self, model: nn.Module, task: Task, top: int) -> None:
+        self._model, self._task, self._top = model, task, top
+        self._reading = Inputs.of(task)
+        self.picture = self._reading.picture()
+
+    def __call__(self, inputs: list[Any]) -> list[Result]:
+        stored = self._stored(inputs)
+        results = as_objects(results_of(self._model, self._task, stored, self._top))
+        for name, known in self._reading.layout.categories.items():
+            unseen = (positions(stored[name], known) < 0).reshape(len(inputs), -1).any(axis=1)
+            for row in np.flatnonzero(unseen):
+                results[row].setdefault("unseen", []).append(name)
+        return results
+
+    def _stored(self, inputs: list[Any]) -> Batch:
+        if self.picture is None:
+            return self._reading.of_rows(inputs)
+        rows = [self._pixels(one, row) for row, one in enumerate(inputs)]
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+    def _pixels(self, given: Any, row: int) -> Batch:
+        if not isinstance(given, bytes) or self.picture is None:
+            return self._reading.of_rows([given], row)
+        try:
+            pixels = decode_image(read_picture(given), self.picture.shape)
+        except GlassrunError as error:
+            raise GlassrunError(f"The body {error}") from None
+        return self._reading.of_pixels(pixels[None])
+
+    def schema(self) -> dict[str, Any]:
+        """Of one input, with an example."""
+        features, layout, data = self._reading.features, self._reading.layout, self._task.data
+        starts = np.cumsum([0, *layout._widths(features).values()]).tolist()
+        fields: dict[str, dict[str, Any]] = {}
+        for start, (name, feature) in zip(starts, features.items(), strict=False):
+            if feature.shape:
+                about = f"{feature.dtype} of shape {list(feature.shape)}"
+                example = (
+                    [] if self.picture else np.zeros([n or 1 for n in feature.shape], int).tolist()
+                )
+                fields[name] = {"type": "array", "description": about, "examples": [example]}
+            elif name in layout.dates:
+                fields[name] = {"type": ["string", "null"], "examples": ["2024-01-31 12:00"]}
+            elif feature.dtype in ("string", "bytes"):
+                known = [*filter(None, layout.categories.get(name, ()))][:20] or ["Some text"]
+                fields[name] = {"type": ["string", "number", "boolean", "null"], "examples": known}
+            else:
+                mean = float(f"{data.mean[start]:.3g}") if start < len(data.mean) else 0
+                fields[name] = {"type": ["number", "string", "null"], "examples": [mean]}
+        example = {name: field["examples"][0] for name, field in fields.items()}
+        whole = {
+            "type": "object",
+            "properties": fields,
+            "required": [*fields],
+            "examples": [example],
+        }
+        only, *others = fields.values()
+        return whole if others else {"anyOf": [only, whole], "examples": only["examples"][:1]}
+
+
+class Continuations:
+    """An input is a line for a language model to continue, or for a translator to answer."""
+
+    numbered = False
+    picture = None
+
+    def __init__(self, decoder: Any) -> None:
+        self._decoder = decoder
+
+    def __call__(self, inputs: list[Any]) -> list[Result]:
+        for row, line in enumerate(inputs):
+            if not isinstance(line, str):
+                raise FieldError(row, "", "it must be a string.")
+            if len(line) > LONGEST_PROMPT:
+                raise FieldError(row, "", f"it is past the limit of {LONGEST_PROMPT:,} characters.")
+        lines = [line.encode(errors="replace").decode() for line in inputs]
+        return [{"text": text} for text in self._decoder(lines)]
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": "string", "maxLength": LONGEST_PROMPT, "examples": ["The"]}
+
+
+Answers = Predictions | Continuations
+
+
+def answers_of(model: nn.Module, task: Task, top: int) -> Answers:
+    decoder = task._decoder(model)
+    return Predictions(model, task, top) if decoder is None else Continuations(decoder)

@@ -1,0 +1,84 @@
+"""Loads a run, and answers requests until it is told to stop."""
+
+import signal
+import socket
+import threading
+import warnings
+from contextlib import ExitStack, closing, suppress
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveInt
+
+from glassrun._runs.checkpoints import STATE
+from glassrun._runs.run import Run, Which
+from glassrun._serving.serve.answers import answers_of
+from glassrun._serving.serve.batching import Batcher
+from glassrun._serving.sources import task_of
+from glassrun._torch.devices import pick_device
+from glassrun._util.errors import GlassrunError, GlassrunWarning, import_extra, log
+from glassrun._util.files import read_json
+from glassrun._util.settings import checked
+
+_SECONDS_TO_FINISH = 60
+
+
+def serve(
+    run: Run,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    step: Which = None,
+    top: int = 1,
+    batch_size: int = 64,
+    device: str | torch.device | None = None,
+) -> None:
+    """Answer `POST /predict` with a run's model. SIGTERM or Ctrl-C ends it, once all is answered.
+
+    Requests that arrive together share one call of the model, of up to `batch_size` inputs.
+    """
+    if not isinstance(run, Run):
+        raise GlassrunError(f"Give a glassrun.Run(run_dir). Found {run!r:.60}.")
+    port = checked("argument", "port", port, Annotated[int, Field(ge=0, le=65535)])
+    top = checked("argument", "top", top, PositiveInt)
+    batch_size = checked("argument", "batch_size", batch_size, PositiveInt)
+    import_extra("fastapi", "serve")
+    uvicorn = import_extra("uvicorn", "serve")
+    from glassrun._serving.serve.app import create_app
+
+    folder, task = run.checkpoint(step), task_of(run)
+    answers = answers_of(run.load(step=folder).to(pick_device(device)), task, top)
+    about = {"model": run.config["model"], "step": read_json(folder / STATE)["step"]}
+    with ExitStack() as cleanup:
+        # They would quote what clients send, and Python remembers each text for good.
+        cleanup.enter_context(warnings.catch_warnings(action="ignore", category=GlassrunWarning))
+        if not answers.picture:
+            answers(answers.schema()["examples"])  # The first call imports and allocates.
+        batcher = cleanup.enter_context(closing(Batcher(answers, batch_size)))
+        listener = cleanup.enter_context(_listen(host, port))
+        config = uvicorn.Config(
+            create_app(answers, batcher, about),
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+        )
+        server = uvicorn.Server(config)
+        if threading.current_thread() is threading.main_thread():
+            # uvicorn raises the signal again when it has finished, which would kill the caller.
+            before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+            cleanup.callback(signal.signal, signal.SIGTERM, before)
+        address = f"[{host}]" if ":" in host else host
+        log.info(f"Serving step {about['step']} at http://{address}:{listener.getsockname()[1]}")
+        with suppress(KeyboardInterrupt):
+            server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise GlassrunError(f"Cannot listen on port {port} of {host}: {error}.") from None
+    # Connections inherit this. Without it each answer waits 40 ms between its head and its body.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
