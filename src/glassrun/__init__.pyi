@@ -35,6 +35,7 @@ from ._runs.average import average_checkpoints as average_checkpoints
 from ._runs.run import Run as Run
 from ._serving.export import export as export
 from ._serving.predict import predict as predict
+from ._serving.serve import serve as serve
 from ._tables.problem import TableProblem as TableProblem
 from ._tasks.hparams import HParams as HParams
 from ._tasks.standardize import Standardize as Standardize
