@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import logging
+import shlex
 import sys
 import warnings
 from collections.abc import Iterable
@@ -44,7 +45,7 @@ def option(name: str, value: object = ...) -> str:
     """An option as the caller would write it: a flag in a command, and a keyword in Python."""
     if in_command.get():
         flag = f"--{name.replace('_', '-')}"
-        return flag if value is ... or value is True else f"{flag} {value}"
+        return flag if value is ... or value is True else f"{flag} {shlex.quote(str(value))}"
     return f"`{name}`" if value is ... else f"{name}={value!r}"
 
 
