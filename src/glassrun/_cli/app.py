@@ -42,7 +42,10 @@ DataDir = Annotated[
     ),
 ]
 Checkpoint = Annotated[
-    str, typer.Option(help="latest, best, a step, an average's name, or a folder.")
+    str | None,
+    typer.Option(
+        help="latest, best, a step, an average or a folder. Default: latest, or after fit, best."
+    ),
 ]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1, mps. Default: the fastest present.")

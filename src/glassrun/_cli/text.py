@@ -15,7 +15,9 @@ from glassrun._torch.devices import pick_device
 from glassrun._util.errors import GlassrunError
 
 
-def text_model(run: Run, checkpoint: str, device: str | None) -> tuple[nn.Module, Vocabulary]:
+def text_model(
+    run: Run, checkpoint: str | None, device: str | None
+) -> tuple[nn.Module, Vocabulary]:
     if not isinstance(run.data.kind, TextKind):
         raise GlassrunError(
             f"{run.path} was trained on {run.data.name!r}, which is not text. "

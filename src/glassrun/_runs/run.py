@@ -29,8 +29,9 @@ class Run:
 
         model = Run("runs/points").load(net)
 
-    A `step` is a number, "latest" (the default), "best", or the name or path of a checkpoint
-    folder, such as `glassrun average` writes.
+    A `step` is a number, "latest", "best", or the name or path of a checkpoint
+    folder, such as `glassrun average` writes. The default is "latest", or for a run that
+    `fit` made, "best".
     """
 
     def __init__(self, run_dir: StrPath) -> None:
@@ -50,6 +51,9 @@ class Run:
         """The folder of a checkpoint."""
         checkpoints = self._store.checkpoints
         found: int | None = None
+        if step is None and "fit" in self.config:
+            with suppress(GlassrunError):  # Nothing has been evaluated yet.
+                return self.checkpoint("best")
         if step in (None, "latest"):
             newest = checkpoints.newest_sound(only=(MODEL, AVERAGE))
             found = newest and newest.state["step"]

@@ -59,7 +59,7 @@ def decode(
     scores: Annotated[
         bool, typer.Option("--scores", help="Follow each result with its score.")
     ] = False,
-    checkpoint: Checkpoint = "latest",
+    checkpoint: Checkpoint = None,
     data_dir: DataDir = None,
     device: Device = None,
     imports: Imports = None,

@@ -15,7 +15,7 @@ def evaluate(
     run_dir: RunDir,
     watch: Annotated[bool, Option("--watch", help="Score each checkpoint as it appears.")] = False,
     split: Annotated[str, Option(help="The split to score.")] = "eval",
-    checkpoint: Checkpoint = "latest",
+    checkpoint: Checkpoint = None,
     as_json: Annotated[bool, Option("--json", help="One JSON object for each result.")] = False,
     batch_size: Annotated[int | None, Option(min=1, help="Default: the run's own.")] = None,
     data_dir: DataDir = None,

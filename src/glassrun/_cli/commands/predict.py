@@ -32,7 +32,7 @@ def predict(
     ] = False,
     sheet: Annotated[str | None, Option(help="A workbook's. Default: the first.")] = None,
     batch_size: Annotated[int, Option(min=1, help="Examples in one call of the model.")] = 256,
-    checkpoint: Checkpoint = "latest",
+    checkpoint: Checkpoint = None,
     device: Device = None,
     imports: Imports = None,
 ) -> None:

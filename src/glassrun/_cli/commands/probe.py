@@ -20,7 +20,7 @@ def probe(
     split: Annotated[str, Option(help="The split to take the batch from.")] = "eval",
     example: Annotated[int, Option(min=0, help="The batch's first example.")] = 0,
     batch_size: Annotated[int, Option(min=1, help="At most the run's own.")] = 1,
-    checkpoint: Checkpoint = "latest",
+    checkpoint: Checkpoint = None,
     data_dir: DataDir = None,
     device: Device = None,
     imports: Imports = None,

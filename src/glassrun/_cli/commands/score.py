@@ -26,7 +26,7 @@ def score(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
     batch_size: Annotated[int, typer.Option(min=1, help="Lines at once.")] = 32,
-    checkpoint: Checkpoint = "latest",
+    checkpoint: Checkpoint = None,
     device: Device = None,
     imports: Imports = None,
 ) -> None:

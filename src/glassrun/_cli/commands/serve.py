@@ -18,7 +18,7 @@ def serve(
     batch_size: Annotated[
         int, Option(min=1, help="The most inputs in one call of the model. 1: no batching.")
     ] = 64,
-    checkpoint: Checkpoint = "latest",
+    checkpoint: Checkpoint = None,
     device: Device = None,
     imports: Imports = None,
 ) -> None:
