@@ -43,7 +43,7 @@ def test_busy_broken_and_corrupt_transfers_are_tried_again(server, tmp_path):
 def test_a_download_that_keeps_failing_leaves_no_file(server, tmp_path, fault, message):
     server.files["data.bin"] = CONTENT
     server.faults += [fault] * 4
-    with pytest.raises(GlassrunError, match=f"{message}.*--source"):
+    with pytest.raises(GlassrunError, match=f"{message}.*`source`"):
         download(f"{server.url}data.bin", tmp_path, checksum=MD5)
     assert not list(tmp_path.iterdir())
 

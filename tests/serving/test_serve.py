@@ -2,15 +2,20 @@ import asyncio
 import http.client
 import io
 import json
+import os
 import re
+import shutil
 import signal
 import socket
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import uvicorn
+from fastapi.responses import HTMLResponse
 from fastapi.testclient import TestClient
 from PIL import Image
 from quick_runs import FORMULA, TOWNS, people, train
@@ -195,3 +200,42 @@ def test_a_model_of_text_answers_as_decode_does(cli, tmp_path):
         results = client.post("/predict", json={"inputs": ["a", "b c"]}).json()["results"]
         assert results == [{"text": line} for line in expected.splitlines()]
         assert client.post("/predict", json={"inputs": [1]}).json()["field"] == "inputs[0]"
+
+
+# Fills in the page's form from a frame around it, and copies out what the page then shows.
+DRIVER = """<iframe src="/"></iframe><pre></pre><script type="module">
+const found = async (selector) => {
+  while (!frames[0].document.querySelector(selector)) await new Promise((go) => setTimeout(go, 20));
+  return frames[0].document.querySelector(selector);
+};
+(await found("input[list]")).value = "Rome";
+(await found("button")).click();
+const shown = [await found("#fields"), (await found("td")).closest("table")];
+document.querySelector("pre").textContent = shown.map((one) => one.textContent).join("|");
+</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="It needs Chromium.")
+def test_the_page_predicts_in_a_browser_and_shows_names_as_text(tmp_path):
+    problem = people(tmp_path)
+    problem.source.write_text(
+        problem.source.read_text().replace(FORMULA, "<i>yes").replace("age", "<b>age")
+    )
+    run = train(tmp_path, problem, "linear", steps=60, learning_rate=0.1)
+    served = client_of(run).app
+    served.get("/driver")(lambda: HTMLResponse(DRIVER))
+    server = uvicorn.Server(uvicorn.Config(served, log_level="error"))
+    flags = [
+        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+        *("--disable-background-networking", "--disable-component-update", "--dump-dom"),
+        *("--virtual-time-budget=20000", f"--user-data-dir={tmp_path / 'profile'}"),
+        *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/driver"
+        thread.submit(server.run, [listener])
+        try:
+            page = subprocess.run(["chromium", *flags, url], capture_output=True, text=True).stdout
+        finally:
+            server.should_exit = True
+    assert "<pre>&lt;b&gt;agetownincome|class&lt;i&gt;yesprobability0.9" in page

@@ -44,7 +44,7 @@ def test_folders_give_the_splits_but_a_class_may_be_called_train(make, tmp_path)
 def test_a_cut_image_is_named_and_skipping_it_is_opt_in(make, tmp_path):
     cut = fill(tmp_path / "in") / "light/2.JPG"
     cut.write_bytes(cut.read_bytes()[:-20])
-    with pytest.raises(GlassrunError, match="2.JPG is .*--skip-bad"):
+    with pytest.raises(GlassrunError, match="2.JPG is .*skip_bad=True"):
         make(ImageFolderProblem(source=tmp_path / "in"))
     with pytest.warns(GlassrunWarning, match=r"bad images \(1\)"):
         info, _ = make(ImageFolderProblem(source=tmp_path / "in", skip_bad=True, image_size=4))

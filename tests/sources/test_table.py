@@ -152,7 +152,7 @@ def test_identifiers_and_rows_without_a_label_are_left_out_with_a_warning(table)
         (CLEAN.replace("yes", "no"), "nothing to learn"),
         (CLEAN.encode() * 200 + "1,1,Köln,no".encode("cp1252"), "line 4201, is not UTF-8"),
         (CLEAN + '1,1,"Nice,no\n', "row 22: a quote is never closed"),
-        (CLEAN.partition("\n")[2], "row 1: it looks like data.*--no-header"),
+        (CLEAN.partition("\n")[2], "row 1: it looks like data.*no_header=True"),
         (gzip.compress(CLEAN.encode())[:-9], "cut gzip"),
         ('[{"a": 1}, 2]', "row 2: '2' is no JSON object"),
         ('[{"a": 1},', "damaged JSON"),
@@ -258,7 +258,7 @@ def test_a_file_with_no_header_keeps_its_first_row(table, label):
 
 
 def test_words_alone_with_no_header_are_a_doubt(table):
-    with pytest.warns(GlassrunWarning, match="'red' comes again below.*--no-header"):
+    with pytest.warns(GlassrunWarning, match="'red' comes again below.*no_header=True"):
         table("red,sold\n" + "red,a\nblue,b\n" * 9)
 
 
@@ -432,3 +432,14 @@ def test_records_made_by_column_are_those_made_by_row(table, make, tmp_path, lab
     assert (
         make(ByRow(source=tmp_path / "t.csv", label=label))[0].fingerprint == by_column.fingerprint
     )
+
+
+def test_rare_combinations_of_labels_are_held_out_too(table):
+    content = rows_of("a,sold", lambda n: f"{n},t{n}|t{n + 1}")
+    assert table(content, tags="|", stratify=True)[0].sizes == {"train": 32, "eval": 8}
+
+
+def test_a_file_that_is_read_twice_gets_one_notice(table, caplog):
+    caplog.set_level("INFO", "glassrun")
+    table(CLEAN.replace(",", "\t").encode("cp1252"))
+    assert caplog.text.count("is not UTF-8") == 1

@@ -48,7 +48,7 @@ def test_files_that_name_no_split_are_split(make, tmp_path, files, in_place):
 
 def test_raw_bytes_of_no_obvious_shape_need_one(make, tmp_path):
     write(tmp_path / "a", [{"pixels": bytes(90), "label": n % 2} for n in range(9)])
-    with pytest.raises(GlassrunError, match="90 raw bytes. Give their --shape"):
+    with pytest.raises(GlassrunError, match="90 raw bytes. Give their `shape`"):
         make(TFRecordsProblem(source=tmp_path / "a"))
     assert make(TFRecordsProblem(source=tmp_path / "a", shape="5,6,3"))[0].input_shape == (5, 6, 3)
 

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from quick_runs import train
@@ -109,14 +110,8 @@ CLASSES = np.sort(np.arange(400) % 100 > 60).astype("int64")
     ],
 )
 def test_a_column_that_gives_the_label_away_is_named_and_no_other(tmp_path, labels, leak):
-    categories = {"leak": ("no", "yes")} if leak.dtype.kind == "U" else {}
-    names = (("telling", "same", "leak"), "y")
-    kind = (
-        glassrun.Classification(*names, 2, categories=categories)
-        if labels is CLASSES
-        else glassrun.Regression(*names)
-    )
-    columns = {"telling": labels * 2 + POINTS[:, 0], "same": np.zeros(400), "leak": leak}
+    columns = {"telling": labels * 2 + POINTS[:, 0], "same": 0, "leak": leak, "y": labels}
+    pd.DataFrame(columns).to_csv(tmp_path / "a.csv")
     with pytest.warns(GlassrunWarning, match="'leak' alone all but gives away 'y'") as caught:
-        glassrun.datagen(problem(kind, labels, **columns), tmp_path)
+        glassrun.datagen("table", tmp_path / "data", source=tmp_path / "a.csv")
     assert len(caught) == 1

@@ -16,7 +16,7 @@ from glassrun._datasets.columns import MAX_CLASSES, OwnColumns, Tally, class_pos
 from glassrun._datasets.kinds import Batch
 from glassrun._datasets.rounding import watch_rounding
 from glassrun._datasets.split_names import split_named_in, visible
-from glassrun._util.errors import GlassrunError, lacking, warn
+from glassrun._util.errors import GlassrunError, lacking, option, warn
 from glassrun.records import Feature
 
 _CHUNK_BYTES = 4 << 20
@@ -71,7 +71,7 @@ class Arrays:
         if len({shape[:1] for shape in shapes.values()}) > 1 or () in shapes.values():
             raise GlassrunError(
                 f"{self.path}: each array needs one row for each example, and the shapes are "
-                f"{shapes}. Leave some out with --ignore."
+                f"{shapes}. Leave some out with {option('ignore')}."
             )
         return next(iter(shapes.values()), (0,))[0]
 

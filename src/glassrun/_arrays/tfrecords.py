@@ -15,7 +15,7 @@ from glassrun._datasets.rounding import watch_rounding
 from glassrun._datasets.split_names import find_splits
 from glassrun._datasets.statistics import one_feature
 from glassrun._images.folder import image_feature
-from glassrun._util.errors import GlassrunError, log, warn
+from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun.records import Feature, Records
 from glassrun.records._files import find_files
 from glassrun.records._images import image_shape
@@ -75,7 +75,8 @@ class TFRecordsProblem(OwnColumns):
             log.info(f"{len(files['eval'])} of the {len(shards)} files are held out for eval.")
         elif self._holds_out:
             log.info(
-                "The records are copied, to split them. With --eval-source they stay in place."
+                f"The records are copied, to split them. With {option('eval_source')} "
+                "they stay in place."
             )
         return files
 
@@ -87,10 +88,14 @@ class TFRecordsProblem(OwnColumns):
         images = {name: self._as_image(name, sample[name], len(names) == 1) for name in names}
         if found := {name: feature for name, feature in images.items() if feature}:
             if len(found) > 1:
-                raise GlassrunError(f"Choose one image with --inputs: {', '.join(found)}.")
+                raise GlassrunError(
+                    f"Choose one image with {option('inputs')}: {', '.join(found)}."
+                )
             return found
         if self.shape:
-            raise GlassrunError(f"No feature fits --shape {self.shape}. Name it with --inputs.")
+            raise GlassrunError(
+                f"No feature fits {option('shape')} {self.shape}. Name it with {option('inputs')}."
+            )
         fixed = {n: train.features[n] for n in names if None not in train.features[n].shape}
         if varying := [name for name in names if name not in fixed]:
             warn(
@@ -105,9 +110,11 @@ class TFRecordsProblem(OwnColumns):
             if values.ndim > 1:
                 return None
             try:
-                return image_feature([image_shape(value) for value in values], self.image_size)
+                return image_feature(
+                    [image_shape(value) for value in values], self.image_size, self._usual_side
+                )
             except GlassrunError as error:
-                if "--image-size" in str(error):
+                if option("image_size") in str(error):
                     raise
             dtype, size = "uint8", len(values[0]) if len({*map(len, values)}) == 1 else 0
         else:
@@ -118,24 +125,29 @@ class TFRecordsProblem(OwnColumns):
                 return Feature("float32", shape, encoding="raw")
             return Feature(dtype, shape) if size == math.prod(shape) else None
         if (name, dtype, size) == ("image", "int64", 3072):  # as easy-tensorflow stores CIFAR
-            log.info("'image' is read as [3, 32, 32], channels first (see --shape).")
+            log.info(f"'image' is read as [3, 32, 32], channels first (see {option('shape')}).")
             return Feature("uint8", (3, 32, 32))
         if dtype != "uint8" or size < 64:
             return None
         for channels in (1, 3):
             if channels * (side := math.isqrt(size // channels)) ** 2 == size:
-                log.info(f"{name!r} is read as uint8 [{side}, {side}, {channels}] (see --shape).")
+                log.info(
+                    f"{name!r} is read as uint8 [{side}, {side}, {channels}] (see "
+                    f"{option('shape')})."
+                )
                 return Feature("uint8", (side, side, channels))
         if alone:
             raise GlassrunError(
-                f"{name!r} holds {size:,} raw bytes. Give their --shape, as 48,32,3."
+                f"{name!r} holds {size:,} raw bytes. Give their {option('shape')}, as 48,32,3."
             )
         return None
 
     def _given_shape(self) -> tuple[int, ...]:
         sizes = self.shape.strip("[]()").split(",") if isinstance(self.shape, str) else self.shape
         if not all(str(size).strip().isdecimal() for size in sizes):
-            raise GlassrunError(f"--shape is a list of sizes, as 32,32,3. Found {self.shape!r}.")
+            raise GlassrunError(
+                f"{option('shape')} is a list of sizes, as 32,32,3. Found {self.shape!r}."
+            )
         return tuple(map(int, sizes))
 
     def _describe_label(self, train: Records, label: str) -> tuple[Feature, list[Any] | None]:
@@ -162,7 +174,7 @@ class TFRecordsProblem(OwnColumns):
         if not 0 <= classes[0] <= classes[-1] < MAX_CLASSES:
             raise GlassrunError(
                 f"Classes in TFRecords count from 0, and {label!r} runs from {classes[0]} to "
-                f"{classes[-1]}. Renumber them, or pass --task regression."
+                f"{classes[-1]}. Renumber them, or pass {option('task', 'regression')}."
             )
         return feature, [*range(int(classes[-1]) + 1)]
 
@@ -175,7 +187,10 @@ class TFRecordsProblem(OwnColumns):
         return self._select(split, records.batches(1024, seed=None), len(records))
 
     def existing(self, split: str) -> list[str] | None:
-        return None if self._holds_out and split != "test" else self._files[split]
+        copied = self._for_fit or (
+            self._holds_out and split != "test"
+        )  # A fitted run holds its data.
+        return None if copied else self._files[split]
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
         features = self.features.items()

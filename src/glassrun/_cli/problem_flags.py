@@ -17,7 +17,7 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def further_flags(arguments: list[str]) -> dict[str, Any]:
+def further_flags(arguments: list[str], advice: str) -> dict[str, Any]:
     """`--a 1 --b=2 --b 3 --c` as `{"a": "1", "b": ["2", "3"], "c": True}`."""
     values: dict[str, list[Any]] = {}
     name = None
@@ -27,7 +27,7 @@ def further_flags(arguments: list[str]) -> dict[str, Any]:
             name = flag.replace("-", "_")
             values.setdefault(name, []).extend([value] if equals else [])
         elif name is None:
-            raise GlassrunError(f"Unexpected {argument!r}. Give the raw data with --source.")
+            raise GlassrunError(f"Unexpected {argument!r}. {advice}")
         else:
             values[name].append(argument)
     return {k: found if len(found) > 1 else (*found, True)[0] for k, found in values.items()}

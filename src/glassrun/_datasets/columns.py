@@ -12,7 +12,7 @@ from glassrun._datasets.kinds import Batch, Unlabelled
 from glassrun._datasets.labelled import Classification, MultiLabel, Regression
 from glassrun._datasets.split_names import split_named_in
 from glassrun._datasets.splits import OwnData
-from glassrun._util.errors import GlassrunError, log, unknown_name, warn
+from glassrun._util.errors import GlassrunError, log, option, unknown_name, warn
 from glassrun.records import Feature
 
 MAX_CLASSES = 100_000
@@ -72,6 +72,8 @@ class OwnColumns(OwnData):
     task: Literal["classification", "regression", "unlabelled"] | None = None
     """Default: classification for words, and for a few whole numbers that repeat."""
 
+    _inputs_are_inferred = True
+
     def _choose(self, what: str, names: Collection[str]) -> tuple[list[str], list[str]]:
         """The labels and the candidates for inputs."""
         by_lower = {name.lower(): name for name in names}
@@ -81,7 +83,7 @@ class OwnColumns(OwnData):
         )
         if not labels and (self._for_fit or self.task not in (None, "unlabelled")):
             shown = ", ".join([*names][:100]) + ", ..." * (len(names) > 100)
-            raise GlassrunError(f"Name the {what} to predict with --label: {shown}.")
+            raise GlassrunError(f"Name the {what} to predict with {option('label')}: {shown}.")
         left_out = {*labels, *self._named(what, self.ignore, names)}
         inputs = self._named(what, self.inputs, names) or names
         return labels * (self.task != "unlabelled"), [n for n in inputs if n not in left_out]
@@ -90,7 +92,8 @@ class OwnColumns(OwnData):
         labels, inputs = self._choose(what, names)
         if len(labels) > 1:
             raise GlassrunError(
-                f"--label names {len(labels)} {what}s, and this source takes one. Store the "
+                f"{option('label')} names {len(labels)} {what}s, and this source takes "
+                "one. Store the "
                 f"targets side by side in one {what}."
             )
         return next(iter(labels), None), inputs
@@ -156,7 +159,8 @@ class OwnColumns(OwnData):
             else:
                 warn(
                     f"{name!r} is left out: its text seldom repeats, or has more than "
-                    f"{MAX_CATEGORIES:,} values. Pass --ignore {name!r} to silence this."
+                    f"{MAX_CATEGORIES:,} values. Pass {option('ignore', name)} to silence "
+                    "this."
                 )
         return categories
 
@@ -170,14 +174,20 @@ class OwnColumns(OwnData):
         **options: Any,
     ) -> None:
         if not inputs:
-            raise GlassrunError(f"{self.source} has no usable input. Check --inputs and --ignore.")
+            raise GlassrunError(
+                f"{self.source} has no usable input. Check {option('inputs')} and "
+                f"{option('ignore')}."
+            )
         self.features = {**inputs, **({label: label_feature} if label else {})}
         names = tuple(inputs) if len(inputs) > 1 else next(iter(inputs))
         if label is None:
-            self.kind, said = Unlabelled(names, **options), "No label (name one with --label)"
+            self.kind, said = (
+                Unlabelled(names, **options),
+                f"No label (name one with {option('label')})",
+            )
         elif classes is None:
             self.kind = Regression(names, label, targets=tuple(targets), **options)
-            said = f"Regression on {label!r} (or pass --task classification)"
+            said = f"Regression on {label!r} (or pass {option('task', 'classification')})"
         else:
             kind = MultiLabel if label_feature.shape else Classification
             self.kind = kind(names, label, tuple(map(class_name, classes)), **options)

@@ -4,9 +4,12 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import logging
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -55,11 +58,28 @@ def datagen(
         make_folder(data_dir)
         with ProcessLock(data_dir / f".{problem.name}.lock").held():
             if force or not _is_current(problem.name, data_dir, definition):
-                _replace(problem, data_dir, definition, shard_bytes)
+                with _each_notice_once():
+                    _replace(problem, data_dir, definition, shard_bytes)
     else:
         log.info(f"{data_dir / problem.name} is up to date.")
     dataset = Dataset(data_dir, problem.name)
     return {split: dataset.records(split) for split in dataset.info.sizes}
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """A problem may read a file several times, and each reading says what it assumed."""
+    said = Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said[record.getMessage()] += 1
+        return said[record.getMessage()] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def _is_current(name: str, data_dir: Path, definition: str) -> bool:
@@ -209,6 +229,8 @@ def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) ->
     for split, records in splits.items():
         if kind is not None:
             kind._check_records(split, records, folder / "assets")
+    if kind is not None and problem._inputs_are_inferred:
+        kind._warn_of_leaks(splits["train"])
     info = DataInfo(
         name=problem.name,
         features=problem.features,

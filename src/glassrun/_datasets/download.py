@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 from urllib.parse import urlsplit
 
-from glassrun._util.errors import GlassrunError, log
+from glassrun._util.errors import GlassrunError, log, option
 from glassrun._util.files import StrPath, atomic_file
 
 _PAUSES = (1.0, 3.0, 9.0)
@@ -63,7 +63,7 @@ def download(url: str, folder: StrPath, *, checksum: str) -> Path:
             if refused or not pauses:
                 raise GlassrunError(
                     f"Could not download {url}: {error}. Fetch the file another way, then put it "
-                    f"in {path.parent} or name it with --source."
+                    f"in {path.parent} or name it with {option('source')}."
                 ) from error
             log.info(f"The download failed ({error}). Trying again in {pauses[0]:g} s.")
             time.sleep(pauses.pop(0))

@@ -14,6 +14,8 @@ Mask = NDArray[np.bool_]
 def stratified(classes: NDArray[Any], fraction: float, key: int) -> Mask:
     """The same share of every class. Each keeps at least one example for training."""
     size, (_, of_row, counts) = len(classes), _levels(classes)
+    if classes.ndim > 1:  # Of several labels most combinations may be rare, so those go together.
+        _, of_row, counts = _levels(np.where(counts[of_row] < 1 / fraction, -1, of_row))
     order = np.lexsort((permute(key, size, np.arange(size)), of_row))
     # Rounding the running total, not each class, keeps the whole at its share.
     wanted = np.diff(np.round(counts.cumsum() * fraction), prepend=0)

@@ -12,7 +12,7 @@ from glassrun._util.errors import GlassrunError, in_command, option, unknown_nam
 from glassrun._util.files import StrPath, check_format, damaged, local_path, read_json
 from glassrun.records import Feature, Records
 
-DATA_FORMAT = 1
+DATA_FORMAT = 2
 MANIFEST = "dataset.json"
 _OF_THE_FILES = {"files", "shard_bytes", "sources", "sources_digest", "definitions"}
 

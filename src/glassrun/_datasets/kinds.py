@@ -59,6 +59,9 @@ class Kind:
         """What a model needs to know of the training split, as fields of `DataInfo`."""
         return {}
 
+    def _warn_of_leaks(self, train: Records) -> None:
+        """Name an input that all but gives the label away."""
+
     def _to_json(self) -> dict[str, Any]:
         adapter = TypeAdapter(type(self))
         fields = adapter.dump_python(self, mode="json", exclude=unused_additions(self))

@@ -23,6 +23,10 @@ class LabelledKind(ArrayKind):
     def feature_names(self) -> tuple[str, ...]:
         return (*self.input_names, self.label)
 
+    def model_target(self, batch: Batch) -> NDArray[Any]:
+        """The label as the loss takes it, from a batch of stored features."""
+        return self._targets(batch[self.label])
+
     def _targets(self, stored: NDArray[Any]) -> NDArray[Any]:
         return stored.astype(np.float32)
 
@@ -34,7 +38,7 @@ class LabelledKind(ArrayKind):
         raise NotImplementedError
 
     def _arrange(self, batch: Batch) -> Batch:
-        return {**super()._arrange(batch), self.label: self._targets(batch[self.label])}
+        return {**super()._arrange(batch), self.label: self.model_target(batch)}
 
     def _check_records(self, split: str, records: Records, assets: Path) -> None:
         for indices, stored in statistics.one_feature(records, self.label):
@@ -50,12 +54,12 @@ class LabelledKind(ArrayKind):
             return {}
         return described | self._describe_labels(train)
 
-    def _warn_of_leaks(self, train: Records, *, classes: bool) -> None:
+    def _warn_of_leaks(self, train: Records) -> None:
         names = [n for n in self.input_names if not train.features[n].shape and n not in self.texts]
         if len(self.input_names) > 1 and names:
             sample = statistics.sample(train, [*names, self.label])
             targets = self._targets(sample.pop(self.label))
-            warn_of_leaks(sample, self.label, targets, classes=classes)
+            warn_of_leaks(sample, self.label, targets, classes=hasattr(self, "class_names"))
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,6 @@ class Classification(LabelledKind):
         return wrong, f"one of the {count} classes (0 to {count - 1})"
 
     def _describe_labels(self, train: Records) -> dict[str, Any]:
-        self._warn_of_leaks(train, classes=True)
         counts = np.zeros(len(self.class_names), np.int64)
         for _, stored in statistics.one_feature(train, self.label):
             counts += np.bincount(self._targets(stored), minlength=len(counts))
@@ -140,7 +143,6 @@ class MultiLabel(LabelledKind):
         return np.asarray(~np.isin(stored, (0, 1)).all(axis=1)), "a 0 or a 1 for each class"
 
     def _describe_labels(self, train: Records) -> dict[str, Any]:
-        self._warn_of_leaks(train, classes=True)
         parts = [stored.sum(0, np.int64) for _, stored in statistics.one_feature(train, self.label)]
         return {"class_counts": tuple(np.sum(parts, 0).tolist())}
 
@@ -171,7 +173,6 @@ class Regression(LabelledKind):
         return ~np.isfinite(self._targets(stored)).reshape(len(stored), -1).all(axis=1), "finite"
 
     def _describe_labels(self, train: Records) -> dict[str, Any]:
-        self._warn_of_leaks(train, classes=False)
         width = (train.features[self.label].shape or (1,))[-1] or 1
         stored = (values for _, values in statistics.one_feature(train, self.label))
         mean, std, _ = statistics.moments(self._targets(one).reshape(-1, width) for one in stored)

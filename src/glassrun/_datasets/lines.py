@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from glassrun._util.errors import GlassrunError, log
+from glassrun._util.errors import GlassrunError, log, option
 from glassrun._util.files import StrPath
 
 _BLOCK = 1 << 16
@@ -102,7 +102,8 @@ def _assumed_encoding(stream: Any, name: str, seekable: bool) -> str:
     encoding = found["encoding"] or "utf-8"  # Binary data, which decoding then names.
     if not encoding.startswith("utf-8"):
         log.info(
-            f"{name} is not UTF-8, and is read as {encoding}. If that is wrong, give --encoding."
+            f"{name} is not UTF-8, and is read as {encoding}. If that is wrong, give "
+            f"{option('encoding')}."
         )
     return encoding
 
@@ -129,7 +130,8 @@ def _split(
             count += error.object[: error.start].decode(encoding, "ignore").count("\n")
             raise GlassrunError(
                 f"{name}, line {count + 1}, is not {encoding.upper()} text: found the byte "
-                f"0x{error.object[error.start]:02x}. Give its --encoding, or save it as UTF-8."
+                f"0x{error.object[error.start]:02x}. Give its {option('encoding')}, or "
+                "save it as UTF-8."
             ) from None
         if "\0" in text:
             count += text.partition("\0")[0].count("\n")

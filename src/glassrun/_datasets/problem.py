@@ -28,6 +28,7 @@ class Problem:
     features: Mapping[str, Feature]
     kind: Kind | None = None
     splits: Sequence[str] = ("train", "eval")
+    _inputs_are_inferred = False  # Then nobody has checked that they are fair to predict from.
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

@@ -13,7 +13,7 @@ from glassrun._datasets.added import ADDED
 from glassrun._datasets.kinds import Batch
 from glassrun._datasets.problem import Problem
 from glassrun._datasets.split_names import find_splits, split_named_in
-from glassrun._util.errors import GlassrunError, log, warn
+from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.order import derive_seed, permute
 
 T = TypeVar("T")
@@ -38,11 +38,15 @@ class OwnData(Problem):
 
     # `fit` sets this. It must not choose on a test split, and it has models for every column.
     _for_fit = False
+    _sizes_eval = False  # by the amount of data, in place of `eval_fraction`
+    _usual_side = 64  # of pictures that must be fitted to one size
 
     def _given_splits(self, found: Mapping[str, T], flagged: Mapping[str, T]) -> dict[str, T]:
         """Those `found` in the source, and those of the flags. Sets `splits`."""
         if not 0 < self.eval_fraction < 1:
-            raise GlassrunError(f"--eval-fraction is between 0 and 1, not {self.eval_fraction}.")
+            raise GlassrunError(
+                f"{option('eval_fraction')} is between 0 and 1, not {self.eval_fraction}."
+            )
         given = {**found, **flagged}
         self._held: hold_out.Mask | None = None
         if "eval" not in given and "test" in found.keys() - flagged.keys() and not self._for_fit:
@@ -77,7 +81,7 @@ class OwnData(Problem):
                 if others:
                     raise GlassrunError(
                         f"Both {first} and {others[0]} are named for the split {split!r}. "
-                        "Choose with --source and --eval-source."
+                        f"Choose with {option('source')} and {option('eval_source')}."
                     )
         paths = self._given_splits(found, self._flagged_sources())
         for path in paths.values():
@@ -92,10 +96,15 @@ class OwnData(Problem):
     def _stratify(self, classes: NDArray[Any] | None) -> None:
         """Hold out the same share of each class, if that was asked for. None is no classes."""
         if classes is None and self.stratify:
-            raise GlassrunError("--stratify needs a label of classes.")
+            raise GlassrunError(f"{option('stratify')} needs a label of classes.")
         wanted = (self.stratify or self._for_fit) and self._holds_out and self._held is None
         if wanted and classes is not None:
-            self._held = hold_out.stratified(classes, self.eval_fraction, self._split_key())
+            self._held = hold_out.stratified(classes, self._share(len(classes)), self._split_key())
+
+    def _share(self, size: int) -> float:
+        """Sized by the data, it is a fifth of a little, a tenth of more, and at most 20,000."""
+        sized = min(0.2, max(0.1, 500 / size), 20_000 / size)
+        return sized if self._sizes_eval else self.eval_fraction
 
     def _split_key(self) -> int:
         return derive_seed("split", self.seed)
@@ -107,7 +116,7 @@ class OwnData(Problem):
         if size < 2:
             raise GlassrunError(f"{self.source} has {size} usable examples, too few to split.")
         if self._held is None:
-            held_out = min(size - 1, max(1, round(size * self.eval_fraction)))
+            held_out = min(size - 1, max(1, round(size * self._share(size))))
             is_eval = permute(self._split_key(), size, numbers) < held_out
         else:
             is_eval = self._held[numbers]

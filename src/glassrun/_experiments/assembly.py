@@ -12,7 +12,6 @@ from torch import nn
 
 import glassrun
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
-from glassrun._datasets.kinds import ArrayKind
 from glassrun._evaluation.evaluator import Evaluator
 from glassrun._experiments.options import TrainOptions
 from glassrun._input.reader import InputReader
@@ -21,12 +20,13 @@ from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run, data_places
 from glassrun._runs.store import Monitor, Store
 from glassrun._tasks.hparams import HParams, with_overrides
+from glassrun._torch.devices import pick_device
 from glassrun._torch.modules import is_on_meta
 from glassrun._training.hooks import Hook, Periodic, every
 from glassrun._training.probe_summaries import ProbeSummaries
 from glassrun._training.schedules import Schedule
 from glassrun._training.trainer import Trainer
-from glassrun._training.watchers import Histograms, Profile, SampleImages
+from glassrun._training.watchers import Histograms, Profile
 from glassrun._util.errors import GlassrunError, option, unknown_name, warn
 from glassrun._util.files import StrPath, atomic_file, read_json, write_json
 from glassrun._util.names import find
@@ -72,6 +72,7 @@ class RecipeTrainer(Trainer):
         if self.dataset.info.assets.is_dir():  # Git and some archives drop an empty folder.
             assets = self.dataset.info.assets
             shutil.copytree(assets, folder, copy_function=durable_copy, dirs_exist_ok=True)
+        self.recipe.save_assets(folder)
         write_json(folder / MANIFEST, info_to_json(self.dataset.info))
 
 
@@ -128,8 +129,12 @@ def recipe_trainer(
     overrides: Mapping[str, Any] = {},
     data_dir: StrPath | None = None,
     options: Mapping[str, Any] = {},
+    fit: Mapping[str, Any] | None = None,
 ) -> RecipeTrainer:
-    """What is not given comes from the run, if any. `options` are those of `TrainOptions`."""
+    """What is not given comes from the run, if any. `options` are those of `TrainOptions`.
+
+    `fit` is what `glassrun.fit` was asked, which its run keeps.
+    """
     stored: Mapping[str, Any] = {}
     store = Store(run_dir)
     # A full command owes nothing to an attempt that failed before its first checkpoint.
@@ -144,10 +149,15 @@ def recipe_trainer(
     if data_dir is None:
         raise GlassrunError(f"Missing {option('data_dir')}: the folder that datagen wrote.")
     dataset = Dataset(data_dir, problem)
-    recipe = find("model", model)(hparams, dataset.info)
+    info, fit = dataset.info, fit or stored.get("fit")
+    if stored.get("data") == {"fingerprint": info.fingerprint} and not is_blank:
+        # The run's assets are the data's, and whatever its model has added.
+        info = dataclasses.replace(info, assets=store.assets)
+    chosen = TrainOptions.layered(stored.get("options", {}), options)
+    recipe = find("model", model)(hparams, info)
+    recipe.device = pick_device(chosen.device)
     reader = recipe._training_reader(dataset.records("train"))
 
-    chosen = TrainOptions.layered(stored.get("options", {}), options)
     steps = hparams.train_steps or (None if hparams.epochs or chosen.seconds else _DEFAULT_STEPS)
     if chosen.eval_every is None:
         chosen = dataclasses.replace(chosen, eval_every=_evaluation_period(recipe, reader, steps))
@@ -165,11 +175,12 @@ def recipe_trainer(
         update=recipe.update,
         scheduler=recipe.scheduler,
         schedule=Schedule(hparams.schedule, warmup=hparams.warmup_steps, hold=hparams.hold),
-        hooks=_hooks(recipe, dataset, chosen),
+        hooks=_hooks(recipe, dataset, chosen, from_the_start=bool(fit)),
         hparams=asdict(hparams),
         recipe=recipe,
         dataset=dataset,
-        names={"problem": problem, "model": model, **places, "options": chosen.stored()},
+        names={"problem": problem, "model": model, **places, "options": chosen.stored()}
+        | ({"fit": fit} if fit else {}),
         **{name: getattr(hparams, name) for name in shared},
         **{"monitor": recipe.monitor, **chosen.for_trainer()},
     )
@@ -201,7 +212,16 @@ def resolve_hparams(
 
 def _problem_name(problem: str | None, data_dir: StrPath | None) -> str:
     if problem is None:
-        raise GlassrunError(f"Missing {option('problem')}. `glassrun list problems` shows them.")
+        manifests = Path(data_dir).glob(f"[!.]*/{MANIFEST}") if data_dir else ()
+        found = sorted(path.parent.name for path in manifests)
+        if len(found) == 1:
+            return found[0]
+        hint = (
+            f"{data_dir} holds {', '.join(found)}"
+            if found
+            else "`glassrun list problems` shows them"
+        )
+        raise GlassrunError(f"Missing {option('problem')}. {hint}.")
     # Finished data describes itself, so training does not need the problem's code.
     if data_dir is not None and Path(data_dir, problem, MANIFEST).is_file():
         return problem
@@ -240,7 +260,9 @@ def _check_monitor(recipe: "glassrun.Recipe", dataset: Dataset, text: str) -> No
         raise unknown_name("metric to monitor", metric, results.keys() - {"examples", "partial"})
 
 
-def _hooks(recipe: "glassrun.Recipe", dataset: Dataset, options: TrainOptions) -> dict[str, Any]:
+def _hooks(
+    recipe: "glassrun.Recipe", dataset: Dataset, options: TrainOptions, *, from_the_start: bool
+) -> dict[str, Any]:
     hooks: dict[str, Hook | Periodic] = {}
     period = options.period
     evaluation = period("eval_every")
@@ -248,12 +270,11 @@ def _hooks(recipe: "glassrun.Recipe", dataset: Dataset, options: TrainOptions) -
     for split in splits if evaluation else ():
         reader = recipe.reader(dataset.records(split), False)
         evaluator = Evaluator(recipe.loss, reader, max_batches=options.eval_steps)
-        hooks[results_folder(split)] = every(evaluation, evaluator)
+        hooks[results_folder(split)] = Periodic(evaluation, evaluator, at_first_step=from_the_start)
     watching = evaluation or _DEFAULT_STEPS
     others: dict[str, Hook | Periodic] = dict(recipe.hooks())
-    kind, shape = dataset.info.kind, dataset.info.input_shape
-    if isinstance(kind, ArrayKind) and len(shape) == 3 and shape[-1] in (1, 3, 4):
-        others.setdefault("samples", SampleImages(kind.input_key))
+    if samples := recipe._task._samples():
+        others.setdefault("samples", samples)
     if options.probe:
         # Also at the first step, so that a pattern that matches nothing fails at once.
         probes = ProbeSummaries(*options.probe)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
@@ -34,6 +35,8 @@ class Recipe:
     # Either may be a method, which is then the Trainer's option of that name.
     update: Any = None
     scheduler: Any = None
+    device: torch.device | None = None
+    """Where the run will train. `initialize` gets its model before that is moved there."""
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         self.hparams, self.data = hparams, data
@@ -61,6 +64,9 @@ class Recipe:
 
     def initialize(self, model: nn.Module, records: Records) -> None:
         """Set weights from the training data, before a fresh run's first step."""
+
+    def save_assets(self, folder: Path) -> None:
+        """Write what `build` needs into a new run, where `self.data.assets` then finds it."""
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         """The loss and metrics, in training and in evaluation. The default is the kind's."""

@@ -15,7 +15,7 @@ from glassrun._datasets.labelled import Classification
 from glassrun._datasets.split_names import split_named_in, visible
 from glassrun._datasets.splits import OwnData
 from glassrun._images.pictures import is_picture, read_picture
-from glassrun._util.errors import GlassrunError, log, warn
+from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun.records import Feature
 from glassrun.records._images import decode_image, image_shape
 
@@ -33,7 +33,7 @@ _UNREAD_SUFFIXES = {
     ".arw",
 }
 _DARK = 16
-_LARGEST_KEPT, _USUAL_SIDE = 128, 64
+_LARGEST_KEPT = 128
 
 
 class ImageFolder:
@@ -75,15 +75,18 @@ def _read(file: Path, reader: Any, *arguments: Any) -> Any:
         raise GlassrunError(f"{file} {error}") from None
 
 
-def image_feature(shapes: Iterable[Shape], side: int | None) -> Feature:
+def image_feature(shapes: Iterable[Shape], side: int | None, usual: int) -> Feature:
     """Small images of one size stay as they are; any others are fitted to a square."""
     heights, widths, channels = zip(*shapes, strict=True)
     if side is not None and not 0 < side <= 4096:
-        raise GlassrunError(f"--image-size is from 1 to 4096 pixels, not {side}.")
+        raise GlassrunError(f"{option('image_size')} is from 1 to 4096 pixels, not {side}.")
     size = heights[0], widths[0]
     if side or len({*zip(heights, widths, strict=True)}) > 1 or max(size) > _LARGEST_KEPT:
-        size = (side or min(_USUAL_SIDE, statistics.median_low(map(min, heights, widths))),) * 2
-        log.info(f"Images are fitted to {size[0]} x {size[1]} as they are read (see --image-size).")
+        size = (side or min(usual, statistics.median_low(map(min, heights, widths))),) * 2
+        log.info(
+            f"Images are fitted to {size[0]} x {size[1]} as they are read (see "
+            f"{option('image_size')})."
+        )
     return Feature("uint8", (*size, max(channels)), encoding="image")
 
 
@@ -116,7 +119,7 @@ class ImageFolderProblem(OwnData):
                 if name not in names:
                     raise GlassrunError(
                         f"{file}, of the split {split!r}, is in no class that has training images. "
-                        f"To do without that split, give --source {paths['train']}."
+                        f"To do without that split, give {option('source', str(paths['train']))}."
                     )
         self._classes = sorted(filter(None, names))
         if len(self._classes) == 1:
@@ -128,7 +131,7 @@ class ImageFolderProblem(OwnData):
         self._stratify(
             np.array([name for _, name in self._files["train"]]) if self._classes else None
         )
-        self.features = {"image": image_feature(shapes, self.image_size)}
+        self.features = {"image": image_feature(shapes, self.image_size, self._usual_side)}
         if self._classes:
             self.features["label"] = Feature("int64")
             self.kind = Classification("image", "label", tuple(self._classes))
@@ -154,7 +157,9 @@ class ImageFolderProblem(OwnData):
                 darkest, brightest = min(darkest, pixels.min()), max(brightest, pixels.max())
             except GlassrunError as error:
                 if not self.skip_bad:
-                    raise GlassrunError(f"{error} Remove it, or pass --skip-bad.") from None
+                    raise GlassrunError(
+                        f"{error} Remove it, or pass {option('skip_bad', True)}."
+                    ) from None
                 faults.append(error)
             else:
                 name = file.relative_to(folder).parts[0] if has_classes else ""

@@ -15,7 +15,7 @@ from glassrun._datasets.lines import first_bytes, lines_of
 from glassrun._tables.chunks import Chunk
 from glassrun._tables.delimited import Delimited
 from glassrun._tables.values import Cell, arrow
-from glassrun._util.errors import GlassrunError, import_extra, unknown_name, warn
+from glassrun._util.errors import GlassrunError, import_extra, option, unknown_name, warn
 
 _CELLS_AT_ONCE = 400_000
 _FEWEST_ROWS = 64  # However wide, so that the work for each column of a chunk stays a small part.
@@ -99,7 +99,8 @@ class Cells:
             raise GlassrunError(f"{self.path} is a damaged or locked workbook: {error}") from None
         if len(filled) > 1 and not self._dialect.sheet:
             warn(
-                f"{self.path} has {len(filled)} sheets, and {name!r} is read. Choose with --sheet."
+                f"{self.path} has {len(filled)} sheets, and {name!r} is read. Choose with "
+                f"{option('sheet')}."
             )
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(

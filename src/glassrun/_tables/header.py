@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from glassrun._datasets.columns import MISSING
-from glassrun._util.errors import GlassrunError, warn
+from glassrun._util.errors import GlassrunError, option, warn
 
 Row = tuple[list[str], int]  # its cells, and its last line
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
@@ -76,7 +76,8 @@ def _check_unlike_data(path: Path, header: list[str], line: int, rows: list[Row]
     if again:
         message = (
             f"{path}, row {line}: it looks like data, not like the names of the columns, since "
-            f"{again[0]!r:.40} comes again below. If the file has no header, pass --no-header."
+            f"{again[0]!r:.40} comes again below. If the file has no header, pass "
+            f"{option('no_header', True)}."
         )
         if numbers:
             raise GlassrunError(message)
@@ -101,12 +102,12 @@ def _check_names(path: Path, header: list[str], header_line: int) -> None:
             raise GlassrunError(
                 f"{path}, row {header_line}: expected the names of the columns, "
                 f"and found numbers ({', '.join(named[:4])}). Add a header row, "
-                "or pass --no-header."
+                f"or pass {option('no_header', True)}."
             )
     if twice := [name for name, count in Counter(named).items() if count > 1]:
         raise GlassrunError(
             f"{path} has two columns named {twice[0]!r}. Rename one, or if the file "
-            "has no header, pass --no-header."
+            f"has no header, pass {option('no_header', True)}."
         )
 
 

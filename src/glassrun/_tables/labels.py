@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from glassrun._datasets.columns import MAX_CLASSES, Tally, class_positions, first_few, joined
 from glassrun._tables.table import Table
 from glassrun._tables.values import Cell
-from glassrun._util.errors import GlassrunError, warn
+from glassrun._util.errors import GlassrunError, option, warn
 from glassrun.records import Feature
 
 if TYPE_CHECKING:
@@ -36,7 +36,9 @@ class Label:
 def read_label(problem: "TableProblem", tables: Tables, names: list[str]) -> Label:
     """Rows that have no label leave their table, and tables that have none leave `tables`."""
     if problem.tags and len(names) > 1:
-        raise GlassrunError(f"--tags reads one column, and --label names {len(names)}.")
+        raise GlassrunError(
+            f"{option('tags')} reads one column, and {option('label')} names {len(names)}."
+        )
     for split, table in [*tables.items()]:
         columns = [table.columns.get(name) for name in names]
         if not any(one and sum(one.counts[Cell.MISSING :]) for one in columns):
@@ -97,7 +99,8 @@ def _merges(problem: "TableProblem", tables: Tables, name: str, numbers: Tally) 
     if merges := len(spellings) > len(numbers.counts):
         warn(
             f"{name!r} writes one number in several ways, which are kept as separate classes: "
-            f"{first_few(sorted(spellings))}. Write it one way, or pass --categorical {name!r}."
+            f"{first_few(sorted(spellings))}. Write it one way, or pass "
+            f"{option('categorical', name)}."
         )
     return merges
 
@@ -116,7 +119,7 @@ def _warn_of_tags(name: str, tally: Tally) -> None:
         for text in (text for text, tags in lists.items() if len(tags & alone) > 1):
             warn(
                 f"{name!r} looks like a list of tags, and {text!r:.40} is taken for one class. "
-                f"If a row can have several, pass --tags '{separator}'."
+                f"If a row can have several, pass {option('tags', separator)}."
             )
             return
 

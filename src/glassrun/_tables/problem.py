@@ -21,7 +21,7 @@ from glassrun._tables.labels import EXACT, TEXT, read_label
 from glassrun._tables.table import Table
 from glassrun._tables.totals import leave_out_totals
 from glassrun._tables.values import NUMBERS, Cell
-from glassrun._util.errors import GlassrunError, log, warn
+from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun.records import Feature
 
 _NUMBER = Feature("float32")
@@ -128,7 +128,10 @@ class TableProblem(OwnColumns):
     def _hold_out(self, train: Table) -> str | None:
         """Split by a column, if one is named for that. Returns the column of groups."""
         if bool(self.split_by_group) + bool(self.split_by_time) + self.stratify > 1:
-            raise GlassrunError("Give one of --stratify, --split-by-group and --split-by-time.")
+            raise GlassrunError(
+                f"Give one of {option('stratify')}, {option('split_by_group')} and "
+                f"{option('split_by_time')}."
+            )
         if not (given := self.split_by_group or self.split_by_time):
             return None
         if not self._holds_out:
@@ -140,10 +143,12 @@ class TableProblem(OwnColumns):
             raise GlassrunError(f"One column can split the data, and {given!r} names several.")
         if self.split_by_group:
             groups = train.column(name, TEXT)
-            self._held = hold_out.grouped(groups, name, self.eval_fraction, self._split_key())
+            self._held = hold_out.grouped(groups, name, self._share(len(train)), self._split_key())
             return name
         dates = {name: self._day_first(train, name)} if train.columns[name].dates else {}
-        self._held = hold_out.latest(train.column(name, EXACT, dates), name, self.eval_fraction)
+        self._held = hold_out.latest(
+            train.column(name, EXACT, dates), name, self._share(len(train))
+        )
         return None
 
     def _is_numeric(self, table: Table, name: str) -> bool:
@@ -191,7 +196,8 @@ class TableProblem(OwnColumns):
         ):
             warn(
                 f"{table.path}, row {unsure[0]}, column {name!r}: {unsure[1]!r} is read with the "
-                "day first. Pass --date-order dmy if that is right, or --date-order mdy."
+                f"day first. Pass {option('date_order', 'dmy')} if that is right, or "
+                f"{option('date_order', 'mdy')}."
             )
         return table.day_first(name, True)
 
@@ -204,7 +210,9 @@ class TableProblem(OwnColumns):
         if self._for_fit and len(set(train.column(name, TEXT).tolist())) == len(train):
             log.info(f"{name!r} is left out: it only tells rows apart.")
             return True
-        log.info(f"{name!r} is an input. If it only tells rows apart, --ignore it.")
+        log.info(
+            f"{name!r} is an input. If it only tells rows apart, name it in {option('ignore')}."
+        )
         return False
 
     def _sort_words(self, texts: list[str]) -> tuple[dict[str, Any], tuple[str, ...]]:

@@ -13,7 +13,7 @@ from glassrun._tables import values
 from glassrun._tables.cells import Cells, Dialect
 from glassrun._tables.chunks import Chunk, Spool
 from glassrun._tables.values import DATES, NUMBERS, Cell
-from glassrun._util.errors import GlassrunError, lacking
+from glassrun._util.errors import GlassrunError, lacking, option
 from glassrun.records import Feature
 
 Witness = tuple[int, str]  # a row, and its cell
@@ -141,7 +141,10 @@ class Table:
         """The column's decimal mark: its own evidence, then the file's, then the format's."""
         column, given = self.columns[name], self._dialect.decimal
         if witness := column.first_of(*DATES, Cell.TEXT):
-            mend = f"Correct it. For datagen, --categorical {name!r} or --ignore {name!r} also do."
+            mend = (
+                f"Correct it. For datagen, {option('categorical', name)} or "
+                f"{option('ignore', name)} also do."
+            )
             raise self._error(name, witness, f"is not a number. {mend}")
         shown = _marks_shown(column)
         marks = {*shown, *filter(None, [given])}
@@ -156,7 +159,10 @@ class Table:
             return next(iter(self._file_marks))
         if "." in ambiguous[1] and self._cells.delimiter != ";":
             return "."
-        cause = "may have a decimal mark or a thousands separator. Pass --decimal . or --decimal ,"
+        cause = (
+            "may have a decimal mark or a thousands separator. Pass "
+            f"{option('decimal', '.')} or {option('decimal', ',')}"
+        )
         raise self._error(name, ambiguous, cause)
 
     def _error(self, name: str, witness: Witness, cause: str) -> GlassrunError:

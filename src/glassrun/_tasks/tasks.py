@@ -13,6 +13,7 @@ from glassrun._tasks import arrays
 from glassrun._tasks.hparams import HParams
 from glassrun._torch.nested import tensors_in
 from glassrun._training.hooks import Hook, Periodic
+from glassrun._training.watchers import SampleImages
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import Indices
 from glassrun.records import Feature, Records
@@ -144,6 +145,13 @@ class Task:
 
     def _name_of(self, first: Tensor) -> str:
         return self.output_name
+
+    def _samples(self) -> Hook | None:
+        """Shows the pictures of a training batch, if there are any."""
+        shape = self.data.input_shape
+        if self._arrays and len(shape) == 3 and shape[-1] in (1, 3, 4):
+            return SampleImages(self._arrays.input_key)
+        return None
 
     def _lengths_vary(self) -> bool:
         names = self._arrays.input_names if self._arrays else ()

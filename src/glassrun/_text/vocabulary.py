@@ -1,16 +1,22 @@
 """The two-way map between text and token ids."""
 
+import itertools
+import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from glassrun._datasets.lines import read_lines
+from glassrun._datasets.pretrained import download_pretrained
 from glassrun._text import units
-from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.errors import GlassrunError, import_extra, unknown_name
 from glassrun._util.files import StrPath, check_format, read_json, write_json
 
 FILE_NAME = "vocabulary.json"
 _FORMAT = 1
+_PRETRAINED_FORMAT = 2
 _PAD, _EOS, _UNK = "<pad>", "<EOS>", "<unk>"
 _PLAIN: dict[str, units.Unit] = {
     "words": units.Words(),
@@ -80,14 +86,21 @@ class Vocabulary:
 
     @classmethod
     def load(cls, path: StrPath) -> "Vocabulary":
-        """Read a saved vocabulary, the folder or run that has one, or tensor2tensor's files."""
+        """Read a saved vocabulary, the folder or run that has one, or tensor2tensor's files.
+
+        A Hugging Face model's folder or name gives that model's tokenizer.
+        """
+        if Path(path, "config.json").is_file() or _is_hub_name(path):
+            return _Pretrained.of(path)
         if Path(path, "assets", FILE_NAME).is_file():
             path = Path(path, "assets")
         path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
         merges = []
         if path.suffix == ".json":
             stored = read_json(path)
-            check_format(path, stored.get("format"), _FORMAT)
+            check_format(path, stored.get("format"), _PRETRAINED_FORMAT)
+            if "tokenizer" in stored:
+                return _Pretrained(stored["tokenizer"], stored["eos_id"], stored["source"])
             if not isinstance(stored.get("tokens"), list):
                 raise GlassrunError(f"{path} is not a vocabulary: it lists no tokens.")
             tokens, unit, merges = stored["tokens"], stored.get("unit"), stored.get("merges", [])
@@ -103,8 +116,10 @@ class Vocabulary:
         path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
         if path.suffix != ".json":
             raise GlassrunError(f"Save a vocabulary to a folder or a .json file, not to {path}.")
-        stored = {"unit": self.unit, "tokens": self.tokens, "merges": self._merges}
-        write_json(path, {"format": _FORMAT} | stored)
+        write_json(path, self._stored())
+
+    def _stored(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "unit": self.unit, "tokens": self.tokens, "merges": self._merges}
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -133,6 +148,51 @@ class Vocabulary:
 
     def _find(self, *spellings: str) -> int | None:
         return next((self._ids[one] for one in spellings if one in self._ids), None)
+
+
+class _Pretrained(Vocabulary):
+    """A pretrained model's tokenizer. Using it needs only the library tokenizers."""
+
+    def __init__(self, tokenizer: dict[str, Any], eos_id: int, source: str) -> None:
+        self._json, self._source = tokenizer, source
+        self._tokenizer = import_extra("tokenizers", "text").Tokenizer.from_str(
+            json.dumps(tokenizer)
+        )
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = True  # Text that spells EOS stays text.
+        ids = range(max(self._tokenizer.get_vocab().values()) + 1)
+        self.tokens = tuple(self._tokenizer.id_to_token(number) or "" for number in ids)
+        self.unit, self.eos_id, self.pad_id, self.unk_id = "pretrained", eos_id, None, None
+
+    @classmethod
+    def of(cls, name: StrPath) -> "_Pretrained":
+        library, folder = import_extra("transformers", "pretrained"), download_pretrained(name)
+        try:
+            loaded = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (ValueError, OSError) as error:
+            raise GlassrunError(f"Cannot load the tokenizer of {name}: {error!s:.300}") from error
+        if loaded.eos_token_id is None:
+            raise GlassrunError(f"{name} has no token that ends a text: it is no language model.")
+        source = str(folder.resolve()) if Path(name).is_dir() else str(name)
+        return cls(json.loads(loaded.backend_tokenizer.to_str()), loaded.eos_token_id, source)
+
+    def encode(self, text: str, *, unknown: Counter[str] | None = None) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        line = itertools.takewhile(lambda number: number != self.eos_id, map(int, ids))
+        return str(self._tokenizer.decode(list(line)))
+
+    def _stored(self) -> dict[str, Any]:
+        stored = {"unit": self.unit, "source": self._source, "eos_id": self.eos_id}
+        return {"format": _PRETRAINED_FORMAT, **stored, "tokenizer": self._json}
+
+
+def _is_hub_name(path: StrPath) -> bool:
+    """OWNER/NAME, unless OWNER is a folder here: that is a mistyped path."""
+    named = isinstance(path, str) and re.fullmatch(r"\w[\w-]*/[\w.-]+", path)
+    return bool(named) and not Path(path).parent.exists()
 
 
 def _read_tensor2tensor(path: Path) -> tuple[list[str], str]:

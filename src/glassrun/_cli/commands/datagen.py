@@ -59,7 +59,7 @@ def datagen(
         print(explained(problem_class))
         return
     accepted = inspect.signature(problem_class).parameters
-    options = further_flags(context.args)
+    options = further_flags(context.args, "Give the raw data with --source.")
     if source and "source" not in accepted:
         raise GlassrunError(f"The problem {problem!r} brings its own data, and takes no --source.")
     if source:

@@ -11,11 +11,12 @@ from glassrun._cli.app import Checkpoint, Imports, RunDir, app
 @app.command()
 def export(
     run_dir: RunDir,
-    output: Annotated[Path, Option(help="The file to write.")],
+    output: Annotated[Path, Option(help="The file to write, or for huggingface the folder.")],
     file_format: Annotated[
-        str | None, Option("--format", help="safetensors, pt2 or onnx. Default: by the suffix.")
+        str | None,
+        Option("--format", help="safetensors, pt2, onnx or huggingface. Default: by the suffix."),
     ] = None,
-    checkpoint: Checkpoint = "latest",
+    checkpoint: Checkpoint = None,
     length: Annotated[
         int | None, Option(min=1, help="Fix the length of sequences. Default: it stays free.")
     ] = None,
@@ -27,5 +28,8 @@ def export(
 
     options: dict[str, Any] = {"format": file_format, "step": checkpoint, "length": length}
     difference = write(open_run(run_dir, imports), output, **options)
-    size = output.stat().st_size / 1e6
+    size = (
+        sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
+        / 1e6
+    )
     print(f"Wrote {output} ({size:.3g} MB). It agrees with the model within {difference:.1g}.")

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 import glassrun
 from glassrun._runs.run import Run, Which
-from glassrun._serving.export import interface
+from glassrun._serving.export import hugging_face, interface
 from glassrun._serving.export.formats import FORMATS, exporters_silenced
 from glassrun._serving.export.interface import Example, Served, shapes
 from glassrun._serving.sources import model_of, task_of
 from glassrun._torch.devices import CPU, device_of
 from glassrun._torch.modules import evaluating
 from glassrun._torch.nested import tensors_in
-from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.errors import GlassrunError, option, unknown_name
 from glassrun._util.files import StrPath, atomic_file, make_folder
 from glassrun._util.settings import checked
 
@@ -35,7 +35,7 @@ def export(
     model: Run | nn.Module,
     path: StrPath,
     *,
-    format: Literal["safetensors", "pt2", "onnx"] | None = None,
+    format: Literal["safetensors", "pt2", "onnx", "huggingface"] | None = None,
     step: Which = None,
     example: Any = None,
     free_length: bool = False,
@@ -52,9 +52,13 @@ def export(
     """
     path, length = Path(path), checked("argument", "length", length, PositiveInt | None)
     name = format or path.suffix.removeprefix(".").lower()
-    if name not in FORMATS:
-        raise unknown_name("format" if format else "--format, from the suffix", name, FORMATS)
-    if path.exists() and not path.is_file():
+    if name not in (*FORMATS, hugging_face.NAME):
+        raise unknown_name(
+            "format" if format else f"{option('format')}, from the suffix",
+            name,
+            [*FORMATS, hugging_face.NAME],
+        )
+    if path.exists() and not path.is_file() and name in FORMATS:
         raise GlassrunError(f"{path} is not a file. Name the file to write, such as model.{name}.")
     module = model_of(model, step)
     module = module if device_of(module) == CPU else copy.deepcopy(module).cpu()
@@ -74,10 +78,16 @@ def export(
     served = Served(module, task, list(inputs.inputs) if inputs and example is None else ())
     with evaluating(served), exporters_silenced():
         cases = [] if inputs is None else _cases(served, inputs)
+
+        def check(exported: Callable[..., Any]) -> float:
+            return max((_difference(exported, *case) for case in cases), default=0.0)
+
+        if name == hugging_face.NAME:
+            return hugging_face.write_folder(served, path, check)
         with _refusing(f"The model cannot be exported as {name}"):
             content = FORMATS[name].write(served, inputs, json.dumps(settings))
             exported = FORMATS[name].load(served, content)
-        difference = max((_difference(exported, *case) for case in cases), default=0.0)
+        difference = check(exported)
     make_folder(path.parent)
     with atomic_file(path) as file:
         file.write(content)
@@ -135,6 +145,7 @@ def _refusing(what: str) -> Iterator[None]:
                 "its Python code depends on the batch size, as a loop over the rows does."
                 if fixed[1] == "0"
                 else "its Python code depends on the length, as a loop over time steps does, so "
-                "the length cannot stay free. Fix one with --length, or export as safetensors."
+                f"the length cannot stay free. Fix one with {option('length')}, or export "
+                "as safetensors."
             )
         raise GlassrunError(f"{what}: {reason}") from error

@@ -13,7 +13,7 @@ from glassrun._runs.run import Run, Which
 from glassrun._serving.sources import task_of
 from glassrun._tasks.tasks import Task
 from glassrun._torch.nested import as_tensor
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import read_json
 
 
@@ -94,7 +94,7 @@ def made_up_example(task: Task, model: nn.Module, length: int | None) -> Example
         fixed = frozenset([first])
     elif length:
         raise GlassrunError(
-            f"The inputs of {task.data.name!r} have a fixed shape. Leave out --length."
+            f"The inputs of {task.data.name!r} have a fixed shape. Leave out {option('length')}."
         )
     else:
         return Example({first: as_tensor(arrays[first])})

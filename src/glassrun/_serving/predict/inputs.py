@@ -1,7 +1,8 @@
 """Reads new input of any format as batches of the features that a model was trained on."""
 
+import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from glassrun._arrays.arrays import Arrays
 from glassrun._datasets.kinds import ArrayKind, Batch, Unlabelled
+from glassrun._datasets.lines import read_lines
 from glassrun._images.folder import ImageFolder
 from glassrun._tables.cells import Dialect
 from glassrun._tables.rows import FieldError, field_of, read_rows
@@ -63,8 +65,10 @@ class Inputs:
             raise GlassrunError(f"{path} is a pipe or a device. Save the input to a file first.")
         if (images := ImageFolder(path)).files:
             return self._images(path, images)
-        if path.is_dir() or _holds_records(path):
+        if path.is_dir() or holds_records(path):
             return self._records(path)
+        if ".txt" in path.suffixes and self.layout.texts == tuple(self.features) and not self.keep:
+            return self._rows(read_lines(path, encoding=self.dialect.encoding))
         readers = {".npz": self._npz, ".npy": self._npy}
         return readers.get(path.suffix.lower(), self._table)(path)
 
@@ -84,9 +88,9 @@ class Inputs:
             # Kept cells stay as they are written.
             yield batch, {k: np.array(chunk.column(k)[0].to_pylist(), object) for k in self.keep}
 
-    def _rows(self, rows: Sequence[Any]) -> Pairs:
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            part = rows[first : first + _ROWS_AT_ONCE]
+    def _rows(self, source: Iterable[Any]) -> Pairs:
+        rows, first = iter(source), 0
+        while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             batch, kept = self.of_rows(part, first), Batch()
             for name in self.keep:
                 cells = (
@@ -94,6 +98,7 @@ class Inputs:
                 )
                 kept[name] = np.fromiter(cells, object)
             yield batch, kept
+            first += len(part)
 
     def of_rows(self, rows: Sequence[Any], first: int = 0) -> Batch:
         """From dicts, or from bare values for a model that has one input."""
@@ -252,7 +257,7 @@ def _fit(place: object, name: str, values: NDArray[Any], feature: Feature) -> ND
     )
 
 
-def _holds_records(path: Path) -> bool:
+def holds_records(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(HEADER)
     compressed = start[:2] in (b"\x1f\x8b", b"x\x01", b"x\x9c", b"x\xda")
