@@ -13,6 +13,7 @@ from ._datasets.labelled import Classification as Classification
 from ._datasets.labelled import MultiLabel as MultiLabel
 from ._datasets.labelled import Regression as Regression
 from ._datasets.lines import read_lines as read_lines
+from ._datasets.pretrained import download_pretrained as download_pretrained
 from ._datasets.problem import Problem as Problem
 from ._datasets.split_names import find_splits as find_splits
 from ._evaluation.evaluator import Evaluator as Evaluator

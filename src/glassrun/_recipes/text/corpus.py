@@ -23,7 +23,7 @@ class Corpus(Problem):
     """A problem whose examples are lines of text. A subclass gives `locate` and `read`."""
 
     vocabulary: str = "subwords"
-    """words, characters, bytes, subwords, or a vocabulary's file."""
+    """words, characters, bytes, subwords, a vocabulary's file, or a pretrained model."""
     vocab_size: int | None = None
     encoding: str | None = field(default=None, metadata={"added": True})
     """Such as cp1251 or shift_jis. Default: UTF-8, UTF-16, UTF-32 or Windows-1252."""
@@ -73,7 +73,8 @@ class Corpus(Problem):
         if self.vocabulary in _UNITS:
             lines = (text for example in self._examples("train") for text in example.values())
             return Vocabulary.build(lines, unit=self.vocabulary, size=self.vocab_size)
-        if not Path(self.vocabulary).exists():
+        path = Path(self.vocabulary)
+        if not path.exists() and path.parent.exists():  # Otherwise it may name a model on the hub.
             raise GlassrunError(
                 f"--vocabulary must be {', '.join(_UNITS)} or a file, and there is no file "
                 f"{self.vocabulary!r}."
