@@ -27,6 +27,7 @@ TEXT = {"hidden_size": 16, "num_hidden_layers": 1, "max_length": 12, "batch_size
 MODELS = {
     "linear": ("linear", {}),
     "mlp": ("table", {"hidden_sizes": [8]}),
+    "table_net": ("table", {"hidden_sizes": [8]}),
     "autoencoder": ("table", {"hidden_sizes": [8], "code_size": 2}),
     "convnet": ("digits", {"widths": [16], "steps": 40, "batch_size": 64}),
     "attention_lm": ("text", {**TEXT, "filter_size": 16, "steps": 60, "learning_rate": 0.02}),
@@ -95,7 +96,8 @@ def settings_of(path):
 
 def test_every_shipped_model_is_tested_here():
     models = entries("model").items()
-    assert {k for k, v in models if v.__module__.startswith("glassrun.")} == MODELS.keys()
+    shipped = {k for k, v in models if v.__module__.startswith("glassrun.")}
+    assert shipped - MODELS.keys() == {"pretrained", "pretrained_lm"}  # See test_pretrained.py.
 
 
 @pytest.mark.parametrize("format", ["pt2", "onnx"])
