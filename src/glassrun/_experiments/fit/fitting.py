@@ -1,0 +1,168 @@
+"""`fit`: datagen, a choice of model, and training, all in one run directory."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat
+
+from glassrun._datasets import freshness
+from glassrun._datasets.datagen import datagen
+from glassrun._datasets.info import Dataset
+from glassrun._datasets.split_names import split_named_in, visible
+from glassrun._experiments.assembly import recipe_trainer
+from glassrun._experiments.fit import plans
+from glassrun._experiments.fit.scores import summary
+from glassrun._images.folder import ImageFolder
+from glassrun._images.pictures import is_picture
+from glassrun._runs.run import Run
+from glassrun._runs.store import Store
+from glassrun._serving.predict.inputs import holds_records
+from glassrun._torch.devices import pick_device
+from glassrun._util import names
+from glassrun._util.errors import GlassrunError, log, option, warn
+from glassrun._util.files import StrPath
+from glassrun._util.settings import checked, construct, parse_overrides
+from glassrun.records._files import is_url
+
+
+def fit(
+    source: StrPath,
+    *,
+    run_dir: StrPath,
+    label: str | Sequence[str] | None = None,
+    pretrained: StrPath | None = None,
+    seconds: float | None = None,
+    hparams: Mapping[str, Any] | str = "",
+    device: str | torch.device | None = None,
+    **options: Any,
+) -> Run:
+    """Train a model that suits a table, a folder of images, arrays or records.
+
+        run = fit("customers.csv", label="churned", run_dir="runs/churn")
+
+    `pretrained` is a model on the Hugging Face hub, a folder, or "none". `hparams` override what
+    is chosen, and `options` are those of the source's problem, such as `ignore="id"`. Calling it
+    again resumes. The run's best weights are the ones that `load`, `predict` and `serve` use.
+    """
+    asked = {"label": label, "pretrained": pretrained, "seconds": seconds, "hparams": hparams}
+    run = fitted(source, run_dir, device=device, options=options, **asked)  # type: ignore[arg-type]
+    log.info(summary(run, device))
+    return run
+
+
+def fitted(
+    source: StrPath,
+    run_dir: StrPath,
+    *,
+    label: str | Sequence[str] | None,
+    pretrained: StrPath | None,
+    seconds: float | None,
+    hparams: Mapping[str, Any] | str,
+    device: str | torch.device | None,
+    options: Mapping[str, Any],
+) -> Run:
+    started, store = time.monotonic(), Store(run_dir)
+    seconds = checked("argument", "seconds", seconds, PositiveFloat | None)
+    overrides = parse_overrides(hparams) if isinstance(hparams, str) else dict(hparams)
+    if label is not None:
+        several = isinstance(label, list | tuple)
+        options = {**options, "label": ",".join(map(str, label)) if several else str(label)}
+    place = str(source) if is_url(str(source)) else str(Path(source).resolve())
+    asked = {"source": place, "pretrained": pretrained, **options}
+    asked = json.loads(json.dumps(asked, default=str))
+    if store.exists() and store.checkpoints.steps():
+        _check_same_request(Run(run_dir), asked)
+        limits = {"device": device, "seconds": seconds}
+        if seconds == Run(run_dir).config["fit"]["seconds"]:
+            del limits["seconds"]  # The run has what was left of them after datagen.
+        return recipe_trainer(run_dir, overrides=overrides, options=limits).run()
+
+    name = problem_of(source)
+    if name == "image_folder" and store.path.resolve().is_relative_to(place):
+        raise GlassrunError(f"{run_dir} would be a class of {source}. Put the run elsewhere.")
+    if name == "image_folder" and label is not None:
+        raise GlassrunError(f"A picture's class is its folder's name. Leave out {option('label')}.")
+    from_scratch = str(pretrained).lower() == "none" and pretrained is not None
+    problem = construct(
+        "option",
+        names.find("problem", name),
+        {"source": str(source), **options},
+    )
+    problem._for_fit, problem._sizes_eval = True, "eval_fraction" not in options
+    if not from_scratch:
+        problem._usual_side = plans.PICTURE_SIDES[0]
+    sizes = {
+        split: len(records) for split, records in datagen(problem, store.path / "data").items()
+    }
+    log.info(", ".join(f"{split}: {size:,} examples" for split, size in sizes.items()) + ".")
+
+    left = seconds and max(seconds - (time.monotonic() - started), seconds / 2)
+    wishes = plans.Wishes(
+        pretrained=None if pretrained is None or from_scratch else str(pretrained),
+        from_scratch=from_scratch,
+        seconds=seconds,
+        device=pick_device(device),
+        hparams=overrides,
+    )
+    plan = plans.choose(Dataset(store.path / "data", name), wishes)
+    log.info(plan.reason)
+    return recipe_trainer(
+        run_dir,
+        problem=name,
+        model=plan.model,
+        overrides=plan.hparams,
+        data_dir=store.path / "data",
+        options={
+            **plan.options,
+            "device": device,
+            "seconds": left and max(left - plan.setup, left / 4),
+        },
+        fit={"asked": asked, "seconds": seconds},
+    ).run()
+
+
+def problem_of(source: StrPath) -> str:
+    """The name of the problem that reads it."""
+    path = Path(source)
+    if is_url(str(source)) or (not path.exists() and any(mark in path.name for mark in "*?@[")):
+        return "tfrecords"
+    if not path.exists():
+        raise GlassrunError(f"{source} does not exist. Name a table, a .npz file or a folder.")
+    if path.is_dir():
+        files = [one for one in visible(path) if one.is_file() and not is_picture(one)]
+        named = [one for one in files if split_named_in(one.name)[0] == "train"]
+        if not named and (found := ImageFolder(path)).files:
+            return "image_folder"
+        if not named:
+            return "tfrecords" if any(map(holds_records, found.others[:100])) else "table"
+        path = named[0]
+    if is_picture(path):
+        raise GlassrunError(f"{path} is one picture. Name a folder with a folder for each class.")
+    if path.suffix.lower() in (".npz", ".npy"):
+        return "arrays"
+    return "tfrecords" if holds_records(path) else "table"
+
+
+def _check_same_request(run: Run, asked: Mapping[str, Any]) -> None:
+    advice = f"Choose another {option('run_dir')}."
+    if "fit" not in run.config:
+        raise GlassrunError(f"{run.path} holds a run that fit did not make. {advice}")
+    before = run.config["fit"]["asked"]
+    for name in sorted(before.keys() | asked.keys()):
+        if before.get(name) != asked.get(name):
+            raise GlassrunError(
+                f"{run.path} was fitted with {name} {before.get(name)!r}, not "
+                f"{asked.get(name)!r}. {advice}"
+            )
+    data_dir = run._data_dir()
+    manifest = Dataset(data_dir, run.config["problem"]).manifest
+    changed = manifest["sources_digest"] != freshness.sources_digest(manifest["sources"], data_dir)
+    if changed and Path(asked["source"]).exists():
+        warn(
+            f"{asked['source']} has changed, and the run goes on with the data that it holds. "
+            f"To learn from the new data, choose another {option('run_dir')}."
+        )

@@ -1,0 +1,95 @@
+"""What `fit` says at its end: the scores beside those of a constant guess, and what to do next."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from glassrun._datasets.statistics import one_feature
+from glassrun._evaluation.evaluator import Evaluator
+from glassrun._experiments.assembly import results_folder
+from glassrun._input.reader import InputReader
+from glassrun._runs.checkpoints import STATE
+from glassrun._runs.run import Run
+from glassrun._torch.devices import pick_device
+from glassrun._util.errors import in_command, warn
+from glassrun._util.files import read_json
+
+_SHOWN = ("accuracy", "auc", "f1", "f1_micro", "rmse", "mae", "r2")
+
+
+def summary(run: Run, device: str | torch.device | None) -> str:
+    step = read_json(run.checkpoint() / STATE)["step"]
+    lines = [f"The best weights are those of step {step:,}. Other commands use them."]
+    if run.config["hparams"].get("tuning", "frozen") != "frozen" and step == 1:
+        lines[0] += " Tuning did no better than the frozen encoder."
+    for split, title in (("eval", "validation"), ("test", "test")):
+        if split in run.data.sizes:
+            results, trivial = _results(run, split, step, device), _trivial_results(run, split)
+            names = [name for name in _SHOWN if results.get(name) is not None]
+            names += [name for name in results if name.startswith("rmse/")][:20]
+            heading = f"{title} ({results['examples']:,} examples)"
+            width = max(map(len, [heading, *names])) + 2
+            lines += ["", f"{heading:{width + 2}}{'model':>10}{'constant guess':>16}"]
+            lines += [
+                f"  {n:{width}}{_shown(results[n]):>10}{_shown(trivial[n]):>16}" for n in names
+            ]
+            if (
+                split == "eval"
+                and not (results["loss"] or 0) < trivial["loss"]
+                and not (results.get("accuracy", 0) > trivial.get("accuracy", 0))
+            ):
+                warn(
+                    "The model is no better than a constant guess. Check the label and the inputs."
+                )
+    return "\n".join([*lines, "", "Next:", *(f"  {line}" for line in _next_steps(run))])
+
+
+def _shown(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e8 else f"{value:.4g}"
+
+
+def _results(run: Run, split: str, step: int, device: Any) -> Mapping[str, Any]:
+    """The test split is scored here for the first time, when nothing is left to choose."""
+    if stored := run._store.sound_results(results_folder(split), step):
+        return stored
+    recipe = run.recipe()
+    evaluator = Evaluator(recipe.loss, recipe.reader(run.records(split), False))
+    results = {"step": step, **evaluator.run(run.load().to(pick_device(device)))}
+    run._store.write_results(results_folder(split), step, results)
+    return run._store.read_results(results_folder(split), step)
+
+
+def _trivial_results(run: Run, split: str) -> Mapping[str, Any]:
+    """Of always answering with the training split's mean, or its shares of the classes."""
+    task: Any = run.recipe()._task
+    stored = [values for _, values in one_feature(run.records(split), task.kind.label)]
+    labels, guess = task.kind._targets(np.concatenate(stored)), task._trivial_output()
+
+    def loss(model: nn.Module, batch: Any) -> Any:
+        return task._score(guess.expand(len(batch["y"]), *guess.shape), batch["y"], False)
+
+    return Evaluator(loss, InputReader({"y": labels}, batch_size=1024)).run(nn.Identity())
+
+
+def _next_steps(run: Run) -> list[str]:
+    here = (
+        run.path.relative_to(run.path.cwd())
+        if run.path.is_relative_to(run.path.cwd())
+        else run.path
+    )
+    if not in_command.get():
+        return [
+            "glassrun.predict(run, new_data)",
+            "glassrun.serve(run)",
+            'glassrun.export(run, "model.onnx")',
+        ]
+    flag = f"--run-dir {shlex.quote(str(here))}"
+    return [
+        f"glassrun predict {flag} --input NEW_DATA",
+        f"glassrun serve {flag}",
+        f"glassrun export {flag} --output model.onnx",
+    ]
