@@ -21,6 +21,7 @@ from ._evaluation.metrics import Mean as Mean
 from ._evaluation.metrics import Metric as Metric
 from ._evaluation.supervised import supervised as supervised
 from ._experiments.assembly import train as train
+from ._experiments.fit import fit as fit
 from ._experiments.recipe import Recipe as Recipe
 from ._experiments.registry import register_hparams as register_hparams
 from ._experiments.registry import register_model as register_model
