@@ -9,7 +9,7 @@ from PIL import Image
 
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning
-from glassrun._experiments.fit import plans
+from glassrun._experiments.fit import fitting, plans
 from glassrun._training import trainer
 from glassrun.records import RecordWriter
 
@@ -127,7 +127,10 @@ def test_text_is_tuned_only_where_validation_can_judge_it(cli, tmp_path, monkeyp
     assert fit("few", model) == ("pretrained", "frozen")
     monkeypatch.setattr(plans, "_FEWEST_TO_JUDGE_TUNING", 10)
     assert fit("many", model) == ("pretrained", "lora")
-    assert (tmp_path / "many/eval/00000001.json").is_file()  # The frozen encoder competes.
+    assert glassrun.Run(tmp_path / "many").steps == [1]  # Frozen, it already makes no mistake.
+    monkeypatch.setattr(fitting, "_FEWEST_MISTAKES", 0)
+    fit("further", model)
+    assert glassrun.Run(tmp_path / "further").steps[-1] == 20
 
 
 def test_a_download_that_fit_chose_itself_may_fail(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from glassrun._datasets import freshness
 from glassrun._datasets.datagen import datagen
 from glassrun._datasets.info import Dataset
 from glassrun._datasets.split_names import split_named_in, visible
-from glassrun._experiments.assembly import recipe_trainer
+from glassrun._experiments.assembly import RecipeTrainer, recipe_trainer
 from glassrun._experiments.fit import plans
 from glassrun._experiments.fit.scores import summary
 from glassrun._images.folder import ImageFolder
@@ -27,6 +27,8 @@ from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.files import StrPath
 from glassrun._util.settings import checked, construct, parse_overrides
 from glassrun.records._files import is_url
+
+_FEWEST_MISTAKES = 10
 
 
 def fit(
@@ -79,7 +81,7 @@ def fitted(
         limits = {"device": device, "seconds": seconds}
         if seconds == Run(run_dir).config["fit"]["seconds"]:
             del limits["seconds"]  # The run has what was left of them after datagen.
-        return recipe_trainer(run_dir, overrides=overrides, options=limits).run()
+        return _train(recipe_trainer(run_dir, overrides=overrides, options=limits))
 
     name = problem_of(source)
     if name == "image_folder" and store.path.resolve().is_relative_to(place):
@@ -110,7 +112,7 @@ def fitted(
     )
     plan = plans.choose(Dataset(store.path / "data", name), wishes)
     log.info(plan.reason)
-    return recipe_trainer(
+    trainer = recipe_trainer(
         run_dir,
         problem=name,
         model=plan.model,
@@ -121,8 +123,25 @@ def fitted(
             "device": device,
             "seconds": left and max(left - plan.setup, left / 4),
         },
-        fit={"asked": asked, "seconds": seconds},
-    ).run()
+        fit={"asked": asked, "seconds": seconds, "tuning": overrides.get("tuning")},
+    )
+    return _train(trainer)
+
+
+def _train(trainer: RecipeTrainer) -> Run:
+    """Tuning that fit chose goes on only if the frozen encoder leaves it mistakes to mend."""
+    asked, store = trainer.names["fit"], Store(trainer.run_dir)
+    chose_tuning = trainer.hparams.get("tuning", "frozen") != "frozen" and not asked["tuning"]
+    for step in trainer.iterate():
+        if step.number == 1 and chose_tuning:
+            results = store.read_results("eval", 1)
+            mistakes = round((1 - results.get("accuracy", 0)) * results.get("examples", 0))
+            if "f1_micro" not in results and results and mistakes < _FEWEST_MISTAKES:
+                log.info(
+                    f"The frozen encoder makes {mistakes} mistakes, too few to judge tuning by."
+                )
+                step.stop()
+    return Run(trainer.run_dir)
 
 
 def problem_of(source: StrPath) -> str:

@@ -25,7 +25,7 @@ def summary(run: Run, device: str | torch.device | None) -> str:
     step = read_json(run.checkpoint() / STATE)["step"]
     lines = [f"The best weights are those of step {step:,}. Other commands use them."]
     if run.config["hparams"].get("tuning", "frozen") != "frozen" and step == 1:
-        lines[0] += " Tuning did no better than the frozen encoder."
+        lines[0] += " They are the frozen encoder's."
     for split, title in (("eval", "validation"), ("test", "test")):
         if split in run.data.sizes:
             results, trivial = _results(run, split, step, device), _trivial_results(run, split)
