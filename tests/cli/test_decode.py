@@ -172,7 +172,7 @@ def test_interactive_answers_before_the_input_ends(spawn, reverser):
 
 
 def test_a_failure_leaves_the_output_file_as_it_was(cli, reverser, tmp_path):
-    (tmp_path / "in").write_bytes(b"1 2\n\xff\n")
+    (tmp_path / "in").write_bytes(b"1 2\n\x81\n")
     (tmp_path / "out").write_text("earlier")
     flags = ["--input", tmp_path / "in", "--output", tmp_path / "out"]
     assert "line 2" in cli("decode", "--run-dir", reverser, *flags, status=1).stderr

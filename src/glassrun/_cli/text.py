@@ -8,7 +8,6 @@ from torch import nn
 
 from glassrun._datasets.lines import read_lines
 from glassrun._runs.run import Run
-from glassrun._text.kinds import TextKind
 from glassrun._text.tasks import give_context
 from glassrun._text.vocabulary import Vocabulary
 from glassrun._torch.devices import pick_device
@@ -18,15 +17,16 @@ from glassrun._util.errors import GlassrunError
 def text_model(
     run: Run, checkpoint: str | None, device: str | None
 ) -> tuple[nn.Module, Vocabulary]:
-    if not isinstance(run.data.kind, TextKind):
+    model, recipe = run.load(step=checkpoint).to(pick_device(device)), run.recipe()
+    if recipe._task._decoder(model) is None:
         raise GlassrunError(
             f"{run.path} was trained on {run.data.name!r}, which is not text. "
             "Use `glassrun predict` or `glassrun eval`."
         )
-    model = run.load(step=checkpoint).to(pick_device(device))
-    give_context(model, run.recipe().hparams)
+    give_context(model, recipe.hparams)
     return model, Vocabulary.load(run.data.assets)
 
 
-def input_lines(path: Path | None) -> Iterator[str]:
-    return read_lines(sys.stdin.buffer if path is None or str(path) == "-" else path)
+def input_lines(path: Path | None, encoding: str | None) -> Iterator[str]:
+    source = sys.stdin.buffer if path is None or str(path) == "-" else path
+    return read_lines(source, encoding=encoding)

@@ -59,6 +59,7 @@ def decode(
     scores: Annotated[
         bool, typer.Option("--scores", help="Follow each result with its score.")
     ] = False,
+    encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1251.")] = None,
     checkpoint: Checkpoint = None,
     data_dir: DataDir = None,
     device: Device = None,
@@ -69,7 +70,7 @@ def decode(
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, text_model
     from glassrun._text import decoding
-    from glassrun._text.kinds import TextToText
+    from glassrun._text.decoding.model import reads_source
     from glassrun._text.sources import stored_rows
     from glassrun._util.settings import construct, parse_overrides
 
@@ -89,7 +90,7 @@ def decode(
     check_output(output, source, run_dir)
     run = open_run(run_dir, imports)
     model, vocabulary = text_model(run, checkpoint, device)
-    translates = isinstance(run.data.kind, TextToText)
+    translates = reads_source(model)
     if samples and translates:
         raise GlassrunError("--samples needs a language model. Give this one lines with --input.")
     lines: Iterator[str]
@@ -100,7 +101,11 @@ def decode(
         rows = stored_rows(run.records(split, data_dir), "inputs" if translates else "targets")
         lines = (vocabulary.decode(row if translates else row[: len(row) // 2]) for row in rows)
     else:
-        lines = _prompting(input_lines(None)) if interactive else input_lines(source)
+        lines = (
+            _prompting(input_lines(None, encoding))
+            if interactive
+            else input_lines(source, encoding)
+        )
 
     def as_line(results: list[Any]) -> str:
         if options.n_best == 1 and not scores:

@@ -26,6 +26,7 @@ def score(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
     batch_size: Annotated[int, typer.Option(min=1, help="Lines at once.")] = 32,
+    encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1251.")] = None,
     checkpoint: Checkpoint = None,
     device: Device = None,
     imports: Imports = None,
@@ -35,14 +36,14 @@ def score(
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, text_model
     from glassrun._text import decoding
+    from glassrun._text.decoding.model import reads_source
     from glassrun._text.decoding.text import Scored
-    from glassrun._text.kinds import TextToText
 
     check_output(output, source, run_dir)
     run = open_run(run_dir, imports)
     model, vocabulary = text_model(run, checkpoint, device)
-    lines: Any = input_lines(source)
-    if isinstance(run.data.kind, TextToText):
+    lines: Any = input_lines(source, encoding)
+    if reads_source(model):
         lines = (_pair(line, number, source) for number, line in enumerate(lines, 1))
 
     def results() -> Iterator[str]:
