@@ -45,6 +45,7 @@ class Sweep:
             if "settings" not in self._study.user_attrs:
                 self._study.set_user_attr("settings", settings)
         stored = self._study.user_attrs["settings"]
+        stored = {k: v for k, v in settings.items() if v == "None"} | stored  # Hparams added since.
         if changed := [k for k in {**stored, **settings} if stored.get(k) != settings.get(k)]:
             lines = "".join(f"\n  {k}: {stored.get(k)} -> {settings.get(k)}" for k in changed)
             raise GlassrunError(
