@@ -244,9 +244,9 @@ def test_a_column_that_float32_flattens_is_named(table):
 
 def test_a_sheet_is_chosen_aloud_or_by_name(table):
     content = workbook(few=FRAME[:10], all=FRAME)
-    with pytest.warns(GlassrunWarning, match="2 sheets, and 'few' is read"):
-        assert table(content)[0].sizes == {"train": 8, "eval": 2}
-    assert table(content, sheet="all")[0].sizes == {"train": 16, "eval": 4}
+    with pytest.warns(GlassrunWarning, match="2 sheets, and 'all' is read"):
+        assert table(content)[0].sizes == {"train": 16, "eval": 4}
+    assert table(content, sheet="few")[0].sizes == {"train": 8, "eval": 2}
     with pytest.raises(GlassrunError, match="Did you mean 'all'"):
         table(content, sheet="al")
 

@@ -88,13 +88,15 @@ class Cells:
         try:
             with self.path.open("rb") as file:
                 book = calamine.CalamineWorkbook.from_filelike(file)
-            filled = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
-            name = self._dialect.sheet or next(iter(filled), None)
+            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+            filled = {name: one.height * one.width for name, one in sheets.items() if one.height}
+            # The first is often a cover or a summary.
+            name = self._dialect.sheet or max(filled, key=filled.__getitem__, default=None)
             if name is None:
                 return ""
             if name not in book.sheet_names:
                 raise unknown_name(f"sheet in {self.path}:", name, book.sheet_names)
-            rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            rows = sheets[name].to_python(skip_empty_area=False)
         except calamine.CalamineError as error:
             raise GlassrunError(f"{self.path} is a damaged or locked workbook: {error}") from None
         if len(filled) > 1 and not self._dialect.sheet:

@@ -50,7 +50,7 @@ class TableProblem(OwnColumns):
     no_header: bool = field(default=False, metadata=ADDED)
     """The first row is data. The columns are column_1, column_2 and so on."""
     sheet: str | None = field(default=None, metadata=ADDED)
-    """A workbook's sheet. Default: the first that is not empty."""
+    """A workbook's sheet. Default: the largest."""
     split_by_group: str | None = field(default=None, metadata=ADDED)
     """Rows with one value in this column, such as a patient, stay in one split."""
     split_by_time: str | None = field(default=None, metadata=ADDED)

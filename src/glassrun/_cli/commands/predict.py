@@ -30,7 +30,7 @@ def predict(
     no_header: Annotated[
         bool, Option("--no-header", help="The columns are column_1, column_2 and so on.")
     ] = False,
-    sheet: Annotated[str | None, Option(help="A workbook's. Default: the first.")] = None,
+    sheet: Annotated[str | None, Option(help="A workbook's. Default: the largest.")] = None,
     batch_size: Annotated[int, Option(min=1, help="Examples in one call of the model.")] = 256,
     checkpoint: Checkpoint = None,
     device: Device = None,
