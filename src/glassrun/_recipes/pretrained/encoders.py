@@ -58,6 +58,18 @@ class TextEncoder(nn.Module):
         self.padding_id = getattr(self.backbone.config, "pad_token_id", None) or 0
 
     def forward(self, tokens: Tensor) -> Tensor:
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        in_step = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if self.training or torch.is_grad_enabled() or traced or in_step or not tokens.is_cpu:
+            return self._mean(tokens)
+        # Padded to the longest, a batch of predictions would be mostly padding.
+        lengths = (tokens != PADDING).sum(1).clamp_min(1)
+        groups = (lengths / 16).log2().clamp_min(0).mul(2).ceil()
+        rows = [(groups == group).nonzero()[:, 0] for group in groups.unique()]
+        means = [self._mean(tokens[some, : int(lengths[some].max())]) for some in rows]
+        return torch.cat(means)[torch.cat(rows).argsort()]
+
+    def _mean(self, tokens: Tensor) -> Tensor:
         real = tokens != PADDING
         ids = torch.where(real, tokens, self.padding_id)
         hidden: Tensor = self.backbone(input_ids=ids, attention_mask=real.long()).last_hidden_state
