@@ -49,7 +49,7 @@ def test_a_text_model_trains_what_it_should_and_resumes_exactly_without_its_sour
     assert tuning != "lora" or layer.lora_B["default"].weight.any()
     (together,) = glassrun.predict(run, ROWS)
     assert together["class"].tolist() == ["yes", "no"]
-    tokens = torch.tensor([[2] * 30, [3, 4] + [-1] * 28, [5] * 29 + [-1], [6] * 20 + [-1] * 10])
+    tokens = torch.tensor([[2] * 90, [3, 4] + [-1] * 88, [5] * 89 + [-1], [6] * 3 + [-1] * 87])
     padded = model.encoder(tokens)
     with torch.no_grad():  # Then texts are grouped by length, which must change nothing.
         torch.testing.assert_close(model.encoder(tokens), padded)

@@ -89,7 +89,7 @@ class Delimited:
     def _doubt_joined_rows(self, cells: list[str], line: int, last: int) -> None:
         """Two stray quotes make one cell of the rows between."""
         per_row = len(self.names) - 1
-        for cell in (cell for cell in cells if "\n" in cell and not self._doubted):
+        for cell in (cell for cell in cells if "\n" in cell.strip() and not self._doubted):
             counts = [piece.count(self.delimiter) for piece in cell.split("\n")]
             inner, whole = counts[1:-1], sum(counts) == per_row * (len(counts) - 1)
             if whole or inner.count(per_row) > len(inner) / 2:

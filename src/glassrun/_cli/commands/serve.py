@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, app
+from glassrun._cli.commands.train import _keep_freed_memory
 
 
 @app.command()
@@ -26,6 +27,7 @@ def serve(
     from glassrun._cli.runs import open_run
     from glassrun._serving.serve import serve as answer
 
+    _keep_freed_memory()
     run = open_run(run_dir, imports)
     answer(
         run, host=host, port=port, step=checkpoint, top=top, batch_size=batch_size, device=device

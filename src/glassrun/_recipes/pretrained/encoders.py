@@ -16,6 +16,7 @@ from glassrun import GlassrunError
 from glassrun._recipes.pretrained.loading import load, load_model
 
 PADDING = -1
+_CALL_IN_TOKENS = 64  # About the fixed cost of calling an encoder.
 
 
 class Tokenizer:
@@ -63,17 +64,26 @@ class TextEncoder(nn.Module):
         if self.training or torch.is_grad_enabled() or traced or in_step or not tokens.is_cpu:
             return self._mean(tokens)
         # Padded to the longest, a batch of predictions would be mostly padding.
-        lengths = (tokens != PADDING).sum(1).clamp_min(1)
-        groups = (lengths / 16).log2().clamp_min(0).mul(2).ceil()
-        rows = [(groups == group).nonzero()[:, 0] for group in groups.unique()]
-        means = [self._mean(tokens[some, : int(lengths[some].max())]) for some in rows]
-        return torch.cat(means)[torch.cat(rows).argsort()]
+        lengths, order = (tokens != PADDING).sum(1).clamp_min(1).sort(stable=True)
+        sizes = lengths.tolist()
+        means = [self._mean(tokens[order[a:b], : sizes[b - 1]]) for a, b in _groups(sizes)]
+        return torch.cat(means)[order.argsort()]
 
     def _mean(self, tokens: Tensor) -> Tensor:
         real = tokens != PADDING
         ids = torch.where(real, tokens, self.padding_id)
         hidden: Tensor = self.backbone(input_ids=ids, attention_mask=real.long()).last_hidden_state
         return (hidden * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp_min(1)
+
+
+def _groups(lengths: list[int]) -> list[tuple[int, int]]:
+    """Cuts sorted lengths into the runs that cost the least, each padded to its last."""
+    cheapest: list[tuple[int, list[tuple[int, int]]]] = [(0, [])]
+    for end, length in enumerate(lengths, 1):
+        costs = [cost + (end - start) * length for start, (cost, _) in enumerate(cheapest)]
+        start = costs.index(min(costs))
+        cheapest.append((costs[start] + _CALL_IN_TOKENS, [*cheapest[start][1], (start, end)]))
+    return cheapest[-1][1]
 
 
 class PictureEncoder(nn.Module):
