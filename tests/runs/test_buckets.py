@@ -82,12 +82,12 @@ def test_the_commands_take_urls(cli, url):
     results = json.loads(cli("eval", *train[1:3], "--checkpoint=average", "--json").stdout)
     assert results["step"] == 6 and results["examples"] > 0
     assert "up to date" in cli("datagen", "--problem=linear", "--data-dir", f"{url}/data").stderr
-    assert "eval/" in cli("compare", f"{url}/run").stdout
     for refused in (
         ("export", *train[1:3], "--output", f"{url}/model.safetensors"),
         ("tune", "--sweep-dir", url, "--problem=linear", "--model=linear", "--range=seed=1,2"),
         ("datagen", "--problem=table", "--data-dir=data", "--source", f"{url}/table.csv"),
         ("board", url),
+        ("compare", url),
     ):
         assert f"{url}" in (message := cli(*refused, status=1).stderr) and "is a URL" in message
 

@@ -48,6 +48,15 @@ def test_files_that_name_no_split_are_split(make, tmp_path, files, in_place):
 
 def test_raw_bytes_of_no_obvious_shape_need_one(make, tmp_path):
     write(tmp_path / "a", [{"pixels": bytes(90), "label": n % 2} for n in range(9)])
-    with pytest.raises(GlassrunError, match="90 raw bytes. Give their --shape"):
+    with pytest.raises(GlassrunError, match="90 raw bytes. Give their `shape`"):
         make(TFRecordsProblem(source=tmp_path / "a"))
     assert make(TFRecordsProblem(source=tmp_path / "a", shape="5,6,3"))[0].input_shape == (5, 6, 3)
+
+
+def test_folders_tell_the_splits_and_one_without_labels_is_left_out(make, tmp_path):
+    for split, count in (("train", 12), ("val", 6), ("test", 3)):
+        label = {} if split == "test" else {"class": 1}
+        rows = [{"x": n / 2, **dict.fromkeys(label, n % 2)} for n in range(count)]
+        write(tmp_path / f"in/{split}/00.tfrec", rows)
+    info, _ = make(TFRecordsProblem(source=str(tmp_path / "in/*/*.tfrec")))
+    assert info.sizes == {"train": 12, "eval": 6}

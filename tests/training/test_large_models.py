@@ -1,5 +1,6 @@
 """Models that are built on the meta device, sharded, and recomputed."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -85,7 +86,7 @@ def test_a_hugging_face_model_on_meta_trains(tmp_path):
     data = glassrun.InputReader({"ids": torch.arange(5).repeat(4, 2)}, batch_size=4)
     steps = trainer(tmp_path, net, loss=loss, data=data, steps=20, recompute=True).iterate()
     first, *_, last = [step.metrics["loss"] for step in steps]
-    assert first == pytest.approx(torch.tensor(5).log(), abs=0.1) and last < first / 2
+    assert first == pytest.approx(math.log(5), abs=0.1) and last < first / 2
 
 
 def sharded_sittings(rank, folder, steps):

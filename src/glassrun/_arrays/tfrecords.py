@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from glassrun._arrays.arrays import is_channels_first
 from glassrun._datasets.columns import MAX_CATEGORIES, MAX_CLASSES, OwnColumns, Tally, examples
 from glassrun._datasets.kinds import Batch
 from glassrun._datasets.rounding import watch_rounding
-from glassrun._datasets.splits import split_named_in
+from glassrun._datasets.split_names import find_splits
+from glassrun._datasets.statistics import one_feature
 from glassrun._images.folder import image_feature
-from glassrun._util.errors import GlassrunError, log, warn
+from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun.records import Feature, Records
 from glassrun.records._files import find_files
 from glassrun.records._images import image_shape
@@ -31,17 +32,21 @@ class TFRecordsProblem(OwnColumns):
     """
 
     source: Path | str | tuple[str, ...]  # type: ignore[assignment]
+    """Files, a folder, a pattern or a URL. Their names or folders tell the splits."""
     shape: tuple[int, ...] | str = ()
+    """The shape of one input that is stored flat, as 32,32,3."""
     image_size: int | None = None
+    """The side of the square that pictures are fitted to. Default: at most 64."""
 
     def prepare(self, assets: Path) -> None:
         self._files = self._find_splits()
         train = Records(self._files["train"])
         if not len(train):
             raise GlassrunError(f"{self.source} holds no records to train on.")
-        label, names = self._choose("feature", train.features)
+        label, names = self._choose_one("feature", train.features)
         inputs = self._choose_inputs(train, names)
         target, classes = self._describe_label(train, label) if label else (Feature("int64"), None)
+        self._stratify(self._all(label, target) if label and classes else None)
 
         texts = {name: feature for name, feature in inputs.items() if feature.dtype == "bytes"}
         tallies = {name: Tally(MAX_CATEGORIES) for name in texts}
@@ -54,21 +59,15 @@ class TFRecordsProblem(OwnColumns):
         self._set_kind(inputs, label, target, classes, categories=categories, channels_first=first)
 
     def _find_splits(self) -> dict[str, list[str]]:
-        paths = [file.path for file in find_files(self.source)]
-        found: dict[str, list[str]] = {}
-        for path in paths:
-            name = PurePath(path).name
-            split = "train" if name.startswith("data_batch") else split_named_in(name)[0]
-            found.setdefault(split or "", []).append(path)
-        if "train" not in found:
-            found = {"train": paths}
-        elif others := found.pop("", None):
+        named = find_splits(file.path for file in find_files(self.source))
+        found = {split: paths for split, paths in named.items() if split}
+        if others := named.get(None):
             warn(f"Left out the files that name no split ({len(others)}), first {others[0]}.")
         flagged = self._flagged_sources().items()
         files = self._given_splits(found, {s: [f.path for f in find_files(p)] for s, p in flagged})
         apart = {path for split, _ in flagged for path in files[split]}
         files["train"] = shards = [path for path in files["train"] if path not in apart]
-        if self._holds_out and len(shards) >= _FILES_TO_SPLIT_BY:
+        if self._holds_out and len(shards) >= _FILES_TO_SPLIT_BY and not self.stratify:
             for split in ("train", "eval"):
                 chosen = self._in_split(split, np.arange(len(shards)), len(shards))
                 files[split] = [shards[number] for number in np.flatnonzero(chosen)]
@@ -76,7 +75,8 @@ class TFRecordsProblem(OwnColumns):
             log.info(f"{len(files['eval'])} of the {len(shards)} files are held out for eval.")
         elif self._holds_out:
             log.info(
-                "The records are copied, to split them. With --eval-source they stay in place."
+                f"The records are copied, to split them. With {option('eval_source')} "
+                "they stay in place."
             )
         return files
 
@@ -88,10 +88,14 @@ class TFRecordsProblem(OwnColumns):
         images = {name: self._as_image(name, sample[name], len(names) == 1) for name in names}
         if found := {name: feature for name, feature in images.items() if feature}:
             if len(found) > 1:
-                raise GlassrunError(f"Choose one image with --inputs: {', '.join(found)}.")
+                raise GlassrunError(
+                    f"Choose one image with {option('inputs')}: {', '.join(found)}."
+                )
             return found
         if self.shape:
-            raise GlassrunError(f"No feature fits --shape {self.shape}. Name it with --inputs.")
+            raise GlassrunError(
+                f"No feature fits {option('shape')} {self.shape}. Name it with {option('inputs')}."
+            )
         fixed = {n: train.features[n] for n in names if None not in train.features[n].shape}
         if varying := [name for name in names if name not in fixed]:
             warn(
@@ -106,9 +110,11 @@ class TFRecordsProblem(OwnColumns):
             if values.ndim > 1:
                 return None
             try:
-                return image_feature([image_shape(value) for value in values], self.image_size)
+                return image_feature(
+                    [image_shape(value) for value in values], self.image_size, self._usual_side
+                )
             except GlassrunError as error:
-                if "--image-size" in str(error):
+                if option("image_size") in str(error):
                     raise
             dtype, size = "uint8", len(values[0]) if len({*map(len, values)}) == 1 else 0
         else:
@@ -119,30 +125,38 @@ class TFRecordsProblem(OwnColumns):
                 return Feature("float32", shape, encoding="raw")
             return Feature(dtype, shape) if size == math.prod(shape) else None
         if (name, dtype, size) == ("image", "int64", 3072):  # as easy-tensorflow stores CIFAR
-            log.info("'image' is read as [3, 32, 32], channels first (see --shape).")
+            log.info(f"'image' is read as [3, 32, 32], channels first (see {option('shape')}).")
             return Feature("uint8", (3, 32, 32))
         if dtype != "uint8" or size < 64:
             return None
         for channels in (1, 3):
             if channels * (side := math.isqrt(size // channels)) ** 2 == size:
-                log.info(f"{name!r} is read as uint8 [{side}, {side}, {channels}] (see --shape).")
+                log.info(
+                    f"{name!r} is read as uint8 [{side}, {side}, {channels}] (see "
+                    f"{option('shape')})."
+                )
                 return Feature("uint8", (side, side, channels))
         if alone:
             raise GlassrunError(
-                f"{name!r} holds {size:,} raw bytes. Give their --shape, as 48,32,3."
+                f"{name!r} holds {size:,} raw bytes. Give their {option('shape')}, as 48,32,3."
             )
         return None
 
     def _given_shape(self) -> tuple[int, ...]:
         sizes = self.shape.strip("[]()").split(",") if isinstance(self.shape, str) else self.shape
         if not all(str(size).strip().isdecimal() for size in sizes):
-            raise GlassrunError(f"--shape is a list of sizes, as 32,32,3. Found {self.shape!r}.")
+            raise GlassrunError(
+                f"{option('shape')} is a list of sizes, as 32,32,3. Found {self.shape!r}."
+            )
         return tuple(map(int, sizes))
 
     def _describe_label(self, train: Records, label: str) -> tuple[Feature, list[Any] | None]:
         feature = train.features[label]
         if None in feature.shape:
             raise GlassrunError(f"The label {label!r} is missing at times, or varies in length.")
+        for split in self._files.keys() - {"train"}:
+            if label not in Records(self._files[split]).features:
+                self._leave_out(split, self._files)
         if feature.shape:
             return feature, None
         tallies = {split: Tally(MAX_CLASSES) for split in self.splits}
@@ -160,16 +174,23 @@ class TFRecordsProblem(OwnColumns):
         if not 0 <= classes[0] <= classes[-1] < MAX_CLASSES:
             raise GlassrunError(
                 f"Classes in TFRecords count from 0, and {label!r} runs from {classes[0]} to "
-                f"{classes[-1]}. Renumber them, or pass --task regression."
+                f"{classes[-1]}. Renumber them, or pass {option('task', 'regression')}."
             )
         return feature, [*range(int(classes[-1]) + 1)]
+
+    def _all(self, label: str, feature: Feature) -> Any:
+        chunks = one_feature(Records(self._files["train"], {label: feature}), label)
+        return np.concatenate([values for _, values in chunks])
 
     def _batches(self, split: str, features: dict[str, Feature]) -> Iterator[Batch]:
         records = Records(self._files[self._origin(split)], features)
         return self._select(split, records.batches(1024, seed=None), len(records))
 
     def existing(self, split: str) -> list[str] | None:
-        return None if self._holds_out and split != "test" else self._files[split]
+        copied = self._for_fit or (
+            self._holds_out and split != "test"
+        )  # A fitted run holds its data.
+        return None if copied else self._files[split]
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
         features = self.features.items()

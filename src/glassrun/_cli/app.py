@@ -1,13 +1,33 @@
 """The Typer app that each command module adds itself to, and the flags that they share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import glassrun
+from glassrun._util.files import local_path
 
-app = typer.Typer(
+_MAY_BE_URLS = ("run_dir", "data_dir", "warm_start")
+
+
+class _Command(typer.core.TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        """A URL is refused wherever only a local path will do."""
+        for parameter in self.params:
+            given = ctx.params.get(parameter.name)
+            if parameter.type.name == "path" and parameter.name not in _MAY_BE_URLS and given:
+                for path in given if isinstance(given, list | tuple) else [given]:
+                    local_path(path)
+        return super().invoke(ctx)
+
+
+class _App(typer.Typer):
+    def command(self, *arguments: Any, **options: Any) -> Any:
+        return super().command(*arguments, **{"cls": _Command, **options})
+
+
+app = _App(
     name="glassrun",
     help="From raw data to a trained, evaluated, exported PyTorch model.",
     no_args_is_help=True,
@@ -42,7 +62,10 @@ DataDir = Annotated[
     ),
 ]
 Checkpoint = Annotated[
-    str, typer.Option(help="latest, best, a step, an average's name, or a folder.")
+    str | None,
+    typer.Option(
+        help="latest, best, a step, an average or a folder. Default: latest, or after fit, best."
+    ),
 ]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1, mps. Default: the fastest present.")

@@ -4,18 +4,19 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import logging
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 from glassrun._datasets import freshness
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
-from glassrun._datasets.kinds import ArrayKind, LabelledKind
 from glassrun._datasets.problem import Problem
 from glassrun._datasets.remote import sent_afterwards
-from glassrun._datasets.statistics import check_labels, describe_inputs
 from glassrun._util import names
 from glassrun._util.errors import GlassrunError, log, option
 from glassrun._util.files import (
@@ -58,11 +59,28 @@ def datagen(
             make_folder(data_dir)
             with holding(SharedLock(data_dir / f".{problem.name}.lock")):
                 if force or not _is_current(problem.name, data_dir, definition):
-                    _replace(problem, data_dir, definition, shard_bytes)
+                    with _each_notice_once():
+                        _replace(problem, data_dir, definition, shard_bytes)
         else:
             log.info(f"{place}/{problem.name} is up to date.")
     dataset = Dataset(data_dir, problem.name)
     return {split: dataset.records(split) for split in dataset.info.sizes}
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """A problem may read a file several times, and each reading says what it assumed."""
+    said = Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said[record.getMessage()] += 1
+        return said[record.getMessage()] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def _is_current(name: str, data_dir: Path, definition: str) -> bool:
@@ -158,11 +176,11 @@ def _check_definition(problem: Problem) -> None:
             'features = {"x": glassrun.Feature("float32", (4,))}.'
         )
     if problem.kind is not None:
-        problem.kind._check(problem.features)
+        problem.kind.check(problem.features)
 
 
 def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -> list[str]:
-    numbered = enumerate(problem.generate(split))
+    numbered = enumerate(problem._records(split))
     shards: list[Path] = []
     for first in numbered:
         shards.append(folder / f"{split}-{len(shards):05}")
@@ -178,7 +196,7 @@ def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -
 def _write_shard(
     problem: Problem,
     split: str,
-    numbered: Iterable[tuple[int, Mapping[str, Any]]],
+    numbered: Iterable[tuple[int, Mapping[str, Any] | bytes]],
     path: Path,
     shard_bytes: int,
 ) -> None:
@@ -188,7 +206,8 @@ def _write_shard(
                 writer.write(example)
             except GlassrunError as error:
                 raise GlassrunError(f"Example {number} of the split {split!r}: {error}") from error
-            shard_bytes -= sum(map(_rough_bytes, example.values()))
+            values = [example] if isinstance(example, bytes) else example.values()
+            shard_bytes -= sum(map(_rough_bytes, values))
             if shard_bytes <= 0:
                 break
 
@@ -209,10 +228,10 @@ def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) ->
         for split, paths in files.items()
     }
     for split, records in splits.items():
-        if isinstance(kind, LabelledKind):
-            check_labels(kind, split, records)
-        elif kind is not None:
-            kind._check_records(records, folder / "assets")
+        if kind is not None:
+            kind._check_records(split, records, folder / "assets")
+    if kind is not None and problem._inputs_are_inferred:
+        kind._warn_of_leaks(splits["train"])
     info = DataInfo(
         name=problem.name,
         features=problem.features,
@@ -223,12 +242,11 @@ def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) ->
     stored = info_to_json(info)
     schema = _digest([stored["features"], stored["kind"]], sorted(info.assets.rglob("*")))
     all_files = [folder / name for paths in files.values() for name in paths if "://" not in name]
-    has_inputs = isinstance(kind, ArrayKind) and "train" in splits
     return dataclasses.replace(
         info,
         schema_fingerprint=schema,
         fingerprint=_digest([schema, info.sizes], all_files),
-        **(describe_inputs(kind, splits["train"]) if has_inputs else {}),  # type: ignore[arg-type]
+        **(kind._describe(splits["train"]) if kind and "train" in splits else {}),
     )
 
 

@@ -13,7 +13,7 @@ from glassrun._util.errors import GlassrunError, in_command, option, unknown_nam
 from glassrun._util.files import StrPath, check_format, damaged, read_json, url_in
 from glassrun.records import Feature, Records
 
-DATA_FORMAT = 1
+DATA_FORMAT = 2
 _OF_THE_FILES = {"files", "shard_bytes", "sources", "sources_digest", "definitions"}
 
 
@@ -36,6 +36,10 @@ class DataInfo:
     std: tuple[float, ...] = ()
     label_mean: tuple[float, ...] = ()
     label_std: tuple[float, ...] = ()
+    constant: tuple[int, ...] = ()
+    """The columns or channels that never vary in the training split."""
+    class_counts: tuple[int, ...] = ()
+    """The training examples of each class."""
     fingerprint: str = ""
     schema_fingerprint: str = ""
 

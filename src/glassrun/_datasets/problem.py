@@ -28,6 +28,7 @@ class Problem:
     features: Mapping[str, Feature]
     kind: Kind | None = None
     splits: Sequence[str] = ("train", "eval")
+    _inputs_are_inferred = False  # Then nobody has checked that they are fair to predict from.
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -46,3 +47,7 @@ class Problem:
     def existing(self, split: str) -> Sequence[StrPath] | None:
         """TFRecord files that already hold the split. They are used in place."""
         return None
+
+    def _records(self, split: str) -> Iterable[Mapping[str, Any] | bytes]:
+        """The examples, some of them perhaps already encoded."""
+        return self.generate(split)

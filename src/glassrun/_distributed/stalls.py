@@ -1,6 +1,5 @@
 """Says so when one of several processes hangs, and lets a signal end it."""
 
-import faulthandler
 import os
 import signal
 import socket
@@ -49,7 +48,6 @@ class StallWatch:
                 target=self._watch, args=(listening, threading.get_ident()), daemon=True
             )
             thread.start()
-            self._cleanup.callback(faulthandler.cancel_dump_traceback_later)
             self._cleanup.callback(thread.join)
             self._cleanup.callback(ringing.send, b"\0")
             with suppress(ValueError):  # Only the main thread gets signals.
@@ -64,8 +62,6 @@ class StallWatch:
     def _watch(self, listening: socket.socket, trainer: int) -> None:
         seen, since, longest, told, received = None, time.monotonic(), 0.0, False, 0
         while True:
-            # This fires only if the hang holds the interpreter's lock, and so stops this thread.
-            faulthandler.dump_traceback_later(self._limit + 2, file=2)
             with suppress(TimeoutError):
                 if (number := listening.recv(1)[0]) == 0:
                     return

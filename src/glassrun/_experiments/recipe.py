@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
-import glassrun._text.tasks  # noqa: F401  (registers the tasks of the text kinds)
+import glassrun._tasks.labelled
+import glassrun._text.tasks  # noqa: F401  (the two register the tasks of the shipped kinds)
 from glassrun._datasets.info import DataInfo
 from glassrun._experiments.assembly import trainer_by_name
 from glassrun._input.reader import BatchContext, InputReader
@@ -33,10 +35,13 @@ class Recipe:
     # Either may be a method, which is then the Trainer's option of that name.
     update: Any = None
     scheduler: Any = None
+    device: torch.device | None = None
+    """Where the run will train. `initialize` gets its model before that is moved there."""
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         self.hparams, self.data = hparams, data
         self._task = default_task(hparams, data)
+        self._task._extra_inputs = self.extra_inputs
 
     @classmethod
     def _stored(cls, hparams: Mapping[str, Any], data: DataInfo) -> Self:
@@ -50,8 +55,18 @@ class Recipe:
     def build(self) -> nn.Module:
         raise NotImplementedError(f"{type(self).__name__} must define build(self).")
 
+    def extra_inputs(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Keyword arguments for the model, as arrays made from a batch of stored features.
+
+        Training, prediction and export all use them: this is where text is cut into tokens.
+        """
+        return {}
+
     def initialize(self, model: nn.Module, records: Records) -> None:
         """Set weights from the training data, before a fresh run's first step."""
+
+    def save_assets(self, folder: Path) -> None:
+        """Write what `build` needs into a new run, where `self.data.assets` then finds it."""
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         """The loss and metrics, in training and in evaluation. The default is the kind's."""
