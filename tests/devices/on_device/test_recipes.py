@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 import toys
 
+from glassrun import Run
 from glassrun._cli.main import main
 from glassrun._experiments.assembly import trainer_by_name
+from glassrun._serving.serve.answers import answers_of
+from glassrun._serving.sources import task_of
 from glassrun._util.names import find
 
 _TEXT = "hidden_size=16,batch_size=64,max_length=16"
@@ -150,3 +153,10 @@ def test_tune_runs_its_trials(tmp_path, data, device, cli):
     search = ["--range=learning_rate=0.01..0.1", "--trials=1", "--train-steps=2"]
     cli("tune", *names, *search, "--device", device)
     assert list(tmp_path.rglob("model.safetensors"))
+
+
+def test_the_server_gives_the_cpus_answers(device, run_of):
+    run, rows = Run(run_of("mlp")), [{"time": 1e9, "town": "Rome"}]
+    here, there = (answers_of(run.load().to(d), task_of(run), 1)(rows) for d in ("cpu", device))
+    assert there[0].pop("probability") == pytest.approx(here[0].pop("probability"), rel=1e-3)
+    assert there == here
