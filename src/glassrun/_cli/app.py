@@ -1,13 +1,15 @@
 """The Typer app that each command module adds itself to, and the flags that they share."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 import glassrun
 from glassrun._util.files import local_path
 
+F = TypeVar("F", bound=Callable[..., Any])
 _MAY_BE_URLS = ("run_dir", "data_dir", "warm_start")
 
 
@@ -23,8 +25,9 @@ class _Command(typer.core.TyperCommand):
 
 
 class _App(typer.Typer):
-    def command(self, *arguments: Any, **options: Any) -> Any:
-        return super().command(*arguments, **{"cls": _Command, **options})
+    def command(self, *arguments: Any, **options: Any) -> Callable[[F], F]:
+        options.setdefault("cls", _Command)
+        return super().command(*arguments, **options)
 
 
 app = _App(

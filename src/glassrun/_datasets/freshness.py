@@ -17,6 +17,7 @@ import numpy as np
 
 from glassrun._datasets.added import unused_additions
 from glassrun._datasets.problem import Problem
+from glassrun._util.files import local_path
 
 
 @dataclasses.dataclass
@@ -48,7 +49,7 @@ def named_paths(problem: Problem) -> set[str]:
     options = _options(problem)
     options.pop("tmp_dir", None)
     values = (v for one in options.values() for v in (one if type(one) in (list, tuple) else [one]))
-    return {str(Path(value).absolute()) for value in values if isinstance(value, os.PathLike)}
+    return {str(local_path(value).absolute()) for value in values if isinstance(value, os.PathLike)}
 
 
 def sources_digest(paths: Iterable[str], data_dir: Path) -> str:
