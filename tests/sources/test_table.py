@@ -104,10 +104,6 @@ def test_files_as_people_save_them_give_the_same_data(table, way):
     assert table(SAVED_AS[way])[0].fingerprint == table(CLEAN)[0].fingerprint
 
 
-@pytest.mark.xfail(
-    tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1),
-    reason="this pandas does not count the cells of a chunk's first row",
-)
 def test_the_size_of_chunks_does_not_matter(table, monkeypatch):
     whole = table(CLEAN)[0]
     monkeypatch.setattr(cells, "_CELLS_AT_ONCE", 12)
