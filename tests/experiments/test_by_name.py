@@ -41,6 +41,8 @@ def test_a_problem_takes_its_options_by_name(tmp_path):
     assert len(glassrun.datagen("copy", tmp_path, train_examples=9, eval_examples=2)["train"]) == 9
     with pytest.raises(GlassrunError, match="Did you mean 'train_examples'"):
         glassrun.datagen("copy", tmp_path, train_example=9)
+    with pytest.raises(GlassrunError, match="`max_length` must be from `min_length`"):
+        glassrun.datagen("copy", tmp_path, min_length=9, max_length=2)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import inspect
 import itertools
 import json
 import logging
@@ -18,7 +19,7 @@ from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
 from glassrun._datasets.problem import Problem
 from glassrun._datasets.remote import sent_afterwards
 from glassrun._util import names
-from glassrun._util.errors import GlassrunError, log, option
+from glassrun._util.errors import GlassrunError, flags_as_options, log, option
 from glassrun._util.files import (
     TEMPORARY_SUFFIX,
     DamagedFileError,
@@ -50,7 +51,9 @@ def datagen(
     that ask at once take turns, and only the first does the work.
     """
     if isinstance(problem, str):
-        problem = construct("option", cast(type[Problem], names.find("problem", problem)), options)
+        named = cast(type[Problem], names.find("problem", problem))
+        with flags_as_options(inspect.signature(named).parameters):
+            problem = construct("option", named, options)
     elif options:
         raise GlassrunError(f"Give {', '.join(options)} to the problem's own constructor.")
     definition, place = freshness.definition_digest(problem), url_in(data_dir) or data_dir
@@ -59,7 +62,8 @@ def datagen(
             make_folder(data_dir)
             with holding(SharedLock(data_dir / f".{problem.name}.lock")):
                 if force or not _is_current(problem.name, data_dir, definition):
-                    with _each_notice_once():
+                    own = inspect.signature(type(problem)).parameters
+                    with _each_notice_once(), flags_as_options(own):
                         _replace(problem, data_dir, definition, shard_bytes)
         else:
             log.info(f"{place}/{problem.name} is up to date.")

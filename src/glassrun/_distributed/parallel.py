@@ -26,6 +26,10 @@ class _WithLoss(nn.Module):
         return result, getattr(value, "total", value)
 
 
+def _nothing(model: nn.Module, batch: None) -> None:
+    pass
+
+
 class Forward:
     """Calls `loss(model, batch)`. The loss always gets the user's own module."""
 
@@ -108,6 +112,10 @@ class Forward:
                 self._unshard()
 
     def _unshard(self) -> None:
+        # FSDP2 takes the first module that is called for the root, and a hook may come first.
+        with torch.no_grad():
+            self._joint(_nothing, None)
+        self.settle()
         shards = list(self.model.parameters())
         for block in self._blocks:
             block.unshard()

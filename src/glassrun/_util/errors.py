@@ -3,10 +3,12 @@
 import difflib
 import importlib
 import logging
+import re
 import shlex
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 
@@ -47,6 +49,18 @@ def option(name: str, value: object = ...) -> str:
         flag = f"--{name.replace('_', '-')}"
         return flag if value is ... or value is True else f"{flag} {shlex.quote(str(value))}"
     return f"`{name}`" if value is ... else f"{name}={value!r}"
+
+
+@contextmanager
+def flags_as_options(names: Iterable[str]) -> Iterator[None]:
+    """A problem words its errors for the command line. Respell these flags for whoever called."""
+    try:
+        yield
+    except GlassrunError as error:
+        for name in names:
+            flag = rf"(?<![\w-])--{name.replace('_', '-')}(?![\w-])"
+            error.args = (re.sub(flag, option(name), str(error)),)
+        raise
 
 
 def unknown_name(what: str, name: str, valid: Iterable[str]) -> GlassrunError:

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from glassrun._util.errors import GlassrunError, unknown_name, warn
+from glassrun._util.errors import GlassrunError, in_command, unknown_name, warn
 
 ENTRY_POINTS = "glassrun.recipes"
 SHIPPED_FOLDER = "_recipes"
@@ -44,7 +44,8 @@ def entries(what: str) -> dict[str, Any]:
 def find(what: str, name: str) -> Any:
     if name not in (known := entries(what)):
         error = unknown_name(what, name, known)
-        raise GlassrunError(f"{error} If it is your own, load its file with --import.")
+        loading = "load its file with --import" if in_command.get() else "import its module first"
+        raise GlassrunError(f"{error} If it is your own, {loading}.")
     if name in shipped[what] and name in users[what]:
         warn(f"Your {what} {name!r} is used in place of the one that glassrun ships.")
     return known[name]
