@@ -1,0 +1,1 @@
+from ._check.checking import check as check

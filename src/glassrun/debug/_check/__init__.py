@@ -1,0 +1,1 @@
+"""Finds silent bugs in a training program, by experiments on it."""

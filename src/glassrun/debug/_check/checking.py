@@ -1,0 +1,160 @@
+"""Sets a program up for the checks, runs them, and puts everything back."""
+
+import copy
+import itertools
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from glassrun._distributed.processes import ALONE
+from glassrun._evaluation.evaluator import Evaluator
+from glassrun._runs.building import construct
+from glassrun._runs.run import Run
+from glassrun._runs.store import Monitor
+from glassrun._torch.devices import device_of, pick_device
+from glassrun._torch.modules import is_on_meta
+from glassrun._torch.seeding import globals_preserved
+from glassrun._training.hooks import Periodic
+from glassrun._training.options import Options
+from glassrun._training.program import assemble
+from glassrun._util.errors import GlassrunError, log, unknown_name
+from glassrun.debug._check.lab import Lab
+from glassrun.debug._check.report import Finding, Report
+from glassrun.debug._check.snapshot import Snapshot
+from glassrun.debug._check.units import all_units, described, run_units
+
+
+def check(
+    run: Options | Run | nn.Module | Callable[[], nn.Module],
+    loss: Callable[[Any, Any], Any] | None = None,
+    data: Iterable[Any] | None = None,
+    *,
+    optimizer: Any = None,
+    eval_data: Iterable[Any] | None = None,
+    waive: Collection[str] = (),
+    seconds: float | None = None,
+    read_iterators: bool = True,
+) -> Report:
+    """Look for silent bugs in a training program, and leave it as it was.
+
+        print(check(trainer))
+        print(check(model, loss, batches, optimizer=optimizer, eval_data=held_out))
+
+    `run` is a Trainer, the Run of a registered model, or a model. With a model, `loss` is
+    `loss(model, batch)` or a criterion, and `optimizer` is one, or a function of the model.
+    Findings named in `waive` are set aside. No experiment begins after `seconds`.
+    An iterator cannot be put back, so without `read_iterators` a program that has one is not run.
+    """
+    waive = [waive] if isinstance(waive, str) else waive
+    for name in set(waive) - all_units().keys():
+        raise unknown_name("check", name, all_units())
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+    is_trainer = isinstance(run, Options | Run)
+    if isinstance(run, Options | Run):
+        if not (loss is None and data is None and optimizer is None):
+            raise GlassrunError("A Trainer or a Run has its own loss, data and optimizer.")
+        trainer: Options = run.trainer() if isinstance(run, Run) else run
+    else:
+        trainer = _bare(run, loss, data, optimizer)
+    options, device = copy.copy(trainer), pick_device(trainer.device)
+    eval_data = _evaluation_data(trainer) if eval_data is None else eval_data
+    with ExitStack() as cleanup:
+        _isolate(cleanup, device)
+        theirs = ("model", "loss", "update", "optimizer", "schedule", "scheduler", "data")
+        original = Snapshot({name: getattr(options, name) for name in theirs})
+        original.include("eval_data", eval_data)
+        cleanup.callback(original)
+        if original.one_shot and not read_iterators:
+            reason = f"`{original.one_shot[0]}` is an iterator, which cannot be put back"
+            return Report(not_run=dict.fromkeys(all_units(), reason))
+        if is_trainer and "data" in original.one_shot:
+            trainer.data, options.data = itertools.tee(trainer.data)
+        options.hooks = dict.fromkeys(options.hooks, lambda step: None)
+        options.compile = options.recompute = False
+        try:
+            options.model = _own_model(options, original)
+            nowhere: Any = None
+            program = assemble(options, cleanup, processes=ALONE, device=device, outlet=nowhere)
+            options.compile = trainer.compile
+            lab = Lab(
+                options=options,
+                program=program,
+                original=original,
+                eval_data=eval_data,
+                is_trainer=is_trainer,
+                knows_optimizer=is_trainer or optimizer is not None,
+                processes=int(os.environ.get("WORLD_SIZE", "1")),
+                deadline=deadline,
+            )
+        except Exception as error:
+            message = f"The program cannot be set up for training: {described(error)}"
+            not_run = dict.fromkeys(
+                all_units().keys() - {"failing-step"}, "mend failing-step first"
+            )
+            return Report([Finding("failing-step", "error", message)], not_run=not_run)
+        read = [path for path in original.one_shot if path.startswith(("data", "eval_data"))]
+        for path in read:
+            if not (is_trainer and path == "data"):
+                lab.notes.append(
+                    f"`{path}` is an iterator, so the batches that were read are gone."
+                )
+        return run_units(lab, waive)
+
+
+def _bare(model: Any, loss: Any, data: Any, optimizer: Any) -> Options:
+    if not callable(model) or loss is None or data is None:
+        raise GlassrunError(
+            "check takes a Trainer, the Run of a registered model, or a model with its loss and "
+            "batches: check(model, loss, data)."
+        )
+    if str(getattr(loss, "__module__", "")).startswith("torch.nn."):
+        criterion = loss
+
+        def loss(model: nn.Module, batch: Any) -> Any:
+            *inputs, target = batch.values() if isinstance(batch, dict) else batch
+            return criterion(model(*inputs), target)
+
+    device = device_of(model) if isinstance(model, nn.Module) else torch.device("cpu")
+    options = Options(
+        model, loss, data, run_dir="", device=None if device.type == "meta" else device
+    )
+    if optimizer is not None:
+        options.optimizer = optimizer if callable(optimizer) else lambda _: optimizer
+    return options
+
+
+def _own_model(options: Options, original: Snapshot) -> nn.Module:
+    model = construct(options.model, options.seed)
+    is_theirs = id(model) in original.paths
+    # Weights that have yet to be made cannot be unmade, so such a model is copied.
+    if is_theirs and (is_on_meta(model) or any(map(nn.parameter.is_lazy, model.parameters()))):
+        return copy.deepcopy(model)
+    return model
+
+
+def _evaluation_data(trainer: Options) -> Iterable[Any] | None:
+    """That of the monitored evaluator, or of the only one."""
+    hooks = {k: one.hook if isinstance(one, Periodic) else one for k, one in trainer.hooks.items()}
+    found = {name: hook.data for name, hook in hooks.items() if isinstance(hook, Evaluator)}
+    only = next(iter(found.values())) if len(found) == 1 else None
+    return found.get(Monitor.parse(trainer.monitor, trainer.hooks).hook, only)
+
+
+def _isolate(cleanup: ExitStack, device: torch.device) -> None:
+    """Keep the generators as they are, keep quiet, and have every operation run in plain view."""
+    cleanup.enter_context(globals_preserved(device))
+    cleanup.enter_context(warnings.catch_warnings(action="ignore"))
+    cleanup.callback(log.setLevel, log.level)
+    log.setLevel("ERROR")
+    cleanup.enter_context(torch.enable_grad())
+    cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+    fast_path = torch.backends.mha
+    cleanup.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
+    fast_path.set_fastpath_enabled(False)

@@ -1,0 +1,118 @@
+"""What glassrun promises, and a program can break: steps that repeat, split and compile alike."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from glassrun._evaluation.losses import read_loss
+from glassrun._torch.clock import clock
+from glassrun._torch.nested import cloned
+from glassrun._torch.seeding import seed_globals
+from glassrun.debug._check.lab import Lab
+from glassrun.debug._check.units import NotRun, unit
+
+
+def _next_loss(lab: Lab) -> float:
+    losses: list[float] = []
+    batch = lab.sample.batches[1 % len(lab.sample.batches)]
+
+    def note(loss: Any, _: Any) -> None:
+        losses.append(float(loss.compute()))
+
+    with lab.engine.rehearsal(lab.share(batch), note) as run:
+        run()
+    return sum(losses)
+
+
+def _differ(lab: Lab, old: float, new: float) -> bool:
+    return not math.isclose(old, new, rel_tol=1e-6 if lab.device.type == "cpu" else 1e-3)
+
+
+@unit("unrepeatable-step", level="warning", unless=["unregistered-weights", "high-rate"])
+def unrepeatable_step(lab: Lab) -> str | None:
+    lab.reset()
+    if lab.is_trainer:
+        lab.engine.step(lab.share(lab.batch))
+    saved = cloned(lab.state.parts["attributes"].state_dict())
+    old = _next_loss(lab)
+    # Someone's own loop promises no resume, so there only what no seed controls is a fault.
+    lab.state.parts["attributes"].load_state_dict(saved) if lab.is_trainer else lab.reset()
+    if not _differ(lab, old, new := _next_loss(lab)):
+        return None
+    return (
+        f"A step is not reproducible: repeated from the same saved state and seed, it gave losses "
+        f"of {old:.7g} and {new:.7g}, so a resumed run will differ. The model or the loss has "
+        "hidden state or randomness, such as a generator of its own, a global counter or the "
+        "clock. Use the global generators and glassrun.step_number(), or give it a state_dict."
+    )
+
+
+def _in_parts(lab: Lab, parts: int) -> tuple[float, list[Tensor]]:
+    lab.reset(awake=True)
+    lab.model.eval()  # Dropout and batch norm differ by nature.
+    clock.set(1)
+    backward = replace(lab.engine.settings.backward, microbatches=parts)
+    backward = backward if lab.has_halves else replace(backward, precision="float32")
+    with torch.backends.cudnn.flags(enabled=False):  # Its RNNs have no backward in evaluation.
+        metrics, found = backward(
+            lab.options.loss, lab.share(lab.batch), [*lab.weights.values()], 1
+        )
+    return float(metrics["loss"].compute()), found.tensors
+
+
+@unit("split-batch", unless=["row-leak", "broadcast", "loss-input"])
+def split_batch(lab: Lab) -> str | None:
+    if (parts := lab.options.microbatches * lab.processes) == 1:
+        raise NotRun("there are no micro-batches or further processes")
+    if lab.evaluated.having("drawn"):
+        raise NotRun("the loss draws random numbers")
+    (whole, old), (split, new) = _in_parts(lab, 1), _in_parts(lab, parts)
+    size = sum(float(one.float().square().sum()) for one in old) ** 0.5
+    pairs = zip(old, new, strict=True)
+    apart = sum(float((a - b).float().square().sum()) for a, b in pairs) ** 0.5 / max(size, 1e-30)
+    if apart < (0.1 if lab.has_halves else 0.02):
+        return None
+    return (
+        f"The loss changes when the batch is split into {parts} micro-batches or processes: it is "
+        f"{whole:.5g} whole and {split:.5g} in parts, and the gradients differ by {apart:.0%}. For "
+        "gradient accumulation it must be a mean over rows, not a sum or a statistic of the whole "
+        "batch. For a mean over tokens or weights, return glassrun.Mean(total, count)."
+    )
+
+
+@unit("compiled-differs", unless=["unrepeatable-step"])
+def compiled_differs(lab: Lab) -> str | None:
+    if not lab.options.compile:
+        raise NotRun("the program is not compiled")
+    if lab.deadline < math.inf:
+        raise NotRun("compiling might not end in the time given")
+    if lab.evaluated.having("drawn"):
+        raise NotRun("the loss draws random numbers")
+
+    def losses(loss: Any) -> list[float]:
+        lab.reset(awake=True)
+        lab.model.eval()
+        found = []
+        for number in (1, 2):
+            clock.set(number)
+            seed_globals(number, lab.device)
+            share = lab.share(lab.batch)
+            with lab.precision():
+                metrics = read_loss(loss(lab.model, share.batch), share.rows, only_means=True)[1]
+            found.append(float(metrics["loss"].compute()))  # type: ignore[arg-type]
+        return found
+
+    eager = losses(lab.options.loss)
+    with torch.compiler.set_stance("default"):
+        compiled = losses(torch.compile(lambda model, batch: lab.options.loss(model, batch)))
+    for old, new in zip(eager, compiled, strict=True):
+        if not math.isclose(old, new, rel_tol=3e-2 if lab.has_halves else 2e-3, abs_tol=1e-6):
+            return (
+                f"The compiled program differs from the eager one: the loss of one batch is "
+                f"{old:.5g} without torch.compile and {new:.5g} with it. Look for Python state or "
+                "a branch that compiling froze, or train without compile."
+            )
+    return None

@@ -1,0 +1,85 @@
+"""A few real steps of training, by the program's own update rule and optimizers."""
+
+import statistics
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from glassrun._training.engine import StepNotFiniteError
+from glassrun.debug._check import watchers
+from glassrun.debug._check.graph import Node
+
+if TYPE_CHECKING:
+    from glassrun.debug._check.lab import Lab
+
+
+@dataclass(repr=False)
+class Trial:
+    """Weights are known by name. `losses` ends early if a step was not finite."""
+
+    losses: list[float] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)  # The largest of each step
+    is_finite: bool = True
+    reached: set[str] = field(default_factory=set)  # Given a gradient
+    pushed: set[str] = field(default_factory=set)  # Given one that is not zero
+    moved: dict[str, float] = field(default_factory=dict)  # As a share of the weight's size
+    unchanged: dict[str, float] = field(default_factory=dict)  # The share of its entries
+    size: dict[str, float] = field(default_factory=dict)  # As a share of what it was
+    alike: list[str] = field(default_factory=list)  # Matrices whose rows are all the same
+    dead: list[Node] = field(default_factory=list)  # The ReLUs afterwards
+    loss_after: float = float("nan")  # On the first batch
+
+    @property
+    def end(self) -> float:
+        return statistics.median(self.losses[-max(3, len(self.losses) // 5) :])
+
+
+def train(lab: "Lab", rate_factor: float = 1.0) -> Trial:
+    trial, settings = Trial(), lab.engine.settings
+
+    def note_gradients(*_: Any) -> None:
+        for name, weight in lab.weights.items():
+            if name not in trial.pushed and weight.grad is not None:
+                trial.reached.add(name)
+                if (weight.grad.to_dense() if weight.grad.is_sparse else weight.grad).any():
+                    trial.pushed.add(name)
+
+    backward = replace(settings.backward, inspect=note_gradients)
+    watched = replace(settings, backward=backward, check=True)
+    engine = replace(lab.engine, settings=watched, skip_nonfinite=False)
+    steps, some, optimizers = lab.steps, lab.sample.batches, lab.state.optimizers
+    lab.reset()
+    schedule = optimizers.schedule
+    if rate_factor != 1:
+        optimizers.schedule = lambda step: rate_factor * (schedule(step) if schedule else 1.0)
+    try:
+        for number in range(steps):
+            lab.check_time()
+            outcome = engine.step(lab.share(some[number % len(some)]))
+            note_gradients()
+            trial.losses.append(float(outcome.metrics["loss"].compute()))
+            trial.rates.append(max(map(float, outcome.rates)))
+    except StepNotFiniteError:
+        trial.is_finite = False
+    finally:
+        optimizers.schedule = schedule
+    for name, weight in lab.weights.items():
+        _measure(trial, name, weight.detach(), lab.start.value_of(weight))
+    if trial.is_finite:
+        after = lab.observe(lab.batch, training=True, reset=False, watch=[watchers.activations])
+        trial.dead, trial.loss_after = after.having("dead"), after.loss
+    return trial
+
+
+def _measure(trial: Trial, name: str, now: Tensor, before: Tensor) -> None:
+    change, size = now - before, watchers.rms(before)
+    # A weight that starts at zero has no size of its own to go by.
+    trial.moved[name] = watchers.rms(change.abs()) / max(size, 0.01)
+    trial.unchanged[name] = 1 - int(torch.count_nonzero(change)) / max(1, change.numel())
+    trial.size[name] = watchers.rms(now.abs()) / size if size else 1.0
+    if now.ndim > 1 and len(now) > 2 and trial.moved[name]:
+        spread = watchers.rms((now - now[:1]).abs())
+        if spread <= 1e-4 * watchers.rms(now.abs()):
+            trial.alike.append(name)
