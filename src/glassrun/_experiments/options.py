@@ -40,6 +40,7 @@ class TrainOptions:
     warm_start: StrPath | None = None
     parallel: Parallel | None = None
     recompute: bool | None = None
+    check: Annotated[bool | None, AtResume.FORGOTTEN] = None
     resume: Annotated[Resume | None, AtResume.FORGOTTEN] = None
     device: Annotated[str | torch.device | None, AtResume.FORGOTTEN] = None
 

@@ -78,7 +78,11 @@ def check_resumable(
             "generator of its own. Training goes on with the rows as they are now."
         )
     for name, line in changed.items():
-        if not name.startswith("options.") and name not in ("format", "trainer.resume"):
+        if not name.startswith("options.") and name not in (
+            "format",
+            "trainer.resume",
+            "trainer.check",
+        ):
             log.info(f"Changed {line}")
 
 

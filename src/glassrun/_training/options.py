@@ -56,6 +56,7 @@ class Options:
     clip_norm: PositiveFloat | None = None
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     nonfinite: Nonfinite = "stop"
+    check: bool = False
     # How it is computed
     microbatches: PositiveInt = 1
     recompute: bool = False

@@ -12,6 +12,7 @@ from glassrun._runs.store import Store
 from glassrun._torch.devices import pick_device
 from glassrun._training import nonfinite
 from glassrun._training.engine import StepNotFiniteError
+from glassrun._training.findings import IdleWeights, check_before_training
 from glassrun._training.hooks import Timer
 from glassrun._training.keeper import Keeper, claim
 from glassrun._training.options import Options
@@ -45,6 +46,8 @@ class Trainer(Options):
         """Train, yielding each step after its hooks. Leaving the loop early saves the last one."""
         if take_over := on_start.get():
             take_over(self)
+        if self.check:
+            check_before_training(self)
         with ExitStack() as cleanup:
             signals = cleanup.enter_context(StopSignals())
             keeper = self._open(cleanup, signals)
@@ -53,9 +56,11 @@ class Trainer(Options):
             program, saving = keeper.program, Timer(self.save_every)
             state, stopping = program.state, program.stopping
             progress = cleanup.enter_context(Progress(state.number, stopping))
+            cleanup.callback((idle := IdleWeights(state)).report)
             with keeper.saving_after_trouble():
                 step, left = keeper.unfinished_step() or _next_step(keeper), 0
                 while True:
+                    idle.look()
                     if step and not keeper.is_yielded:
                         program.hooks.run_owed(step)
                         progress.show(step)

@@ -69,6 +69,7 @@ def train(
     profile_every: Annotated[str | None, _watch(help="Trace five steps.")] = None,
     probe: Annotated[list[str] | None, _watch(help="Send matching tensors to TensorBoard.")] = None,
     probe_every: Annotated[str | None, _watch(help="Default: at each evaluation.")] = None,
+    check: Annotated[bool, _watch(help="Look for silent bugs before a fresh run.")] = True,
     tensorboard: Annotated[
         bool, _watch("--tensorboard", help="Serve the dashboards meanwhile.")
     ] = False,
