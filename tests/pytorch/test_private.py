@@ -13,7 +13,6 @@ from glassrun._probes.culprit import find_culprit
 from glassrun._torch import private
 
 PACKAGE = Path(glassrun.__file__).parent
-NOT_YET_ROUTED = ("_training", "_runs", "_distributed", "_input", "_evaluation", "_experiments")
 
 
 def private_names(source):
@@ -57,9 +56,7 @@ def test_private_parts_are_reached_through_one_module():
     found = {
         str(path.relative_to(PACKAGE)): names
         for path in PACKAGE.rglob("*.py")
-        if path != Path(private.__file__)
-        and path.relative_to(PACKAGE).parts[0] not in NOT_YET_ROUTED
-        and (names := private_names(path.read_text("utf-8")))
+        if path != Path(private.__file__) and (names := private_names(path.read_text("utf-8")))
     }
     assert found == {}
 

@@ -1,5 +1,6 @@
 """The Typer app that each command module adds itself to, and the flags that they share."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -13,21 +14,25 @@ F = TypeVar("F", bound=Callable[..., Any])
 _MAY_BE_URLS = ("run_dir", "data_dir", "warm_start")
 
 
-class _Command(typer.core.TyperCommand):
-    def invoke(self, ctx: Any) -> Any:
-        """A URL is refused wherever only a local path will do."""
-        for parameter in self.params:
-            given = ctx.params.get(parameter.name)
-            if parameter.type.name == "path" and parameter.name not in _MAY_BE_URLS and given:
-                for path in given if isinstance(given, list | tuple) else [given]:
-                    local_path(path)
-        return super().invoke(ctx)
-
-
 class _App(typer.Typer):
+    """Its commands refuse a URL wherever only a local path will do."""
+
     def command(self, *arguments: Any, **options: Any) -> Callable[[F], F]:
-        options.setdefault("cls", _Command)
-        return super().command(*arguments, **options)
+        register = super().command(*arguments, **options)
+
+        def decorate(command: F) -> F:
+            @functools.wraps(command)
+            def checked(**given: Any) -> Any:
+                for value in (given[name] for name in given.keys() - _MAY_BE_URLS):
+                    for path in value if isinstance(value, list) else [value]:
+                        if isinstance(path, Path):
+                            local_path(path)
+                return command(**given)
+
+            register(checked)  # type: ignore[arg-type]
+            return command
+
+        return decorate
 
 
 app = _App(

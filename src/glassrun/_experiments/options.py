@@ -44,6 +44,7 @@ class TrainOptions:
     recompute: bool | None = None
     deterministic: bool | None = None
     cudnn_benchmark: bool | None = None
+    check: Annotated[bool | None, AtResume.FORGOTTEN] = None
     resume: Annotated[Resume | None, AtResume.FORGOTTEN] = None
     device: Annotated[str | torch.device | None, AtResume.FORGOTTEN] = None
 
