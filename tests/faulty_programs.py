@@ -513,6 +513,25 @@ def rows_in_both_splits(bad):
     return program(data=loader(x[:384], y[:384]), held_out=loader(x[start:], y[start:]))
 
 
+@fault("split-overlap", "oversampling")
+def oversampled_before_the_split(bad):
+    x, y = points(500)
+    repeated = torch.arange(384) % 200
+    start = 150 if bad else 200
+    return program(data=loader(x[repeated], y[repeated]), held_out=loader(x[start:], y[start:]))
+
+
+@fault("term-without-gradient", "threshold")
+def thresholded_dice_term(bad):
+    def loss(model, batch):
+        logits, wanted = model(batch[0])[:, 0], (batch[1] > 1).float()
+        found = (logits > 0).float() if bad else logits.sigmoid()
+        dice = (2 * (found * wanted).sum() + 1) / (found.sum() + wanted.sum() + 1)
+        return F.binary_cross_entropy_with_logits(logits, wanted) + 1 - dice
+
+    return program(mlp(outputs=1), loss)
+
+
 @fault("split-mismatch", "normalisation")
 def evaluation_not_normalised(bad):
     x, y = points(128, seed=1)

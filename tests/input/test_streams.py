@@ -76,6 +76,23 @@ def test_hugging_face_streams_resume_exactly(tmp_path):
     assert shuffled[:4] != shuffled[4:]
 
 
+@pytest.mark.parametrize("seeded", [True, False])
+def test_a_shuffling_loader_resumes_exactly_at_any_step(tmp_path, seeded):
+    loader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    examples = [{"x": x, "y": y} for x, y in zip(*toys.points(32).values(), strict=True)]
+
+    def rows(name, steps, start=0):
+        torch.manual_seed(start)
+        generator = torch.Generator().manual_seed(0) if seeded else None
+        data = loader(examples, 8, shuffle=True, generator=generator)
+        trainer = toys.trainer(tmp_path / str(name), data=data, steps=steps)
+        return [step.batch["x"].tolist() for step in trainer.iterate()]
+
+    whole = rows("whole", 14)
+    for stop in (1, 3, 4, 5, 7):
+        assert rows(stop, stop) + rows(stop, 14, start=stop) == whole, stop
+
+
 SIZES = [[9, 3, 20], [1, 14]]
 
 

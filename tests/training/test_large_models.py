@@ -123,6 +123,28 @@ def test_shards_are_saved_apart_and_read_by_any_number_of_processes(tmp_path):
     )
 
 
+def reset_head(step):
+    if step.number == 3:
+        for weight in step.model.head.parameters():
+            step.optimizers[0].state.pop(weight)
+        step.optimizers[0].param_groups[0]["params"][-1].data.add_(1)
+
+
+def with_hooks_on_the_optimizer(rank, run_dir):
+    def sample(step):
+        if rank == 0:
+            step.model(torch.ones(1, 4))
+
+    trainer(run_dir, hooks={"reset": reset_head, "sample": sample}).run()
+
+
+@forks
+def test_a_hook_finds_the_gathered_weights_in_the_optimizer(tmp_path):
+    on_processes(2, with_hooks_on_the_optimizer, tmp_path / "sharded")
+    with_hooks_on_the_optimizer(0, tmp_path / "alone")
+    torch.testing.assert_close(toys.weights(tmp_path / "sharded"), toys.weights(tmp_path / "alone"))
+
+
 def test_recomputing_keeps_fewer_activations_and_changes_nothing(tmp_path):
     def net():
         block = [nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Tanh()]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import types
 
 import pytest
 import torch
@@ -136,6 +137,82 @@ class Remembering(nn.Linear):
 
 def test_plain_attributes_and_unsaved_buffers_resume(tmp_path):
     assert_resumes_exactly(tmp_path, lambda run_dir: toys.trainer(run_dir, Remembering))
+
+
+def test_evaluating_leaves_a_carried_state_alone(tmp_path):
+    hooks = {"eval": every(3, toys.evaluator(32))}
+    toys.trainer(tmp_path / "watched", Remembering, hooks=hooks).run()
+    toys.trainer(tmp_path / "plain", Remembering).run()
+    toys.assert_identical(toys.weights(tmp_path / "watched"), toys.weights(tmp_path / "plain"))
+
+
+def test_lazy_weights_are_averaged(tmp_path):
+    def make(run_dir):
+        return toys.trainer(run_dir, lambda: nn.Sequential(nn.LazyLinear(3)), ema=0.9)
+
+    assert_resumes_exactly(tmp_path, make, files=("model", "average"))
+    live, average = (toys.weights(tmp_path / "whole", file=name) for name in ("model", "average"))
+    assert not torch.equal(live["0.weight"], average["0.weight"])
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+        self.inner = torch.optim.SGD(self.param_groups, momentum=0.9)
+        self.param_groups = self.inner.param_groups
+
+    def step(self, closure=None):
+        self.inner.step()
+
+
+def test_an_optimizer_inside_another_resumes_and_follows_the_schedule(tmp_path):
+    options = {"optimizer": lambda model: Wrapper(model), "schedule": glassrun.Schedule("linear")}
+    assert_resumes_exactly(tmp_path, lambda run_dir: toys.trainer(run_dir, **options))
+
+
+def with_settings():
+    model = toys.plain_net()
+    model[0].function, model[0].settings = torch.cos, types.SimpleNamespace(heat=1)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda model: model.__setitem__(1, nn.ReLU()), "1.class"),
+        (lambda model: setattr(model[0], "function", torch.sin), "0.function"),
+        (lambda model: setattr(model[0].settings, "heat", 2), "0.settings"),
+    ],
+)
+def test_a_change_that_cannot_be_put_back_is_named(tmp_path, change, name):
+    toys.trainer(tmp_path, with_settings, hooks={"change": lambda step: change(step.model)}).run()
+    with pytest.warns(GlassrunWarning, match=f"training changed {name}"):
+        toys.trainer(tmp_path, with_settings, steps=11).run()
+
+
+def test_a_model_that_training_rebuilds_is_told_at_its_save(tmp_path):
+    hooks = {"grow": lambda step: step.model.register_buffer("seen", torch.zeros(step.number))}
+    with pytest.warns(GlassrunWarning, match=r"added, removed or resized \['seen'\]"):
+        toys.trainer(tmp_path, hooks=hooks).run()
+
+
+def test_a_changed_peak_of_one_cycle_applies_from_the_resume(tmp_path):
+    def rates(run_dir, peak, steps):
+        options = {"scheduler": lambda one: lr_scheduler.OneCycleLR(one, peak, total_steps=12)}
+        trainer = toys.trainer(tmp_path / run_dir, steps=steps, **options)
+        return [step.rates[0] for step in trainer.iterate()]
+
+    rates("changed", 0.1, 5)
+    assert rates("changed", 0.01, 10) == pytest.approx(rates("whole", 0.01, 10)[5:])
+
+
+def test_a_scheduler_that_cannot_follow_an_added_group_says_so(tmp_path):
+    def add(step):
+        step.optimizers[0].add_param_group({"params": [*step.model[0].parameters()]})
+
+    options = {"optimizer": lambda m: toys.sgd(m[2]), "scheduler": SCHEDULERS["one cycle"]}
+    with pytest.raises(GlassrunError, match="OneCycleLR cannot follow"):
+        toys.trainer(tmp_path, hooks={"add": every(3, add)}, **options).run()
 
 
 def test_a_setting_that_a_hook_changed_is_loaded_too(tmp_path):

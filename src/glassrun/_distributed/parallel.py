@@ -1,11 +1,13 @@
 """Runs a model and a loss together: plain or compiled, whole or sharded by FSDP2."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from glassrun._distributed.blocks import blocks_of
 from glassrun._distributed.processes import Processes
@@ -30,6 +32,15 @@ def _nothing(model: nn.Module, batch: None) -> None:
     pass
 
 
+def _substitute(optimizers: Sequence[Optimizer], others: dict[int, Tensor]) -> None:
+    """Have the optimizers hold the very weights that the model does just now."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["params"] = [others.get(id(weight), weight) for weight in group["params"]]
+        for weight in [weight for weight in optimizer.state if id(weight) in others]:
+            optimizer.state[others[id(weight)]] = optimizer.state.pop(weight)
+
+
 class Forward:
     """Calls `loss(model, batch)`. The loss always gets the user's own module."""
 
@@ -44,6 +55,7 @@ class Forward:
         # For each gathered weight: itself, FSDP2's memory for it, and this process's shard.
         self._lent: list[tuple[Tensor, Tensor, Tensor]] = []
         self._undecided = False
+        self._optimizers: Sequence[Optimizer] = ()
         if compile:
             self._joint.compile()
 
@@ -62,6 +74,9 @@ class Forward:
         for block in (*blocks_of(self.model), self._joint):
             fully_shard(block, mesh=mesh)
             self._blocks.append(block)
+        # FSDP2's own guess follows the passes that it saw, and a hook may run one on one process.
+        for before, block in itertools.pairwise([self._joint, *self._blocks[:-1]]):
+            block.set_modules_to_backward_prefetch([before])
 
     def settle(self) -> None:
         """After a pass that was cut short, let go of whatever it had gathered."""
@@ -69,24 +84,21 @@ class Forward:
             block.reshard()
 
     @contextmanager
-    def lending(self, groups: Callable[[], Iterable[dict[str, Any]]]) -> Iterator[None]:
+    def lending(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         """Around a hook: the whole weights on every process, once any of them asks by `gather`.
 
-        What the hook changes is kept: values, what is frozen, and the weights in `groups`.
+        What the hook changes is kept: values, what is frozen, and whatever it does to `optimizers`.
         """
         if not self.sharded:
             yield
             return
-        self._undecided = True
+        self._undecided, self._optimizers = True, optimizers
         try:
             with self.model.register_forward_pre_hook(lambda *_: self.gather()):
                 yield
             self._decide(wanted=False)
         finally:
             self._undecided = False
-            shards = {id(weight): shard for weight, _, shard in self._lent}
-            for group in groups() if shards else ():
-                group["params"] = [shards.get(id(weight), weight) for weight in group["params"]]
             self._reshard()
 
     def gather(self) -> None:
@@ -125,10 +137,12 @@ class Forward:
             gathered, weight.data = weight.data, weight.data.clone()
             gathered.untyped_storage().resize_(0)
             self._lent.append((weight, gathered, shard))
+        _substitute(self._optimizers, {id(shard): weight for weight, _, shard in self._lent})
 
     def _reshard(self) -> None:
         if not self._lent:
             return
+        _substitute(self._optimizers, {id(weight): shard for weight, _, shard in self._lent})
         while self._lent:
             weight, gathered, shard = self._lent.pop()
             local_part(shard.detach()).copy_(weight.detach()[own_rows(shard)])

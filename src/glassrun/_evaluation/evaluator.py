@@ -28,7 +28,7 @@ from glassrun._runs.run import Run
 from glassrun._runs.store import Store
 from glassrun._torch.clock import at_step, step_of
 from glassrun._torch.devices import Precision, autocast, device_of, resolve_precision
-from glassrun._torch.modules import GradientsOnDemand, evaluating
+from glassrun._torch.modules import GradientsOnDemand, evaluating, state_preserved
 from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._util.errors import GlassrunError, log, warn
 from glassrun._util.files import DamagedFileError, StrPath, read_json
@@ -80,7 +80,7 @@ class Evaluator:
 
     def __call__(self, step: _Occasion) -> Results:
         """As a hook, share the work among the run's processes, and write under the hook's name."""
-        with step.averaged() as model:
+        with step.averaged() as model, state_preserved(model):
             results, metrics = self._score(model, step._processes, step._is_interrupted)
         step._record(results, metrics)
         return results

@@ -60,6 +60,11 @@ class StreamFeed:
         self._positions: dict[int, dict[str, Any]] = {}
         self._to_read_again = 0
         self._started = False
+        # A loader's state leaves out where these stand, and the next epoch's order comes from them.
+        owners = data, getattr(data, "sampler", None)
+        generators = (getattr(owner, "generator", None) for owner in owners)
+        self._generators = [one for one in generators if isinstance(one, torch.Generator)]
+        self._at_start: list[torch.Tensor] = []
 
     def share(self, number: int) -> Share | None:
         if self._to_read_again and self._to_read_again != number:
@@ -67,14 +72,21 @@ class StreamFeed:
         self._to_read_again = 0
         seed_globals(step_seed(self._seed, number - 1), self.device)
         position = {"epoch": self._epoch, "spent": self._spent, "data": self._state_of_data()}
-        if (found := self._read()) is None:
+        saved = self._positions.get(number, {})
+        if (found := self._read(saved.get("generators_at_start"))) is None:
             return None
+        self._put_generators(saved.get("generators"))
+        if self._stateful:
+            position |= {
+                "generators": self._generator_states(),
+                "generators_at_start": self._at_start,
+            }
         batch, everyone_has_one = found
         share = None if batch is _END else own_part(batch, self._sharers(), CPU)
         if self._stateful or not self._started:
             position["digest"] = share and content_digest(share.batch, most=_VALUES_COMPARED)[0]
         if not self._started:
-            self._check_start(batch, position, self._positions.get(number))
+            self._check_start(batch, position, saved)
         self._positions = {number - 1: self._positions.get(number - 1, {}), number: position}
         if not everyone_has_one:
             share = self._own_or_stand_in(share)
@@ -117,6 +129,13 @@ class StreamFeed:
     def close(self) -> None:
         self._batches = None
 
+    def _generator_states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+    def _put_generators(self, states: Any) -> None:
+        for generator, state in zip(self._generators, states or (), strict=False):
+            generator.set_state(state)
+
     def _sharers(self) -> Processes:
         return self.processes if self._sliced else ALONE
 
@@ -125,13 +144,15 @@ class StreamFeed:
         started = self._stateful and self._batches is not None
         return cloned(self.data.state_dict()) if started else self._restored
 
-    def _read(self) -> tuple[Any, bool] | None:
+    def _read(self, generators_at_start: Any) -> tuple[Any, bool] | None:
         """This process's batch or `_END`, and whether all have one. None when none ever will."""
         # Restored to the very end of an epoch, the data is empty once.
         fresh = self._batches is None and self._restored is None and not self._spent
         while True:
             if self._batches is None and not self._spent:
                 self._set_epoch()
+                self._put_generators(generators_at_start)
+                self._at_start = self._generator_states()
                 self._batches = iter(self.data)
             batch = _END if self._spent else next(self._batches, _END)  # type: ignore[arg-type]
             self._spent = batch is _END
@@ -155,16 +176,14 @@ class StreamFeed:
         for part in {id(part): part for part in parts if hasattr(part, "set_epoch")}.values():
             part.set_epoch(self._epoch)
 
-    def _check_start(
-        self, batch: Any, position: dict[str, Any], saved: dict[str, Any] | None
-    ) -> None:
+    def _check_start(self, batch: Any, position: dict[str, Any], saved: dict[str, Any]) -> None:
         self._started, kind = True, type(self.data).__name__
         if not self._stateful:
             warn(
                 f"The data, a {kind}, has no state_dict, so a resume will not be exact: it "
                 "starts the data again. An InputReader resumes exactly."
             )
-        elif saved and saved.get("digest", position["digest"]) != position["digest"]:
+        elif saved.get("digest", position["digest"]) != position["digest"]:
             warn(
                 f"This resume is not exact: put back to its saved state, the data, a {kind}, gave "
                 "another batch than it did then. Its rows have changed, or its state leaves "

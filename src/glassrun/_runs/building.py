@@ -70,6 +70,15 @@ def fill(
     warm = origin.warm_start() if afresh and origin.warm_start else None
     if on_meta := is_on_meta(model):
         _materialise(model, origin.seed, saved or warm, device or CPU, sharding)
+    if (
+        forward
+        and forward.processes.size > 1
+        and any(map(nn.parameter.is_lazy, model.parameters()))
+    ):
+        raise GlassrunError(
+            "Several processes cannot share a lazy module's weights before they exist. Call the "
+            "model once on an example, in the function that builds it."
+        )
     as_built = _frozen_signatures(model)
     if afresh and origin.initialize:
         origin.initialize(model)

@@ -5,7 +5,11 @@ has changed since the model was built is saved, so that the user's own edits sti
 """
 
 import zlib
+from argparse import Namespace
+from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -46,18 +50,24 @@ class Attributes:
         self._changed: set[_Key] = set()
 
     def state_dict(self) -> dict[str, Any]:
-        values, unsaved, evaluating = {}, [], []
+        values, unsaved, settings, evaluating = {}, [], list[_Key](), []
         for key, value, mark in self._survey():
             if key[1] == "training" and not value:
                 evaluating.append(key[0])
             if key in self._changed or self._at_first.get(key, ...) != mark:
-                if mark[0] == "object":
+                if mark[0] == "setting" and key not in self._at_first:
+                    continue
+                if mark[0] in ("object", "setting"):
                     unsaved.append(key)
+                    # One object in place of another, or of None, is usually a cache.
+                    is_setting = mark[0] == "setting" == self._at_first.get(key, ("",))[0]
+                    settings += [key] * is_setting
                 else:
                     values[key] = value
         return {
             "values": values,
             "unsaved": unsaved,
+            "unsaved_settings": settings,
             "evaluating": evaluating,
             "in_place": [key for key, one in values.items() if self._tensors.get(key) == id(one)],
             "on_device": [
@@ -76,11 +86,12 @@ class Attributes:
                 self._changed.add(key)
                 value = to_device(value, self.device) if key in saved["on_device"] else value
                 _put(holders[key[0]], key[1], value, key in saved["in_place"])
-        if lost:
+        if lost or saved["unsaved_settings"]:
             warn(
                 f"This resume may not be exact: training changed {_spelled(saved['unsaved'])}, "
-                f"which cannot be saved, so {_spelled(lost)} start afresh too. Give the module "
-                "get_extra_state and set_extra_state."
+                "which cannot be saved"
+                + f", so {_spelled(lost)} start afresh too" * bool(lost)
+                + ". Give the module get_extra_state and set_extra_state."
             )
 
     def _survey(self) -> Iterator[tuple[_Key, Any, Any]]:
@@ -89,13 +100,15 @@ class Attributes:
         for path, module in named_modules(self.model).items():
             # A module that saves its own extra state knows best what that is.
             saves_itself = type(module).get_extra_state is not nn.Module.get_extra_state
+            if not hasattr(module, "cls_to_become"):  # A lazy module changes its class by itself.
+                yield (path, "class"), None, ("setting", type(module).__name__)
             for name, value in own_attributes(module).items():
-                if callable(value) or (saves_itself and name != "training"):
+                if name in ("train", "forward") or (saves_itself and name != "training"):
                     continue
                 try:
                     yield (path, name), value, _mark(value)
                 except _UnsavableError:
-                    yield (path, name), value, ("object", id(value))
+                    yield (path, name), value, _mark_of_object(value)
                 except _OfWeightsError:
                     continue
 
@@ -133,6 +146,18 @@ def _mark(value: Any) -> Any:
     if type(value) in (list, tuple, dict):
         return "nest", hash(tuple(map(_mark, value.items() if type(value) is dict else value)))
     raise _UnsavableError
+
+
+def _mark_of_object(value: Any) -> tuple[str, Any]:
+    """A function, a set or a holder of settings cannot be put back, but a change to it shows."""
+    if isinstance(value, set | deque):
+        return "setting", hash(repr(value))
+    if callable(value):
+        return "setting", getattr(value, "__name__", None)
+    if isinstance(value, SimpleNamespace | Namespace) or is_dataclass(value):
+        fields = getattr(value, "__dict__", {}).items()
+        return "setting", repr([(name, one) for name, one in fields if type(one) in SCALARS])
+    return "object", id(value)
 
 
 def _spelled(keys: list[_Key]) -> str:

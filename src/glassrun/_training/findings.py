@@ -65,7 +65,7 @@ class IdleWeights:
         if idle and self._steps:
             log.warning(
                 f"{_some(idle)} got no gradient in the first {self._steps} steps: they are unused, "
-                "or cut off from the loss. `glassrun check` says where."
+                "or cut off from the loss. glassrun's check says where."
             )
         self._waiting, self._outside = {}, []
 

@@ -76,7 +76,7 @@ class Hooks:
         hooks: Mapping[str, Hook | Periodic],
         processes: Processes,
         seed: int,
-        on_results: Callable[[str, Mapping[str, Any]], None],
+        on_results: Callable[[str, Mapping[str, Any], bool], None],
     ) -> None:
         periodic = {k: v if isinstance(v, Periodic) else every(1, v) for k, v in hooks.items()}
         self.hooks: dict[str, Any] = {name: one.hook for name, one in periodic.items()}
@@ -111,9 +111,9 @@ class Hooks:
     def run_at_end(self, step: Step) -> None:
         for name in self.hooks:
             if self._last_run.get(name) != step.number:
-                self._run(name, step)
+                self._run(name, step, is_extra=True)
 
-    def _run(self, name: str, step: Step) -> None:
+    def _run(self, name: str, step: Step, is_extra: bool = False) -> None:
         scene = step._scene
         seed_globals(step_seed(self._seeds[name], step.number), scene.engine.device)
         with scene.lent_to(step, name):
@@ -122,7 +122,7 @@ class Hooks:
         self._timers[name].restart()
         if isinstance(result, Mapping):
             self.results[name] = {k: _plain(v) for k, v in result.items() if _is_number(k, v)}
-            self._on_results(name, self.results[name])
+            self._on_results(name, self.results[name], is_extra)
         # A hook that spans several steps, as the profiler does, is a generator.
         if inspect.isgenerator(result) and name not in self._spanning and not next(result, True):
             self._spanning[name] = result

@@ -213,6 +213,8 @@ class Keeper:
             self._last = None
             stopping.reopen()
         self.is_yielded = not self._last or self._last["yielded"]
+        for name in self.program.hooks.owed[:1]:
+            log.info(f"The hook {name!r} was cut short, and runs again on what it had changed.")
         as_it_ended = bool(ended) and ended["limits"] == self._limits()
         self.finished = as_it_ended or number > most or (number == most and self._last is None)
 
@@ -242,9 +244,10 @@ class Keeper:
         else:
             self.options._write_assets(store.assets)
         if earlier.get("hparams") != self.config["hparams"]:
+            first = self.state.optimizers.initial[0][0]
             row = {
                 "optimizer": "+".join(self.config["optimizers"]),
-                "learning_rate": self.state.optimizers.initial[0][0].get("lr"),
+                "learning_rate": first.get("initial_lr", first.get("lr")),
                 "batch_size": self.config["data"].get("batch_size"),
                 "seed": self.options.seed,
             }

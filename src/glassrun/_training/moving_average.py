@@ -22,6 +22,7 @@ class MovingAverage:
         self.model, self.decay = model, decay
         self.weights: dict[str, Tensor] = {}
         self._in_place = False
+        self._has_lazy = True
         self.follow_thawed()
 
     def follow_thawed(self) -> None:
@@ -29,8 +30,11 @@ class MovingAverage:
             frozen = isinstance(one, nn.Parameter) and not one.requires_grad
             if name not in self.weights and not frozen:
                 self.weights[name] = _wide(one.detach(), copy=True)
+        self._has_lazy = any(map(nn.parameter.is_lazy, named_state(self.model).values()))
 
     def update(self, number: int) -> None:
+        if self._has_lazy:
+            self.follow_thawed()
         # A short memory at first lets the average forget the initial weights.
         decay = min(self.decay, number / (9 + number))
         averages, live = self._pairs()

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -36,7 +37,13 @@ class Optimizers:
                 "`optimizer` must return an optimizer, or a list or dict of them, and returned "
                 f"{built!r}. A scheduler has an option of its own, `scheduler`."
             )
-        self.shown = self.named if isinstance(built, Mapping) else self.all
+        self.shown = MappingProxyType(self.named) if isinstance(built, Mapping) else tuple(self.all)
+        # A wrapper, as for SAM or Lookahead, leaves its state with the optimizer inside it.
+        inner = (
+            part for one in self.all for part in vars(one).values() if isinstance(part, Optimizer)
+        )
+        states = {id(one.state) for one in self.all}
+        self.holders = [*self.all, *(part for part in inner if id(part.state) not in states)]
         self.schedule, self._named_weights = schedule, named_weights
         self.need_closures = [one for one in self.all if _needs_closure(one)]
         own = set(map(id, named_weights().values()))
@@ -47,6 +54,10 @@ class Optimizers:
                 "The optimizer holds none of the model's parameters. Build it from the model that "
                 "it is given: optimizer=lambda model: torch.optim.AdamW(model.parameters())."
             )
+        self.note_initial()
+
+    def note_initial(self) -> None:
+        """Again once a scheduler is built, since some keep their settings in the groups."""
         self.initial = self._layout()
 
     def chosen(self, name: Name) -> list[Optimizer]:
@@ -84,11 +95,12 @@ class Optimizers:
 
     def state_dict(self) -> dict[str, Any]:
         names, flat = self._names(), dict[str, Any]()
-        for index, one in enumerate(self.all):
+        for index, one in enumerate(self.holders):
             for weight in (w for group in one.param_groups for w in group["params"]):
                 if weight in one.state and (name := names.get(id(weight))):
                     # A weight that several optimizers hold has a state in each.
-                    flat[f"{name}@{index}" if name in flat else name] = one.state[weight]
+                    is_first = name not in flat and index < len(self.all)
+                    flat[name if is_first else f"{name}@{index}"] = one.state[weight]
         layout = self._layout()
         return {"state": flat, "groups": layout, "initial": self.initial, "outside": self.outside}
 
@@ -119,7 +131,18 @@ class Optimizers:
             _regroup(optimizer, groups, weights)
             state = (saved["state"].get(f"{n}@{index}", saved["state"].get(n)) for n in names)
             numbered = {position: own for position, own in enumerate(state) if own is not None}
+            built = optimizer.param_groups
             optimizer.load_state_dict({**optimizer.state_dict(), "state": numbered})
+            for holder in self.holders:  # Loading copies the groups, which wrappers share.
+                if holder.param_groups is built:
+                    holder.param_groups = optimizer.param_groups
+        for index, inner in list(enumerate(self.holders))[len(self.all) :]:
+            groups, held = inner.param_groups, self._names()
+            names = [held.get(id(w)) for group in groups for w in group["params"]]
+            state = (saved["state"].get(f"{name}@{index}") for name in names)
+            numbered = {position: own for position, own in enumerate(state) if own is not None}
+            inner.load_state_dict({**inner.state_dict(), "state": numbered})
+            inner.param_groups = groups  # They may be the wrapper's own.
         for name, old, new in sorted(changes):
             label = "learning rate" if name == "lr" else name
             log.info(f"The optimizer's {label} changes from {old} to {new}.")
@@ -150,11 +173,16 @@ def _merged_groups(
     groups = [dict(group) for group in last]
     placed = {name for group in last for name in group["params"]}
     for group, old, new in zip(groups, then, now, strict=False):
+        reached = group.get("lr")
         for name in (old.keys() & new.keys()) - {"params"}:
             if old[name] != new[name]:
-                decay = group[name] / old[name] if name == "lr" and scale_rates and old[name] else 1
-                group[name] = new[name] * decay if decay != 1 else new[name]
-                changes.add((name, str(old[name]), str(new[name])))
+                group[name] = new[name]
+                changes.add(
+                    ("lr" if name == "initial_lr" else name, str(old[name]), str(new[name]))
+                )
+        base = "initial_lr" if "initial_lr" in old and "initial_lr" in new else "lr"
+        if scale_rates and reached and old[base]:
+            group["lr"] = reached * (new[base] / old[base])
         dropped, before = set(old["params"]) - set(new["params"]), placed.union(old["params"])
         kept = [name for name in group["params"] if name not in dropped]
         group["params"] = kept + [name for name in new["params"] if name not in before]

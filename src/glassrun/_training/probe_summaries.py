@@ -1,16 +1,13 @@
 """The hook that sends probes to TensorBoard."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from glassrun._evaluation.losses import state_kept
 from glassrun._probes.capturing import MAX_BYTES, capture
 from glassrun._probes.views import all_numbers, heat_map, series, statistics
-from glassrun._torch.modules import GradientsOnDemand, buffers_preserved
+from glassrun._torch.modules import GradientsOnDemand, state_preserved
 from glassrun._training.step import Step
 
 
@@ -30,7 +27,7 @@ class ProbeSummaries:
         def run() -> Any:
             with (
                 state_kept(step.loss_function),
-                _state_preserved(step.model),
+                state_preserved(step.model),
                 step.autocast(),
                 capture(step.model, *self._patterns, max_bytes=self._max_bytes) as seen,
             ):
@@ -48,21 +45,3 @@ class ProbeSummaries:
             if picture := heat_map(name, values):
                 pixels = np.asarray(picture)
                 step.writer.add_image(f"{tag}/heat_map", pixels, step.number, dataformats="HWC")
-
-
-@contextmanager
-def _state_preserved(model: nn.Module) -> Iterator[None]:
-    """Undo what a forward pass does to attributes, and to buffers such as batch norm's."""
-    attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
-    # An embedding with `max_norm` rescales the rows that it looks up, in place.
-    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    weights = [(m.weight.detach(), m.weight.clone()) for m in embeddings if m.max_norm is not None]
-    try:
-        with buffers_preserved(model):
-            yield
-    finally:
-        for present, before in attributes:
-            present.clear()
-            present.update(before)
-        for weight, values in weights:
-            weight.copy_(values.detach())

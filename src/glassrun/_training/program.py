@@ -109,10 +109,11 @@ def assemble(
     state = _state(options, forward, device, stopping)
     cleanup.callback(lambda: stamp(model, state.number))
 
-    def on_results(name: str, results: Mapping[str, Any]) -> None:
+    def on_results(name: str, results: Mapping[str, Any], is_extra: bool) -> None:
         if name == stopping.monitor.hook:
             stopping.note_results(state.number, results)
-            state.schedulers.after_evaluation(results[stopping.monitor.metric])
+            if not is_extra:  # A run that is then given more steps must not depend on it.
+                state.schedulers.after_evaluation(results[stopping.monitor.metric])
 
     hooks = Hooks(options.hooks, processes, options.seed, on_results)
     cleanup.callback(hooks.close)
@@ -146,7 +147,8 @@ def _total_steps(options: Options, feed: Feed) -> int | None:
 def _state(options: Options, forward: Forward, device: torch.device, stopping: Stopping) -> State:
     model, schedule = forward.model, options.schedule
     users = {"loss": options.loss, "update": options.update}
-    for module in (one for one in users.values() if isinstance(one, nn.Module)):
+    modules = {name: one for name, one in users.items() if isinstance(one, nn.Module)}
+    for module in modules.values():
         module.to(device)
     if isinstance(schedule, Schedule) and schedule.steps is None:
         schedule = replace(schedule, steps=stopping.steps)
@@ -162,6 +164,7 @@ def _state(options: Options, forward: Forward, device: torch.device, stopping: S
     is_evaluated = stopping.monitor.hook in options.hooks
     scheduler = options.scheduler and options.scheduler(built)
     schedulers = Schedulers(scheduler, stopping.monitor, is_evaluated)
+    optimizers.note_initial()
     modes_unknown = not model.training
     enter_training(model, {id(weight) for weight in optimizers.weights() if weight.requires_grad})
     scale = LossScale() if options.precision == "float16" else None
@@ -173,6 +176,7 @@ def _state(options: Options, forward: Forward, device: torch.device, stopping: S
         scale=scale,
         parts={
             "attributes": Attributes(model, device, modes_unknown),
+            **{f"{k} attributes": Attributes(one, device, False) for k, one in modules.items()},
             "schedulers": schedulers,
             **({"loss_scale": scale} if scale else {}),
             **{name: UsersPart(one) for name, one in users.items() if hasattr(one, "state_dict")},

@@ -91,7 +91,13 @@ def _parts_of_format_1(
     weights = named_weights(program.state.model)
     flipped = (name for name in parts["refrozen"] if name in weights)
     values = {(name, "requires_grad"): not weights[name].requires_grad for name in flipped}
-    nothing_else: Any = dict.fromkeys(("unsaved", "evaluating", "in_place", "on_device"), ())
+    if not all(module.training for module in program.state.model.modules()):
+        log.info(
+            "Frozen parts in evaluation mode now stay so. Release 0.1 ran them in training mode."
+        )
+    nothing_else: Any = dict.fromkeys(
+        ("unsaved", "unsaved_settings", "evaluating", "in_place", "on_device"), ()
+    )
     monitor = Monitor.parse(config["trainer"]["monitor"], config["trainer"]["hooks"])
     return {
         "attributes": [{"values": values, **nothing_else}],

@@ -17,7 +17,9 @@ class Schedulers:
 
     def __init__(self, built: Any, monitor: Monitor, is_evaluated: bool) -> None:
         self.all = [] if built is None else list(by_name(built).values())
-        if not all(hasattr(one, "step") and hasattr(one, "state_dict") for one in self.all):
+        if not all(
+            hasattr(one, k) for one in self.all for k in ("step", "state_dict", "optimizer")
+        ):
             raise GlassrunError(
                 f"`scheduler` must return a scheduler, or a list or dict of them, and returned "
                 f"{built!r}. A function of the step goes in `schedule`."
@@ -25,6 +27,7 @@ class Schedulers:
         self._on_plateau = [one for one in self.all if isinstance(one, ReduceLROnPlateau)]
         self._by_step = [one for one in self.all if one not in self._on_plateau]
         self._initial = cloned([one.state_dict() for one in self.all])
+        self._groups = {id(one): len(one.optimizer.param_groups) for one in self._by_step}
         wanted = "max" if monitor.sign > 0 else "min"
         if self._on_plateau and not is_evaluated:
             raise GlassrunError(
@@ -44,7 +47,15 @@ class Schedulers:
                 self.after_step(applied=True)
             return
         for scheduler in self._by_step:
-            scheduler.step()
+            try:
+                scheduler.step()
+            except (ValueError, KeyError, IndexError) as error:
+                if len(scheduler.optimizer.param_groups) == self._groups[id(scheduler)]:
+                    raise
+                raise GlassrunError(
+                    f"{type(scheduler).__name__} cannot follow a parameter group that was added "
+                    "later. Give the optimizer that group from the start, with its weights frozen."
+                ) from error
 
     def after_evaluation(self, value: float) -> None:
         for scheduler in self._on_plateau:

@@ -20,11 +20,13 @@ class Soundness:
     def __init__(self, state: State, tolerant: bool) -> None:
         self._tolerant = tolerant
         # Those that start so, such as a mask of -inf, are meant to be.
-        self._meant = _not_finite(named_state(state.model))
+        self._meant = _not_finite(weights := named_state(state.model))
+        self._shapes = _shapes(weights)
 
     def check(self, state: Mapping[str, Any], processes: Processes) -> list[str]:
         """Refuse weights that are not finite, or where that is tolerated, name a few."""
         weights = state["model"]
+        self._warn_if_rebuilt(_shapes(weights))
         copied = {
             k: w for k, w in weights.items() if isinstance(w, nn.Parameter) and not is_sharded(w)
         }
@@ -46,6 +48,23 @@ class Soundness:
         if spoiled:
             log.warning(f"{told} They are saved, and marked as such.")
         return spoiled
+
+    def _warn_if_rebuilt(self, shapes: dict[str, Any]) -> None:
+        then, self._shapes = self._shapes, shapes
+        resized = {k for k in then.keys() & shapes.keys() if then[k] not in (None, shapes[k])}
+        if changed := sorted((then.keys() ^ shapes.keys()) | resized):
+            warn(
+                f"Training has added, removed or resized {changed[:5]}. The run is saved, but can "
+                "be resumed or loaded only into a model that is built with them as they are now."
+            )
+
+
+def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """None where there is no shape, or none yet."""
+    return {
+        name: one.shape if isinstance(one, Tensor) and not nn.parameter.is_lazy(one) else None
+        for name, one in weights.items()
+    }
 
 
 def _not_finite(weights: Mapping[str, Any]) -> set[str]:

@@ -130,7 +130,7 @@ class Undo:
         if deep:
             self._tensors += [weight for weight in self.weights if weight.requires_grad]
             self._tables += [(group, group.copy()) for group in state.optimizers.groups()]
-            self._tables += [(one.state, cloned(one.state)) for one in state.optimizers.all]
+            self._tables += [(one.state, cloned(one.state)) for one in state.optimizers.holders]
         self._tensors = [
             local_part(t.detach()) for t in self._tensors if not nn.parameter.is_lazy(t)
         ]

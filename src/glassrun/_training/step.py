@@ -45,7 +45,7 @@ class Scene:
     def lent_to(self, step: "Step", hook: str) -> Iterator[None]:
         step._hook = hook
         try:
-            with self.engine.forward.lending(self.engine.state.optimizers.groups):
+            with self.engine.forward.lending(self.engine.state.optimizers.holders):
                 yield
         finally:
             self.mode.settle()
@@ -86,7 +86,7 @@ class Step:
 
     @property
     def optimizers(self) -> Any:
-        """A list of them, or a dict if `optimizer` returned one."""
+        """In order, or by name if `optimizer` returned a dict."""
         return self._scene.engine.state.optimizers.shown
 
     @property

@@ -114,6 +114,11 @@ def _bare(model: Any, loss: Any, data: Any, optimizer: Any) -> Options:
             "check takes a Trainer, the Run of a registered model, or a model with its loss and "
             "batches: check(model, loss, data)."
         )
+    if isinstance(optimizer, type) or (isinstance(data, tuple) and all(map(torch.is_tensor, data))):
+        raise GlassrunError(
+            "`data` yields batches, as a DataLoader or a list of them does, and `optimizer` is one "
+            "that is built, or a function of the model."
+        )
     if str(getattr(loss, "__module__", "")).startswith("torch.nn."):
         criterion = loss
 

@@ -46,8 +46,8 @@ class Report:
 
     @property
     def summary(self) -> str:
-        found = len(self.findings)
+        found, passed = len(self.findings), len(self.passed)
         return (
             f"{found or 'No'} finding{'s' * (found != 1)}. "
-            f"{len(self.passed)} checks passed, and {len(self.not_run)} did not run."
+            f"{passed} check{'s' * (passed != 1)} passed, and {len(self.not_run)} did not run."
         )

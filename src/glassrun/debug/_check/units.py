@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from glassrun._util.errors import GlassrunError
 from glassrun.debug._check.report import Finding, Level, Report
 
 if TYPE_CHECKING:
@@ -86,6 +87,8 @@ def run_units(lab: "Lab", waive: Collection[str]) -> Report:
 
 
 def described(error: BaseException) -> str:
+    if isinstance(error, GlassrunError):
+        return str(error)
     return " ".join(traceback.format_exception_only(error)[0].split())[:400]
 
 

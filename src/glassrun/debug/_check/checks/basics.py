@@ -13,6 +13,10 @@ from glassrun.debug._check.units import NotRun, described, listed, unit
 @unit("failing-step")
 def failing_step(lab: Lab) -> str | None:
     try:
+        _ = lab.sample
+    except Exception as error:
+        return f"The data cannot be read: {described(error)}"
+    try:
         first = lab.first
     except NotRun:
         raise

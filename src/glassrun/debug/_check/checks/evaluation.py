@@ -121,6 +121,10 @@ def split_overlap(lab: Lab) -> str | None:
     # Where few inputs are possible, any two samples share some. The training rows show how many.
     once = sum(count == 1 for count in torch.tensor(trained).unique(return_counts=True)[1].tolist())
     by_chance = 1 - once / len(trained) if lab.sample.is_whole or once else 1
+    # Rows of many different real numbers never meet by chance, so their repeats are oversampling.
+    rows = (features_of(lab.batch)[name][0] for name in names)
+    if any(row.is_floating_point() and len(row.frac().unique()) >= 6 for row in rows):
+        by_chance = 0
     if shared < 3 or shared / len(scored) < 0.02 + 2 * by_chance:
         return None
     return (

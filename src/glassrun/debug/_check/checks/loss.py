@@ -1,5 +1,6 @@
 """A loss that does not fit the model's output."""
 
+import itertools
 import math
 
 import torch
@@ -111,10 +112,10 @@ def broadcast(lab: Lab) -> str | None:
         size, shape = node.facts["crossed"]
         if node not in hidden and size % seen.rows == 0:
             return (
-                f"A broadcast in {node.place} pairs every prediction with every target: the shapes "
+                f"A broadcast in {node.place} pairs every row with every other: the shapes "
                 f"do not match, as [{size}, 1] and [{size}] do not, so {node.op!r} works on "
-                f"{shape}. The model can only learn the mean. Squeeze or reshape one side, so "
-                "that both have the same shape."
+                f"{shape}. Predictions meet the wrong targets or weights. Squeeze or reshape one "
+                "side, so that both have the same shape."
             )
     return None
 
@@ -188,22 +189,27 @@ def term_without_gradient(lab: Lab) -> str | None:
     """A term that changes with the weights, and yet is a constant to autograd."""
     if not _fixed_terms(lab.first):
         return None
-    lab.reset()
-    generator = torch.Generator().manual_seed(1)
-    for weight in lab.weights.values():
-        noise = torch.randn(weight.shape, generator=generator).to(weight)
-        weight.detach().add_(noise * (0.01 + weight.detach().abs().mean()))
-    moved = _fixed_terms(lab.observe(lab.batch, training=True, reset=False))
-    for node, other in zip(_fixed_terms(lab.first), moved, strict=False):
+    # Both ways, since a thresholded term stays the same while all outputs lie on one side.
+    moved = (zip(_fixed_terms(lab.first), _moved_terms(lab, way), strict=False) for way in (1, -3))
+    for node, other in itertools.chain.from_iterable(moved):
         before, after = node.facts["fixed_term"], other.facts["fixed_term"]
         if node.line == other.line and not math.isclose(before, after, rel_tol=1e-4):
             return (
                 f"A term that is added in {node.place} has no gradient. It went from {before:.4g} "
                 f"to {after:.4g} when the weights were changed, but it is detached from them, so "
                 "it shows in the loss and has no effect on training. Look for .item(), .detach(), "
-                ".data, float(), an argmax or a new torch.tensor(...) in it."
+                ".data, float(), an argmax, a threshold or a new torch.tensor(...) in it."
             )
     return None
+
+
+def _moved_terms(lab: Lab, amount: float) -> list[Node]:
+    lab.reset()
+    generator = torch.Generator().manual_seed(1)
+    for weight in lab.weights.values():
+        noise = torch.randn(weight.shape, generator=generator).to(weight)
+        weight.detach().add_(amount * noise * (0.01 + weight.detach().abs().mean()))
+    return _fixed_terms(lab.observe(lab.batch, training=True, reset=False))
 
 
 def _fixed_terms(seen: Pass) -> list[Node]:

@@ -79,7 +79,8 @@ def split_batch(lab: Lab) -> str | None:
         f"The loss changes when the batch is split into {parts} micro-batches or processes: it is "
         f"{whole:.5g} whole and {split:.5g} in parts, and the gradients differ by {apart:.0%}. For "
         "gradient accumulation it must be a mean over rows, not a sum or a statistic of the whole "
-        "batch. For a mean over tokens or weights, return glassrun.Mean(total, count)."
+        "batch. For a mean over tokens or weights, return glassrun.Mean(total, count). A loss "
+        "that compares rows, as a contrastive one does, needs the whole batch at once."
     )
 
 

@@ -61,8 +61,8 @@ def not_in_optimizer(lab: Lab) -> str | None:
         return None
     stale = any(w not in lab.first.graph.weights for w in lab.state.optimizers.outside.values())
     return (
-        f"{listed(names)} get a gradient but are not in any optimizer, and were not updated in "
-        f"{len(trial.losses)} steps. "
+        f"Some weights get a gradient but are not in any optimizer, and were not updated in "
+        f"{len(trial.losses)} steps: {listed(names)}. "
         + "The optimizer holds weights that the model no longer has: was a layer replaced? "
         * stale
         + "Build the optimizer from all of model.parameters(), or freeze them with "
@@ -129,8 +129,9 @@ def cut_off_weights(lab: Lab) -> str | None:
     return (
         f"The loss depends on {listed(names)}, but no gradient reached them in "
         f"{len(lab.trial.losses)} steps, so they never learn. The graph is cut after "
-        f"{nodes[last].place}: look for .detach(), .data, no_grad(), an argmax or a trip through "
-        "NumPy. If they should be frozen, say so with requires_grad_(False)."
+        f"{nodes[last].place}: look for .detach(), .data, no_grad(), an argmax, a trip through "
+        "NumPy, or activation checkpointing with use_reentrant=True. If they should be frozen, "
+        "say so with requires_grad_(False)."
     )
 
 
