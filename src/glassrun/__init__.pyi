@@ -1,3 +1,4 @@
+from . import debug as debug
 from . import records as records
 from . import summary as summary
 from ._arrays.arrays import ArraysProblem as ArraysProblem
