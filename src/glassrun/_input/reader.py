@@ -48,6 +48,7 @@ class Share(NamedTuple):
     rows: int
     total_rows: int
     examples: Indices | None = None
+    passed_over: bool = False  # The step is taken for its figures, and then undone.
 
 
 def rows_or_stand_ins(processes: Processes, total_rows: int) -> tuple[slice, int]:

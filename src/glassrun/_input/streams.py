@@ -87,6 +87,9 @@ class StreamFeed:
         return {"batch_size": self.data.batch_size} if is_global else {}
 
     def state_after(self, number: int) -> dict[str, Any]:
+        if not number:  # Asked before it is iterated, a loader would start its workers.
+            asked = self._stateful and not isinstance(self.data, DataLoader)
+            return {"epoch": 0, "data": cloned(self.data.state_dict()) if asked else None}
         position = self._positions[number]
         return position if self._stateful else {"epoch": self._epoch, "data": None}
 

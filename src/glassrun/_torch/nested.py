@@ -77,7 +77,7 @@ def count_rows(batch: Any) -> int:
     )
 
 
-def slice_rows(batch: Any, rows: int, part: slice) -> Any:
+def slice_rows(batch: Any, rows: int, part: slice | list[int]) -> Any:
     """A part of everything in `batch` that has one entry for each of its `rows` examples."""
 
     def has_rows(value: Any) -> bool:
@@ -88,7 +88,12 @@ def slice_rows(batch: Any, rows: int, part: slice) -> Any:
         # [inputs, labels] is a pair of columns, even in a batch of two.
         return not all(isinstance(item, Mapping) or has_rows(item) for item in value)
 
-    return map_leaves(lambda leaf: leaf[part] if has_rows(leaf) else leaf, batch, has_rows)
+    def take(leaf: Any) -> Any:
+        if isinstance(part, slice) or isinstance(leaf, Tensor):
+            return leaf[part]
+        return type(leaf)(leaf[row] for row in part)
+
+    return map_leaves(lambda leaf: take(leaf) if has_rows(leaf) else leaf, batch, has_rows)
 
 
 def collate_examples(examples: Sequence[Any]) -> Any:

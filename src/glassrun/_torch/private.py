@@ -6,6 +6,7 @@ used, and never import one by name. The functions have a public way to do their 
 """
 
 import functools
+import math
 import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -124,6 +125,14 @@ def foreach_norm(tensors: list[Tensor]) -> list[Tensor]:
     if tensors and (together := _find("torch:_foreach_norm")):
         return list(together(tensors))
     return [torch.linalg.vector_norm(tensor) for tensor in tensors]
+
+
+def joint_norm(tensors: list[Tensor]) -> float:
+    """Of a few small tensors of one type on the CPU, at a third of the cost of `foreach_norm`."""
+    if not tensors or not (flatten := _find("torch:_C._nn.flatten_dense_tensors")):
+        return math.hypot(*map(float, foreach_norm(tensors)))
+    flat = flatten(tensors)
+    return math.sqrt(flat.dot(flat).item())
 
 
 def all_finite(tensors: list[Tensor]) -> bool:

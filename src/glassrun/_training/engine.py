@@ -47,19 +47,22 @@ class Engine:
         self._trained: list[bool] = []
 
     def step(self, share: Share) -> Outcome:
-        undo, update = self._begin(self.settings, share)
+        undo, update = self._begin(self.settings, share, deep=share.passed_over)
         try:
             self.rule(update)
             if update._first_loss is None:
                 raise GlassrunError("The update rule must call update.backward() in every step.")
         except NotFinite as trouble:
-            self._undo(undo)
-            self._pass_over(trouble)
-            return self._finish(update, applied=False)
+            self._undo(undo, deep=share.passed_over)
+            if not share.passed_over:
+                self._pass_over(trouble)
+            return self._finish(update, applied=False, ran_through=False)
         except BaseException:
             self._undo(undo)
             raise
-        return self._finish(update, applied=True)
+        if share.passed_over:
+            self._undo(undo, deep=True)
+        return self._finish(update, applied=not share.passed_over, ran_through=True)
 
     @contextmanager
     def rehearsal(
@@ -105,7 +108,7 @@ class Engine:
         else:
             raise StepNotFiniteError
 
-    def _finish(self, update: Update, applied: bool) -> Outcome:
+    def _finish(self, update: Update, applied: bool, ran_through: bool) -> Outcome:
         state = self.state
         state.is_whole = False
         if applied and state.scale is not None:
@@ -121,13 +124,15 @@ class Engine:
         state.is_whole = True
         clock.set(state.number)
         assert update._first_loss and update._last
-        gradients = [*update._applied.values()] if applied else [update._last[3]]
+        gradients = [*update._applied.values()] if ran_through else [update._last[3]]
         for part in gradients:
             part.release()
         norm = functools.partial(_joint_norm, gradients)
         return Outcome({"loss": update._first_loss} | update._metrics, rates, norm, applied)
 
 
-def _joint_norm(parts: list[Gradients]) -> Tensor:
+def _joint_norm(parts: list[Gradients]) -> Tensor | float:
+    if len(parts) == 1 and parts[0].checked_norm is not None:
+        return parts[0].checked_norm
     norms = [gradients.norm() for gradients in parts] or [torch.zeros(())]
     return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))

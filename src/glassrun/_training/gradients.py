@@ -32,6 +32,7 @@ class Gradients:
         self._sharded = forward.sharded
         self._norm: Tensor | None = None
         self._few: bool | None = None
+        self.checked_norm: float | None = None  # Where the finite check has given it for nothing
         for weight in weights:
             if (gradient := weight.grad) is not None:
                 if gradient.is_sparse:
@@ -52,7 +53,8 @@ class Gradients:
     def are_finite(self, loss: Tensor | float = 0.0) -> bool:
         """This waits for the device."""
         if self._are_few():
-            return private.all_finite(self.tensors) and math.isfinite(loss)
+            self.checked_norm = norm = private.joint_norm(self.tensors)
+            return (math.isfinite(norm) or private.all_finite(self.tensors)) and math.isfinite(loss)
         return math.isfinite(self.norm() + loss)
 
     def release(self) -> None:
