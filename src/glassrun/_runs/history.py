@@ -1,0 +1,75 @@
+"""`history.json`: the settings of each sitting of a run, and what its forks left out."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from glassrun._util.files import damaged, read_json, write_json
+
+HISTORY = "history.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sitting:
+    """One start of the trainer, which took the steps that follow `after`."""
+
+    after: int
+    settings: dict[str, Any]  # Its run.json
+    # As the user's functions made them, in the form that `tensor_files.pack` gives.
+    optimizers: str
+    schedulers: str | None
+    follows_an_end: bool  # Every hook ran on the step `after`, as they do when a run ends.
+    epoch: int  # Where data with no state of its own began
+
+
+def unpacked(structure: str) -> Any:
+    """What was packed, given that it held no tensors."""
+    kinds = {"dict": dict, "list": list, "tuple": tuple, "set": set, "bytes": bytes.fromhex}
+
+    def decode(value: dict[str, Any]) -> Any:
+        ((kind, content),) = value.items()
+        return kinds[kind](content)  # type: ignore[operator]
+
+    return json.loads(structure, object_hook=decode)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fork:
+    """The run left its `parent` after the step `after`. The skips hold from there on."""
+
+    parent: str
+    after: int
+    skip_examples: list[int]
+    skip_steps: list[int]
+
+
+@dataclass
+class History:
+    sittings: list[Sitting] = field(default_factory=list)
+    forks: list[Fork] = field(default_factory=list)
+
+    @staticmethod
+    def read(run_dir: Path) -> "History":
+        path = run_dir / HISTORY
+        remedy = "Restore it from a copy. Or delete it, and lose past settings and a fork's skips."
+        if not path.is_file():
+            return History()
+        stored = read_json(path, remedy)
+        try:
+            sittings = [Sitting(**one) for one in stored["sittings"]]
+            return History(sittings, [Fork(**one) for one in stored["forks"]])
+        except (KeyError, TypeError) as error:
+            raise damaged(path, f"its entries are incomplete ({error})", remedy) from error
+
+    def write(self, run_dir: Path) -> None:
+        write_json(run_dir / HISTORY, asdict(self))
+
+    def sitting_of(self, step: int) -> Sitting | None:
+        """None for a step that was taken before runs had a history."""
+        return next((one for one in reversed(self.sittings) if one.after < step), None)
+
+    def until(self, step: int) -> "History":
+        """The history of the first `step` steps."""
+        sittings = [one for one in self.sittings if one.after < step]
+        return History(sittings, [one for one in self.forks if one.after <= step])

@@ -1,0 +1,53 @@
+"""`journal.bin`: a record of fixed size for every step, so that a step's place gives its number."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+JOURNAL = "journal.bin"
+ENTRY = np.dtype(
+    [
+        ("step", "<u4"),  # 0 where nothing is known of the step.
+        ("loss", "<f4"),
+        ("gradient_norm", "<f4"),
+        ("rate", "<f4"),  # Of the first parameter group.
+        ("factor", "<f8"),  # The schedule's, in full, since a replay multiplies by it.
+        ("hooks", "<u4"),  # A bit for each hook that was due.
+        ("applied", "u1"),
+    ]
+)
+HOOK_BITS = 32
+Entries = NDArray[Any]
+
+
+def entries_of(rows: list[tuple[Any, ...]]) -> Entries:
+    with np.errstate(over="ignore"):  # A float64 loss may be too large, and is then infinite.
+        return np.array(rows, ENTRY)
+
+
+def read_journal(run_dir: Path, steps: int = 0) -> Entries:
+    """Entry `n - 1` is step `n`'s. There are at least `steps`, blank where the file has none."""
+    path = run_dir / JOURNAL
+    content = path.read_bytes() if path.is_file() else b""
+    stored = np.frombuffer(content, ENTRY, len(content) // ENTRY.itemsize)
+    sound = np.flatnonzero(stored["step"] == np.arange(1, len(stored) + 1))
+    entries = np.zeros(max(steps, sound[-1] + 1 if len(sound) else 0), ENTRY)
+    entries["loss"] = entries["gradient_norm"] = entries["rate"] = np.nan
+    entries[sound] = stored[sound]
+    return entries
+
+
+def write_entries(run_dir: Path, entries: Entries, after: int) -> None:
+    """Make `entries` all that follows the step `after`. Steps missing before it are left blank."""
+    with (run_dir / JOURNAL).open("ab") as file:
+        if file.tell() != after * ENTRY.itemsize:
+            file.truncate(after * ENTRY.itemsize)
+        file.write(entries.tobytes())
+
+
+def sync_journal(run_dir: Path) -> None:
+    with (run_dir / JOURNAL).open("ab") as file:
+        os.fsync(file.fileno())

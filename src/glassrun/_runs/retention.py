@@ -1,0 +1,76 @@
+"""`earlier/`: the few outdated checkpoints that a run holds on to, for replays to start from."""
+
+import bisect
+import shutil
+from pathlib import Path
+
+from glassrun._runs.checkpoints import Checkpoints
+from glassrun._runs.journal import read_journal
+from glassrun._runs.spikes import LEVEL_STEPS, find_spikes
+
+EARLIER = "earlier"
+_MOST_BESIDES_SPIKES = 6
+
+
+class Earlier(Checkpoints):
+    def __init__(self, run_dir: Path, gigabytes: float = 0) -> None:
+        super().__init__(run_dir / EARLIER)
+        self.most_bytes = gigabytes * 1e9
+
+    def adopt(self, checkpoint: Path) -> None:
+        """Take over a checkpoint that is about to be pruned, if it could be kept."""
+        if _size(checkpoint) <= self.most_bytes:
+            self.folder.mkdir(exist_ok=True)
+            self.remove([self.folder / checkpoint.name])
+            checkpoint.rename(self.folder / checkpoint.name)
+
+    def thin(self, others: list[int]) -> None:
+        """Keep within the cap, with gaps that widen with age. `others` are the run's own steps."""
+        sizes = {step: _size(self.path(step)) for step in self.steps()}
+        if len(sizes) <= _MOST_BESIDES_SPIKES and sum(sizes.values()) <= self.most_bytes:
+            return
+        wanted = {0} | self._before_spikes(sorted({*sizes, *others}))
+        while sizes:
+            spare = sizes.keys() - wanted
+            if len(spare) <= _MOST_BESIDES_SPIKES and sum(sizes.values()) <= self.most_bytes:
+                return
+            step = _least_missed(sorted(spare or sizes), sorted({*sizes, *others}))
+            self.remove([self.path(step)])
+            del sizes[step]
+
+    def forget_from(self, step: int) -> None:
+        """A trainer is about to take these steps again."""
+        self.remove(self.path(later) for later in self.steps() if later >= step)
+        self.clear_after(step)
+
+    def share_with(self, checkpoint: Path) -> None:
+        """Take a checkpoint of another run. Its files never change, so links to them will do."""
+        shutil.copytree(checkpoint, self.folder / checkpoint.name, copy_function=_link_or_copy)
+
+    def _before_spikes(self, steps: list[int]) -> set[int]:
+        """Far enough before each for `explain`, which starts from the calm steps."""
+        spikes = find_spikes(read_journal(self.folder.parent))
+        places = (bisect.bisect_left(steps, spike.step - LEVEL_STEPS) for spike in spikes)
+        return {steps[place - 1] for place in places if place}
+
+
+def _least_missed(candidates: list[int], steps: list[int]) -> int:
+    """The one that leaves the smallest gap for its age."""
+
+    def gap(step: int) -> float:
+        place = bisect.bisect_left(steps, step)
+        before, after = steps[max(0, place - 1)], steps[min(len(steps) - 1, place + 1)]
+        return (after - before) / (steps[-1] - step + 1) if step else float("inf")
+
+    return min(candidates, key=gap)
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        Path(target).hardlink_to(source)
+    except OSError:  # Another file system, or one without links.
+        shutil.copyfile(source, target)

@@ -1,0 +1,95 @@
+"""What defines a run besides its options: the model, the optimizers, the code and the machine."""
+
+import dataclasses
+import hashlib
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from glassrun._training.program import Program
+from glassrun._training.schedules import Schedule
+
+_SECRET = re.compile(r"-.*(token|secret|password|passwd|credentials?|key)", re.IGNORECASE)
+
+
+def describe(program: Program) -> dict[str, Any]:
+    optimizers, engine = program.state.optimizers, program.engine
+    modules = program.structure["settings"].items()
+    groups = {
+        f"{name}.{index}.{key}": value
+        for name, groups in zip(optimizers.named, optimizers.initial, strict=True)
+        for index, group in enumerate(groups)
+        for key, value in group.items()
+        if key not in ("params", "param_names")
+    }
+    schedulers = {
+        f"{type(one).__name__}.{key}": value
+        for one in program.state.schedulers.all
+        for key, value in vars(one).items()
+        if key[0] != "_" and key != "last_epoch" and isinstance(value, int | float | str)
+    }
+    device = engine.device
+    return {
+        "model": {
+            ".".join(key).lstrip("."): shown
+            for key, shown in modules
+            if (key[1], shown) != ("requires_grad", "True")
+        },
+        "optimizer": groups,
+        "schedule": _schedule(optimizers.schedule),
+        "scheduler": schedulers,
+        "code": {
+            "model": f"{sum(program.structure['code'].values()) & 0xFFFFFFFF:08x}",
+            "loss": f"{program.structure['loss']:08x}",
+            **_script(sys.argv[0]),
+        },
+        "command": list(_without_secrets(sys.argv)),
+        "threads": torch.get_num_threads(),
+        "processes": engine.forward.processes.size,
+        "device": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{device.type} {torch.backends.cpu.get_cpu_capability()}",
+    }
+
+
+def _schedule(schedule: Any) -> Any:
+    """Any other function is known by its name, and by its factors in the journal."""
+    if isinstance(schedule, Schedule):
+        return dataclasses.asdict(schedule)
+    return schedule and getattr(schedule, "__name__", type(schedule).__name__)
+
+
+def _script(name: str) -> dict[str, str]:
+    path = Path(name)
+    is_users = path.suffix == ".py" and path.name != "__main__.py" and path.is_file()
+    found = {"script": hashlib.sha256(path.read_bytes()).hexdigest()[:16]} if is_users else {}
+    revision = _revision(path.resolve().parent if is_users else Path.cwd())
+    return found | ({"revision": revision} if revision else {})
+
+
+@cache
+def _revision(folder: Path) -> str | None:
+    """Asked once, since a process goes on with the code that it has imported."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True, timeout=5
+        ).stdout.strip()
+    return None
+
+
+def _without_secrets(arguments: list[str]) -> Iterator[str]:
+    """A run directory gets passed around, and the values of flags such as --api-key must not."""
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        flag, equals, _ = argument.partition("=")
+        if equals and _SECRET.fullmatch(flag):
+            yield f"{flag}=..."
+        else:
+            yield "..." if _SECRET.fullmatch(before) and "=" not in before else argument
