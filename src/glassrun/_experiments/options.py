@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Annotated, Any
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from glassrun._distributed.parallel import Parallel
 from glassrun._training.options import Nonfinite, Options, Resume
@@ -36,6 +36,7 @@ class TrainOptions:
     probe_every: Period | None = None
     save_every: Period | None = None
     keep: NonNegativeInt | None = None
+    earlier_gb: NonNegativeFloat | None = None
     save_frozen: bool | None = None
     warm_start: StrPath | None = None
     parallel: Parallel | None = None

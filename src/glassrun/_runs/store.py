@@ -4,7 +4,7 @@ import math
 import re
 import shutil
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -162,7 +162,7 @@ class Store:
         steps = self.checkpoints.steps()
         return monitor.best({step: self.read_results(monitor.hook, step) for step in steps})
 
-    def prune(self, keep: int | None, monitor: Monitor) -> None:
+    def prune(self, keep: int | None, monitor: Monitor, offer: Callable[[Path], None]) -> None:
         if keep is None:
             return
         steps, results = self.checkpoints.steps(), {}
@@ -173,7 +173,9 @@ class Store:
                 warn(f"{error} Until then that checkpoint is kept, since it may be the best.")
         last_finite = next(filter(self.checkpoints.is_finite, reversed(steps)), None)
         outdated = (results.keys() & steps[:-keep]) - {monitor.best(results), last_finite}
-        self.checkpoints.remove(map(self.checkpoints.path, sorted(outdated)))
+        for folder in map(self.checkpoints.path, sorted(outdated)):
+            offer(folder)
+            self.checkpoints.remove([folder])
 
     def clear_after(self, step: int, folders: Iterable[str]) -> None:
         """Remove what a killed trainer left behind, past the checkpoint that is resumed."""

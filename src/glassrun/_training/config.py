@@ -12,6 +12,7 @@ import torch
 import glassrun
 from glassrun._input.sampling import rows_digest
 from glassrun._runs.checkpoints import RUN_FORMAT
+from glassrun._training import definition
 from glassrun._training.options import Options
 from glassrun._training.program import Program
 from glassrun._util.errors import GlassrunError, log, option, warn
@@ -45,6 +46,7 @@ def describe(options: Options, program: Program, earlier: Mapping[str, Any]) -> 
         "python": platform.python_version(),
     }
     config = {"format": RUN_FORMAT, **options._config(settings), "rows": rows, "versions": versions}
+    config["definition"] = definition.describe(program)
     as_stored: dict[str, Any] = json.loads(json.dumps(config, default=_plain))
     return as_stored
 
@@ -78,7 +80,7 @@ def check_resumable(
             "generator of its own. Training goes on with the rows as they are now."
         )
     for name, line in changed.items():
-        if not name.startswith("options.") and name not in ("format", "trainer.resume"):
+        if not name.startswith(("options.", "definition.", "format", "trainer.resume")):
             log.info(f"Changed {line}")
 
 

@@ -22,6 +22,7 @@ from glassrun._training.attributes import settings_in
 from glassrun._training.left_out import LeftOut
 from glassrun._training.options import Options
 from glassrun._training.program import Program
+from glassrun._training.recorder import Recorder
 from glassrun._training.reporting import Reporter
 from glassrun._training.soundness import Soundness
 from glassrun._training.step import Step, restored_step
@@ -62,6 +63,8 @@ class Keeper:
         self.is_yielded, self.is_saved, self.finished = True, True, False
         self._last: Mapping[str, Any] | None = None
         earlier = store.read_config() if checkpoint else {}
+        self._recorder = Recorder(store.path, program, checkpoint, options.earlier_gb)
+        cleanup.callback(self._recorder.write)
         self.config = config.describe(options, program, earlier)
         if checkpoint:
             config.check_resumable(options, earlier, self.config)
@@ -73,9 +76,12 @@ class Keeper:
         self._soundness = Soundness(self.state, tolerant=options.nonfinite == "ignore")
         # State that cannot be saved fails now, and not at the first save.
         pack({name: part.state_dict() for name, part in self.state.parts.items()})
-        saver = Saver(self.processes.aside, reporter.flush, self._after_save)
+        saver = Saver(self.processes.aside, self._before_save, self._after_save)
         self.saver = cleanup.enter_context(saver)
         self.processes.on_first(lambda: self._prepare_store(earlier))
+        if self._recorder.can_keep_start():
+            self._save(self._recorder.earlier.path(0))
+            self.saver.wait()
 
     def unfinished_step(self) -> Step | None:
         """The last step of the sitting before, if its hooks or the run's end were cut short."""
@@ -90,6 +96,7 @@ class Keeper:
 
     def note(self, step: Step) -> None:
         self.step, self.is_yielded, self.is_saved = step, False, False
+        self._recorder.note(step)
 
     def prepare_saving(self) -> None:
         """Call it once the optimizers have made their state."""
@@ -97,9 +104,12 @@ class Keeper:
         self.saver.prepare(_files_of(self.state.state_dict(), left_out))
 
     def save(self, ending: int = 0, processes: Processes | None = None) -> None:
-        if self.is_saved and not ending:
-            return
+        if ending or not self.is_saved:
+            self._save(self.store.checkpoints.path(self.state.number), ending, processes)
+
+    def _save(self, folder: Path, ending: int = 0, processes: Processes | None = None) -> None:
         self.saver.wait()
+        self._recorder.write()
         processes = processes or self.processes.aside
         program, state = self.program, self.state
         program.scene.mode.settle()
@@ -124,7 +134,6 @@ class Keeper:
             "first_process_only": processes.size < self.processes.size,
             **left_out,
         }
-        folder = self.store.checkpoints.path(state.number)
         self.saver.save(
             folder, summary, files, {CONFIG: json.dumps(self.config, indent=2).encode()}
         )
@@ -209,6 +218,7 @@ class Keeper:
             )
             return
         store.write_config(self.config)
+        self._recorder.begin(self.config)
         if number:
             log.info(f"Resuming the run in {store.location} from step {number}.")
         else:
@@ -222,11 +232,17 @@ class Keeper:
             }
             self.reporter.log_hparams(self.options._dashboard_row(row))
 
+    def _before_save(self) -> None:
+        self.reporter.flush()
+        self._recorder.sync()
+
     def _after_save(self, folder: Path) -> None:
         self._prune()
 
     def _prune(self) -> None:
-        self.store.prune(self.options.keep, self.program.stopping.monitor)
+        earlier = self._recorder.earlier
+        self.store.prune(self.options.keep, self.program.stopping.monitor, earlier.adopt)
+        earlier.thin(self.store.checkpoints.steps())
 
 
 def _files_of(state: Mapping[str, Any], left_out: list[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
 from glassrun._distributed.parallel import Parallel
@@ -67,6 +67,7 @@ class Options:
     log_every: PositiveInt = 10
     save_every: Period = timedelta(minutes=5)
     keep: PositiveInt | None = 3
+    earlier_gb: NonNegativeFloat = 2.0
     save_frozen: bool = True
     resume: Resume = "auto"
     warm_start: StrPath | None = None

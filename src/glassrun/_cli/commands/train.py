@@ -81,6 +81,9 @@ def train(
             help="Checkpoints besides the best. Default: 3. 0: all.",
         ),
     ] = None,
+    earlier_gb: Annotated[
+        float | None, _keep(help="Disk for older checkpoints to rewind from. Default: 2. 0: none.")
+    ] = None,
     save_frozen: Annotated[
         bool | None, _keep(help="Whether checkpoints hold frozen weights.")
     ] = None,
