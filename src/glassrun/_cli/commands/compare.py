@@ -1,13 +1,14 @@
 """`glassrun compare`"""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from glassrun._cli.app import app
-from glassrun._util.errors import unknown_name
+from glassrun._util.errors import GlassrunError, unknown_name
 from glassrun._util.terminal import printable
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ _DETAIL = re.compile(
     r"train/(learning_rate.*|gradient_norm|examples_per_second|data_wait_share|loss_scale|probes/.*)"
     r"|.+/(precision|recall)/.+"
 )
+_MOST_SETTINGS = 30
 
 
 @app.command()
@@ -35,8 +37,6 @@ def compare(
 ) -> None:
     """Print a table of runs: the hparams that differ, and the best and last of each metric."""
     from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
 
     from glassrun.summary import compare_runs
 
@@ -47,9 +47,41 @@ def compare(
     grid = _grid(runs, every_metric=bool(tag))
     # A line for each run reads best, but many metrics fit a screen only as a line for each.
     console = Console()
-    header, *rows = (
-        grid if _width(grid) <= console.width else min(grid, _transposed(grid), key=_width)
-    )
+    _print(grid if _width(grid) <= console.width else min(grid, _transposed(grid), key=_width))
+    if not tag and (settings := _other_settings(runs))[1:]:
+        print()
+        _print(settings[: _MOST_SETTINGS + 1])
+        if (more := len(settings) - 1 - _MOST_SETTINGS) > 0:
+            print(f"and {more} more, which are in each run.json")
+
+
+def _other_settings(runs: "dict[str, ComparedRun]") -> list[list[str]]:
+    """What else defines the runs that a Trainer wrote: the model, the schedule, the code."""
+    from glassrun._runs.differences import differences
+    from glassrun._util.files import read_json
+
+    configs = {}
+    for path in runs:
+        with suppress(OSError, GlassrunError):  # Any folder of summaries can be compared.
+            configs[path] = read_json(Path(path, "run.json"))
+    shown = {name for run in runs.values() for name in run.hparams}
+    differing = differences(*configs.values()).items()
+    return [
+        ["setting", *configs],
+        *(
+            [name, *(_cell(value, 15) for value in values)]
+            for name, values in differing
+            if name.removeprefix("hparams.").removeprefix("trainer.") not in shown
+        ),
+    ]
+
+
+def _print(grid: list[list[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    header, *rows = grid
     table = Table(box=None, pad_edge=False)
     for name in header:
         table.add_column(Text(printable(name)))
