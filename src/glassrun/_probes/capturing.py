@@ -156,6 +156,11 @@ class Collector:
                     f"its members ('{matches[0]}.*')."
                 )
 
+    def wants(self, scope: int, name: str) -> bool:
+        """With no patterns it keeps nothing, and lists all that there is."""
+        name = self._full_name(scope, name)
+        return not self.patterns or any(fnmatchcase(name, pattern) for pattern in self.patterns)
+
     def receive(self, scope: int, name: str, value: Any, *, traced: bool) -> None:
         name = self._full_name(scope, name)
         if not name:
@@ -174,7 +179,7 @@ class Collector:
                 self._places[id(copy)] = len(values)
                 if traced:
                     self._traced_copies[name].append(copy)
-                elif tensor.requires_grad:
+                elif tensor.requires_grad and not tensor.is_nested:
                     self._hook_gradient(name, tensor, copy)
             return copy
 
@@ -227,6 +232,8 @@ class Collector:
 
     def _copy(self, name: str, tensor: Tensor) -> Tensor:
         tensor = torch.func.debug_unwrap(tensor)  # the tensors of vmap must not outlive it
+        if tensor.is_nested:  # PyTorch's encoder drops the padding on its way through the layers.
+            tensor = torch.nested.to_padded_tensor(tensor, 0)
         size = tensor.numel() * tensor.element_size()
         self._bytes[name] += size
         self._total_bytes += size

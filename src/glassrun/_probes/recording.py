@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from glassrun._probes import attention
 from glassrun._torch import private
 
 
@@ -22,6 +23,8 @@ class Listener(Protocol):
     """`scope` is the `id` of the running module. An empty `name` stands for its output."""
 
     wants_gradients: bool
+
+    def wants(self, scope: int, name: str) -> bool: ...
 
     def receive(self, scope: int, name: str, value: Any, *, traced: bool) -> None: ...
 
@@ -90,6 +93,19 @@ def _offer(name: str, value: Any) -> Any:
             Tensor, lambda leaf: _tap(scope, name, leaf) if leaf.requires_grad else leaf, value
         )
     return value
+
+
+def _offer_if_wanted(name: str, compute: Callable[[], Tensor]) -> None:
+    """For a value that the model itself never makes, and that takes time to work out."""
+    if _thread.watching and not torch.jit.is_tracing():
+        scope = int(_thread.scopes[-1])
+        if any(listener.wants(scope, name) for listener in _thread.listeners):
+            _thread.watching = False
+            try:
+                value = compute()
+            finally:
+                _thread.watching = True
+            _offer(name, value)
 
 
 def _deliver(scope: Tensor, name: str, value: Any, *, traced: bool) -> None:
@@ -197,6 +213,7 @@ def _hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 private.never_compile_alone(probe, _Scope.enter, _Scope.leave)
 
 _lock = threading.Lock()
+_attention = attention.Taps(_offer_if_wanted)
 _scopes: dict[int, _Scope] = {}
 
 
@@ -205,6 +222,7 @@ def listening(listener: Listener, modules: Iterable[nn.Module]) -> Iterator[None
     """Send this thread's probes to `listener`. All listeners share one pair of hooks a module."""
     modules = list(modules)
     with _lock:
+        _attention.add(modules)
         for module in modules:
             if id(module) not in _scopes:
                 _scopes[id(module)] = _Scope(module)
@@ -221,6 +239,7 @@ def listening(listener: Listener, modules: Iterable[nn.Module]) -> Iterator[None
         _thread.listeners.remove(listener)
         _thread.watching, _thread.gradients, _thread.scopes = before
         with _lock:
+            _attention.remove()
             for module in modules:
                 _scopes[id(module)].watchers -= 1
                 if not _scopes[id(module)].watchers:
