@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from glassrun import probe
+
 _LONGEST_UNFUSED = 512
 _LEVELS = 1 << 16
 
@@ -18,7 +20,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
         return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None)
     scores: Tensor = queries * queries.shape[3] ** -0.5 @ keys.mT
     visible = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril() if mask is None else mask
-    return (scores + torch.where(visible, 0, -math.inf).to(scores.dtype)).softmax(3) @ values
+    weights = (scores + torch.where(visible, 0, -math.inf).to(scores.dtype)).softmax(3)
+    return probe("attention_weights", weights) @ values
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
