@@ -20,8 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         cleanup.callback(in_command.reset, in_command.set(True))
         _print_warnings_plainly()
         try:
-            arguments = _with_hyphens(sys.argv[1:] if arguments is None else arguments)
-            app(arguments, "glassrun", obj=list(arguments))
+            arguments = sys.argv[1:] if arguments is None else arguments
+            app(_with_hyphens(arguments), "glassrun", obj=list(arguments))
         except BrokenPipeError:
             # The reader, such as `head`, has seen enough. Python would complain again at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

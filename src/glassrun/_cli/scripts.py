@@ -17,6 +17,11 @@ class _TakenOver(BaseException):
     """No Exception, so that the script's own `except` lets it through."""
 
 
+def as_typed(command_line: Sequence[str], last: Sequence[str]) -> list[str]:
+    """The `last` arguments, a script's own, before `--a_b` was respelled as `--a-b`."""
+    return list(command_line[len(command_line) - len(last) :])
+
+
 def at_trainer_of(script: Path, arguments: Sequence[str], job: Callable[[Trainer], T]) -> T:
     """The job runs inside the script, where its open files and temporary folders still exist."""
     if not script.is_file():
@@ -43,6 +48,10 @@ def at_trainer_of(script: Path, arguments: Sequence[str], job: Callable[[Trainer
         pass
     except SystemExit as stop:
         if stop.code and not (outcomes or failures):
+            raise
+    except Exception:
+        # Its `finally` blocks may count on training that never happened.
+        if not (outcomes or failures):
             raise
     finally:
         sys.argv, sys.path[:] = argv, path
