@@ -1,22 +1,34 @@
 """`glassrun probe`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, app
+import glassrun
+from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, app
+from glassrun._cli.subjects import OptionalRunDir, on_run
 from glassrun._util.errors import GlassrunError, log
 
 
 @app.command()
 def probe(
-    run_dir: RunDir,
+    run_dir: OptionalRunDir = None,
     patterns: Annotated[
-        list[str] | None, Argument(help="Globs over probes and module paths. None: list them.")
+        list[str] | None,
+        Argument(
+            help="Globs over probes and module paths. None: list them. With --step, a script and "
+            "its arguments may follow, after --."
+        ),
     ] = None,
     output: Annotated[Path | None, Option(help="A folder for .npz files and pictures.")] = None,
     time: Annotated[int | None, Option(help="Keep only this run of each line, from 0.")] = None,
+    step: Annotated[
+        int | None, Option(help="Rewind to this step of training, and take its own batch.")
+    ] = None,
+    text: Annotated[
+        str | None, Option(help="Draw the attention over this sentence, as attention.html.")
+    ] = None,
     split: Annotated[str, Option(help="The split to take the batch from.")] = "eval",
     example: Annotated[int, Option(min=0, help="The batch's first example.")] = 0,
     batch_size: Annotated[int, Option(min=1, help="At most the run's own.")] = 1,
@@ -25,23 +37,70 @@ def probe(
     device: Device = None,
     imports: Imports = None,
 ) -> None:
-    """Run a checkpoint on a batch, and show the tensors inside it."""
+    """Run a checkpoint, or any step of training, and show the tensors inside it."""
     from glassrun._cli.runs import open_run
     from glassrun._probes import probing
     from glassrun._torch.devices import pick_device
 
-    if not patterns and (output or time is not None):
+    words = patterns or []
+    first = next((n for n, word in enumerate(words) if word.endswith(".py")), len(words))
+    patterns, script = words[:first], words[first:]
+    if not patterns and text is None and (output or time is not None):
         raise GlassrunError("--output and --time need a pattern. '*' matches everything.")
+    if step is not None and (split, example, batch_size, checkpoint) != ("eval", 0, 1, "latest"):
+        raise GlassrunError(
+            "--step takes that step's own weights and batch, so it cannot go with --checkpoint, "
+            "--split, --example or --batch-size."
+        )
+
+    def at_step(run: Any) -> None:
+        assert step is not None
+        moment = glassrun.debug.rewind(run, step)
+        log.info(str(moment).splitlines()[0])
+        if text is not None:
+            _draw(getattr(run, "recipe", None), moment.model, text, patterns, output)
+            return
+        with moment.seeded():
+            _show(moment.model, run.loss, moment.batch, patterns, time, output)
+
+    if step is not None:
+        on_run(at_step, run_dir, script, imports, data_dir=data_dir, device=device)
+        return
+    if script or run_dir is None:
+        raise GlassrunError("Give --run-dir, or a script together with --step.")
     run = open_run(run_dir, imports)
     recipe = run.recipe()
+    model = run.load(step=checkpoint).to(pick_device(device))
+    if text is not None:
+        _draw(recipe, model, text, patterns, output)
+        return
     reader = recipe.reader(run.records(split, data_dir), False)
     batch = probing.take_examples(reader, example, batch_size)
-    model = run.load(step=checkpoint).to(pick_device(device))
+    _show(model, recipe.loss, batch, patterns, time, output)
+
+
+def _show(
+    model: Any, loss: Any, batch: Any, patterns: list[str], time: int | None, output: Path | None
+) -> None:
+    from glassrun._probes import probing
+
     if not patterns:
-        print("\n".join(probing.list_probes(model, recipe.loss, batch)))
+        print("\n".join(probing.list_probes(model, loss, batch)))
         return
-    found = probing.run_probes(model, recipe.loss, batch, *patterns, time=time)
+    found = probing.run_probes(model, loss, batch, *patterns, time=time)
     if output:
         probing.save_probes(found, output)
         log.info(f"Saved the arrays and pictures in {output}")
     print("\n\n".join(probing.describe(name, values) for name, values in found.items()))
+
+
+def _draw(recipe: Any, model: Any, text: str, patterns: list[str], output: Path | None) -> None:
+    from glassrun._cli.output import write_lines
+    from glassrun.debug._attention import attention_layers, attention_page
+
+    if recipe is None:
+        raise GlassrunError("--text needs a registered model, whose run holds its vocabulary.")
+    page = (output or Path()) / "attention.html"
+    layers = attention_layers(recipe, model, text, patterns)
+    write_lines([attention_page(layers, text)], page)
+    log.info(f"Drew {sum(len(layer.weights) for layer in layers)} heads in {page}")

@@ -1,0 +1,58 @@
+"""`glassrun fork`"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Context, Option
+
+import glassrun
+from glassrun._cli.app import REQUEUE_STATUS, DataDir, Device, Imports, Overrides, TrainSteps, app
+from glassrun._cli.subjects import TAKES_A_SCRIPT, OptionalRunDir, Script, on_run, script_of
+from glassrun._util.errors import GlassrunError
+
+
+@app.command(context_settings=TAKES_A_SCRIPT)
+def fork(
+    context: Context,
+    step: Annotated[int, Option(help="The last step that the fork shares with its parent.")],
+    output: Annotated[Path, Option(help="The new run directory.")],
+    script: Script = None,
+    run_dir: OptionalRunDir = None,
+    skip_examples: Annotated[str, Option(help="Leave these out from now on, as 17,905.")] = "",
+    skip_steps: Annotated[str, Option(help="Make no update in these steps, as 120-125.")] = "",
+    hparams: Overrides = None,
+    train_steps: TrainSteps = None,
+    data_dir: DataDir = None,
+    device: Device = None,
+    imports: Imports = None,
+) -> None:
+    """Train on from any step, in a new directory. The same command again resumes."""
+    from glassrun._util.signals import Interrupted
+
+    examples, steps = (
+        _numbers("--skip-examples", skip_examples),
+        _numbers("--skip-steps", skip_steps),
+    )
+
+    def job(run: Any) -> None:
+        glassrun.debug.fork(run, output, step=step, skip_examples=examples, skip_steps=steps).run()
+
+    changes = {"hparams": ",".join(hparams or ()), "train_steps": train_steps, "data_dir": data_dir}
+    try:
+        on_run(job, run_dir, script_of(context, script), imports, device=device, **changes)
+    except Interrupted:
+        raise typer.Exit(REQUEUE_STATUS) from None
+
+
+def _numbers(flag: str, text: str) -> Iterator[int]:
+    ranges = []
+    for part in filter(str.strip, text.split(",")):
+        found = re.fullmatch(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", part)
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise GlassrunError(f"{flag} cannot take {part!r}. Write numbers as 3,17,120-125.")
+        ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return itertools.chain(*ranges)

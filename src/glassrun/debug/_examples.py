@@ -1,0 +1,138 @@
+"""An example as a person reads it: its picture or text, and where it is stored."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from glassrun._input.reader import Share
+from glassrun._text.sources import Windows
+from glassrun._torch.nested import slice_rows
+from glassrun._training.trainer import Trainer
+
+_MOST_LETTERS, _MOST_NUMBERS, _MOST_PIXELS, _MOST_FIELDS = 300, 12, 96, 24
+_SHADES, _SKETCH_WIDTH = " .:-=+*#%@", 32
+
+
+@dataclass(kw_only=True)
+class Example:
+    title: str
+    remark: str
+    place: str = ""
+    fields: dict[str, str] = field(default_factory=dict)
+    picture: Image.Image | None = None
+
+    def lines(self, sketch: bool = True) -> list[str]:
+        lines = [f"{self.title}: {self.remark}", *[f"  {self.place}"] * bool(self.place)]
+        lines += [f"  {name}: {text}" for name, text in self.fields.items()]
+        if self.picture and sketch:
+            width = min(_SKETCH_WIDTH, 2 * self.picture.width)
+            height = max(1, width * self.picture.height // self.picture.width // 2)
+            grey = np.asarray(self.picture.convert("L").resize((width, min(height, width))), int)
+            rows = ("".join(_SHADES[value * len(_SHADES) >> 8] for value in row) for row in grey)
+            lines += [f"  |{row}|" for row in rows]
+        return lines
+
+    @property
+    def picture_url(self) -> str:
+        assert self.picture
+        return png_url(self.picture)
+
+
+def png_url(picture: Image.Image) -> str:
+    picture.save(content := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+class Viewer:
+    """A registered run knows its vocabulary and classes. A script's batch is shown as it is."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._source = getattr(trainer.data, "_source", None)
+        self._dataset = getattr(trainer, "dataset", None)
+        recipe = getattr(trainer, "recipe", None)
+        kind = recipe and recipe.data.kind
+        self.classes: tuple[str, ...] = getattr(kind, "class_names", ())
+        self._label = getattr(kind, "label", None)
+        self._vocabulary = getattr(recipe and recipe._task, "vocabulary", None)
+        # These only repeat other features, in the form that the model takes.
+        self._derived = {"tokens"} if self._vocabulary else set()
+        if len(getattr(kind, "input_names", ())) > 1:
+            self._derived.add("inputs")
+
+    def class_name(self, number: int) -> str:
+        return self.classes[number] if 0 <= number < len(self.classes) else str(number)
+
+    def show(self, share: Share, row: int, remark: str, number: int | None = None) -> Example:
+        number = number if share.examples is None else int(share.examples[row])
+        title = f"Row {row} of the batch" if number is None else f"Example {number}"
+        example = Example(title=title, remark=remark, place=self._place(number))
+        values = dict(_features("", slice_rows(share.batch, share.rows, [row])))
+        for name, value in values.items():
+            if name in self._derived or name.removesuffix("_length") in values.keys() - {name}:
+                continue
+            if (length := values.get(f"{name}_length")) is not None:
+                value = value[: int(length)]
+            if not example.picture and (picture := _picture(value)):
+                example.picture = picture
+            elif len(example.fields) < _MOST_FIELDS:
+                text = self._text(name, value)
+                cut = text[:_MOST_LETTERS] + "..." * (len(text) > _MOST_LETTERS)
+                example.fields[name or "value"] = cut
+        return example
+
+    def _text(self, name: str, value: Any) -> str:
+        if not isinstance(value, Tensor):
+            return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        numbers = value.flatten()[:_MOST_LETTERS].tolist()
+        if self._vocabulary and value.ndim == 1 and not value.is_floating_point():
+            return str(self._vocabulary.decode(one for one in numbers if one >= 0)).strip()
+        if name == self._label and self.classes:
+            return self.class_name(int(numbers[0]))
+        shown = [f"{one:.4g}" if isinstance(one, float) else str(one) for one in numbers]
+        return " ".join(shown[:_MOST_NUMBERS]) + " ..." * (len(shown) > _MOST_NUMBERS)
+
+    def _place(self, number: int | None) -> str:
+        if number is None:
+            return ""
+        if isinstance(self._source, Windows) and self._dataset:
+            records = self._dataset.records("train")
+            ends = np.cumsum(records.lengths("targets"))
+            first = int(np.searchsorted(ends, self._source.bounds[number, 0], side="right"))
+            return "{}, a window from record {} on".format(*records.locate(first))
+        locate = getattr(self._source, "locate", None)
+        return "{}, record {}".format(*locate(number)) if locate else ""
+
+
+def _features(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Of a batch of one row."""
+    if isinstance(value, Tensor):
+        if value.shape[:1] == (1,):
+            yield name, value[0].detach().cpu()
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            is_column = len(value) == 1 and isinstance(key, int)
+            yield from _features(name if is_column else f"{name}.{key}".lstrip("."), item)
+    else:
+        yield name, value
+
+
+def _picture(value: Any) -> Image.Image | None:
+    if not isinstance(value, Tensor) or value.ndim not in (2, 3):
+        return None
+    pixels = value[..., None] if value.ndim == 2 else value
+    pixels = pixels if pixels.size(2) in (1, 3, 4) else pixels.movedim(0, 2)
+    if pixels.size(2) not in (1, 3, 4) or min(pixels.shape[:2]) < 6:
+        return None
+    if pixels.dtype != torch.uint8:
+        pixels = pixels.float().nan_to_num(0, 0, 0)
+        pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp_min(1e-12) * 255
+    picture = Image.fromarray(pixels.squeeze(2).byte().numpy())
+    picture.thumbnail((_MOST_PIXELS, _MOST_PIXELS))
+    return picture

@@ -1,0 +1,1 @@
+"""Finds what made the loss leap, by experiment."""

@@ -1,0 +1,90 @@
+"""`explain`: why the loss leapt."""
+
+import numpy as np
+
+from glassrun._runs.journal import Entries, entries_of
+from glassrun._runs.spikes import NOISE_STEPS, Spike, find_spikes
+from glassrun._training.recorder import row_of
+from glassrun._util.errors import GlassrunError, option
+from glassrun.debug._examples import Viewer
+from glassrun.debug._explain.verdict import Explanation, Inquiry, hardest
+from glassrun.debug._measure import row_figures
+from glassrun.debug._replay.replay import Replay, Subject, journal_of, replaying, store_of
+from glassrun.debug._shown import spans
+
+_MOST_SPIKES_LISTED = 20
+
+
+def explain(run: Subject, step: int | None = None) -> Explanation:
+    """Say what caused the run's highest spike, or the one at `step`, and how to avoid it.
+
+        print(explain(trainer))
+
+    It replays the steps around the spike without the suspects, and with the rate held.
+    """
+    journal = journal_of(store_of(run))
+    spikes, notes = find_spikes(journal), []
+    if step is None and (gap := unrecorded(journal)):
+        notes.append(f"{gap} To look at one of those, give it as {option('step')}.")
+        if not journal["step"].any():
+            raise GlassrunError(notes[0])
+    if step is None and not spikes:
+        summary = f"The run is calm: its loss has no spike in {np.count_nonzero(journal['step'])}"
+        return Explanation(step=None, cause="none", summary=f"{summary} steps.", notes=notes)
+    with replaying(run) as replay:
+        if step is None:
+            spike = max(spikes, key=lambda one: one.rise)
+        else:
+            step = replay.check_step(step)
+            spikes = find_spikes(journal := _filled_around(replay, step))
+        if around := [one for one in spikes if step and one.step <= step <= one.last]:
+            (spike,) = around
+        if step is None or around:
+            found = explain_spike(replay, spike, spikes)
+        else:
+            found = _ordinary(replay, step, float(journal["loss"][step - 1]))
+    found.step, found.spikes = step or found.step, [one.step for one in spikes]
+    if others := [one.step for one in spikes if found.cause == "none" or one != spike]:
+        listed = spans(others[:_MOST_SPIKES_LISTED]).replace(",", ", ")
+        more = f" and {len(others) - _MOST_SPIKES_LISTED} more" * (
+            len(others) > _MOST_SPIKES_LISTED
+        )
+        notes.append(f"The loss {'also ' * (found.cause != 'none')}spikes at {listed}{more}.")
+    found.notes = notes + replay.notes()
+    return found
+
+
+def explain_spike(replay: Replay, spike: Spike, spikes: list[Spike]) -> Explanation:
+    before = max((one.last for one in spikes if one.last < spike.step), default=0)
+    return Inquiry(replay, spike, not_before=before).explanation()
+
+
+def unrecorded(journal: Entries) -> str | None:
+    if not len(missing := np.flatnonzero(journal["step"] == 0)):
+        return None
+    return (
+        f"The journal lacks {len(missing)} steps, from {missing[0] + 1} to {missing[-1] + 1}: it "
+        "is cut, or they were taken by release 0.1. Spikes there cannot be seen."
+    )
+
+
+def _filled_around(replay: Replay, step: int) -> Entries:
+    """What the journal lacks near a step is found again by replaying."""
+    journal, first = replay.journal.copy(), max(0, step - 1 - NOISE_STEPS)
+    if not journal["step"][first : step + 20].all():
+        replay.seek(first)
+        while replay.number < min(replay.last, step + 20):
+            number, loss, norm, rate, *rest = row_of(replay.advance(), replay.program)
+            figures = map(float, (loss, norm, rate))
+            journal[number - 1] = entries_of([(number, *figures, *rest)])[0]
+    return journal
+
+
+def _ordinary(replay: Replay, step: int, loss: float) -> Explanation:
+    replay.seek(step - 1)
+    share = replay.share()
+    shown = hardest(Viewer(replay.trainer), share, row_figures(replay.program, share))
+    replay.peek()
+    summary = f"Step {step} is calm: its loss of {loss:.4g} is no spike."
+    caption = "Its hardest examples:"
+    return Explanation(step=step, cause="none", summary=summary, _caption=caption, _shown=shown)

@@ -1,0 +1,223 @@
+"""Tests each possible cause of a spike, and words what the tests showed."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from glassrun._input.reader import Share
+from glassrun._runs.spikes import Spike
+from glassrun.debug._commands import command_for
+from glassrun.debug._examples import Example, Viewer
+from glassrun.debug._explain.suspicion import OddBatch, odd_batches
+from glassrun.debug._explain.trials import RAISED, Course, Trials
+from glassrun.debug._measure import Figures
+from glassrun.debug._replay.replay import Replay
+from glassrun.debug._shown import Result, render, spans
+
+Cause = Literal["data", "state", "both", "none"]
+_CAUSES = {
+    "data": "The data caused it.",
+    "state": "The state of training caused it, not the data.",
+    "both": "The data and the state of training both had a part in it.",
+}
+_MOST_SHOWN, _MOST_SKETCHED, _ORDINARY_BATCHES = 12, 3, 6
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Explanation(Result):
+    """`examples` are those to blame, and `spikes` the first step of each of the run's spikes."""
+
+    step: int | None
+    cause: Cause
+    examples: list[int] = field(default_factory=list)
+    spikes: list[int] = field(default_factory=list)
+    summary: str
+    evidence: list[str] = field(default_factory=list)
+    command: str | None = None
+    notes: list[str] = field(default_factory=list)
+    _advice: str = ""
+    _caption: str = ""
+    _shown: list[Example] = field(default_factory=list)
+
+    def _lines(self) -> list[str]:
+        lines = [self.summary, *(f"- {line}" for line in self.evidence)]
+        lines += ["", self._caption] * bool(self._shown)
+        for place, example in enumerate(self._shown):
+            lines += example.lines(sketch=place < _MOST_SKETCHED and bool(self.examples))
+        lines += [line for note in self.notes for line in ("", note)]
+        return lines + (["", self._advice, f"  {self.command}"] if self.command else [])
+
+    def _repr_html_(self) -> str:
+        return render("explanation.html", explanation=self)
+
+
+def hardest(viewer: Viewer, share: Share, figures: Figures) -> list[Example]:
+    """The two rows with the highest loss, and the two with the largest gradient."""
+    rows = dict.fromkeys(np.argsort(-figures, axis=0, kind="stable")[:2].T.flatten().tolist())
+    return [viewer.show(share, row, _remark(figures[row])) for row in rows]
+
+
+def _remark(figures: Figures) -> str:
+    return f"loss {figures[0]:.4g}, gradient norm {figures[1]:.4g}"
+
+
+class Inquiry:
+    def __init__(self, replay: Replay, spike: Spike, not_before: int) -> None:
+        self.replay, self.spike, self.evidence = replay, spike, list[str]()
+        self.trials = Trials(replay, spike, not_before)
+        self.course, self.figures = self.trials.as_it_was()
+        replay.seek(self.trials.calm)
+        self.odd = self._odd_batches(self.course)
+        self.rows = {step: batch.rows for step, batch in self.odd.items() if batch.rows}
+        self.times = self.course.times_usual_rate()
+        self.raised = [step for step, times in self.times.items() if times > RAISED]
+        self.movement = self.course.first_movement()
+
+    def explanation(self) -> Explanation:
+        spike, viewer = self.spike, Viewer(self.replay.trainer)
+        cause = self._cause()
+        blamed = {} if cause == "state" else self.odd
+        if moved := self.movement:
+            self.evidence.append(
+                f"{moved.weight} moved first: in step {moved.step}, {moved.times_usual:.3g} times "
+                "as far as usual."
+            )
+        else:
+            self.evidence.append("No weight moved much further than usual.")
+        rows = [(batch, row) for batch in blamed.values() for row in batch.rows]
+        numbered = [(one.share.examples, row) for one, row in rows]
+        examples = list(dict.fromkeys(int(e[row]) for e, row in numbered if e is not None))
+        shown = [
+            viewer.show(batch.share, row, _remark(batch.figures[row]))
+            for batch, row in rows[:_MOST_SHOWN]
+        ]
+        if rows:
+            caption = (
+                f"To blame{f' (the first {len(shown)} of {len(rows)})' * (len(rows) > len(shown))},"
+                f" as the weights of step {self.trials.calm} see them. An ordinary example has "
+                f"{_remark(rows[0][0].usual_figures)}."
+            )
+        else:
+            caption = f"The hardest examples of step {spike.step}, which are not to blame:"
+            shown = hardest(viewer, self.course.shares[spike.step], self.figures)
+        reached = f"rose to {spike.peak:.4g}" if np.isfinite(spike.peak) else "was not finite"
+        advice, flags = self._remedy(cause, examples)
+        store = self.replay.store
+        return Explanation(
+            step=spike.step,
+            cause=cause,
+            examples=examples,
+            summary=f"At step {spike.step} the loss left its level of {spike.level:.4g} and "
+            f"{reached}. {_CAUSES[cause]}",
+            evidence=self.evidence,
+            command=command_for(store, "fork", "--output", f"{store.location}-fork", *flags),
+            _advice=advice,
+            _caption=caption,
+            _shown=shown,
+        )
+
+    def _odd_batches(self, course: Course) -> dict[int, OddBatch]:
+        margin = max(self.spike.limit - self.spike.level, 1e-12)
+        usual_norm = np.median(list(course.norms.values())[:_ORDINARY_BATCHES])
+        doubtful = {
+            step: share
+            for step, share in course.shares.items()
+            if not share.passed_over
+            if step == self.spike.step
+            or not course.losses[step] <= self.spike.level + margin / 2
+            or not course.norms[step] <= 3 * usual_norm
+        }
+        # Early on the loss falls so fast that any older batch looks high.
+        before = [step for step in course.shares if step < self.spike.step]
+        ordinary = sorted(before, key=doubtful.__contains__)[:_ORDINARY_BATCHES]
+        shares = [course.shares[step] for step in ordinary]
+        return odd_batches(self.replay.program, shares, doubtful, margin)
+
+    def _cause(self) -> Cause:
+        calm, first = self.trials.calm, self.spike.step
+        for step, batch in self.odd.items():
+            self.evidence.append(
+                f"The batch of step {step} is bad for earlier weights too: those of step {calm} "
+                f"give it a loss of {batch.loss:.4g}, and other batches {batch.usual_loss:.4g}."
+            )
+        if not self.odd:
+            self.evidence.append(
+                f"The earlier weights of step {calm} find the batch of step {first} ordinary, and "
+                "those around it too."
+            )
+        by_data = bool(self.odd) and self._cures(self._without(), **self._data_left_out())
+        usual_rates, by_rate = self.course.rates[calm + 1], False
+        if self.raised:
+            self.evidence.append(
+                f"From step {self.raised[0]} the learning rate was up to "
+                f"{max(self.times.values()):.3g} times what it had been."
+            )
+            by_rate = self._cures("With the rate held where it was", rates=usual_rates)
+        if by_data or by_rate:
+            return "both" if by_data and by_rate else "data" if by_data else "state"
+        if self.odd and self.raised:
+            if self._cures("With both changes", rates=usual_rates, **self._data_left_out()):
+                return "both"
+        elif not self.raised:
+            held = f"The rate was as usual. With the optimizer's moments held as at step {calm}"
+            if not self._cures(held, moments=True, **self._data_left_out()):
+                self.evidence.append(
+                    "That leaves the weights, or a hook or a loss that acts at this step."
+                )
+        margin = self.spike.limit - self.spike.level
+        is_enough = any(not one.loss - one.usual_loss <= margin for one in self.odd.values())
+        return "both" if is_enough else "state"
+
+    def _without(self) -> str:
+        count = sum(map(len, self.rows.values()))
+        if count:
+            return f"Without {count} of those examples" if count > 1 else "Without one example"
+        return "No example stands out alone. Without the whole batch"
+
+    def _data_left_out(self) -> dict[str, Any]:
+        return {"rows": self.rows, "steps": self.odd.keys() - self.rows.keys()}
+
+    def _cures(self, change: str, **trial: Any) -> bool:
+        peak = self.trials.peak(**trial)
+        is_cured = peak <= self.spike.limit
+        reach = f"the loss reaches {peak:.4g}" if peak > -np.inf else "no bad step is left"
+        self.evidence.append(f"{change}, {reach}: the spike {'is gone' if is_cured else 'stays'}.")
+        return is_cured
+
+    def _remedy(self, cause: Cause, examples: list[int]) -> tuple[str, list[object]]:
+        """A fork that has been tried, over the steps of the spike."""
+        blamed = {} if cause == "state" else self.odd
+        rows = {step: one.rows for step, one in blamed.items() if one.rows and examples}
+        steps = blamed.keys() - rows.keys()
+        if cause != "data" and self.raised:
+            rates, first = self.replay.journal["rate"], self.raised[0]
+            usual = RAISED * rates[self.trials.calm]
+            back = np.flatnonzero(rates[self.trials.end :] <= usual)[:1] + self.trials.end
+            if self.raised[-1] == self.trials.end and not (len(back) and back[0] < first + 100):
+                start = min([first, *blamed]) - 1
+                advice = (
+                    "The rate stayed high. Go on from before it rose, and set it back to "
+                    f"{rates[start - 1]:.3g} with --hparams or in the script:"
+                )
+                return advice, _flags(start, examples, steps)
+            steps |= set(self.raised)
+            if self.raised[-1] == self.trials.end:
+                steps |= set(range(self.trials.end, back[0] + 1))
+        elif cause != "data":
+            first = min(self.movement.step, self.spike.step) if self.movement else self.spike.step
+            steps |= set(range(first, self.spike.step + 1))
+        peak = self.trials.peak(rows=rows, steps=steps)
+        advice = (
+            "This fork avoids it:"
+            if peak <= self.spike.limit
+            else f"Skipping is not enough, since the loss still reaches {peak:.4g}. Go on from "
+            "before the spike, with a lower rate, with clip_norm, or with the cause mended:"
+        )
+        return advice, _flags(min([*rows, *steps]) - 1, examples, steps)
+
+
+def _flags(start: int, examples: list[int], steps: set[int]) -> list[object]:
+    flags: list[object] = ["--step", start]
+    flags += ["--skip-examples", spans(examples)] * bool(examples)
+    return flags + ["--skip-steps", spans(list(steps))] * bool(steps)

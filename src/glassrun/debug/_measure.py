@@ -1,0 +1,102 @@
+"""What a model makes of a batch, and of each example in it. Measuring changes no state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from glassrun._evaluation.losses import read_loss
+from glassrun._evaluation.metrics import Mean
+from glassrun._input.reader import Share
+from glassrun._torch.devices import autocast
+from glassrun._torch.modules import GradientsOnDemand
+from glassrun._torch.nested import cloned, slice_rows
+from glassrun._torch.seeding import seed_globals
+from glassrun._training.program import Program
+from glassrun._training.state import Undo
+
+Figures = NDArray[np.float64]
+
+
+@contextmanager
+def _looking(program: Program, trains: Callable[[nn.Module], bool]) -> Iterator[None]:
+    backward, undo = program.engine.settings.backward, Undo(program.state, deep=False)
+    for module in program.state.model.modules():
+        module.training = module.training and trains(module)
+    seed_globals(0, backward.device)
+    try:
+        with autocast(backward.precision, backward.device):
+            yield
+    finally:
+        undo()
+
+
+def _loss_and_norm(program: Program, batch: Any, gradients: bool) -> tuple[float, float]:
+    model, loss = program.state.model, program.engine.settings.loss
+
+    def run() -> Any:
+        return read_loss(loss(model, cloned(batch)), 1, only_means=True)[0]
+
+    value = run() if gradients else GradientsOnDemand()(run)
+    if isinstance(value, Mean):
+        value = value.total / (value.count or 1)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if not (gradients and value.requires_grad):
+        return value.item(), 0.0
+    found = torch.autograd.grad(value, weights, allow_unused=True)
+    norms = [torch.linalg.vector_norm(one.to_dense()).float() for one in found if one is not None]
+    return value.item(), torch.linalg.vector_norm(torch.stack(norms)).item() if norms else 0.0
+
+
+def batch_figures(program: Program, share: Share) -> tuple[float, float]:
+    """The loss and the gradient's norm, as training would find them."""
+    with _looking(program, lambda module: True):
+        return _loss_and_norm(program, share.batch, gradients=True)
+
+
+def row_figures(program: Program, share: Share, gradients: bool = True) -> Figures:
+    """`[rows, 2]`: each row's own loss and gradient norm. What is not finite is infinite."""
+
+    # Batch norm cannot train on one row. A loss asks the whole model whether this is training,
+    # and cuDNN takes a recurrent layer's gradients only in that mode.
+    def trains(module: nn.Module) -> bool:
+        return module is program.state.model or (gradients and isinstance(module, nn.RNNBase))
+
+    with _looking(program, trains):
+        rows = (slice_rows(share.batch, share.rows, [row]) for row in range(share.rows))
+        figures = np.array([_loss_and_norm(program, row, gradients) for row in rows])
+    return np.where(np.isfinite(figures), figures, np.inf)
+
+
+class _Classifications(TorchFunctionMode):
+    """Any loss may be a classifier's. One that is shows it by the criterion that it calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (functional.cross_entropy, functional.nll_loss):
+            self.seen.append((args[0], args[1]))
+        elif func in (functional.binary_cross_entropy_with_logits, functional.binary_cross_entropy):
+            margins = args[0].flatten()
+            margins = margins.logit(1e-7) if func is functional.binary_cross_entropy else margins
+            self.seen.append((torch.stack([0 * margins, margins], 1), args[1].flatten() > 0.5))
+        return func(*args, **(kwargs or {}))
+
+
+def class_probabilities(program: Program, share: Share) -> tuple[Tensor, Tensor] | None:
+    """`[rows, classes]` and the `[rows]` labels, if the loss gives each row one class."""
+    with _looking(program, lambda module: False), _Classifications() as calls:
+        _loss_and_norm(program, share.batch, gradients=False)
+    for scores, labels in calls.seen[:1]:
+        if scores.ndim == 2 and len(scores) == share.rows and scores.size(1) > 1:
+            labels = labels.argmax(1) if labels.ndim == 2 else labels.long()
+            return scores.detach().float().softmax(1).cpu(), labels.cpu()
+    return None

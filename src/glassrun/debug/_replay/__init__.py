@@ -1,0 +1,1 @@
+"""Takes a run's steps again, outside its directory."""

@@ -1,0 +1,89 @@
+"""Turns today's Trainer into the one that took an earlier step."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from glassrun._evaluation.evaluator import Evaluator
+from glassrun._experiments.assembly import RecipeTrainer, recipe_trainer
+from glassrun._runs.history import Sitting, unpacked
+from glassrun._runs.journal import Entries
+from glassrun._runs.store import Store
+from glassrun._training.hooks import Hook, Periodic, every
+from glassrun._training.probe_summaries import ProbeSummaries
+from glassrun._training.program import Program
+from glassrun._training.step import Step
+from glassrun._training.trainer import Trainer
+from glassrun._training.watchers import Histograms, Profile, SampleImages
+
+_OF_THE_SITTING = (
+    *("seed", "steps", "epochs", "monitor", "clip_norm", "ema", "nonfinite"),
+    *("microbatches", "recompute", "precision", "compile"),
+)
+
+
+def trainer_then(trainer: Trainer, sitting: Sitting | None, store: Store) -> Trainer:
+    settings = sitting.settings if sitting else store.read_config()
+    if isinstance(trainer, RecipeTrainer):
+        names, hparams = trainer.names, settings["hparams"]
+        trainer = recipe_trainer(
+            store.location, overrides=hparams, data_dir=names["data_dir"], options=names["options"]
+        )
+    then, stored = copy.copy(trainer), settings["trainer"]
+    vars(then).update({name: stored[name] for name in _OF_THE_SITTING if name in stored})
+    # A step that is not finite is there to be looked at, and sharded weights could not be.
+    then.nonfinite, then.parallel = "skip" if then.nonfinite == "stop" else then.nonfinite, "ddp"
+    if hasattr(then.data, "state_dict"):
+        then.data = copy.copy(then.data)
+    if sitting and sitting.schedulers and not unpacked(sitting.schedulers):
+        then.scheduler = None
+    hooks = trainer.hooks
+    then.hooks = {k: _replayed(k, hooks[k], store) for k in stored["hooks"] if k in hooks}
+    return then
+
+
+def take_past_rates(program: Program, sitting: Sitting | None, journal: Entries) -> None:
+    """Have the optimizers and schedulers start out as they did, so that a restore acts alike."""
+    optimizers, schedulers = program.state.optimizers, program.state.schedulers
+    optimizers.schedule = _recorded(optimizers.schedule, journal)
+    if sitting is None:
+        return
+    if (initial := unpacked(sitting.optimizers)) != optimizers.initial:
+        as_built, optimizers.initial = optimizers.state_dict(), initial
+        optimizers.load_state_dict(as_built, scale_rates=bool(schedulers.all))
+    as_built = schedulers.state_dict()
+    if sitting.schedulers and len(initial := unpacked(sitting.schedulers)) == len(schedulers.all):
+        schedulers._initial = initial
+        schedulers.load_state_dict(as_built)
+
+
+def _recorded(own: Callable[[int], float] | None, journal: Entries) -> Callable[[int], float]:
+    factors, known = journal["factor"], journal["step"]
+
+    def schedule(index: int) -> float:
+        if index >= len(known) or not known[index]:
+            return own(index) if own else 1.0
+        try:  # Where they agree the user's own value is better, since its type decides rounding.
+            factor = own(index) if own else 1.0
+        except (LookupError, ArithmeticError, ValueError):  # It may be meant for later steps only.
+            return float(factors[index])
+        return factor if float(factor) == factors[index] else float(factors[index])
+
+    return schedule
+
+
+def _replayed(name: str, given: Hook | Periodic, store: Store) -> Periodic:
+    """Hooks that are known only to watch are not worth their time."""
+    periodic = given if isinstance(given, Periodic) else every(1, given)
+    hook = periodic.hook
+
+    def evaluation(step: Step) -> Mapping[str, Any]:
+        stored = store.sound_results(name, step.number)
+        if not stored or stored.get("watched") or None in stored.values():
+            return hook(step)  # type: ignore[no-any-return]
+        return {metric: value for metric, value in stored.items() if metric != "step"}
+
+    if type(hook) in (Histograms, Profile, ProbeSummaries, SampleImages):
+        return replace(periodic, hook=lambda step: None)
+    return replace(periodic, hook=evaluation) if type(hook) is Evaluator else periodic

@@ -1,0 +1,36 @@
+"""Writes a replayed state as a checkpoint."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from glassrun._runs.checkpoints import CONFIG, PARTS, write_checkpoint
+from glassrun._runs.tensor_files import file_chunks, pack
+from glassrun._torch.clock import clock
+from glassrun._training.attributes import settings_in
+from glassrun._training.keeper import _files_of
+from glassrun._training.program import Program
+
+
+def write_snapshot(
+    program: Program, folder: Path, config: Mapping[str, Any], *, at_an_end: bool = False
+) -> None:
+    """Of this process's state alone."""
+    state = program.state
+    whole, count = state.state_dict(), program.engine.forward.processes.size
+    own = {"data": program.feed.state_after(state.number), "structure": program.structure}
+    parts = {name: [one] * count for name, one in (whole["parts"] | own).items()}
+    summary: dict[str, Any] = {
+        "step": state.number,
+        "seconds": program.stopping.elapsed,
+        "skipped_steps": state.skipped,
+        "finished": {"because": "its parent ended here", "limits": {}} if at_an_end else None,
+        "attributes": settings_in(whole["parts"]["attributes"]),
+        "reads_step": clock.was_read,
+        "left_out": [],
+    }
+    trees = _files_of(whole, []) | {PARTS: parts}
+    files = {name: file_chunks(pack(tree)) for name, tree in trees.items()}
+    files[CONFIG] = iter([json.dumps(config, indent=2).encode()])
+    write_checkpoint(folder, summary, files)

@@ -1,0 +1,86 @@
+"""`rewind`: the model and the batch of any step."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from glassrun._distributed.processes import join_processes
+from glassrun._torch.clock import at_step, clock, stamp
+from glassrun._torch.devices import device_of, pick_device
+from glassrun._torch.nested import cloned
+from glassrun._torch.seeding import globals_preserved, seed_globals, step_seed
+from glassrun.debug._replay.replay import Subject, replaying, trainer_of
+from glassrun.debug._shown import Result
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Moment(Result):
+    """A step of a run. `model` is as it entered the step, in training mode, and is yours to keep.
+
+    `exact` says whether every replayed step matched the journal, and is None if there was none.
+    """
+
+    step: int
+    model: nn.Module
+    batch: Any
+    examples: list[int] | None
+    loss: float
+    gradient_norm: float
+    exact: bool | None
+    notes: list[str]
+    _seed: int
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        """Within the block, dropout draws what it drew in this step."""
+        with globals_preserved(device := device_of(self.model)), at_step(self.step):
+            seed_globals(self._seed, device)
+            yield
+
+    def _lines(self) -> list[str]:
+        figures = f"loss {self.loss:.6g}, gradient norm {self.gradient_norm:.6g}"
+        examples = self.examples or []
+        more = f" and {len(examples) - 16} more" * (len(examples) > 16)
+        return [
+            f"Step {self.step}: {figures}." + " The replay matches the journal." * bool(self.exact),
+            *[f"Examples: {', '.join(map(str, examples[:16]))}{more}"] * bool(examples),
+            *self.notes,
+        ]
+
+
+def rewind(run: Subject, step: int) -> Moment:
+    """Replay a run from its nearest checkpoint up to `step`, which counts from 1.
+
+        moment = rewind(trainer, 1234)
+        with capture(moment.model, "blocks.*") as seen, moment.seeded():
+            loss(moment.model, moment.batch)
+
+    `run` is a Trainer, built as for training, or the Run of a registered model.
+    """
+    trainer = trainer_of(run)
+    with replaying(trainer, join_processes(pick_device(trainer.device))) as replay:
+        step = replay.check_step(step)
+        replay.seek(step - 1)
+        share, program = replay.share(), replay.program
+        batch, taken = cloned(share.batch), replay.peek()
+        loss, norm, reads_step = taken.metrics["loss"], taken.gradient_norm, clock.was_read
+        model = program.state.model
+        model.zero_grad()
+        if model is trainer.model:
+            model = copy.deepcopy(model)
+    stamp(model, step, reads_it=reads_step)
+    return Moment(
+        step=step,
+        model=model,
+        batch=batch,
+        examples=None if share.examples is None else share.examples.tolist(),
+        loss=loss,
+        gradient_norm=norm,
+        exact=replay.fidelity.exact,
+        notes=replay.notes(),
+        _seed=step_seed(program.engine.seed, step - 1),
+    )

@@ -1,0 +1,47 @@
+"""How results print, in a terminal and in a notebook."""
+
+import functools
+from typing import Any
+
+import jinja2
+
+from glassrun._util.terminal import printable
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("glassrun.debug", "_pages"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["figure"] = lambda value: f"{value:.4g}"
+    templates.filters["count"] = lambda value: f"{value:,}"
+    return templates
+
+
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(**values)
+
+
+class Result:
+    """Its lines may hold users' text, which must steer neither a terminal nor a browser."""
+
+    def _lines(self) -> list[str]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _repr_html_(self) -> str:
+        return render("plain.html", text=repr(self))
+
+
+def spans(numbers: list[int]) -> str:
+    """`3,7-9`, as `--skip-steps` and `--skip-examples` take them."""
+    ordered, present = sorted(set(numbers)), set(numbers)
+    firsts = [number for number in ordered if number - 1 not in present]
+    lasts = [number for number in ordered if number + 1 not in present]
+    return ",".join(f"{a}-{b}" if b > a else str(a) for a, b in zip(firsts, lasts, strict=True))

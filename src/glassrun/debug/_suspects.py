@@ -1,0 +1,149 @@
+"""`suspects`: the training examples whose labels are likeliest to be wrong."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from glassrun._distributed.processes import ALONE
+from glassrun._experiments.assembly import RecipeTrainer
+from glassrun._input.reader import InputReader, Share
+from glassrun._training.program import Program
+from glassrun._training.trainer import Trainer
+from glassrun._util.errors import GlassrunError
+from glassrun.debug._examples import Example, Viewer
+from glassrun.debug._measure import class_probabilities, row_figures
+from glassrun.debug._replay.replay import Replay, Subject, replaying
+from glassrun.debug._shown import Result, render
+
+_LOOKS, _MOST_SHOWN = 5, 24
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Suspects(Result):
+    """Every training example, the likeliest to be mislabelled first.
+
+    For a classifier a score runs from 0 to 1, and is over 0.5 where the model prefers another
+    class to the label. For any other loss it is the example's loss, and there are no `labels`.
+    """
+
+    examples: list[int]
+    scores: list[float]
+    labels: list[str] | None
+    preferred: list[str] | None
+    steps: list[int]
+    summary: str
+    _shown: list[Example]
+
+    def _lines(self) -> list[str]:
+        return [self.summary, "", *(line for one in self._shown[:10] for line in one.lines(False))]
+
+    def _repr_html_(self) -> str:
+        return render("suspects.html", suspects=self)
+
+
+def suspects(run: Subject) -> Suspects:
+    """Rank the training examples by how firmly the model disagreed with their labels.
+
+    A model ends by learning wrong labels too, so it is asked at five points of its training.
+    """
+    with replaying(run) as replay:
+        return rank_examples(replay)
+
+
+def rank_examples(replay: Replay) -> Suspects:
+    reader, viewer = _plain_reader(replay.trainer), Viewer(replay.trainer)
+    count, steps = len(reader._source), _steps_to_ask(replay)
+    totals: Any = 0
+    for step in steps:
+        replay.seek(step)
+        figures, labels = _look(replay.program, reader, count)
+        totals = totals + figures / len(steps)
+    at = f"at {'steps' if steps[1:] else 'step'} {', '.join(map(str, steps))}"
+    if labels is None:
+        scores, names = totals, None
+        summary = f"The {count:,} examples by their mean loss {at}, the hardest first."
+    else:
+        rows, known = np.arange(count), (labels >= 0) & (labels < totals.shape[1])
+        best, own = totals.argmax(1), totals[rows, labels * known]
+        totals[rows, labels * known] = 0
+        scores = np.where(known, (1 + totals.max(1) - own) / 2, 0)
+        names = [[viewer.class_name(one) for one in each.tolist()] for each in (labels, best)]
+        summary = (
+            f"The model prefers another label for {np.count_nonzero(scores > 0.5):,} of the "
+            f"{count:,} examples, on average {at}. The likeliest to be wrong come first."
+        )
+    order = np.argsort(-scores, kind="stable").tolist()
+    shown = []
+    for number, share in zip(order[:_MOST_SHOWN], _shares_of(reader, order), strict=False):
+        remark = f"loss {scores[number]:.4g}"
+        if names and scores[number] <= 0.5:
+            remark = f"labelled {names[0][number]}, which the model doubts ({scores[number]:.2f})"
+        elif names:
+            label, preferred = names[0][number], names[1][number]
+            remark = f"labelled {label}, and the model prefers {preferred} ({scores[number]:.2f})"
+        shown.append(viewer.show(share, 0, remark))
+    return Suspects(
+        examples=order,
+        scores=scores[order].tolist(),
+        labels=[names[0][number] for number in order] if names else None,
+        preferred=[names[1][number] for number in order] if names else None,
+        steps=steps,
+        summary=summary,
+        _shown=shown,
+    )
+
+
+def _plain_reader(trainer: Trainer) -> InputReader:
+    """A recipe's augmentation is left out. A script's may be all that makes its batches fit."""
+    data = trainer.data
+    if isinstance(trainer, RecipeTrainer):
+        data = trainer.recipe.reader(trainer.dataset.records("train"), True)
+    if isinstance(data, InputReader):
+        return dataclasses.replace(data, workers=0)
+    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+        return InputReader(data.dataset, batch_size=data.batch_size or 64, collate=data.collate_fn)
+    raise GlassrunError(
+        f"The data, a {type(data).__name__}, has no numbered examples to rank. That takes an "
+        "InputReader, or a DataLoader over a dataset with a length."
+    )
+
+
+def _steps_to_ask(replay: Replay) -> list[int]:
+    """Evenly spread, but a checkpoint that is near saves a replay."""
+    last = replay.check_step(replay.last)
+    kept, steps = [step for step in replay.starts() if 0 < step <= last], set()
+    for look in range(1, _LOOKS + 1):
+        wanted = -(-last * look // _LOOKS)
+        nearest = min(kept, key=lambda step: abs(step - wanted), default=wanted)
+        steps.add(nearest if abs(nearest - wanted) <= last / _LOOKS / 2 else wanted)
+    return sorted(steps)
+
+
+def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
+    """Each example's `[classes]` probabilities and its label, or else its loss and None."""
+    figures: Any = None
+    labels = np.zeros(count, np.int64)
+    # An example that is a sequence of tokens is no classification, however short it is.
+    classifies = not reader.batch_tokens
+    with closing(reader._shares_once(ALONE, program.engine.device)) as shares:
+        for share in shares:
+            found = class_probabilities(program, share) if classifies else None
+            if figures is None:
+                classifies = found is not None
+                figures = np.zeros((count, found[0].size(1)) if found else count, np.float32)
+            if found:
+                figures[share.examples], labels[share.examples] = (one.numpy() for one in found)
+            else:
+                figures[share.examples] = row_figures(program, share, gradients=False)[:, 0]
+    return figures, labels if classifies else None
+
+
+def _shares_of(reader: InputReader, examples: list[int]) -> Iterator[Share]:
+    jobs = ((0, np.array([number]), np.zeros(1, np.int64)) for number in examples)
+    return reader._deliver(jobs, reader.seed or 0, ALONE, torch.device("cpu"))

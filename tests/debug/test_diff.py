@@ -1,0 +1,70 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+import troubled
+from torch import nn
+
+import glassrun
+from glassrun.debug import diff
+
+
+def compared(folder, **changes):
+    first, second = (
+        troubled.trainer(folder / "a", steps=12),
+        troubled.trainer(folder / "b", steps=12, **changes),
+    )
+    first.run(), second.run()
+    return diff(first, second)
+
+
+def nudge(step):
+    if step.number == 5:
+        weight = step.model[2].weight.data
+        weight[0, 0] = torch.nextafter(weight[0, 0], torch.tensor(9.0))
+
+
+def other_activation():
+    return nn.Sequential(nn.Linear(4, 16), nn.GELU(), nn.Linear(16, 3))
+
+
+def doubled_later(model, batch):
+    return toys.loss(model, batch) * (1 + (glassrun.step_number() >= 9))
+
+
+def test_equal_runs_have_no_step(tmp_path):
+    found = compared(tmp_path, save_every=5)
+    assert found.step is None and "No difference" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("changes", "step", "where"),
+    [
+        ({"spoiled": [100]}, 7, "the batch's x differs in 4 of 64 values.*the examples \\[100\\]"),
+        ({"seed": 1}, 1, "the weight 0.weight, as it enters"),
+        ({"model": other_activation}, 1, "the output of 1 differs"),
+        ({"loss": doubled_later}, 9, "the gradient of 2.bias.*yet the loss"),
+        ({"burst": [4]}, 4, "after the update.*rate is 0.02 against 3"),
+        ({"hooks": {"nudge": nudge}}, 5, "2.weight, after the update, differs in 1 of 48"),
+        ({"data": glassrun.InputReader(toys.points(), batch_size=16)}, 1, "other examples"),
+    ],
+)
+def test_the_first_difference_is_named(tmp_path, changes, step, where):
+    found = compared(tmp_path, **changes)
+    assert found.step == step and re.search(where, found.where), found
+
+
+def test_the_command_takes_scripts_and_does_what_it_can_with_directories(tmp_path, cli):
+    (script := tmp_path / "train.py").write_text(
+        troubled.SCRIPT.format(tests=str(Path(toys.__file__).parent))
+    )
+    for name, rate in (("a", 0.02), ("b", 0.03)):
+        troubled.trainer(
+            tmp_path / name, spoiled=[1000], optimizer=troubled.adam(rate), steps=4
+        ).run()
+    shown = cli("diff", tmp_path / "a", tmp_path / "b").stdout
+    assert "part at step 1" in shown and "optimizer.0.0.lr: 0.02 against 0.03" in shown
+    sides = f"{script} --run_dir {tmp_path}/a", f"{script} --run_dir {tmp_path}/b --peak_rate 0.03"
+    assert "0.weight, after the update" in cli("diff", *sides).stdout

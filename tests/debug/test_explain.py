@@ -1,0 +1,97 @@
+import shlex
+from pathlib import Path
+
+import pytest
+import toys
+import troubled
+from troubled import adam
+
+import glassrun
+from glassrun import GlassrunError, GlassrunWarning
+from glassrun._runs.journal import read_journal
+from glassrun._runs.spikes import find_spikes
+from glassrun.debug import explain
+
+
+def explained(run_dir, step=None, **options):
+    (trainer := troubled.trainer(run_dir, **options)).run()
+    before = troubled.contents(run_dir)
+    found = explain(trainer, step)
+    assert troubled.contents(run_dir) == before
+    return found
+
+
+def test_spoiled_examples_are_blamed(tmp_path):
+    found = explained(tmp_path, spoiled=[1000, 1003])
+    assert (found.step, found.cause, sorted(found.examples)) == (63, "data", [1000, 1003])
+    assert "--step 62 --skip-examples 1000,1003" in str(found).splitlines()[-1]
+    assert "Example 1003" in found._repr_html_()
+
+
+def test_a_burst_of_the_rate_is_blamed_on_the_state(tmp_path):
+    found = explained(tmp_path, burst=[60, 61])
+    assert (found.step, found.cause, found.examples) == (61, "state", [])
+    assert "150 times" in str(found) and "moved first: in step 60" in str(found)
+    assert "avoids it" in str(found) and "--step 59 --skip-steps 60-61" in found.command
+
+
+def test_both_are_blamed_when_either_would_do(tmp_path):
+    found = explained(tmp_path, spoiled=[1000], burst=[63, 64])
+    assert (found.cause, found.examples) == ("both", [1000])
+
+
+def test_a_rate_that_a_resume_raised_is_found(tmp_path):
+    troubled.trainer(tmp_path, steps=60).run()
+    found = explained(tmp_path, optimizer=adam(5))
+    assert found.cause == "state" and "stayed high" in str(found) and "--step 60" in found.command
+
+
+def test_spoiled_moments_are_told_from_a_rate(tmp_path):
+    def forget(step):
+        for state in step.optimizers[0].state.values() if step.number == 60 else ():
+            state["exp_avg"] += 1
+
+    found = explained(tmp_path, hooks={"forget": forget})
+    assert found.cause == "state"
+    assert any("moments held" in line and "is gone" in line for line in found.evidence)
+
+
+def test_a_calm_run_and_a_calm_step_are_called_calm(tmp_path):
+    found = explained(tmp_path / "calm")
+    assert (found.step, found.cause, found.examples, found.command) == (None, "none", [], None)
+    found = explained(tmp_path / "spiky", 30, spoiled=[1000])
+    assert (found.step, found.cause, found.examples, found.spikes) == (30, "none", [], [63])
+
+
+def test_the_step_that_stopped_a_run_is_explained(tmp_path):
+    data = toys.points(1600)
+    data["x"][500] = float("nan")
+    trainer = troubled.trainer(
+        tmp_path, data=glassrun.InputReader(data, batch_size=16, shuffle=False)
+    )
+    with pytest.raises(GlassrunError, match="not finite"):
+        trainer.run()
+    found = explain(trainer)
+    assert (found.step, found.cause, found.examples) == (32, "data", [500])
+
+
+def test_without_a_journal_a_step_can_still_be_explained(tmp_path):
+    (trainer := troubled.trainer(tmp_path, spoiled=[1000])).run()
+    (tmp_path / "journal.bin").write_bytes(b"")
+    with pytest.raises(GlassrunError, match="lacks 90 steps.*give it as `step`"):
+        explain(trainer)
+    with pytest.warns(GlassrunWarning, match="cannot be verified"):
+        assert explain(trainer, 63).examples == [1000]
+
+
+def test_a_scripts_spike_is_explained_and_the_last_line_avoids_it(tmp_path, cli, spawn):
+    script, run_dir = tmp_path / "my train.py", tmp_path / "a; b"
+    script.write_text(troubled.SCRIPT.format(tests=str(Path(toys.__file__).parent)))
+    assert spawn(script, "--run_dir", run_dir).wait() == 0
+    assert "Give the command that script" in cli("explain", "--run-dir", run_dir, status=1).stderr
+    command = shlex.split(cli("explain", script, "--run_dir", run_dir).stdout.splitlines()[-1])
+    cli(*command[1:])
+    journal = read_journal(tmp_path / "a; b-fork")
+    assert len(journal) == 90 and find_spikes(read_journal(run_dir)) and not find_spikes(journal)
+    shown = cli("probe", "--step", 63, "0", "--", script, "--run_dir", run_dir)
+    assert "matches the journal" in shown.stderr and "0: [16, 16]" in shown.stdout

@@ -1,0 +1,102 @@
+import pytest
+import toys
+import troubled
+from troubled import adam, assert_relived, lived
+
+import glassrun
+from glassrun import GlassrunError
+from glassrun._runs.journal import read_journal
+from glassrun.debug import fork
+from glassrun.summary import read_scalars
+
+
+def trainer(run_dir, **options):
+    return toys.trainer(run_dir, toys.noisy_net, **{"steps": 20, "ema": 0.9, **options})
+
+
+@pytest.fixture
+def parent(tmp_path):
+    made = trainer(tmp_path / "parent", log_every=1)
+    return made, lived(made)
+
+
+@pytest.mark.parametrize("step", [0, 7])
+def test_a_fork_without_edits_ends_as_its_parent_did(parent, tmp_path, step):
+    before = troubled.contents(tmp_path / "parent")
+    child = fork(parent[0], tmp_path / "child", step=step).run()
+    for file in ("model", "average", "optimizer"):
+        toys.assert_identical(
+            *(toys.weights(p, file=file) for p in (child.path, tmp_path / "parent"))
+        )
+    assert (read_journal(child.path) == read_journal(tmp_path / "parent")).all()
+    assert troubled.contents(tmp_path / "parent") == before
+
+
+def test_the_edits_are_stored_so_that_a_fork_resumes_and_rewinds(parent, tmp_path):
+    original, seen = parent
+    skipped = seen[9][2][:3]
+    edits = {"step": 7, "skip_examples": skipped, "skip_steps": [12]}
+    whole = lived(fork(original, tmp_path / "whole", **edits), {n: seen[n] for n in range(1, 8)})
+    for step in fork(original, tmp_path / "cut", **edits).iterate():
+        if step.number == 8:
+            break
+    trainer(tmp_path / "cut").run()
+    toys.assert_identical(toys.weights(tmp_path / "cut"), toys.weights(tmp_path / "whole"))
+    for number in range(8, 21):
+        assert whole[number][2] == [one for one in seen[number][2] if one not in skipped]
+    toys.assert_identical(whole[12][3], whole[11][3])
+    assert read_journal(tmp_path / "whole")["applied"].tolist() == [1] * 11 + [0] + [1] * 8
+    assert_relived(trainer(tmp_path / "cut"), whole, [3, 9, 12, 19])
+    curve = read_scalars(tmp_path / "whole" / "train")["."]["loss"]
+    assert list(curve.values) == pytest.approx([whole[n][0] for n in range(1, 21)])
+
+
+def test_a_fork_of_a_fork_keeps_the_earlier_skips(parent, tmp_path):
+    child = fork(parent[0], tmp_path / "child", step=2, skip_examples=range(50))
+    child.run()
+    seen = lived(fork(child, tmp_path / "grandchild", step=10, skip_examples=range(50, 60)))
+    assert min(min(step[2]) for step in seen.values()) == 60
+
+
+def test_a_fork_takes_changed_settings_from_its_step_on(parent, tmp_path):
+    changed = trainer(tmp_path / "parent", optimizer=adam(0.5))
+    journal = read_journal(fork(changed, tmp_path / "child", step=7).run().path)
+    assert journal["rate"].tolist() == pytest.approx([0.001] * 7 + [0.5] * 13)
+    assert journal["loss"][7] == pytest.approx(parent[1][8][0], rel=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("edits", "message"),
+    [
+        ({"step": 21}, "from 0 to 20"),
+        ({"step": 5, "skip_steps": [5]}, "too late to skip step 5"),
+        ({"step": 5, "skip_examples": [101]}, "from 0 to 100"),
+        ({"step": 5, "skip_examples": "12"}, "whole numbers"),
+        ({"step": 5, "skip_steps": range(6, 10**15)}, "at most 1,000,000"),
+    ],
+)
+def test_bad_edits_are_refused_and_leave_nothing(parent, tmp_path, edits, message):
+    with pytest.raises(GlassrunError, match=message):
+        fork(parent[0], tmp_path / "child", **edits)
+    assert [path.name for path in tmp_path.iterdir()] == ["parent"]
+
+
+def test_only_the_same_fork_may_be_there_already(parent, tmp_path):
+    fork(parent[0], tmp_path / "child", step=5).run()
+    assert fork(parent[0], tmp_path / "child", step=5).run().steps[-1] == 20
+    for name in ("child", "parent"):
+        with pytest.raises(GlassrunError, match="not this fork"):
+            fork(parent[0], tmp_path / name, step=6)
+
+
+def test_the_command_forks_a_registered_run_with_other_hparams(tmp_path, cli):
+    glassrun.datagen(troubled.Digits(), tmp_path / "data")
+    names = {"problem": "digits", "model": "linear", "data_dir": tmp_path / "data"}
+    glassrun.train(run_dir=tmp_path / "a", train_steps=20, **names)
+    flags = "--run-dir", tmp_path / "a", "--step", 12, "--output", tmp_path / "deep" / "b"
+    assert "3,17" in cli("fork", *flags, "--skip-steps", "9-x", status=1).stderr
+    cli("fork", *flags, "--skip-steps", "13-14", "--hparams", "learning_rate=0.5")
+    child = glassrun.Run(tmp_path / "deep" / "b")
+    assert child.config["hparams"]["learning_rate"] == 0.5 and child.load() is not None
+    assert read_journal(child.path)["applied"].sum() == 18
+    assert all(glassrun.debug.rewind(child, step).exact for step in (5, 18))

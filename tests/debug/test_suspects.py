@@ -1,0 +1,52 @@
+import csv
+
+import pytest
+import torch
+import toys
+import troubled
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+import glassrun
+from glassrun.debug import suspects
+
+
+def test_wrong_labels_come_first_with_the_right_ones(tmp_path, cli):
+    glassrun.datagen(troubled.MislabelledDigits(), tmp_path / "data")
+    names = {"problem": "mislabelled_digits", "model": "mlp", "data_dir": tmp_path / "data"}
+    run = glassrun.train(
+        run_dir=tmp_path / "run", hparams="hidden_sizes=[64]", train_steps=200, **names
+    )
+    shown = cli("suspects", "--run-dir", run.path, "--output", tmp_path / "all.csv").stdout
+    rows = list(csv.DictReader((tmp_path / "all.csv").read_text().splitlines()))
+    assert sorted(int(row["example"]) for row in rows) == list(range(1437))
+    found = [row for row in rows[:16] if int(row["example"]) % 90 == 7]
+    truth = [example["label"] for example in troubled.Digits().generate("train")]
+    classes = ["<img src=x onerror=alert(1)>", "'=1+1", *"23456789"]
+    assert sum(row["preferred"] == classes[truth[int(row["example"])]] for row in found) >= 13
+    assert f".tfrecord, record {rows[0]['example']}" in shown
+
+
+@pytest.mark.filterwarnings("ignore:.*has no state_dict")
+def test_a_binary_loss_over_a_loader_is_a_classifier_too(tmp_path):
+    x = torch.tensor(toys.points(200)["x"])
+    y = (x[:, :1] > 0).float()
+    y[flipped := int(x[:, 0].argmax())] = 0
+    loss = glassrun.supervised(functional.binary_cross_entropy_with_logits)
+    data, model = DataLoader(TensorDataset(x, y), 20), lambda: torch.nn.Linear(4, 1)
+    trainer = toys.trainer(tmp_path, model, loss, data, steps=40, optimizer=troubled.adam(0.1))
+    trainer.run()
+    found = suspects(trainer)
+    assert (found.examples[0], found.labels[0], found.preferred[0]) == (flipped, "0", "1")
+
+
+def test_any_other_loss_gives_the_hardest_examples(tmp_path):
+    x = toys.points(64)["x"]
+    y = x[:, :3].copy()
+    y[[5, 50]] += [[9], [20]]
+    data = glassrun.InputReader({"x": x, "y": y}, batch_size=16)
+    trainer = toys.trainer(tmp_path, toys.noisy_net, glassrun.supervised(functional.mse_loss), data)
+    trainer.run()
+    found = suspects(trainer)
+    assert found.examples[:2] == [50, 5] and found.labels is None
+    assert found.scores == sorted(found.scores, reverse=True)
