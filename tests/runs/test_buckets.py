@@ -68,6 +68,14 @@ def test_a_new_machine_resumes_from_the_bucket_alone(url):
     assert [file.name for file in Run(url).path.rglob("*.safetensors")] == ["model.safetensors"]
 
 
+def test_a_run_in_a_bucket_is_rewound_on_a_new_machine(url):
+    losses = [
+        step.metrics["loss"] for steps in (5, 10) for step in trainer(url, steps=steps).iterate()
+    ]
+    new_machine()
+    assert glassrun.debug.rewind(trainer(url), 4).loss == losses[3]
+
+
 def test_the_commands_take_urls(cli, url):
     cli("datagen", "--problem=linear", "--data-dir", f"{url}/data")
     new_machine()

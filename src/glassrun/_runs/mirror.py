@@ -128,7 +128,8 @@ class Mirror:
                 with suppress(FileNotFoundError):
                     self._bucket.write(name, (self.path / name).read_bytes())
                     copy.note_sent(name, unsent[name])
-            for name in sorted(filter(_is_state, unsent), reverse=True):
+            newest_first = sorted(filter(_is_state, unsent), reverse=True)
+            for name in sorted(newest_first, key=lambda name: name.startswith("earlier/")):
                 if self._send_checkpoint((self.path / name).parent):
                     copy.note_sent(name, unsent[name])
                 else:  # It was pruned meanwhile, and the one after it is still to be sent.
@@ -214,7 +215,7 @@ def taken_over(location: str) -> GlassrunError:
 
 
 def _in_checkpoint(name: str) -> bool:
-    return name.startswith("checkpoints/")
+    return name.startswith(("checkpoints/", "earlier/"))
 
 
 def _is_state(name: str) -> bool:

@@ -29,6 +29,7 @@ from glassrun._training.attributes import settings_in
 from glassrun._training.left_out import LeftOut
 from glassrun._training.options import Options
 from glassrun._training.program import Program
+from glassrun._training.recorder import Recorder
 from glassrun._training.reporting import Reporter
 from glassrun._training.soundness import Soundness
 from glassrun._training.step import Step, restored_step
@@ -78,6 +79,8 @@ class Keeper:
         self.is_finishing = False
         self._last: Mapping[str, Any] | None = None
         earlier = store.read_config() if checkpoint else {}
+        self._recorder = Recorder(store.path, program, checkpoint, options.earlier_gb)
+        cleanup.callback(self._recorder.write)
         self.config = config.describe(options, program, earlier)
         if checkpoint:
             config.check_resumable(options, earlier, self.config)
@@ -89,9 +92,12 @@ class Keeper:
         self._soundness = Soundness(self.state, tolerant=options.nonfinite == "ignore")
         # State that cannot be saved fails now, and not at the first save.
         pack({name: part.state_dict() for name, part in self.state.parts.items()})
-        saver = Saver(self.processes.aside, reporter.flush, self._prune)
+        saver = Saver(self.processes.aside, self._before_save, self._prune)
         self.saver = cleanup.enter_context(saver)
         self.processes.on_first(lambda: self._prepare_store(earlier))
+        if self._recorder.can_keep_start():
+            self._save(self._recorder.earlier.path(0))
+            self.saver.wait()
 
     def unfinished_step(self) -> Step | None:
         """The last step of the sitting before, if its hooks or the run's end were cut short."""
@@ -106,6 +112,7 @@ class Keeper:
 
     def note(self, step: Step) -> None:
         self.step, self.is_yielded, self.is_saved = step, False, False
+        self._recorder.note(step)
 
     def prepare_saving(self) -> None:
         """Call it once the optimizers have made their state."""
@@ -113,10 +120,13 @@ class Keeper:
         self.saver.prepare(_files_of(self.state.state_dict(), left_out))
 
     def save(self, ending: int = 0, processes: Processes | None = None) -> None:
-        if self.is_saved and not ending:
-            return
+        if ending or not self.is_saved:
+            self._save(self.store.checkpoints.path(self.state.number), ending, processes)
+
+    def _save(self, folder: Path, ending: int = 0, processes: Processes | None = None) -> None:
         self.saver.wait()
         self.store.check_claim()
+        self._recorder.write()
         processes = processes or self.processes.aside
         program, state = self.program, self.state
         program.scene.mode.settle()
@@ -141,7 +151,6 @@ class Keeper:
             "first_process_only": processes.size < self.processes.size,
             **left_out,
         }
-        folder = self.store.checkpoints.path(state.number)
         self.saver.save(
             folder, summary, files, {CONFIG: json.dumps(self.config, indent=2).encode()}
         )
@@ -239,6 +248,7 @@ class Keeper:
             )
             return
         store.write_config(self.config)
+        self._recorder.begin(self.config)
         if number:
             log.info(f"Resuming the run in {store.location} from step {number}.")
         else:
@@ -256,8 +266,14 @@ class Keeper:
         if store.mirror:
             store.mirror.push_soon()
 
+    def _before_save(self) -> None:
+        self.reporter.flush()
+        self._recorder.sync()
+
     def _prune(self) -> None:
-        self.store.prune(self.options.keep, self.program.stopping.monitor)
+        earlier = self._recorder.earlier
+        self.store.prune(self.options.keep, self.program.stopping.monitor, earlier.adopt)
+        earlier.thin(self.store.checkpoints.steps())
         if self.store.mirror:
             self.store.mirror.push_soon()
 
