@@ -13,6 +13,7 @@ import toys
 from buckets import s3_service
 from ranks import forks, on_processes
 
+import glassrun
 from glassrun import GlassrunError, Run, every
 from glassrun._runs import mirror
 from glassrun._util import buckets, locks

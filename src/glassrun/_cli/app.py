@@ -29,7 +29,7 @@ class _App(typer.Typer):
                             local_path(path)
                 return command(**given)
 
-            register(checked)  # type: ignore[arg-type]
+            register(checked)
             return command
 
         return decorate

@@ -18,6 +18,7 @@ from glassrun._runs.spikes import Spike, find_spikes
 from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
 from glassrun._util.files import read_json
+from glassrun.debug._check.checking import check
 from glassrun.debug._commands import command_for
 from glassrun.debug._explain.explain import explain_spike, unrecorded
 from glassrun.debug._explain.verdict import Explanation
@@ -100,8 +101,7 @@ def _chart_library() -> dict[str, str]:
 
 def _inquire(found: _Inquiries, run: Subject, chosen: list[Spike], spikes: list[Spike]) -> None:
     trainer = trainer_of(run)
-    if check := getattr(glassrun.debug, "check", None):
-        found.check = found.attempt("the check", check, trainer)
+    found.check = found.attempt("the check", check, trainer)
     with replaying(trainer) as replay:
         for spike in chosen:
             part = f"the spike at step {spike.step}"
