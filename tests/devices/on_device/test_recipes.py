@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import toys
 
-from glassrun import Run
+from glassrun import Run, datagen
 from glassrun._cli.main import main
 from glassrun._experiments.assembly import trainer_by_name
 from glassrun._serving.serve.answers import answers_of
@@ -29,6 +29,13 @@ RECIPES = {
     "attention_lm": ("text", "attention_lm_quick", _ATTENTION),
     "lstm_lm": ("text", "lstm_lm_base", f"{_TEXT},dropout=0,max_length=4"),
     "transformer": (_TRANSLATION, "transformer_quick", _ATTENTION),
+    "table_net": ("table", "table_net", "batch_size=16"),
+    "pretrained": (
+        "reviews/table",
+        "pretrained",
+        "pretrained={data}/bert,tuning=lora,head_steps=1",
+    ),
+    "pretrained_lm": ("story/text", "pretrained_lm", "tuning=lora,max_length=8,batch_size=16"),
     "dnc": ("copy", "dnc_associative_recall", _DNC),
 }
 
@@ -57,20 +64,34 @@ def data(tmp_path_factory):
         _TRANSLATION: ["--train-examples", 100, "--max-length", 3],
         "copy": ["--train-examples", 16, "--eval-examples", 4, "--max-length", 1],
     }
-    if not all(map(importlib.util.find_spec, ("pandas", "pyarrow"))):
+    if not all(map(importlib.util.find_spec, ("pyarrow",))):
         del problems["table"]
     for problem, flags in problems.items():
         command("datagen", "--problem", problem, "--data-dir", folder, *flags)
+    if "table" in problems and all(map(importlib.util.find_spec, ("transformers", "peft"))):
+        _with_tiny_models(folder)
     return folder
+
+
+def _with_tiny_models(folder):
+    import tiny_models
+
+    tiny_models.text_encoder(folder / "bert")
+    datagen(
+        "table", folder / "reviews", source=tiny_models.reviews(folder / "r.csv"), text="review"
+    )
+    vocabulary = str(tiny_models.language_model(folder / "gpt"))
+    datagen("text", folder / "story", source=folder / "text.txt", vocabulary=vocabulary)
 
 
 def trainer(name, run_dir, data, **options):
     problem, model, hparams = RECIPES[name]
     if not (data / problem).exists():
-        pytest.skip("needs pandas and pyarrow")
+        pytest.skip("needs the extras for tables or pretrained models")
+    hparams, place = hparams.format(data=data), data / problem
     choice = {"hparams_set" if model not in RECIPES else "model": model}
     return trainer_by_name(
-        run_dir, problem=problem, hparams=hparams, data_dir=data, **choice, **options
+        run_dir, problem=place.name, hparams=hparams, data_dir=place.parent, **choice, **options
     )
 
 
@@ -145,6 +166,29 @@ def test_score_gives_the_cpus_answer_and_decode_runs(tmp_path, device, run_of, c
     for search in ("--beam-size=1", "--beam-size=2", "--top-k=3"):
         flags = ["--input", tmp_path / "prompts", "--max-new-tokens=3", "--device", device, search]
         assert len(cli("decode", *run, *flags).stdout.splitlines()) == 2
+
+
+@pytest.mark.parametrize("name", ["mlp", "attention_lm"])
+def test_the_debugging_commands_run(tmp_path, device, run_of, cli, name):
+    run = ["--run-dir", run_of(name), "--device", device]
+    checked = json.loads(cli("check", *run, "--json", "--waive=target-leak").stdout)
+    assert [why for why in checked["not_run"].values() if "raised" in why] == []
+    assert "calm" in cli("explain", *run).stdout
+    assert cli("suspects", *run).stdout and cli("probe", "*", *run, "--step=2").stdout
+    cli("fork", *run, "--step=2", "--output", tmp_path / "fork")
+    toys.assert_identical(toys.weights(tmp_path / "fork"), toys.weights(run_of(name)))
+    assert cli("diff", run_of(name), tmp_path / "fork", "--device", device).stdout
+    if importlib.util.find_spec("uplot"):
+        cli("report", *run, "--output", tmp_path / "report.html")
+
+
+def test_fit_learns_a_table(tmp_path, data, device, cli):
+    pytest.importorskip("pyarrow")
+    rows = [f"{n % 7},{n % 11},{['no', 'yes'][n % 7 > 3]}" for n in range(200)]
+    (tmp_path / "t.csv").write_text("\n".join(["a,b,label", *rows]))
+    flags = ["--run-dir", tmp_path / "run", "--device", device]
+    cli("fit", tmp_path / "t.csv", "--label=label", "--hparams=train_steps=20", *flags)
+    assert json.loads(cli("eval", "--json", *flags).stdout)["auc"] > 0.8
 
 
 def test_tune_runs_its_trials(tmp_path, data, device, cli):

@@ -178,7 +178,8 @@ def _check_same_request(run: Run, asked: Mapping[str, Any]) -> None:
                 f"{asked.get(name)!r}. {advice}"
             )
     data_dir = run._data_dir()
-    manifest = Dataset(data_dir, run.config["problem"]).manifest
+    dataset = Dataset(data_dir, run.config["problem"])
+    manifest, data_dir = dataset.manifest, dataset.folder.parent
     changed = manifest["sources_digest"] != freshness.sources_digest(manifest["sources"], data_dir)
     if changed and Path(asked["source"]).exists():
         warn(
