@@ -119,7 +119,9 @@ def test_no_shipped_model_is_left_out(cli):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_step_waits_once(tmp_path, data, device, waits_in, name):
     options = {"device": device, "train_steps": 9, "eval_every": 0, "log_every": 2}
-    assert len(waits := waits_in(trainer(name, tmp_path, data, **options), 2)) == 2, waits
+    waits = waits_in(trainer(name, tmp_path, data, **options), 2)
+    # transformers looks at the mask, or the positions, to choose its attention kernel.
+    assert len(waits) in ((2, 4) if name.startswith("pretrained") else (2,)), waits
 
 
 @pytest.mark.parametrize("name", RECIPES)

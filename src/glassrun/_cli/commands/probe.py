@@ -47,7 +47,7 @@ def probe(
     patterns, script = words[:first], words[first:]
     if not patterns and text is None and (output or time is not None):
         raise GlassrunError("--output and --time need a pattern. '*' matches everything.")
-    if step is not None and (split, example, batch_size, checkpoint) != ("eval", 0, 1, "latest"):
+    if step is not None and (split, example, batch_size, checkpoint) != ("eval", 0, 1, None):
         raise GlassrunError(
             "--step takes that step's own weights and batch, so it cannot go with --checkpoint, "
             "--split, --example or --batch-size."
