@@ -35,10 +35,15 @@ _NARROWED_BY_AUTOCAST = ("linear", "matmul", "conv2d", "scaled_dot_product_atten
 
 class Event:
     def __init__(self, copies):
-        self.copies = copies
+        self.copies, self.is_known_to_be_over = copies, False
+
+    def query(self):
+        self.is_known_to_be_over = True
+        return True
 
     def synchronize(self):
-        backend.note_wait("an event")
+        if not self.is_known_to_be_over:
+            backend.note_wait("an event")
 
 
 class Stream:

@@ -15,6 +15,7 @@ from glassrun._runs.journal import HOOK_BITS, entries_of, sync_journal, write_en
 from glassrun._runs.retention import Earlier
 from glassrun._runs.tensor_files import pack
 from glassrun._torch.modules import named_state
+from glassrun._torch.transfers import has_streams
 from glassrun._training.program import Program
 from glassrun._training.reporting import write_errors_tolerated
 from glassrun._training.skips import skipping
@@ -49,9 +50,11 @@ class _Transfer:
                     tensors.setdefault(one.device, []).append(one)
         for device, own in tensors.items():
             joined = torch.stack([one.detach().reshape(()) for one in own])
-            self._copies[tuple(map(id, own))] = joined.to("cpu", non_blocking=joined.is_cuda)
-            if joined.is_cuda:
-                self._events.append(torch.cuda.current_stream(device).record_event())
+            queued = has_streams(device)
+            self._copies[tuple(map(id, own))] = joined.to("cpu", non_blocking=queued)
+            if queued:
+                stream = torch.get_device_module(device).current_stream(device)
+                self._events.append(stream.record_event())
 
     def has_arrived(self) -> bool:
         return all(event.query() for event in self._events)

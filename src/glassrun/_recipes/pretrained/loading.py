@@ -71,10 +71,10 @@ def load(auto: str, folder: Path, **options: Any) -> Any:
 
 def load_model(auto: str, folder: Path) -> Any:
     options = {"use_safetensors": True, "dtype": torch.float32, "output_loading_info": True}
-    # Named here, since a model's settings could otherwise ask for a kernel from the hub.
+    # Kernels from the hub are code. transformers, or a model's choice of attention, may fetch them.
+    options["use_kernels"] = False
     try:
-        # By default transformers fetches kernels from the hub, which are code.
-        model, report = load(auto, folder, use_kernels=False, attn_implementation="sdpa", **options)
+        model, report = load(auto, folder, attn_implementation="sdpa", **options)
     except GlassrunError:
         model, report = load(auto, folder, attn_implementation="eager", **options)
     if missing := sorted(name for name in report["missing_keys"] if not _is_unused(name)):
