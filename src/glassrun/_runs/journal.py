@@ -44,6 +44,8 @@ def write_entries(run_dir: Path, entries: Entries, after: int) -> None:
     """Make `entries` all that follows the step `after`. Steps missing before it are left blank."""
     with (run_dir / JOURNAL).open("ab") as file:
         if file.tell() != after * ENTRY.itemsize:
+            # Filled up with zeros, the stump of an entry would pass for a whole one.
+            file.truncate(file.tell() - file.tell() % ENTRY.itemsize)
             file.truncate(after * ENTRY.itemsize)
         file.write(entries.tobytes())
 
