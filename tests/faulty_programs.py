@@ -359,6 +359,30 @@ def view_in_place_of_transpose(bad):
     return program(Net(run, **parts), data=loader(x.view(-1, 4, 3), y))
 
 
+@fault("scrambled-axes", "permute", "4, 5, 3]")
+def channels_moved_by_a_reshape(bad):
+    def run(n, x):
+        x = x.reshape(-1, 3, 4, 5) if bad else x.permute(0, 3, 1, 2)
+        return n.head(n.conv(x).relu().flatten(1))
+
+    x = torch.randn(384, 4, 5, 3)
+    model = Net(run, conv=nn.Conv2d(3, 8, 3), head=nn.Linear(48, 4))
+    return program(model, data=loader(x, x[:, :, 0, 0].argmax(1)))
+
+
+@fault("scrambled-axes", "heads")
+def heads_split_by_a_reshape(bad):
+    def run(n, x):
+        hidden = n.body(x)
+        heads = hidden.view(-1, 2, 4, 8) if bad else hidden.view(-1, 4, 2, 8).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+        return n.head(mixed.flatten(1).relu())
+
+    x, y = points()
+    model = Net(run, body=nn.Linear(3, 16), head=nn.Linear(64, 4))
+    return program(model, data=loader(x.view(-1, 4, 3), y))
+
+
 @fault("row-leak", "`dim`")
 def normalising_over_the_batch(bad):
     def run(n, x):

@@ -43,6 +43,14 @@ def convolutions_with_batch_norm_and_dropout():
 
 
 @healthy
+def series_cut_into_as_many_patches_as_it_has_channels():
+    x, y = points()
+    model = Net(lambda n, x: n.rest(n.embed(x.view(-1, 2, 6)).relu().flatten(1)), rest=mlp())
+    model.embed = nn.Linear(6, 6)
+    return program(model, data=loader(x.view(-1, 6, 2), y))
+
+
+@healthy
 def frozen_backbone():
     backbone = nn.Sequential(mlp(outputs=16), nn.BatchNorm1d(16)).requires_grad_(False).eval()
     return program(nn.Sequential(backbone, nn.Linear(16, 4)))

@@ -34,6 +34,8 @@ def settings(graph: Graph, node: Node, args: Arguments, output: Tensor) -> None:
             facts["dropped"] = shares[0]
     elif op in ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"):
         facts |= {"by_batch": args[5], "values": args[0].numel() // max(1, args[0].size(1))}
+    elif op in ("view", "_unsafe_view") and not output.is_nested and not args[0].is_nested:
+        facts["reshaped"] = tuple(args[0].shape)
     elif op in PRODUCTS:
         inner = (
             args[1][0].numel() if op == "convolution" else args[1 if "add" in op else 0].size(-1)
