@@ -140,6 +140,7 @@ def test_every_method_has_the_same_arguments_and_defaults():
             name: [
                 (one.name, one.kind, one.default)
                 for one in inspect.signature(method).parameters.values()
+                if one.kind is not one.KEYWORD_ONLY  # Those are tensorboardX's.
             ]
             for name, method in inspect.getmembers(writer, inspect.isfunction)
             if name == "__init__" or not name.startswith("_")

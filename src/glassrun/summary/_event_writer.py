@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath
-from glassrun.summary._outbox import EVENT_SIZE, EventFile, Outbox
+from glassrun.summary._file_writer import FileWriter
+from glassrun.summary._outbox import EVENT_SIZE, EventFile, Outbox, Wastebasket
 from glassrun.summary._step import current_step
 from glassrun.summary._values import Call
 
@@ -28,9 +29,12 @@ class EventWriter:
         max_queue: int = 10,
         flush_secs: float = 120,
         filename_suffix: str = "",
+        *,
+        logdir: StrPath | None = None,
+        write_to_disk: bool = True,
     ) -> None:
         default = Path("runs", f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}")
-        self.log_dir = os.fspath(log_dir or default)
+        self.log_dir = self.logdir = os.fspath(log_dir or logdir or default)
         if re.match(r"\w\w+://", self.log_dir):
             raise GlassrunError(
                 f"Cannot log to {self.log_dir}: it is a URL. Log to a local or mounted folder."
@@ -38,7 +42,7 @@ class EventWriter:
         if re.search(r"[/\\]", filename_suffix):
             raise GlassrunError(f"filename_suffix={filename_suffix!r} must not hold a slash.")
         purge_step = None if purge_step is None else _whole_step(purge_step)
-        self._outbox = Outbox(
+        self._outbox = (Outbox if write_to_disk else Wastebasket)(
             Path(self.log_dir).absolute(), filename_suffix, purge_step, min(flush_secs, 1)
         )
         self._file = self._outbox.file(".")
@@ -51,6 +55,18 @@ class EventWriter:
 
     def get_logdir(self) -> str:
         return self.log_dir
+
+    def _get_file_writer(self) -> FileWriter:
+        """Private in torch, and yet Lightning calls it."""
+        return FileWriter(self)
+
+    @property
+    def file_writer(self) -> FileWriter:
+        return FileWriter(self)
+
+    @property
+    def all_writers(self) -> dict[str, FileWriter]:
+        return {self.log_dir: self.file_writer}
 
     def flush(self) -> None:
         """Return once everything logged so far is on the disk."""

@@ -117,6 +117,9 @@ class Outbox:
         self._complain: Callable[[OSError], None] | None = None
         self._files: dict[str, EventFile] = {}
         self._reset(write_through=period <= 0)
+        self._open()
+
+    def _open(self) -> None:
         self.file(".").create()
         self.drain()
         _outboxes.add(self)
@@ -221,6 +224,16 @@ class Outbox:
         self._purge_step = None
         for file in self._files.values():
             file.disown()
+
+
+class Wastebasket(Outbox):
+    """Makes no file, and drops every event."""
+
+    def _open(self) -> None:
+        pass
+
+    def put(self, file: EventFile, event: Pending, size: int = EVENT_SIZE) -> None:
+        pass
 
 
 _outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()

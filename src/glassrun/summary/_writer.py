@@ -8,6 +8,7 @@ from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath
 from glassrun.summary import _graphs, _histograms, _media, _plugins, _projector
 from glassrun.summary._event_writer import EventWriter, Step, Time
+from glassrun.summary._outbox import Wastebasket
 from glassrun.summary._paths import sub_run
 from glassrun.summary._values import Call, quick_float
 
@@ -21,7 +22,8 @@ class SummaryWriter(EventWriter):
     Values may come from Python, NumPy, torch, JAX or TensorFlow. An omitted step is the
     trainer's, or else one more than the tag's last. Events are written within a second, or
     `flush_secs` if that is less. The queue is bounded by its size, so `max_queue` has no effect.
-    `purge_step` hides what earlier sessions logged from that step on.
+    `purge_step` hides what earlier sessions logged from that step on. As in tensorboardX,
+    `logdir` is another name for `log_dir`, and `write_to_disk=False` writes nothing.
     """
 
     def add_scalar(
@@ -111,7 +113,10 @@ class SummaryWriter(EventWriter):
         walltime: Time = None,
         dataformats: str = "NCHW",
     ) -> None:
-        """A batch, tiled eight to a row."""
+        """A batch, or a list of images of one size, tiled eight to a row."""
+        first = img_tensor[0] if isinstance(img_tensor, list) and img_tensor else None
+        if getattr(first, "ndim", None) == len(dataformats):
+            dataformats = f"N{dataformats}"
         self._add(tag, global_step, walltime, _media.image, img_tensor, dataformats)
 
     def add_image_with_boxes(
@@ -193,9 +198,8 @@ class SummaryWriter(EventWriter):
     ) -> None:
         """[points, dimensions] for the projector, with a label and an NCHW image for each."""
         step, call = self._step(tag, global_step), Call(tag, self._warned)
-        _projector.add_embedding(
-            call, self._outbox, step, mat, metadata, metadata_header, label_img
-        )
+        if not isinstance(outbox := self._outbox, Wastebasket):
+            _projector.add_embedding(call, outbox, step, mat, metadata, metadata_header, label_img)
 
     def add_pr_curve(
         self,
@@ -272,16 +276,19 @@ class SummaryWriter(EventWriter):
         hparam_domain_discrete: Mapping[str, Sequence[Any]] | None = None,
         run_name: str | None = None,
         global_step: Step = None,
+        *,
+        name: str | None = None,
     ) -> None:
         """Make this run a row of the HParams dashboard, with every scalar in or below it.
 
         A run has one set of hparams, so `run_name` or a second, different set starts a sub-run.
         TensorBoard infers each domain from the runs, and `hparam_domain_discrete` has no effect.
+        `name` is tensorboardX's word for `run_name`.
         """
         if not isinstance(hparam_dict, Mapping) or not isinstance(metric_dict, Mapping):
             raise GlassrunError("add_hparams expected two dicts: the settings and the metrics.")
         cells = _plugins.hparam_cells(hparam_dict)
-        if run_name:
+        if run_name := run_name or name:
             run = sub_run(run_name, inside=self._outbox.folder)
         else:
             run = "." if self._hparams in (None, cells) else str(time.time())
