@@ -54,6 +54,13 @@ def test_the_best_is_the_best_evaluation_and_poor_trials_stop_early(tmp_path):
     assert set(outcomes(tmp_path / "all")) == {"complete"}
 
 
+def test_no_combination_is_repeated_while_another_is_untried(tmp_path):
+    ranges = {"rate": [0.001, 0.01, 0.1, 0.3], "unused": "1..3"}
+    tune(lambda *given: make(*given, steps=4), ranges, sweep_dir=tmp_path, trials=13)
+    points = [tuple(trial.params.values()) for trial in trials_in(tmp_path)]
+    assert (len(points), len(set(points[:12]))) == (13, 12)
+
+
 def test_floats_integers_and_choices_stay_in_their_ranges(tmp_path):
     seen = []
 
@@ -236,5 +243,8 @@ def test_a_signal_between_trials_asks_for_a_requeue(cli, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Sweep, "finish", lambda *_: signal.raise_signal(signal.SIGTERM))
         cli(*command, "--sweep-dir", tmp_path / "sweep", status=75)
-    cli(*command, "--sweep-dir", tmp_path / "sweep")
+    cli("tune", "--sweep-dir", tmp_path / "sweep")
     assert outcomes(tmp_path / "sweep") == ["complete", "complete"]
+    cli("tune", "--sweep-dir", tmp_path / "sweep", "--trials=3")
+    assert cli("compare", tmp_path / "sweep").stdout.count("complete") == 3
+    assert "Give each --range" in cli("tune", "--sweep-dir", tmp_path / "new", status=1).stderr

@@ -9,6 +9,7 @@ import typer
 
 from glassrun._cli.app import app
 from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.files import read_json
 from glassrun._util.terminal import printable
 
 if TYPE_CHECKING:
@@ -48,7 +49,8 @@ def compare(
     # A line for each run reads best, but many metrics fit a screen only as a line for each.
     console = Console()
     _print(grid if _width(grid) <= console.width else min(grid, _transposed(grid), key=_width))
-    if not tag and (settings := _other_settings(runs))[1:]:
+    is_sweep = "outcome" in grid[0][:2]  # Its trials differ in their hparams and nothing else.
+    if not (tag or is_sweep) and (settings := _other_settings(runs))[1:]:
         print()
         _print(settings[: _MOST_SETTINGS + 1])
         if (more := len(settings) - 1 - _MOST_SETTINGS) > 0:
@@ -58,7 +60,6 @@ def compare(
 def _other_settings(runs: "dict[str, ComparedRun]") -> list[list[str]]:
     """What else defines the runs that a Trainer wrote: the model, the schedule, the code."""
     from glassrun._runs.differences import differences
-    from glassrun._util.files import read_json
 
     configs = {}
     for path in runs:
@@ -95,11 +96,14 @@ def _grid(runs: "dict[str, ComparedRun]", every_metric: bool) -> list[list[str]]
     metrics = sorted({name for run in runs.values() for name in run.metrics})
     metrics = [name for name in metrics if every_metric or not _DETAIL.fullmatch(name)]
     columns = [(name, which) for name in metrics for which in ("best", "last")]
+    trials = [path for path in runs if Path(path, "trial.json").is_file()]
+    outcomes = {path: read_json(Path(path, "trial.json"))["outcome"] for path in trials}
     return [
-        ["run", *hparams, *(f"{name} {which}" for name, which in columns)],
+        ["run", *["outcome"][: len(trials)], *hparams, *(" ".join(one) for one in columns)],
         *(
             [
                 path,
+                *[outcomes.get(path, "-")][: len(trials)],
                 *(_cell(run.hparams.get(name), 15) for name in hparams),
                 *(_cell(getattr(run.metrics.get(name), which, None), 5) for name, which in columns),
             ]

@@ -23,17 +23,26 @@ from glassrun._cli.app import (
     app,
 )
 from glassrun._util.errors import GlassrunError, log
+from glassrun._util.files import read_json, url_in, write_json
+
+_FLAGS = "sweep.json"
+# Not the imports, which are code, the storage, which may hold a password, or a worker's device.
+_STORED = (
+    *("ranges", "problem", "model", "hparams_set", "hparams", "data_dir", "trials", "train_steps"),
+    *("epochs", "monitor", "eval_every", "eval_steps", "prune", "search_seed", "study"),
+)
 
 
 @app.command()
 def tune(
+    context: typer.Context,
     sweep_dir: Annotated[
         Path, Option("--sweep-dir", "--run-dir", "--output-dir", help="The folder of the trials.")
     ],
     ranges: Annotated[
-        list[str],
+        list[str] | None,
         Option("--range", help="NAME=LOW..HIGH, NAME=LOW..HIGH:log or NAME=A,B,C. Repeatable."),
-    ],
+    ] = None,
     problem: ProblemName = None,
     model: ModelName = None,
     hparams_set: HParamsSet = None,
@@ -57,7 +66,27 @@ def tune(
     ] = None,
     device: Device = None,
 ) -> None:
-    """Search ranges of hparams. The same command again resumes, or adds a worker."""
+    """Search ranges of hparams. Run again, or with --sweep-dir alone, it resumes or joins in."""
+    flags = context.params | {
+        "data_dir": data_dir and (url_in(data_dir) or str(data_dir.absolute()))
+    }
+    if not ranges:
+        flags |= {k: v for k, v in _stored_flags(sweep_dir).items() if _is_default(context, k)}
+    _search(sweep_dir, flags, imports or [])
+
+
+def _is_default(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return name in _STORED and source is not None and source.name == "DEFAULT"
+
+
+def _stored_flags(sweep_dir: Path) -> dict[str, Any]:
+    if not (sweep_dir / _FLAGS).is_file():
+        raise GlassrunError(f"{sweep_dir} has no {_FLAGS} to resume from. Give each --range.")
+    return dict(read_json(sweep_dir / _FLAGS, "Give the whole command again, with each --range."))
+
+
+def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> None:
     from glassrun._experiments.assembly import recipe_trainer, resolve_hparams
     from glassrun._experiments.tune import search
     from glassrun._experiments.tune.ranges import ranges_from_flags, spelled
@@ -66,41 +95,34 @@ def tune(
     from glassrun._util.settings import parse_overrides
     from glassrun._util.signals import Interrupted, StopSignals
 
-    import_user_code(imports or ())
-    fixed = parse_overrides(",".join(hparams or ())) | _given(
-        train_steps=train_steps, epochs=epochs
-    )
-    space = ranges_from_flags(ranges, resolve_hparams(model, hparams_set, fixed)[1])
+    def given(*names: str) -> dict[str, Any]:
+        return {name: flags[name] for name in names if flags[name] is not None}
+
+    def make_trainer(values: dict[str, Any], run_dir: Path) -> Any:
+        if run_dir != sweep_dir:  # A trial starts, so the sweep has accepted these flags.
+            write_json(sweep_dir / _FLAGS, {name: flags[name] for name in _STORED})
+        return recipe_trainer(run_dir, **names, overrides=fixed | values, options=options)
+
+    import_user_code(imports)
+    fixed = parse_overrides(",".join(flags["hparams"] or ())) | given("train_steps", "epochs")
+    usual = resolve_hparams(flags["model"], flags["hparams_set"], fixed)[1]
+    space = ranges_from_flags(flags["ranges"], usual)
     for name in fixed.keys() & space.keys():
         raise GlassrunError(f"The hparam {name!r} has both a value and a --range. Leave one out.")
-    names = _given(problem=problem, model=model, hparams_set=hparams_set, data_dir=data_dir)
-    options = _given(monitor=monitor, eval_every=eval_every, eval_steps=eval_steps, device=device)
-    pick_device(device)  # A device that is not there fails now, and not in every trial.
+    names = given("problem", "model", "hparams_set", "data_dir")
+    options = given("monitor", "eval_every", "eval_steps", "device")
+    pick_device(flags["device"])  # A device that is not there fails now, and not in every trial.
     try:
         with StopSignals(at_once=True):
-            best = search.tune(
-                lambda values, run_dir: recipe_trainer(
-                    run_dir, **names, overrides=fixed | values, options=options
-                ),
-                space,
-                sweep_dir=sweep_dir,
-                trials=trials,
-                prune=prune,
-                search_seed=search_seed,
-                storage=storage,
-                study=study,
-            )
+            how = given("trials", "prune", "search_seed", "storage", "study")
+            best = search.tune(make_trainer, space, sweep_dir=sweep_dir, **how)
     except Interrupted:
         raise typer.Exit(REQUEUE_STATUS) from None
     values = ",".join(f"{k}={spelled(value)}" for k, value in (fixed | best.hparams).items())
     again = {"hparams": values, "run_dir": sweep_dir / f"best-{best.number:04}"}
     print(f"The best is trial {best.number}, with {best.metric} {best.value:.5g}: {best.run_dir}")
     log.info("That result is of its --checkpoint best. This command trains it again:")
-    print(_train_command(names | options | again, imports or []))
-
-
-def _given(**flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+    print(_train_command(names | options | again, imports))
 
 
 def _train_command(flags: Mapping[str, Any], imports: list[str]) -> str:

@@ -29,9 +29,14 @@ class Interval:
     def first(self) -> float:
         return self.low
 
+    @property
+    def points(self) -> Sequence[Any] | None:
+        """All that a study may store for it, unless there is no end to them."""
+        low, high = self.low, self.high
+        return range(low, high + 1) if isinstance(low, int) and isinstance(high, int) else None
+
     def suggest(self, trial: Any, name: str) -> Any:
-        whole = isinstance(self.low, int) and isinstance(self.high, int)
-        suggest = trial.suggest_int if whole else trial.suggest_float
+        suggest = trial.suggest_int if self.points else trial.suggest_float
         return suggest(name, self.low, self.high, log=self.log)
 
     def value(self, stored: float) -> float:
@@ -51,8 +56,12 @@ class Choices:
     def first(self) -> Any:
         return next(iter(self.values.values()))
 
+    @property
+    def points(self) -> Sequence[Any]:
+        return list(self.values)
+
     def suggest(self, trial: Any, name: str) -> Any:
-        return self.value(trial.suggest_categorical(name, list(self.values)))
+        return self.value(trial.suggest_categorical(name, self.points))
 
     def value(self, stored: str) -> Any:
         return self.values[stored]

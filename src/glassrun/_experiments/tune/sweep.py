@@ -1,6 +1,9 @@
 """A sweep's folder and its Optuna study: which trial a worker takes next."""
 
+import math
+import random
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,10 +12,12 @@ from typing import Any
 from glassrun._experiments.tune.ranges import Range
 from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError, import_extra, log
+from glassrun._util.files import write_json
 from glassrun._util.locks import ProcessLock, holding
 from glassrun._util.order import derive_seed
 
 Trial = Any  # of Optuna
+_OUTCOME = "trial.json"  # For `compare`, which works without Optuna.
 _DATABASE = "sweep.db"
 _TRIALS_BEFORE_PRUNING = 3
 _CONNECTION_ATTEMPTS = 3
@@ -74,16 +79,45 @@ class Sweep:
                 if trial is not None:
                     # Seeded by its number, a trial does not depend on when the sweep was killed.
                     own_seed = derive_seed("trial", seed, trial.number) % 2**32
-                    self._study.sampler = self._optuna.samplers.TPESampler(seed=own_seed)
+                    self._study.sampler = self._sampler(trial.number, own_seed)
                     values = {k: one.suggest(trial, k) for k, one in self.ranges.items()}
             yield None if trial is None else (trial, values)
 
     def finish(self, trial: Trial, outcome: str, value: float | None) -> None:
         trial.set_user_attr("outcome", outcome)
+        write_json(self.run_dir(trial.number) / _OUTCOME, {"outcome": outcome})
         if outcome == "complete":
             self._study.tell(trial, value)
         else:  # The sampler steers away from pruned trials, and learns nothing from failed ones.
             self._study.tell(trial, state=self._optuna.trial.TrialState.PRUNED)
+
+    def _sampler(self, number: int, seed: int) -> Any:
+        """TPE likes to repeat itself among few choices. A repeat walks on to an untried point."""
+        sampler = self._optuna.samplers.TPESampler(seed=seed)
+        if self._combinations == math.inf:
+            return sampler
+        scratch = self._optuna.create_study(direction=self._study.direction, sampler=sampler)
+        scratch.add_trials([one for one in self.trials if one.state.is_finished()])
+        proposal, rng, tried = scratch.ask(), random.Random(seed), self._tried(but=number)
+        for name, one in self.ranges.items():
+            one.suggest(proposal, name)
+        params = proposal.params
+        while frozenset(params.items()) in tried and len(tried) < self._combinations:
+            name = rng.choice(sorted(params))
+            params[name] = rng.choice(self.ranges[name].points or ())
+        with warnings.catch_warnings(action="ignore"):  # Optuna calls it experimental.
+            return self._optuna.samplers.PartialFixedSampler(
+                params, self._optuna.samplers.RandomSampler()
+            )
+
+    @property
+    def _combinations(self) -> float:
+        sizes = (len(one.points) if one.points else math.inf for one in self.ranges.values())
+        return math.prod(sizes)
+
+    def _tried(self, but: int | None = None) -> set[frozenset[Any]]:
+        whole = (one for one in self.trials if len(one.params) == len(self.ranges))
+        return {frozenset(one.params.items()) for one in whole if one.number != but}
 
     def _abandoned(self, held: ExitStack) -> Trial | None:
         for one in self.trials:
@@ -102,6 +136,8 @@ class Sweep:
         spent = sum(bool(t.params) and t.user_attrs.get("outcome") != "refused" for t in trials)
         if spent >= budget:
             return None
+        if len(self._tried()) >= self._combinations:
+            log.info(f"All {self._combinations} combinations have been tried, so one is repeated.")
         if (taken := self.run_dir(len(trials))).exists():
             raise GlassrunError(
                 f"{taken} is a trial of another study. Give the storage that this folder was "
