@@ -3,7 +3,7 @@ import os
 import pytest
 
 from glassrun import GlassrunError
-from glassrun.records import Records, RecordWriter, _storage, read_examples
+from glassrun.records import Records, RecordWriter, _remote, read_examples
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,14 @@ def test_shards_on_s3_read_like_local_ones(s3):
         Records("s3://data/set/b*", storage_options=s3)
 
 
+def test_local_and_remote_shards_mix_in_one_batch(s3, tmp_path):
+    upload("s3://data/mixed", range(50), s3)
+    upload(tmp_path / "near", range(50, 100), None)
+    records = Records(["s3://data/mixed", tmp_path / "near"], storage_options=s3)
+    for rows in ([70, 3, 99, 49, 3], [5], [60], []):
+        assert records.batch(rows)["n"].tolist() == rows
+
+
 def test_a_changed_object_is_indexed_again_and_a_failed_write_changes_nothing(s3):
     for count in (5, 9):
         upload("s3://data/changes", range(count), s3)
@@ -55,11 +63,9 @@ def test_a_changed_object_is_indexed_again_and_a_failed_write_changes_nothing(s3
 
 def test_a_block_shuffle_fetches_each_page_about_once(s3, monkeypatch):
     upload("s3://data/blocks", range(1000), s3)
-    records, requests, fetch = Records("s3://data/blocks", storage_options=s3), [], _storage._fetch
-    monkeypatch.setattr(_storage, "_PAGE_BYTES", 16384)  # nine pages
-    monkeypatch.setattr(
-        _storage, "_fetch", lambda f, ranges: requests.extend(ranges) or fetch(f, ranges)
-    )
+    records, requests, fetch = Records("s3://data/blocks", storage_options=s3), [], _remote._fetch
+    monkeypatch.setattr(_remote, "_PAGE_BYTES", 16384)  # nine pages
+    monkeypatch.setattr(_remote, "_fetch", lambda ranges: requests.extend(ranges) or fetch(ranges))
     seen = [n for batch in records.batches(50, shuffle_block=250) for n in batch["n"].tolist()]
     assert sorted(seen) == list(range(1000)) != seen
     assert len(requests) < 25

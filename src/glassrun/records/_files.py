@@ -27,8 +27,12 @@ def filesystem(url: str, options: Options) -> tuple[Any, str]:
     """Ask anew for each use: fsspec keeps one for each process, which makes forks safe."""
     import fsspec
 
+    options = dict(options or {})
+    if url.startswith("s3://"):  # With the default of 10, most of a batch's requests would queue.
+        given = fsspec.config.conf.get("s3", {}) | options
+        options["config_kwargs"] = {"max_pool_connections": 128, **given.get("config_kwargs", {})}
     try:
-        system, name = fsspec.core.url_to_fs(url, **(options or {}))
+        system, name = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
         raise GlassrunError(
             f"Cannot open {url}: {error}. The 'remote' extra has the back ends for s3:// and "

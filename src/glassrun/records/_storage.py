@@ -1,24 +1,21 @@
-"""Fetching pieces of many files at once, with few descriptors and few requests."""
+"""Fetching pieces of many files at once, with few descriptors and few system calls."""
 
 import functools
 import os
 import sys
 import threading
 import weakref
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from glassrun.records._column import Ints, starts_of
-from glassrun.records._files import File, filesystem, is_url
+from glassrun.records._files import File, is_url
 from glassrun.records._kernel import kernel
+from glassrun.records._remote import read_remote
 
-_MAPPED_BYTES, _MAPPED_FILES = 512 << 20, 8192
+_MAPPED_FILES = 8192
 _SCRATCH_BYTES = 8 << 20
-_PAGE_BYTES = 4 << 20
-_CACHED_PAGES = 32
-_DENSE = 4  # A remote page is fetched whole once a batch wants this many records from it.
 
 
 def _descriptor_budget() -> int:
@@ -28,6 +25,21 @@ def _descriptor_budget() -> int:
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return min(4096, limit // 4) if limit > 0 else 4096
+
+
+def _memory() -> int:
+    if sys.platform == "win32":
+        return 0
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _blocks_from_disk() -> int:
+    """How much this thread has had to fetch, where the system can both tell and read ahead."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 _GROUP = min(64, _descriptor_budget())  # the files that one read holds open at once
@@ -54,9 +66,8 @@ class _Handle:
         return os.pread(self.descriptor, size, offset)
 
 
-# All datasets of a process share these two caches.
+# All datasets of a process share this cache.
 _handle = functools.lru_cache(_descriptor_budget())(_Handle)
-_pages: dict[tuple[File, int], bytes] = {}
 _scratch = threading.local()
 
 
@@ -64,6 +75,7 @@ class Storage:
     def __init__(self, files: list[File]) -> None:
         self._files = files
         self._remote = any(is_url(file.path) for file in files)
+        self._is_cold = False
         weakref.finalize(self, _handle.cache_clear)  # Windows cannot delete an open file.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,12 +83,13 @@ class Storage:
 
     @functools.cached_property
     def _mappings(self) -> kernel.Mappings:
-        """A system call for each record takes longer than decoding it, so small data is mapped.
+        """A system call for each record takes longer than decoding it, so the files are mapped.
 
-        Mapped pages count as resident memory, which is why large data is not.
+        Data past the size of memory is not: it waits for the disk anyway, and its page tables,
+        unlike its pages, are memory that the system cannot take back.
         """
         mappings = kernel.Mappings()
-        limit = int(os.environ.get("GLASSRUN_MAPPED_BYTES", _MAPPED_BYTES))
+        limit = int(os.environ.get("GLASSRUN_MAPPED_BYTES", _memory()))
         fits = sum(file.size for file in self._files) <= limit and len(self._files) <= _MAPPED_FILES
         for file in self._files if fits and not self._remote else ():
             handle = _handle(file)
@@ -90,26 +103,44 @@ class Storage:
         """
         bounds = starts_of(sizes)
         out = _buffer(int(bounds[-1]))
-        scattered = len(sizes) > 1 and offsets[0] + sizes[0] != offsets[1]
-        if scattered and self._mappings.copy(shards, offsets, sizes, out):
-            return out, bounds
-        if len(self._files) <= _GROUP and not self._remote:
-            self._read_local(range(len(self._files)), shards, offsets, sizes, bounds, out)
-            return out, bounds
-        order = np.lexsort((offsets, shards))
-        used, firsts, slots = np.unique(shards[order], return_index=True, return_inverse=True)
-        step = 1 if self._remote else _GROUP
-        ends = [*firsts[step::step], len(order)]
-        for first, end in zip(range(0, len(used), step), ends, strict=False):
-            rows, group = order[firsts[first] : end], used[first : first + step].tolist()
-            pieces = offsets[rows], sizes[rows], bounds[rows]
-            if is_url(self._files[group[0]].path):
-                _read_remote(self._files[group[0]], *pieces, out)
-            else:
-                self._read_local(group, slots[firsts[first] : end] - first, *pieces, out)
+        if self._remote:
+            far = np.array([is_url(self._files[shard].path) for shard in shards], bool)
+            files, near, places = [self._files[shard] for shard in shards[far]], ~far, bounds[:-1]
+            read_remote(files, offsets[far], sizes[far], places[far], out)
+            self._read_local(shards[near], offsets[near], sizes[near], places[near], out)
+        elif len(sizes) > 1 and offsets[0] + sizes[0] != offsets[1]:
+            before = _blocks_from_disk()
+            if self._is_cold:
+                self._read_ahead(shards, offsets, sizes)
+            if not self._mappings.copy(shards, offsets, sizes, out):
+                self._read_local(shards, offsets, sizes, bounds, out)
+            self._is_cold = _blocks_from_disk() > before
+        else:
+            self._read_local(shards, offsets, sizes, bounds, out)
         return out, bounds
 
+    def _read_ahead(self, shards: Ints, offsets: Ints, sizes: Ints) -> None:
+        """Have the disk work on all the pieces at once."""
+        if sys.platform == "linux":
+            for shard, offset, size in np.stack([shards, offsets, sizes], 1).tolist():
+                if (handle := _handle(self._files[shard])).descriptor >= 0:
+                    os.posix_fadvise(handle.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
     def _read_local(
+        self, shards: Ints, offsets: Ints, sizes: Ints, places: Ints, out: memoryview
+    ) -> None:
+        if len(self._files) <= _GROUP and not self._remote:
+            self._read_group(range(len(self._files)), shards, offsets, sizes, places, out)
+            return
+        order = np.lexsort((offsets, shards))
+        used, firsts, slots = np.unique(shards[order], return_index=True, return_inverse=True)
+        ends = [*firsts[_GROUP::_GROUP], len(order)]
+        for first, end in zip(range(0, len(used), _GROUP), ends, strict=False):
+            rows, group = order[firsts[first] : end], used[first : first + _GROUP].tolist()
+            pieces = offsets[rows], sizes[rows], places[rows]
+            self._read_group(group, slots[firsts[first] : end] - first, *pieces, out)
+
+    def _read_group(
         self,
         group: range | list[int],
         slots: Ints,
@@ -132,42 +163,3 @@ def _buffer(size: int) -> memoryview:
     if not hasattr(_scratch, "buffer"):
         _scratch.buffer = _buffer(_SCRATCH_BYTES + 1)
     return memoryview(_scratch.buffer[:size])
-
-
-def _read_remote(file: File, offsets: Ints, sizes: Ints, places: Ints, out: memoryview) -> None:
-    """Scattered records are fetched singly and at once; dense ones by the page, which is kept."""
-    firsts, lasts = offsets // _PAGE_BYTES, (offsets + sizes - 1) // _PAGE_BYTES
-    pages = {page: _pages.get((file, page)) for page in {*firsts.tolist(), *lasts.tolist()}}
-    demand = Counter(firsts.tolist())
-    dense = [page for page, data in pages.items() if data is None and demand[page] >= _DENSE]
-    ranges = [(page * _PAGE_BYTES, min((page + 1) * _PAGE_BYTES, file.size)) for page in dense]
-    for page, data in zip(dense, _fetch(file, ranges), strict=True):
-        pages[page] = _pages[file, page] = data
-    for stale in list(_pages)[:-_CACHED_PAGES]:
-        _pages.pop(stale, None)
-
-    pieces: dict[int, bytes] = {}
-    for row, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
-        start, size = offsets[row] - first * _PAGE_BYTES, sizes[row]
-        piece = (pages[first] or b"")[start : start + size]
-        if piece and last == first + 1:
-            piece += (pages[last] or b"")[: size - len(piece)]
-        if len(piece) == size:
-            pieces[row] = piece
-    rest = [row for row in range(len(offsets)) if row not in pieces]
-    ranges = [(int(offsets[row]), int(offsets[row] + sizes[row])) for row in rest]
-    pieces.update(zip(rest, _fetch(file, ranges), strict=True))
-    for row, piece in pieces.items():
-        out[places[row] : places[row] + sizes[row]] = piece.ljust(sizes[row], b"\0")
-
-
-def _fetch(file: File, ranges: list[tuple[int, int]]) -> list[bytes]:
-    if not ranges:
-        return []
-    system, name = filesystem(file.path, file.options)
-    starts, ends = map(list, zip(*ranges, strict=True))
-    pieces = system.cat_ranges([name] * len(ranges), starts, ends, on_error="return")
-    for piece in pieces:
-        if isinstance(piece, Exception):
-            raise OSError(f"Cannot read {file.path}: {piece}") from piece
-    return list(pieces)
