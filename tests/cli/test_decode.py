@@ -10,7 +10,7 @@ import pytest
 import sacrebleu
 import toys
 
-from glassrun import Run, Vocabulary
+from glassrun import GlassrunError, GlassrunWarning, Run, Vocabulary
 from glassrun._cli.main import main
 
 STORY = "the cat sat down\na dog ran off\n"
@@ -241,3 +241,17 @@ def test_a_warm_start_warns_of_another_vocabulary(cli, language_model, tmp_path)
         cli("datagen", *data, "--source", tmp_path / "other.txt", "--vocabulary", vocabulary)
         notices = cli(*train, "--run-dir", tmp_path / name, "--warm-start", language_model).stderr
         assert ("another vocabulary" in notices) == (name == "other")
+
+
+def test_a_checkpoint_of_another_vocabulary_of_the_same_size_is_refused(language_model, tmp_path):
+    (tmp_path / "story.txt").write_text(STORY.replace("cat", "hen") * 100)
+    other = trained(
+        tmp_path,
+        ["--problem=text", "--source", str(tmp_path / "story.txt"), "--vocabulary=words"],
+        f"--hparams_set=attention_lm_quick --train_steps=1 --no-check --hparams={SMALL}",
+    )
+    with pytest.raises(GlassrunError, match="another vocabulary"):
+        Run(language_model).load(step=Run(other).checkpoint())
+    shutil.copytree(Run(other).checkpoint(), tmp_path / "copied")
+    with pytest.warns(GlassrunWarning, match="trained on other data"):
+        Run(language_model).load(step=tmp_path / "copied")

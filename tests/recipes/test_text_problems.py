@@ -193,3 +193,10 @@ def test_shards_whose_inputs_are_a_lone_padding_id_model_language(make, tmp_path
         writer.write({"inputs": [0], "targets": [3, 1]})
     make("t2t", "--source .", {"v.tokens": "<pad>\n<EOS>\nUNK\na\n"})
     assert list(Dataset("data", "tensor2tensor").info.features) == ["targets"]
+
+
+def test_a_lone_dev_shard_is_said_to_stand_in_for_training(make, tmp_path):
+    write_shard(tmp_path / "lm-dev-00000-of-00001", [[2, 1]])
+    flags = "--source lm-dev-00000-of-00001 --vocabulary v.tokens"
+    said = make("tensor2tensor", flags, {"v.tokens": "<pad>\n<EOS>\na\n"}).stderr
+    assert "There is no train shard" in said and "no dev shard" not in said

@@ -295,3 +295,26 @@ def test_logits_may_come_in_a_mapping(job):
 def test_a_blank_source_fills_every_place_of_an_n_best_list():
     options = DecodeOptions(n_best=2, max_new_tokens=3)
     assert [*map(len, decode(network("transformer"), WORDS, ["a", ""], options=options))] == [2, 2]
+
+
+def test_a_model_that_ignores_its_cache_is_told_so_and_still_decodes_rightly():
+    class Forgetful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = network("attention")
+
+        def forward(self, tokens, cache=None):
+            return self.inner(tokens)
+
+    options = DecodeOptions(max_new_tokens=6, beam_size=2)
+    with pytest.warns(GlassrunWarning, match="Forgetful takes cache= and keeps nothing"):
+        found = [one[0].text for one in decode(Forgetful(), WORDS, LINES, options=options)]
+    assert found == [
+        one[0].text for one in decode(Forgetful().inner, WORDS, LINES, options=options)
+    ]
+
+
+@pytest.mark.parametrize("job", [decode, score])
+def test_a_line_past_the_limit_is_refused(job):
+    with pytest.raises(GlassrunError, match="1,000,002 characters, and the limit is 1,000,000"):
+        list(job(network("attention", context=8), WORDS, ["a " * 500_001]))

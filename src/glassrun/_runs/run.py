@@ -10,7 +10,15 @@ from torch import nn
 import glassrun
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, read_info
 from glassrun._runs.building import ModelSource, Origin, construct, fill
-from glassrun._runs.checkpoints import AVERAGE, MODEL, STATE, Checkpoint, Checkpoints, verified
+from glassrun._runs.checkpoints import (
+    AVERAGE,
+    CONFIG,
+    MODEL,
+    STATE,
+    Checkpoint,
+    Checkpoints,
+    verified,
+)
 from glassrun._runs.mirror import mirror_of
 from glassrun._runs.store import Monitor, Store, checkpoint_folder
 from glassrun._runs.weights import load_fitting, read_weights
@@ -19,7 +27,7 @@ from glassrun._torch.modules import named_modules
 from glassrun._torch.seeding import globals_preserved
 from glassrun._util import names
 from glassrun._util.errors import GlassrunError, option, warn
-from glassrun._util.files import StrPath, url_in, way_to
+from glassrun._util.files import StrPath, read_json, url_in, way_to
 from glassrun.records import Records
 
 Which = int | StrPath | None
@@ -70,10 +78,11 @@ class Run:
             settings = self.config["trainer"]
             found = self._store.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
         elif str(step).isdigit():
-            found = int(str(step)) if int(str(step)) in self.steps else None
+            found = int(str(step)) if checkpoints.path(int(str(step))).is_dir() else None
         else:
             for folder in (checkpoints.folder / str(step), checkpoint_folder(str(step))):
                 if (folder / STATE).is_file():
+                    self._check_meaning(folder)
                     return folder
         if found is None:
             if step == "best" and self.steps:
@@ -147,6 +156,22 @@ class Run:
                 f"was split anew, {split!r} may now hold examples that were trained on."
             )
         return dataset.records(split)
+
+    def _check_meaning(self, folder: Path) -> None:
+        """Another run's weights may have the right shapes, and mean other tokens or classes."""
+        if "model" not in self.config:
+            return
+        theirs = Store(folder.resolve().parent.parent).assets
+        if (theirs / MANIFEST).is_file():
+            if read_json(theirs / MANIFEST)["schema_fingerprint"] != self.data.schema_fingerprint:
+                raise GlassrunError(
+                    f"{folder} was trained with another vocabulary, or other classes or features, "
+                    f"than the run in {self.path}. Give its own run as {option('run_dir')}."
+                )
+        elif (folder / CONFIG).is_file():
+            trained_on = read_json(folder / CONFIG)["data"].get("fingerprint")
+            if trained_on != self.config["data"].get("fingerprint"):
+                warn(f"{folder} was trained on other data. Its vocabulary or classes may differ.")
 
     def _warn_of_doubts(self, state: dict[str, Any]) -> None:
         failed_next = any((self.path / "nonfinite").glob(f"{state['step'] + 1:08}*"))

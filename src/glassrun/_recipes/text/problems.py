@@ -171,8 +171,11 @@ class Tensor2Tensor(Problem):
                 log.warning(
                     f"The split {split!r} has only {len(paths)} of its {int(of[1])} shards."
                 )
+        if not any("train" in path.name for path in train):
+            log.warning(f"There is no train shard, so {train[0].name} is trained on in its place.")
         if "eval" not in self._shards:
-            log.info(f"There is no dev shard, so {train[-1].name} is the split 'eval'.")
+            other = "other " * ("-dev-" in train[-1].name)
+            log.info(f"There is no {other}dev shard, so {train[-1].name} is the split 'eval'.")
             if len(train) == 1:
                 log.warning("That is the only shard: evaluation will measure the training data.")
             self._shards |= {"train": train[:-1] or train, "eval": train[-1:]}

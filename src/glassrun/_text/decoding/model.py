@@ -20,7 +20,7 @@ from glassrun._text.decoding.cache import KeyValueCache, Layouts
 from glassrun._text.decoding.context import first_visible
 from glassrun._torch.devices import device_of
 from glassrun._torch.modules import evaluating
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, warn
 
 
 def _parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
@@ -93,7 +93,7 @@ class Stepper:
     def logits(self, rows: Sequence[Sequence[int]]) -> Tensor:
         """The `[rows, vocabulary]` logits of the token after each row."""
         start = first_visible(len(rows[0]), self.context)
-        if self.cache is not None and start != self.start:
+        if self.cache is not None and (start != self.start or self._is_ignored(self.cache)):
             self.cache, self.start = self._new_cache(), start
         seen = start if self.cache is None else start + self.cache.length
         tokens = torch.tensor([row[seen:] for row in rows], device=self.device)
@@ -110,6 +110,15 @@ class Stepper:
             self.sources = tuple(tensor[rows] for tensor in self.sources)
         if self.cache is not None:
             self.cache._select(rows, same_sources=same_sources)
+
+    def _is_ignored(self, cache: KeyValueCache) -> bool:
+        """Given only its newest token, a model that kept nothing would forget all the others."""
+        if ignored := cache.length > 0 and not (cache.state or cache._buffers):
+            warn(
+                f"{type(self.model).__name__} takes cache= and keeps nothing in it, so it is given "
+                "the whole text at each step. Use cache.attend or cache.state, or drop cache=."
+            )
+        return ignored
 
     def _new_cache(self) -> KeyValueCache:
         cache = KeyValueCache(self.capacity)

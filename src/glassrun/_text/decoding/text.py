@@ -21,6 +21,7 @@ from glassrun._util.errors import GlassrunError, warn
 
 _Item = TypeVar("_Item")
 _BATCHES_AHEAD = 16
+_LONGEST_LINE = 1_000_000  # Tokenising takes some 150 bytes for each character.
 _LINE_BREAK = re.compile("[\0\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
@@ -190,6 +191,11 @@ class _Reader:
             )
 
     def _encode(self, line: str) -> list[int]:
+        if len(line) > _LONGEST_LINE:
+            raise GlassrunError(
+                f"The line that begins {line[:30]!r} has {len(line):,} characters, and the limit "
+                f"is {_LONGEST_LINE:,}. Split it into several lines."
+            )
         unknown: Counter[str] = Counter()
         ids = self.vocabulary.encode(unicodedata.normalize("NFC", line), unknown=unknown)
         self.unknown += unknown.total()
