@@ -9,6 +9,7 @@ import toys
 import troubled
 
 import glassrun
+from glassrun._runs.differences import differences
 from glassrun._runs.history import History
 from glassrun._runs.journal import read_journal
 from glassrun._runs.retention import Earlier
@@ -121,3 +122,8 @@ def test_the_journal_does_not_wait_for_the_device(tmp_path, monkeypatch):
         torch.cuda.set_sync_debug_mode("default")
         steps.close()
     assert (read_journal(tmp_path)["loss"] == np.float32([s.metrics["loss"] for s in seen])).all()
+
+
+def test_row_digests_differ_only_where_they_cover_as_many_rows():
+    assert differences({"rows": "9:aa"}, {"rows": "7:bb"}) == {}
+    assert differences({"rows": "9:aa"}, {"rows": "9:bb"}) == {"rows": ["9:aa", "9:bb"]}

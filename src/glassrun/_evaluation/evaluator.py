@@ -105,14 +105,15 @@ class Evaluator:
             cleanup.callback(lock.release)
             if not lock.acquire():
                 raise GlassrunError(f"Another evaluator is already writing {run.path / name}.")
-            writer, announced = None, False
+            writer, announced, waiting = None, False, list[int]()
             while True:
                 training = directory.has_trainer()  # Asked first, so no last checkpoint is missed.
-                waiting = [
-                    step
-                    for step in run.steps
-                    if step not in passed and not directory.sound_results(name, step).get("watched")
-                ]
+                if not waiting:
+                    new = [step for step in reversed(run.steps) if step not in passed]
+                    waiting = [
+                        n for n in new if not directory.sound_results(name, n).get("watched")
+                    ]
+                    passed.update(new)
                 if not waiting:
                     if not training:
                         _report_end(run)
@@ -122,9 +123,8 @@ class Evaluator:
                     announced = True
                     _pause(directory)
                     continue
-                step, announced = waiting[0], False
+                step, announced = waiting.pop(), False
                 if (loaded := _load_unless_gone(run, model, step)) is None:
-                    passed.add(step)
                     continue
                 model = loaded if device is None else loaded.to(device)
                 results, metrics = self._score(model, ALONE)

@@ -71,6 +71,7 @@ class Store:
         self.assets = self.path / "assets"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.tracking = self.path / "tracking.json"
+        self._results: dict[int, dict[str, Any]] = {}  # What pruning has read
         self._config_path = self.path / CONFIG
         self._lock = SharedLock(self.path / ".lock")
         if not training:
@@ -199,16 +200,22 @@ class Store:
         return monitor.best({step: self.read_results(monitor.hook, step) for step in steps})
 
     def prune(self, keep: int | None, monitor: Monitor, offer: Callable[[Path], None]) -> None:
-        if keep is None:
+        if keep is None or len(steps := self.checkpoints.steps()) <= keep:
             return
-        steps, results = self.checkpoints.steps(), {}
+        old, results = set(steps[:-keep]), {}
+        evaluated = {path.stem for path in (self.path / monitor.hook).glob("*.json")}
         for step in steps:
             try:
-                results[step] = self.read_results(monitor.hook, step)
+                # Each is read once, and again before it could be dropped: a watcher may rewrite it.
+                stale = step in old or step not in self._results
+                if stale and f"{step:08}" in evaluated:
+                    self._results[step] = self.read_results(monitor.hook, step)
+                results[step] = self._results.get(step, {})
             except DamagedFileError as error:
                 warn(f"{error} Until then that checkpoint is kept, since it may be the best.")
+        self._results = {step: one for step, one in results.items() if one}
         last_finite = next(filter(self.checkpoints.is_finite, reversed(steps)), None)
-        outdated = (results.keys() & steps[:-keep]) - {monitor.best(results), last_finite}
+        outdated = (results.keys() & old) - {monitor.best(results), last_finite}
         for folder in map(self.checkpoints.path, sorted(outdated)):
             offer(folder)
             self.checkpoints.remove([folder])

@@ -11,12 +11,8 @@ Shape = tuple[int, ...]
 def scrambled_axes(lab: Lab) -> str | None:
     seen = lab.observe(lab.few)  # No other axis has the size of this batch.
     attends = any(one.op == "bmm" or one.op.startswith("_scaled_dot") for one in seen.used)
-    for node in seen.graph.nodes:
-        if (
-            "reshaped" not in node.facts
-            or not node.features
-            or node.parents[0] not in seen.children
-        ):
+    for node in (one for one in seen.graph.nodes if "reshaped" in one.facts):
+        if not node.features or node.parents[0] not in seen.children:
             continue
         old, new = node.facts["reshaped"], node.shape
         if _swaps_axes(node, seen):
