@@ -62,5 +62,5 @@ $(VENV)/.test: $(INPUTS) | $(VENV)/pyvenv.cfg
 	touch $@ $(VENV)/.demo
 
 $(PEERS)/.peers: $(INPUTS) benchmarks/peers.txt | $(PEERS)/pyvenv.cfg
-	$(PEERS)/bin/python $(PIP_INSTALL) --editable '.[text,tables,serve,pretrained]' --requirement benchmarks/peers.txt
+	$(PEERS)/bin/python $(PIP_INSTALL) --editable '.[text,decode,tables,serve,pretrained]' --requirement benchmarks/peers.txt
 	touch $@

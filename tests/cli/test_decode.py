@@ -255,3 +255,16 @@ def test_a_checkpoint_of_another_vocabulary_of_the_same_size_is_refused(language
     shutil.copytree(Run(other).checkpoint(), tmp_path / "copied")
     with pytest.warns(GlassrunWarning, match="trained on other data"):
         Run(language_model).load(step=tmp_path / "copied")
+
+
+@pytest.mark.parametrize("run", ["language_model", "reverser"])
+def test_an_export_runs_in_ctranslate2_alone(run, request, cli, piped, tmp_path):
+    ctranslate2 = pytest.importorskip("ctranslate2")
+    run_dir, folder = request.getfixturevalue(run), str(tmp_path / "exported")
+    cli("export", "--run-dir", run_dir, "--format=ctranslate2", "--output", folder)
+    if run == "reverser":
+        (found,) = ctranslate2.Translator(folder).translate_batch([["1", "2", "3", "<EOS>"]])
+        assert found.hypotheses[0] == ["3", "2", "1"]
+    else:
+        (found,) = ctranslate2.Generator(folder).generate_batch([["<EOS>", "a", "dog"]])
+        assert found.sequences[0][-4:] == ["a", "dog", "ran", "off"]

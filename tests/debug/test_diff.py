@@ -2,7 +2,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 import toys
 import troubled
 from torch import nn
@@ -23,7 +22,7 @@ def compared(folder, **changes):
 def nudge(step):
     if step.number == 5:
         weight = step.model[2].weight.data
-        weight[0, 0] = torch.nextafter(weight[0, 0], torch.tensor(9.0))
+        weight[0, 0] *= 1 + 2e-6  # Any less, and later updates may round it away.
 
 
 def other_activation():

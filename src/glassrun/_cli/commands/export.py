@@ -11,10 +11,14 @@ from glassrun._cli.app import Checkpoint, Imports, RunDir, app
 @app.command()
 def export(
     run_dir: RunDir,
-    output: Annotated[Path, Option(help="The file to write, or for huggingface the folder.")],
+    output: Annotated[Path, Option(help="The file or folder to write.")],
     file_format: Annotated[
         str | None,
-        Option("--format", help="safetensors, pt2, onnx or huggingface. Default: by the suffix."),
+        Option(
+            "--format",
+            help="safetensors, pt2 or onnx, by default from the suffix. As a folder, huggingface "
+            "or ctranslate2.",
+        ),
     ] = None,
     checkpoint: Checkpoint = None,
     length: Annotated[

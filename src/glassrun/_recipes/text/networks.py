@@ -1,12 +1,14 @@
 """Three networks that predict the next token, and the tied embedding that they share."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from glassrun import KeyValueCache
+from glassrun._recipes.text import ctranslate
 from glassrun._recipes.text.layers import Source, Stack, frequencies, position_angles
 from glassrun._recipes.text.operations import dropout
 
@@ -70,6 +72,9 @@ class AttentionLM(TokenModel):
         hidden: Tensor = self.decoder(self.embed(tokens), cache=cache)
         return self.logits(hidden, cache) if logits else hidden
 
+    def _ctranslate2_spec(self, specs: Any, longest: int) -> Any:
+        return ctranslate.language_model_spec(specs, self)
+
 
 class LSTMLM(TokenModel):
     """`[batch, time]` tokens to `[batch, time, vocabulary]` logits, by a stack of LSTMs."""
@@ -128,5 +133,12 @@ class Transformer(TokenModel):
 
     def _placed(self, tokens: Tensor, cache: KeyValueCache | None) -> Tensor:
         """Rotary positions are relative to one sequence. Aligning two needs absolute ones."""
+        return self.embed(tokens) + self._positions(tokens, cache)
+
+    def _positions(self, tokens: Tensor, cache: KeyValueCache | None) -> Tensor:
         angles = position_angles(tokens, self.frequencies, cache)
-        return self.embed(tokens) + torch.cat([angles.sin(), angles.cos()], 1)
+        return torch.cat([angles.sin(), angles.cos()], 1)
+
+    def _ctranslate2_spec(self, specs: Any, longest: int) -> Any:
+        positions = self._positions(self.frequencies.new_zeros(1, longest), None)
+        return ctranslate.translator_spec(specs, self, positions)

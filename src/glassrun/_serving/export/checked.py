@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 import glassrun
 from glassrun._runs.run import Run, Which
-from glassrun._serving.export import hugging_face, interface
+from glassrun._serving.export import interface
+from glassrun._serving.export.folders import FOLDERS
 from glassrun._serving.export.formats import FORMATS, exporters_silenced
 from glassrun._serving.export.interface import Example, Served, shapes
 from glassrun._serving.sources import model_of, task_of
@@ -35,7 +36,7 @@ def export(
     model: Run | nn.Module,
     path: StrPath,
     *,
-    format: Literal["safetensors", "pt2", "onnx", "huggingface"] | None = None,
+    format: Literal["safetensors", "pt2", "onnx", "huggingface", "ctranslate2"] | None = None,
     step: Which = None,
     example: Any = None,
     free_length: bool = False,
@@ -52,11 +53,11 @@ def export(
     """
     path, length = Path(path), checked("argument", "length", length, PositiveInt | None)
     name = format or path.suffix.removeprefix(".").lower()
-    if name not in (*FORMATS, hugging_face.NAME):
+    if name not in (*FORMATS, *FOLDERS):
         raise unknown_name(
             "format" if format else f"{option('format')}, from the suffix",
             name,
-            [*FORMATS, hugging_face.NAME],
+            [*FORMATS, *FOLDERS],
         )
     if path.exists() and not path.is_file() and name in FORMATS:
         raise GlassrunError(f"{path} is not a file. Name the file to write, such as model.{name}.")
@@ -82,8 +83,8 @@ def export(
         def check(exported: Callable[..., Any]) -> float:
             return max((_difference(exported, *case) for case in cases), default=0.0)
 
-        if name == hugging_face.NAME:
-            return hugging_face.write_folder(served, path, check)
+        if name in FOLDERS:
+            return FOLDERS[name](served, path, check)
         with _refusing(f"The model cannot be exported as {name}"):
             content = FORMATS[name].write(served, inputs, json.dumps(settings))
             exported = FORMATS[name].load(served, content)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from glassrun._util.errors import GlassrunError
 from glassrun._util.settings import check_fields
@@ -37,6 +38,8 @@ class DecodeOptions:
     extra_length: int = 100
     batch_size: int = 32
     """Lines decoded together. It changes the speed, not the results."""
+    precision: Literal["float32", "int8"] | None = None
+    """Search with CTranslate2 on the CPU, in this precision. Default: with the model itself."""
 
     def __post_init__(self) -> None:
         check_fields(self)

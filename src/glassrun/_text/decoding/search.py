@@ -16,9 +16,10 @@ from torch import nn
 from glassrun._text.decoding.cache import Layouts
 from glassrun._text.decoding.choice import likeliest, sample
 from glassrun._text.decoding.context import first_visible
+from glassrun._text.decoding.engine import Engine, Found, engine_for, longest_of, suits_engine
 from glassrun._text.decoding.model import Stepper, context_of, inferring
 from glassrun._text.decoding.options import DecodeOptions, given_or_default
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, warn
 from glassrun._util.order import derive_seed
 
 
@@ -109,6 +110,14 @@ class _Line:
         if length == self.limit or self._settled():
             self.live = []
 
+    def accept(self, found: list[Found]) -> None:
+        """Take another search's results, if its best ones end at EOS or at the limit."""
+        found.sort(key=lambda one: -one.log_prob / self._penalty(len(one.ids)))
+        best = [(*one, one.ids[-1] == self.eos_id) for one in found[: self.options.n_best]]
+        if all(len(ids) <= self.limit if ends else len(ids) == self.limit for ids, _, ends in best):
+            for ids, log_prob, ends in best:
+                self._finish(self.prompt + ids[: len(ids) - ends], log_prob, len(ids))
+
     def _finish(self, tokens: list[int], log_prob: float, length: int) -> None:
         score = log_prob / self._penalty(length)
         self.finished.append(Hypothesis(tokens[len(self.prompt) :], log_prob, score))
@@ -123,6 +132,10 @@ class _Line:
 
     def _penalty(self, length: int) -> float:
         return math.pow((5 + length) / 6, self.options.alpha)
+
+
+def _batches(lines: list[_Line], options: DecodeOptions) -> list[list[_Line]]:
+    return [lines[at : at + options.batch_size] for at in range(0, len(lines), options.batch_size)]
 
 
 class Search:
@@ -140,6 +153,19 @@ class Search:
         self.size = size
         self._numbers = itertools.count()
         self._layouts: Layouts = {}
+        self._engine = None
+        if (
+            options.precision
+            and suits_engine(model)
+            and eos_id is not None
+            and not options.sampling
+        ):
+            self._engine = engine_for(model, eos_id, options.precision)
+        elif options.precision:
+            warn(
+                f"The precision {options.precision} is not used. It needs attention_lm or "
+                "transformer, and a search that does not sample."
+            )
 
     def run(
         self, prompts: Sequence[Sequence[int]], sources: Sequence[Sequence[int]] | None
@@ -153,10 +179,26 @@ class Search:
             source = () if sources is None else sources[index]
             lines.append(_Line(visible, source, next(self._numbers), width, self.eos_id, options))
         by_length = sorted(lines, key=lambda line: (len(line.source), len(line.prompt)))
-        with inferring(self.model):
-            for start in range(0, len(lines), options.batch_size):
-                self._finish(by_length[start : start + options.batch_size])
+        if self._engine:
+            self._finish_by_engine(self._engine, by_length)
+        for batch in _batches([line for line in by_length if not line.finished], options):
+            with inferring(self.model):
+                self._finish(batch)
         return [line.finished for line in lines]
+
+    def _finish_by_engine(self, engine: Engine, lines: list[_Line]) -> None:
+        """It knows nothing of a full context, so lines that fill theirs are left unfinished."""
+        longest = longest_of(self.model)
+        fitting = [one for one in lines if not one.source or one.prompt == [self.eos_id]]
+        fitting = [one for one in fitting if len(one.source) <= longest]
+        for length, alike in itertools.groupby(fitting, lambda line: len(line.prompt)):
+            for batch in _batches(list(alike), self.options):
+                most = min(max(line.limit for line in batch), longest + 1 - length)
+                prompts, sources = [one.prompt for one in batch], [one.source for one in batch]
+                width, sources = batch[0].width, sources if sources[0] else []
+                results = engine.search(prompts, sources, width, most, self.banned)
+                for line, found in zip(batch, results, strict=True):
+                    line.accept(found)
 
     def _finish(self, lines: list[_Line]) -> None:
         shortest = min(len(line.prompt) for line in lines)

@@ -1,0 +1,72 @@
+"""The formats that are folders: Hugging Face's own layout, and CTranslate2's."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from glassrun._serving.export.interface import Served
+from glassrun._text.decoding import engine
+from glassrun._text.decoding.model import reads_source
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import TEMPORARY_SUFFIX, make_folder, sync_directory
+
+Check = Callable[[Served], float]
+_TOLERANCE = 1e-3  # Of a token's log-probability
+
+
+def _hugging_face(served: Served, path: Path, check: Check) -> float:
+    model: Any = served.model
+    if not hasattr(model, "save_pretrained"):
+        raise GlassrunError("Only the model pretrained_lm can be exported as huggingface.")
+    with _staged(path) as staging:
+        model.save_pretrained(staging)
+        return check(Served(model.from_pretrained(staging).eval(), served.task, served.names))
+
+
+def _ctranslate2(served: Served, path: Path, check: Check) -> float:
+    """It gives no logits, so the check compares how it scores some random tokens."""
+    model, vocabulary = served.model, getattr(served.task, "vocabulary", None)
+    if vocabulary is None or not engine.suits_engine(model):
+        raise GlassrunError("Only a run of attention_lm or transformer exports as ctranslate2.")
+    length, translates = min(12, engine.longest_of(model)), reads_source(model)
+    source, target = np.random.default_rng(0).integers(len(vocabulary), size=(2, length)).tolist()
+    tokens = torch.tensor([[vocabulary.eos_id, *target]])
+    sources = (torch.tensor([source]), torch.tensor([length])) if translates else ()
+    expected = model(tokens[:, :-1], *sources).log_softmax(2).gather(2, tokens[:, 1:, None])
+    given = (source, target[:-1]) if translates else (tokens[0].tolist(),)
+    with _staged(path) as staging:
+        engine.write_model(model, staging, vocabulary.tokens, vocabulary.eos_id)
+        vocabulary.save(staging / "glassrun")
+        runner = engine.load_model(staging, translates, "float32")
+        (found,) = runner.score_batch(*([[vocabulary.tokens[n] for n in row]] for row in given))
+        gap = float(np.abs(expected.flatten()[:-1].numpy() - found.log_probs[: length - 1]).max())
+        if not gap <= _TOLERANCE:
+            raise GlassrunError(f"The export fails its check: it is off by {gap:.2g}.")
+        return gap
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    """The folder appears only once the block has filled it, and checked what it holds."""
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise GlassrunError(f"{path} already holds something. Name a new folder.")
+    make_folder(path.parent)
+    staging = path.absolute().with_name(f".{path.absolute().name}{TEMPORARY_SUFFIX}")
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir()
+        yield staging
+        if path.exists():
+            path.rmdir()
+        staging.rename(path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    sync_directory(staging.parent)
+
+
+FOLDERS = {"huggingface": _hugging_face, "ctranslate2": _ctranslate2}

@@ -1,0 +1,76 @@
+"""CTranslate2 against our own search."""
+
+import dataclasses
+
+import pytest
+import torch
+from networks import EOS, LINES, WORDS, network
+
+from glassrun import DecodeOptions, GlassrunWarning, decode, generate
+from glassrun._text.decoding.search import Search
+
+pytest.importorskip("ctranslate2")
+transformers = pytest.mark.parametrize("name", ["attention", "transformer"])
+
+
+def results(model, **options):
+    return list(decode(model, WORDS, LINES, options=DecodeOptions(**options)))
+
+
+def without_padding(model):
+    """The engine shares a banned token's probability out among the others."""
+    model.output_bias.data[WORDS.pad_id] = -30
+    return model
+
+
+@transformers
+@pytest.mark.parametrize("eos_bias", [-30, 1])
+def test_greedy_results_in_float32_are_ours(name, eos_bias, monkeypatch):
+    model = without_padding(network(name))
+    model.output_bias.data[EOS] = eos_bias
+    expected = results(model, beam_size=1, max_new_tokens=9)
+    monkeypatch.delattr(Search, "_finish")
+    found = results(model, beam_size=1, max_new_tokens=9, precision="float32")
+    assert [one.text for (one,) in found] == [one.text for (one,) in expected]
+    assert [one.score for (one,) in found] == pytest.approx(
+        [o.score for (o,) in expected], abs=1e-3
+    )
+
+
+@transformers
+def test_a_beam_of_one_length_finds_what_ours_does(name, monkeypatch):
+    model = without_padding(network(name))
+    model.output_bias.data[EOS] = -30
+    options = {"beam_size": 3, "n_best": 2, "max_new_tokens": 5}
+    expected = [[one.text for one in line] for line in results(model, **options)]
+    monkeypatch.delattr(Search, "_finish")
+    found = results(model, **options, precision="float32")
+    assert [[one.text for one in line] for line in found] == expected
+
+
+@transformers
+def test_lines_that_outgrow_the_context_follow_our_rule(name):
+    model = without_padding(network(name, context=12))
+    model.output_bias.data[EOS] = -30
+    options = {"beam_size": 1, "max_new_tokens": 20}
+    assert results(model, **options, precision="float32") == results(model, **options)
+
+
+def test_int8_is_near_and_follows_changed_weights():
+    model, options = without_padding(network("attention")), DecodeOptions(max_new_tokens=1)
+    for token in (4, 7):
+        with torch.no_grad():
+            model.output_bias[token] += token
+        ours, quick = (
+            generate(model, [[EOS, 3]], eos_id=EOS, options=one)[0][0]
+            for one in (options, dataclasses.replace(options, precision="int8"))
+        )
+        assert quick.ids == ours.ids == [token]
+        assert 0 < abs(quick.log_prob - ours.log_prob) < 0.5  # These weights are wild.
+
+
+@pytest.mark.parametrize(("name", "options"), [("lstm", {}), ("attention", {"top_k": 3})])
+def test_other_models_and_sampling_keep_our_search_and_say_so(name, options):
+    with pytest.warns(GlassrunWarning, match="precision int8 is not used"):
+        found = results(network(name), max_new_tokens=4, precision="int8", **options)
+    assert found == results(network(name), max_new_tokens=4, **options)
