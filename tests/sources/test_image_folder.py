@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -16,9 +17,8 @@ def fill(folder, classes=("dark", "light")):
     return folder
 
 
-def test_mixed_images_are_stored_as_they_are_and_read_at_one_size(make, tmp_path):
+def test_mixed_images_are_read_at_one_size(make, tmp_path):
     source = fill(tmp_path / "in")
-    originals = {path.read_bytes() for path in source.glob("*/*")}
     (source / ".ipynb_checkpoints").mkdir()
     for stray in (".DS_Store", "dark/._0.png", "dark/Thumbs.db", "light/notes.txt"):
         (source / stray).write_text("stray")
@@ -27,10 +27,22 @@ def test_mixed_images_are_stored_as_they_are_and_read_at_one_size(make, tmp_path
     assert (info.input_shape, info.sizes) == ((12, 12, 3), {"train": 5, "eval": 1})
     for example in [*splits["train"], *splits["eval"]]:
         assert example["image"].mean() == pytest.approx([40, 200][example["label"]], abs=2)
-    paths = splits["train"].paths + splits["eval"].paths
-    assert {example["image"][0] for example in read_examples(paths)} == originals
     (batch,) = ImageFolder(source).batches({"image": info.features["image"]})
     assert batch["image"].shape == (6, 12, 12, 3)
+
+
+@pytest.mark.parametrize(("side", "kept"), [(40, False), (300, True)])
+def test_photos_have_the_pixels_that_predict_sees_however_they_are_stored(
+    make, tmp_path, side, kept
+):
+    (source := tmp_path / "in").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(5, 99, 130, 3))):
+        Image.fromarray(pixels.astype(np.uint8)).save(source / f"{number}.png")
+    info, splits = make(ImageFolderProblem(source=source, eval_source=source, image_size=side))
+    (expected,) = ImageFolder(source).batches(info.features)
+    assert np.array_equal(splits["eval"].batch(range(5))["image"], expected["image"])
+    stored = [example["image"][0] for example in read_examples(splits["eval"].paths)]
+    assert (stored[0] == (source / "0.png").read_bytes()) == kept
 
 
 def test_folders_give_the_splits_but_a_class_may_be_called_train(make, tmp_path):

@@ -14,7 +14,7 @@ from glassrun._datasets.kinds import Batch, Unlabelled
 from glassrun._datasets.labelled import Classification
 from glassrun._datasets.split_names import split_named_in, visible
 from glassrun._datasets.splits import OwnData
-from glassrun._images.pictures import is_picture, read_picture
+from glassrun._images.pictures import as_bitmap, is_picture, read_picture
 from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun.records import Feature
 from glassrun.records._images import decode_image, image_shape
@@ -33,7 +33,7 @@ _UNREAD_SUFFIXES = {
     ".arw",
 }
 _DARK = 16
-_LARGEST_KEPT = 128
+_LARGEST_KEPT, _LARGEST_UNCOMPRESSED = 128, 256
 
 
 class ImageFolder:
@@ -83,10 +83,7 @@ def image_feature(shapes: Iterable[Shape], side: int | None, usual: int) -> Feat
     size = heights[0], widths[0]
     if side or len({*zip(heights, widths, strict=True)}) > 1 or max(size) > _LARGEST_KEPT:
         size = (side or min(usual, statistics.median_low(map(min, heights, widths))),) * 2
-        log.info(
-            f"Images are fitted to {size[0]} x {size[1]} as they are read (see "
-            f"{option('image_size')})."
-        )
+        log.info(f"Images are fitted to {size[0]} x {size[1]} (see {option('image_size')}).")
     return Feature("uint8", (*size, max(channels)), encoding="image")
 
 
@@ -94,7 +91,7 @@ def image_feature(shapes: Iterable[Shape], side: int | None, usual: int) -> Feat
 class ImageFolderProblem(OwnData):
     """Your own images, in a folder for each class, perhaps under train/ and val/.
 
-    They are stored as they are, and fitted to `image_size` as they are read.
+    They are fitted to `image_size`.
     """
 
     image_size: int | None = None
@@ -197,7 +194,11 @@ class ImageFolderProblem(OwnData):
         positions = {name: position for position, name in enumerate(self._classes)}
         for number in np.flatnonzero(self._in_split(split, np.arange(len(files)), len(files))):
             file, name = files[number]
-            yield {
-                "image": read_picture(file.read_bytes()),
-                **({"label": positions[name]} if name else {}),
-            }
+            yield {"image": self._stored(file), **({"label": positions[name]} if name else {})}
+
+    def _stored(self, file: Path) -> bytes:
+        """Fitted once and kept uncompressed, a photo is the same pixels at a tenth of the time."""
+        content, shape = read_picture(file.read_bytes()), self.features["image"].shape
+        if self._shapes[file][:2] == shape[:2] or (shape[0] or 0) > _LARGEST_UNCOMPRESSED:
+            return content
+        return as_bitmap(decode_image(content, shape))

@@ -63,3 +63,12 @@ def read_picture(content: bytes) -> bytes:
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise GlassrunError(f"is a damaged image ({error}).") from None
     return converted.getvalue()
+
+
+def as_bitmap(pixels: Any) -> bytes:
+    """`[height, width, channels]` in the one uncompressed format that TensorFlow reads too."""
+    from PIL import Image
+
+    content = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(content, "BMP")
+    return content.getvalue()

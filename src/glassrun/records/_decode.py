@@ -1,5 +1,6 @@
 """From a parsed column to the array that a Feature describes."""
 
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from glassrun.records._column import (
     starts_of,
 )
 from glassrun.records._feature import Feature
-from glassrun.records._images import decode_image
+from glassrun.records._images import decode_images
 from glassrun.records._kernel import kernel
 
 _NONE = np.empty(0, np.int64)
@@ -198,11 +199,12 @@ def _images(column: Column, feature: Feature, rows: int) -> Decoded:
     if len(counts) < rows and feature.default is None:
         raise _missing(column, rows)
     images = [np.array(feature.default or 0, np.uint8, ndmin=3)] * rows
-    for row, data in zip(column.rows, encoded, strict=True):
-        try:
-            images[row] = decode_image(data, feature.shape)
-        except GlassrunError as error:
-            raise MismatchError(row, str(error)) from None
+    with closing(decode_images(list(encoded), feature.shape)) as decoded:
+        for row in column.rows:
+            try:
+                images[row] = next(decoded)
+            except GlassrunError as error:
+                raise MismatchError(row, str(error)) from None
     sizes = np.array([image.shape for image in images], np.int64).reshape(rows, 3)
     largest = zip(feature.shape, sizes.max(axis=0, initial=0), strict=True)
     batch = np.zeros((rows, *(size or found for size, found in largest)), np.uint8)

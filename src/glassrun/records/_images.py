@@ -1,15 +1,20 @@
 """JPEG and PNG features. Pillow loads on first use."""
 
+import functools
 import io
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from glassrun._util.cores import cores
 from glassrun._util.errors import GlassrunError
 from glassrun.records._column import Array
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 MAX_PIXELS = 80_000_000
+_MOST_THREADS, _BYTES_WORTH_A_THREAD = 8, 16 << 10
 _ORIENTATION = 274  # the EXIF tag
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -66,6 +71,17 @@ def decode_image(data: bytes, shape: tuple[int | None, ...]) -> Array:
     return np.array(image if size == image.size else ImageOps.fit(image, size)).reshape(
         size[1], size[0], -1
     )
+
+
+def decode_images(encoded: Sequence[bytes], shape: tuple[int | None, ...]) -> Generator[Array]:
+    """In order. Pillow lets go of the interpreter as it works, so large ones are worth threads."""
+    threads = min(cores(), _MOST_THREADS, len(encoded))
+    decode = functools.partial(decode_image, shape=shape)
+    if threads < 2 or sum(map(len, encoded)) < _BYTES_WORTH_A_THREAD * len(encoded):
+        yield from map(decode, encoded)
+        return
+    with ThreadPoolExecutor(threads) as pool:  # One that was kept would not survive a fork.
+        yield from pool.map(decode, encoded)
 
 
 def _eight_bits(pixels: Array, stored_as: str) -> Array:

@@ -41,7 +41,7 @@ def _ctranslate2(served: Served, path: Path, check: Check) -> float:
     given = (source, target[:-1]) if translates else (tokens[0].tolist(),)
     with _staged(path) as staging:
         engine.write_model(model, staging, vocabulary.tokens, vocabulary.eos_id)
-        vocabulary.save(staging / "glassrun")
+        vocabulary.save(staging / "glassrun-vocabulary.json")
         runner = engine.load_model(staging, translates, "float32")
         (found,) = runner.score_batch(*([[vocabulary.tokens[n] for n in row]] for row in given))
         gap = float(np.abs(expected.flatten()[:-1].numpy() - found.log_probs[: length - 1]).max())
