@@ -15,7 +15,7 @@ from glassrun._cli import commands
 from glassrun._cli.app import app
 from glassrun._util import names as registry
 
-MODULES = ("glassrun", "glassrun.records", "glassrun.summary")
+MODULES = ("glassrun", "glassrun.debug", "glassrun.records", "glassrun.summary")
 # Nobody imports these, but public functions return them, so their members are public too.
 RETURNED = (
     "glassrun._probes.capturing.Capture",
@@ -23,6 +23,12 @@ RETURNED = (
     "glassrun._text.decoding.text.Decoded",
     "glassrun._text.decoding.text.Scored",
     "glassrun._experiments.tune.search.BestTrial",
+    "glassrun.debug._check.report.Finding",
+    "glassrun.debug._check.report.Report",
+    "glassrun.debug._diff.Difference",
+    "glassrun.debug._explain.verdict.Explanation",
+    "glassrun.debug._rewind.Moment",
+    "glassrun.debug._suspects.Suspects",
     "glassrun.summary._compare.ComparedRun",
     "glassrun.summary._compare.Result",
 )
@@ -65,8 +71,8 @@ def _class_lines(name, cls, constructors):
     public = [base for base in cls.__mro__[1:] if base not in own or _exported(base)]
     bases = ", ".join(base.__name__ for base in public if base.__name__ != "object")
     members = {member for base in own for member in _declared(base)}
-    # The trainer makes each Step.
-    built_by_users = constructors and cls is not glassrun.Step
+    # The trainer makes each Step and Update.
+    built_by_users = constructors and cls not in (glassrun.Step, glassrun.Update)
     protocols = {f"__{one}__" for one in _PROTOCOLS if one != "init" or built_by_users}
     lines = []
     for member in sorted(one for one in members if one[0] != "_" or one in protocols):
@@ -106,9 +112,10 @@ def _function_line(name, function):
 
 def command_line():
     """Every command's flags, every problem's options, every model's hparams, and the sets."""
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}")
-    names = dict(_flags("glassrun", typer.main.get_command(app)))
+    names = {
+        name: sorted(flag for one in command.params for flag in _spellings(one))
+        for name, command in all_commands()
+    }
     registry.entries("model")
     for name, problem in registry.shipped["problem"].items():
         names[f"problem {name}"] = sorted(inspect.signature(problem).parameters)
@@ -118,11 +125,32 @@ def command_line():
     return names
 
 
-def _flags(name, command):
-    spellings = (flag for one in command.params for flag in (*one.opts, *one.secondary_opts))
-    yield name, sorted(flag for flag in spellings if flag.startswith("-"))
-    for child, one in getattr(command, "commands", {}).items():
-        yield from _flags(f"{name} {child}", one)
+def all_commands():
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}")
+    found = [("glassrun", typer.main.get_command(app))]
+    for name, command in found:
+        found += [(f"{name} {k}", one) for k, one in getattr(command, "commands", {}).items()]
+    return found
+
+
+def _spellings(parameter):
+    return [flag for flag in (*parameter.opts, *parameter.secondary_opts) if flag.startswith("-")]
+
+
+def flag_defaults():
+    """As text, for each flag that may be left out."""
+    return {
+        f"{name} {one.opts[0]}": str(one.default)
+        for name, command in all_commands()
+        for one in command.params
+        if _spellings(one) and not one.required
+    }
+
+
+def write_flag_defaults(path):
+    text = json.dumps(flag_defaults(), indent=2, sort_keys=True)
+    path.write_text(text + "\n", encoding="utf-8")
 
 
 def write_command_line(path):

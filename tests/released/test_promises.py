@@ -11,6 +11,13 @@ import glassrun
 from glassrun.summary import read_scalars
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/results.json"))
+# No checkpoint still means the latest, for every run but those of `fit`, which 0.1.0 did not have.
+RESTATED = {
+    "0.1.0": {
+        f"glassrun {command} --checkpoint": ("latest", "None")
+        for command in ("decode", "eval", "export", "predict", "probe", "score")
+    }
+}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -61,6 +68,13 @@ def test_no_command_flag_problem_model_or_hparam_is_gone(release):
     now = surface.command_line()
     assert before.keys() <= now.keys()
     assert [(what, one) for what in before for one in before[what] if one not in now[what]] == []
+
+
+def test_no_flag_has_another_default_or_has_lost_its_own(release):
+    path = release.parent / "defaults" / f"{release.name}.json"
+    before, now = json.loads(path.read_text(encoding="utf-8")), surface.flag_defaults()
+    changed = {flag: (old, now.get(flag)) for flag, old in before.items() if now.get(flag) != old}
+    assert changed == RESTATED.get(release.name, {})
 
 
 @pytest.mark.parametrize("name", stored.RUNS)

@@ -1,7 +1,7 @@
 """`capture`, and the values that it collects."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
@@ -72,15 +72,6 @@ def capture(
     with collector.collecting():
         yield collector.seen
     collector.check_patterns()
-
-
-def named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """The tensors within `value`, named as in `lstm[1][0]` and `encoder[logits]`."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, Mapping | tuple | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from named_tensors(f"{name}[{key}]", item)
 
 
 def module_paths(model: nn.Module) -> dict[nn.Module, str]:

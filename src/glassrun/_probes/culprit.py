@@ -21,9 +21,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from glassrun._probes.capturing import module_paths, named_tensors
+from glassrun._probes.capturing import module_paths
 from glassrun._torch import private
-from glassrun._torch.nested import map_leaves, tensors_in
+from glassrun._torch.nested import map_leaves, named_tensors, tensors_in
 from glassrun._util.names import SHIPPED_FOLDER
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"

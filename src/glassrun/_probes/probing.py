@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from glassrun._evaluation.losses import Loss
 from glassrun._input.reader import InputReader
-from glassrun._probes.capturing import Collector, named_tensors
+from glassrun._probes.capturing import Collector
 from glassrun._probes.views import all_numbers, heat_map, series, statistics
 from glassrun._torch.devices import device_of
-from glassrun._torch.nested import count_rows, slice_rows, to_device
+from glassrun._torch.nested import count_rows, named_tensors, slice_rows, to_device
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import atomic_file
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from glassrun._probes.capturing import named_tensors
+from glassrun._torch.nested import named_tensors
 
 _MOST_CELLS = 512  # along each side of a heat map
 _LEFT, _TOP, _RIGHT, _BOTTOM = 36, 26, 96, 38

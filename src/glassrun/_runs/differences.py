@@ -3,19 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from glassrun._util.settings import flattened
+
 # These say where a run is and how it was started, which is no part of what it computes.
 _INCIDENTAL = ("data_dir", "options.", "trainer.resume", "definition.command", "format")
 
 
-def flat_settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """A `run.json` by dotted names, without what is incidental."""
-    flat: dict[str, Any] = {}
-    for name, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= flat_settings(value, f"{prefix}{name}.")
-        elif not (path := prefix + name).startswith(_INCIDENTAL):
-            flat[path.removeprefix("definition.")] = value
-    return flat
+    kept = (one for one in flattened(config).items() if not one[0].startswith(_INCIDENTAL))
+    return {name.removeprefix("definition."): value for name, value in kept}
 
 
 def differences(*configs: Mapping[str, Any]) -> dict[str, list[Any]]:

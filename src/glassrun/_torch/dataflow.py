@@ -17,7 +17,8 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from glassrun._torch import private
-from glassrun._torch.rehearsal import Undo, memory_of, stand_in, tensors_in
+from glassrun._torch.nested import parts_of, tensors_in
+from glassrun._torch.rehearsal import Undo, memory_of, stand_in
 from glassrun._torch.seeding import globals_preserved
 
 # In the name of a node, these separate scopes, choose an output and mark an edge of control.
@@ -217,8 +218,8 @@ def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name, value
         return
-    parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-    for key, part in enumerate(value) if isinstance(value, list | tuple) else parts.items():
-        # Of other objects, only what they hold directly: they may lead anywhere.
-        if parts is value or not parts or isinstance(part, Tensor | Mapping | list | tuple):
-            yield from _named_tensors(f"{name}.{key}" if name else str(key), part)
+    # Of other objects, only what they hold directly: they may lead anywhere.
+    held = getattr(value, "__dict__", {}).items()
+    direct = [(k, part) for k, part in held if isinstance(part, Tensor | Mapping | list | tuple)]
+    for key, part in list(parts_of(value)) or direct:
+        yield from _named_tensors(f"{name}.{key}" if name else str(key), part)

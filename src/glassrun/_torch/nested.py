@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,24 @@ def map_leaves(
     if isinstance(nest, list | tuple):
         items = [map_leaves(function, item, is_leaf) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-    if dataclasses.is_dataclass(nest) and hasattr(nest, "__dict__") and not isinstance(nest, type):
+    if _is_record(nest):
         mapped = copy.copy(nest)
         vars(mapped).update(map_leaves(function, vars(nest), is_leaf))
         return mapped
     return function(nest)
+
+
+def parts_of(nest: Any) -> Iterable[tuple[Any, Any]]:
+    """What a nest holds directly, by key or position. A leaf holds nothing."""
+    if isinstance(nest, list | tuple):
+        return enumerate(nest)
+    if isinstance(nest, Mapping):
+        return nest.items()
+    return vars(nest).items() if _is_record(nest) else ()
+
+
+def _is_record(nest: Any) -> bool:
+    return dataclasses.is_dataclass(type(nest)) and hasattr(nest, "__dict__")
 
 
 def cloned(nest: Any) -> Any:
@@ -42,9 +55,17 @@ def cloned(nest: Any) -> Any:
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, nest)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if isinstance(nest, Tensor):
+        return [nest]
+    return [tensor for _, part in parts_of(nest) for tensor in tensors_in(part)]
+
+
+def named_tensors(name: str, nest: Any) -> Iterator[tuple[str, Tensor]]:
+    """Named as in `lstm[1][0]` and `encoder[logits]`."""
+    if isinstance(nest, Tensor):
+        yield name, nest
+    for key, part in parts_of(nest):
+        yield from named_tensors(f"{name}[{key}]", part)
 
 
 def as_tensor(leaf: Any) -> Any:

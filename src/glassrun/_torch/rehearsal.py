@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from glassrun._torch import private
 from glassrun._torch.modules import restore_methods
+from glassrun._torch.nested import tensors_in
 
 # The operators of batch normalisation write these without declaring it.
 _STATISTICS = ("running_mean", "running_var")
@@ -78,14 +79,6 @@ def _copy_attributes(value: Any, copies: dict[int, Any]) -> Any:
     twin = copies[id(value)] = object.__new__(type(value))
     vars(twin).update({name: stand_in(item, copies) for name, item in vars(value).items()})
     return twin
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Those among a call's arguments or results."""
-    if isinstance(value, dict | list | tuple):
-        parts = value.values() if isinstance(value, dict) else value
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 def memory_of(tensor: Tensor) -> object:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glassrun._probes.capturing import Collector, named_tensors
+from glassrun._probes.capturing import Collector
 from glassrun._runs.checkpoints import MODEL, STATE, Checkpoints
 from glassrun._runs.differences import differences
 from glassrun._runs.journal import Entries
@@ -17,7 +17,7 @@ from glassrun._runs.store import Store
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import checksum, content_digest
 from glassrun._torch.modules import named_state, named_weights
-from glassrun._torch.nested import cloned, to_device
+from glassrun._torch.nested import cloned, named_tensors, to_device
 from glassrun._util.files import read_json
 from glassrun.debug._replay.replay import Subject, can_rebuild, journal_of, replaying, store_of
 from glassrun.debug._shown import Result
