@@ -9,7 +9,7 @@ SENSITIVE_TO_VERSIONS = tests/pytorch tests/probes tests/serving/test_export.py 
 	tests/summary/test_graphs.py tests/summary/test_writer.py tests/records/test_remote.py \
 	tests/cli/test_train.py
 
-.PHONY: demo test lint versions versions-short benchmarks kills combinations release wheels gpu
+.PHONY: demo test lint docs versions versions-short benchmarks kills combinations release wheels gpu
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/glassrun demo
@@ -22,6 +22,10 @@ lint: $(VENV)/.test
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/.test
+	$(VENV)/bin/python docs/write_reference.py $(REFERENCE)
+	$(VENV)/bin/mkdocs build --strict
 
 versions: $(VENV)/.test
 	$(VENV)/bin/python tests/versions.py oldest $(PYTEST_OPTIONS)
@@ -54,11 +58,11 @@ $(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
 $(VENV)/.demo: $(INPUTS) | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/python $(PIP_INSTALL) --editable .
+	$(VENV)/bin/python $(PIP_INSTALL) --editable '.[report]'
 	touch $@
 
 $(VENV)/.test: $(INPUTS) | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/python $(PIP_INSTALL) --editable '.[test,lint]'
+	$(VENV)/bin/python $(PIP_INSTALL) --editable '.[test,lint,docs]'
 	touch $@ $(VENV)/.demo
 
 $(PEERS)/.peers: $(INPUTS) benchmarks/peers.txt | $(PEERS)/pyvenv.cfg

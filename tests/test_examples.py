@@ -1,9 +1,12 @@
+import itertools
 import json
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
+from released import surface
 
 from glassrun.summary import read_scalars
 
@@ -34,6 +37,12 @@ def test_the_gan_covers_the_ring(capsys):
 def test_the_diffusion_models_samples_lie_on_the_ring(capsys):
     runpy.run_path(str(ROOT / "examples/diffusion.py"))
     assert float(capsys.readouterr().out.split()[-1]) < 0.1
+
+
+def test_the_planted_bug_and_the_spoiled_picture_are_both_found(capsys):
+    runpy.run_path(str(ROOT / "examples/find_two_faults.py"))
+    said = capsys.readouterr().out
+    assert "Softmax is applied twice" in said and "--skip-examples 1000 " in said
 
 
 def test_a_problem_and_model_in_one_file_train_from_the_command_line(cli):
@@ -73,18 +82,51 @@ def test_a_hugging_face_model_is_fine_tuned_and_probed(tmp_path, monkeypatch, ca
     assert curve.steps.tolist() == [10, 20, 30, 40]
 
 
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+def blocks_of(page):
+    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", sorted(filter(python_blocks, PAGES)), ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(python_blocks(page)), encoding="utf-8")
-    runpy.run_path(str(script), run_name="__main__")
+def commands_in(text):
+    lines = re.findall(r"^ *(glassrun .*)", text.replace("\\\n", " "), re.M)
+    return [shlex.split(line, comments=True)[1:] for line in lines]
+
+
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
+def test_the_python_and_shell_blocks_of_a_page_run_in_order(page, tmp_path, cli):
+    """As one script, so that classes have a source file and later blocks see earlier names."""
+    parts = []
+    for language, code in blocks_of(page):
+        if language == "sh":
+            commands = commands_in(code)
+            assert len(commands) == len(code.replace("\\\n", " ").splitlines()), code
+            code = "".join(f"shell(*{words!r})\n" for words in commands)
+        parts.append(code)
+    (script := tmp_path / "page.py").write_text("\n".join(parts), encoding="utf-8")
+    runpy.run_path(str(script), {"shell": cli}, run_name="__main__")
+
+
+def test_commands_that_are_too_slow_to_run_or_need_your_files_have_real_flags():
+    known = surface.command_line()
+    of_problems = {
+        f"--{name.replace('_', '-')}" for k, v in known.items() if "problem " in k for name in v
+    }
+    unknown = []
+    for page in PAGES:
+        indented = re.findall(r"^    .*\n", page.read_text(encoding="utf-8"), re.M)
+        for words in commands_in("".join(indented)):
+            name = "glassrun " + " ".join(words[: 2 if words[0] == "records" else 1])
+            flags = {
+                *known[name],
+                "--help",
+                *(of_problems if words[0] in ("datagen", "fit") else ()),
+            }
+            own = itertools.takewhile(lambda word: not word.endswith(".py"), words)
+            used = re.findall(r"(?<![\w-])--[a-z][\w-]*", " ".join(own))
+            unknown += [(page.name, flag) for flag in used if flag.replace("_", "-") not in flags]
+    assert unknown == []
 
 
 def test_every_link_between_pages_leads_somewhere():

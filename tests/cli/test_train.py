@@ -184,6 +184,8 @@ def test_the_demo_reaches_97_percent_and_tensorboard_serves_its_curves(spawn, tm
     assert demo.returncode == 0, notices
     assert float(re.search(r"([\d.]+)%", printed)[1]) >= 97
     assert f"glassrun board {tmp_path / 'demo'}" in printed
+    assert (page := tmp_path / "demo/report.html").as_uri() in printed
+    assert "the check finds nothing wrong" in page.read_text(encoding="utf-8")
     steps = Run(tmp_path / "demo").steps
     with open_board(tmp_path, "rust") as board:
         accuracy = board.scalars(

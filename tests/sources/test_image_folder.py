@@ -78,6 +78,8 @@ def test_white_shapes_on_a_transparent_ground_are_noticed(make, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.tga", "a.pcx", "a.ico", "a.jp2", "a.avif", "download"])
 def test_a_picture_in_any_format_that_pillow_reads_is_an_example(make, tmp_path, name):
+    if name == "a.avif" and ".avif" not in Image.registered_extensions():
+        pytest.skip("this Pillow has no AVIF")
     source = fill(tmp_path / "in")
     Image.new("RGB", (16, 16), (200,) * 3).save(
         source / "light" / name, None if "." in name else "PNG"

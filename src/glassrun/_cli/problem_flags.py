@@ -42,7 +42,7 @@ def refuse_unknown(options: Mapping[str, Any], problem: Any, own_flags: Iterable
 
 def explained(problem: type) -> str:
     """The problem's docstring, and each flag with the string below its field."""
-    notes = {k: v for cls in reversed(problem.__mro__) for k, v in _field_notes(cls).items()}
+    notes = {k: v for cls in reversed(problem.__mro__) for k, v in field_notes(cls).items()}
     about = inspect.cleandoc(problem.__doc__ or "")
     # A dataclass without a docstring makes one up.
     lines = [] if not about or about.startswith(f"{problem.__name__}(") else [about, ""]
@@ -64,7 +64,7 @@ def _choices(annotation: Any) -> list[str]:
     return [choice for one in arguments for choice in _choices(one)]
 
 
-def _field_notes(cls: type) -> dict[str, str]:
+def field_notes(cls: type) -> dict[str, str]:
     try:
         definition: Any = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
     except (OSError, TypeError):  # It has no source file.

@@ -71,6 +71,7 @@ class Step:
 
     @property
     def model(self) -> nn.Module:
+        """The module that is being trained, with its weights after this step."""
         self._scene.engine.forward.gather()
         return self._scene.engine.state.model
 
@@ -106,10 +107,12 @@ class Step:
 
     @property
     def run_dir(self) -> Path:
+        """Where the run is written. In a replay it is a temporary folder."""
         return self._scene.outlet.run_dir
 
     @property
     def loss_function(self) -> Loss:
+        """The trainer's loss, for another pass over the batch."""
         return self._scene.engine.settings.loss
 
     def autocast(self) -> AbstractContextManager[Any]:

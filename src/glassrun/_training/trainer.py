@@ -39,6 +39,7 @@ class Trainer(Options):
     """
 
     def run(self) -> Run:
+        """Train to the end, from the newest checkpoint if there is one."""
         for _ in self.iterate():
             pass
         return Run(self.run_dir)

@@ -17,7 +17,7 @@ def board(
         typer.Argument(metavar="LOGDIR", help="A run, or a folder of runs. Default: runs."),
     ] = None,
     logdir: Annotated[
-        Path, typer.Option("--logdir", "--run-dir", "--output-dir", hidden=True)
+        Path, typer.Option("--logdir", "--run-dir", "--output-dir", hidden=True, help="As LOGDIR.")
     ] = Path("runs"),
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Default: the first free one from 6006.")

@@ -1,5 +1,6 @@
 """`glassrun demo`"""
 
+import importlib.util
 import os
 import shlex
 import shutil
@@ -21,7 +22,9 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
 
     from glassrun._datasets.datagen import datagen
     from glassrun._experiments.assembly import recipe_trainer
+    from glassrun._runs.run import Run
     from glassrun._runs.store import Store
+    from glassrun.debug._report.page import report_page
 
     # Two processes with several threads each would slow one another down.
     torch.set_num_threads(1)
@@ -43,6 +46,11 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
     directory = Store(run_dir)
     results = directory.read_results("eval", directory.checkpoints.steps()[-1])
     print(f"Accuracy on {results['examples']} held-out digits: {results['accuracy']:.2%}")
+    if importlib.util.find_spec("uplot"):
+        (page := run_dir / "report.html").write_text(report_page(Run(run_dir)), encoding="utf-8")
+        print(f"Open the report: {page.absolute().as_uri()}")
+    else:
+        print('With the extra "report" installed, the demo also writes a report of the run.')
     print(f"Open the dashboards with: {shlex.join([_own_command(), 'board', str(run_dir)])}")
 
 

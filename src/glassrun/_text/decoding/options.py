@@ -60,6 +60,7 @@ class DecodeOptions:
 
     @property
     def sampling(self) -> bool:
+        """Whether these options draw tokens at random."""
         if self.temperature is not None:
             return self.temperature > 0
         return self.top_k > 0 or self.top_p < 1

@@ -1,0 +1,41 @@
+site_name: glassrun
+use_directory_urls: false
+hooks: [docs/site_hooks.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+not_in_nav: source/
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate}
+plugins: [search]
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+nav:
+  - index.md
+  - Start: [installing.md, tutorial.md, concepts.md, upgrading.md, migrating.md]
+  - Train your own model: [training.md, evaluation.md, resuming.md, updates.md, tuning.md]
+  - Question a run: [check.md, debugging.md, probes.md, summaries.md]
+  - Bring your data: [fit.md, your-data.md, pretrained.md, records.md, kinds.md]
+  - Use what ships: [recipes.md, text.md, dnc.md]
+  - Use the result: [predict.md, serve.md, export.md]
+  - Scale up: [gpu.md, distributed.md, buckets.md]
+  - Reference:
+      - reference/python.md
+      - reference/commands.md
+      - reference/recipes.md
+      - formats.md
+      - benchmarks.md
+      - architecture.md
+      - contributing.md
