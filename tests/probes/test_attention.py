@@ -96,3 +96,20 @@ def test_a_hugging_face_model_gives_what_its_eager_attention_does():
     model.set_attn_implementation("eager")
     expected = model(tokens, output_attentions=True).attentions[0]
     torch.testing.assert_close(seen["layers.0.self_attn.attention_weights"], [expected])
+
+
+@pytest.mark.parametrize("kind", ["causal_upper_left", "causal_lower_right"])
+def test_a_causal_bias_masks_as_it_does_unwatched(kind):
+    from torch.nn.attention import bias
+
+    queries, (keys, values) = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 4, 5, 8)
+    call = queries, keys, values, getattr(bias, kind)(3, 5)
+    stored, dispatch = imported_by_name, vars(bias.CausalBias)["__torch_function__"]
+    expected = stored(*call)
+    with capture(model := Attend(), "attention_weights") as seen:
+        assert torch.equal(model(*call), expected)
+    with capture(model):
+        assert torch.equal(stored(*call), expected)
+    (weights,) = seen["attention_weights"]
+    torch.testing.assert_close(weights @ values, expected)
+    assert vars(bias.CausalBias)["__torch_function__"] is dispatch

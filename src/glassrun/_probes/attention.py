@@ -8,7 +8,8 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 WEIGHTS = "attention_weights"
-_FUNCTION = "scaled_dot_product_attention"
+_FUNCTION, _BIASES = "scaled_dot_product_attention", "torch.nn.attention.bias"
 Offer = Callable[[str, Callable[[], Tensor]], None]
 
 
@@ -48,6 +49,10 @@ def weights_of_call(
     scores *= query.size(-1) ** -0.5 if scale is None else scale
     if is_causal:
         scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    if (biases := sys.modules.get(_BIASES)) and isinstance(attn_mask, biases.CausalBias):
+        queries, keys = scores.shape[-2:]
+        lead = keys - queries if attn_mask.variant == biases.CausalVariant.LOWER_RIGHT else 0
+        attn_mask = scores.new_ones(queries, keys, dtype=torch.bool).tril(lead)
     if attn_mask is not None:
         is_boolean = attn_mask.dtype == torch.bool
         scores = scores.where(attn_mask, -torch.inf) if is_boolean else scores + attn_mask
@@ -55,7 +60,7 @@ def weights_of_call(
 
 
 class _Thread(threading.local):
-    in_layer = False
+    in_call = False  # One call may make another, and only the outer is offered.
 
 
 class Taps:
@@ -75,6 +80,7 @@ class Taps:
         self._captures += 1
         self._replace(nn.MultiheadAttention, "forward", self._forward, self._tapped_forward)
         self._replace(functional, _FUNCTION, self._function, self._tapped_function)
+        self._keep_causal_bias_working()
         # The model's own source files may have imported the function by name.
         classes = {cls for module in modules for cls in type(module).__mro__}
         for name in {cls.__module__ for cls in classes if not cls.__module__.startswith("torch.")}:
@@ -92,12 +98,36 @@ class Taps:
             self._replaced.append((owner, name, original))
             setattr(owner, name, tapped)
 
+    def _keep_causal_bias_working(self) -> None:
+        """It acts only on the function that `functional` holds, which is now the wrapper."""
+        bias: Any = getattr(sys.modules.get(_BIASES), "CausalBias", None)
+        if bias and self._captures and all(owner is not bias for owner, *_ in self._replaced):
+            original = vars(bias)["__torch_function__"]
+
+            def dispatch(cls: type, func: Any, *rest: Any, **options: Any) -> Any:
+                func = getattr(functional, _FUNCTION) if func is self._function else func
+                return original.__func__(cls, func, *rest, **options)
+
+            self._replaced.append((bias, "__torch_function__", original))
+            bias.__torch_function__ = classmethod(dispatch)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        self._thread.in_call = True
+        try:
+            yield
+        finally:
+            self._thread.in_call = False
+
     def _tap_function(self) -> Callable[..., Tensor]:
         original = self._function
 
         def scaled_dot_product_attention(*arguments: Any, **options: Any) -> Tensor:
-            result: Tensor = original(*arguments, **options)
-            if not torch.compiler.is_compiling() and not self._thread.in_layer:
+            if torch.compiler.is_compiling() or self._thread.in_call:
+                return original(*arguments, **options)
+            self._keep_causal_bias_working()  # The model may have only now imported it.
+            with self._calling():
+                result = original(*arguments, **options)
                 self._offer(WEIGHTS, lambda: weights_of_call(*arguments, **options))
             return result
 
@@ -120,12 +150,9 @@ class Taps:
         def forward(layer: nn.MultiheadAttention, *arguments: Any, **options: Any) -> Any:
             if torch.compiler.is_compiling():
                 return original(layer, *arguments, **options)
-            self._thread.in_layer = True
-            try:
+            with self._calling():
                 result = original(layer, *arguments, **options)
                 self._offer(WEIGHTS, lambda: weights(layer, arguments, options))
-            finally:
-                self._thread.in_layer = False
             return result
 
         return forward
