@@ -7,6 +7,7 @@ import troubled
 from torch import nn
 
 import glassrun
+from glassrun._runs.differences import differences
 from glassrun.debug import diff
 
 
@@ -67,3 +68,19 @@ def test_the_command_takes_scripts_and_does_what_it_can_with_directories(tmp_pat
     assert "part at step 1" in shown and "optimizer.0.0.lr: 0.02 against 0.03" in shown
     sides = f"{script} --run_dir {tmp_path}/a", f"{script} --run_dir {tmp_path}/b --peak_rate 0.03"
     assert "0.weight, after the update" in cli("diff", *sides).stdout
+
+
+@pytest.mark.parametrize(
+    ("edit", "where"),
+    [({"skip_steps": [3]}, "second run skipped"), ({"skip_examples": [40]}, "first run has [40]")],
+)
+def test_what_a_fork_left_out_is_named(tmp_path, edit, where):
+    (parent := troubled.trainer(tmp_path / "a", steps=4)).run()
+    (child := glassrun.debug.fork(parent, tmp_path / "b", step=1, **edit)).run()
+    found = diff(parent, child)
+    assert found.step == 3 and where in found.where
+
+
+def test_digests_of_more_and_of_fewer_rows_are_no_difference():
+    assert not differences({"rows": "920:ab"}, {"rows": "835:cd"})
+    assert differences({"rows": "920:ab"}, {"rows": "920:cd"})

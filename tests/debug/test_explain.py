@@ -2,15 +2,18 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 import toys
 import troubled
 from troubled import adam
 
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning
-from glassrun._runs.journal import read_journal
+from glassrun._runs.journal import entries_of, read_journal
 from glassrun._runs.spikes import find_spikes
+from glassrun._runs.store import Store
 from glassrun.debug import explain
+from glassrun.debug._explain.episodes import spikes_of
 
 
 def explained(run_dir, step=None, **options):
@@ -95,3 +98,64 @@ def test_a_scripts_spike_is_explained_and_the_last_line_avoids_it(tmp_path, cli,
     assert len(journal) == 90 and find_spikes(read_journal(run_dir)) and not find_spikes(journal)
     shown = cli("probe", "--step", 63, "0", "--", script, "--run_dir", run_dir)
     assert "matches the journal" in shown.stderr and "0: [16, 16]" in shown.stdout
+
+
+def test_a_spike_that_no_longer_recurs_is_blamed_on_nothing(tmp_path):
+    troubled.trainer(tmp_path, spoiled=[1000]).run()
+    with pytest.raises(GlassrunError, match="step 63 does not recur.*other rows"):
+        explain(troubled.trainer(tmp_path))
+
+
+def test_a_spike_that_overflowed_in_float16_is_found(tmp_path):
+    found = explained(tmp_path, spoiled=[1000], precision="float16", steps=66)
+    assert not read_journal(tmp_path)["applied"][62]
+    assert (found.step, found.cause, found.examples) == (63, "data", [1000])
+
+
+@pytest.mark.parametrize("nonfinite", ["stop", "skip"])
+def test_a_gradient_that_is_not_finite_is_explained_and_can_be_skipped(tmp_path, nonfinite):
+    def loss(model, batch):
+        return toys.loss(model, batch) + 1e-3 * (model[0].bias[0] * batch["x"]).abs().sqrt().mean()
+
+    data = toys.points(1600)
+    data["x"][500] = 0
+    reader = glassrun.InputReader(data, batch_size=16, shuffle=False)
+    trainer = troubled.trainer(
+        tmp_path / "a", data=reader, loss=loss, nonfinite=nonfinite, steps=36
+    )
+    with pytest.raises(GlassrunError) if nonfinite == "stop" else pytest.warns(GlassrunWarning):
+        trainer.run()
+    found = explain(trainer)
+    assert (found.step, found.cause, found.examples, found.notes) == (32, "data", [500], [])
+    assert "the gradient was not finite" in found.summary
+    (child := glassrun.debug.fork(trainer, tmp_path / "b", step=31, skip_steps=[32])).run()
+    assert explain(child).cause == "none" and "skipped step 32" in str(explain(child, 32))
+    assert "no update" in str(glassrun.debug.rewind(child, 32))
+
+
+def test_a_leap_before_the_loss_has_come_down_belongs_to_the_first(tmp_path):
+    losses = [0.1] * 50 + [3.0] * 14 + [0.1] * 4 + [20.0] + [0.1] * 40 + [5.0, 0.1]
+    journal = entries_of([(n, loss, 1, 1, 1, 0, 1) for n, loss in enumerate(losses, 1)])
+    assert [one.step for one in find_spikes(journal)] == [51, 69, 110]
+    found = spikes_of(Store(tmp_path), journal)
+    assert [one[:3] for one in found] == [(51, 69, 20), (110, 110, 5)]
+
+
+def test_a_loss_that_cannot_take_one_row(tmp_path):
+    def squeezing(model, batch):
+        return torch.nn.functional.cross_entropy(model(batch["x"]).squeeze().mT.mT, batch["y"])
+
+    def fixed(model, batch):
+        return toys.loss(model, batch | {"y": batch["y"].view(16)})
+
+    assert explained(tmp_path / "a", spoiled=[1000], loss=squeezing, steps=64).examples == [1000]
+    with pytest.raises(GlassrunError, match="any number of rows"):
+        explained(tmp_path / "b", 2, loss=fixed, steps=3)
+
+
+def test_no_skip_is_promised_where_a_fork_would_start_the_data_again(tmp_path):
+    data = {k: torch.as_tensor(v) for k, v in troubled.spoiled_points(spoiled=[1000]).items()}
+    batches = [{k: v[n : n + 16] for k, v in data.items()} for n in range(0, 1600, 16)]
+    with pytest.warns(GlassrunWarning, match="no state_dict"):
+        found = explained(tmp_path, data=batches, steps=64)
+    assert found.cause == "data" and "Mend the data" in str(found) and "--skip" not in found.command

@@ -1,6 +1,11 @@
+import shutil
+import warnings
+
 import pytest
+import torch
 import toys
 import troubled
+from ranks import forks, on_processes
 from troubled import adam, assert_relived, lived
 
 import glassrun
@@ -100,3 +105,55 @@ def test_the_command_forks_a_registered_run_with_other_hparams(tmp_path, cli):
     assert child.config["hparams"]["learning_rate"] == 0.5 and child.load() is not None
     assert read_journal(child.path)["applied"].sum() == 18
     assert all(glassrun.debug.rewind(child, step).exact for step in (5, 18))
+
+
+def test_a_fork_inside_its_parent_is_refused(parent, tmp_path):
+    with pytest.raises(GlassrunError, match="inside the run"):
+        fork(parent[0], tmp_path / "parent" / "child", step=5)
+
+
+def test_a_fork_may_have_another_seed(parent, tmp_path):
+    child = fork(trainer(tmp_path / "parent", seed=5), tmp_path / "child", step=7)
+    seen = lived(child, {n: parent[1][n] for n in range(1, 8)})
+    assert seen[8][2] != parent[1][8][2]
+    assert_relived(child, seen, [4, 12])
+
+
+@pytest.mark.filterwarnings("ignore::glassrun.GlassrunWarning")
+def test_a_fork_changes_what_a_resume_cannot_and_holds_the_data_that_its_parent_did(tmp_path, cli):
+    glassrun.datagen(troubled.Digits(), tmp_path / "data")
+    names = {"problem": "digits", "model": "mlp", "hparams": "hidden_sizes=[8]", "eval_every": 0}
+    glassrun.train(run_dir=tmp_path / "a", train_steps=6, data_dir=tmp_path / "data", **names)
+    (tmp_path / "data").rename(tmp_path / "a" / "data")
+    flags = "--run-dir", tmp_path / "a", "--step", 3, "--output", tmp_path / "b"
+    flags += "--data-dir", tmp_path / "a" / "data", "--hparams"
+    for unfit in ("hidden_sizes=[9]", "optimizer=sgd"):
+        assert "No fork was made" in cli("fork", *flags, unfit, status=1).stderr
+        assert [path.name for path in tmp_path.iterdir()] == ["a"]
+    cli("fork", *flags, "dropout=0.4,batch_size=7")
+    shown = cli("diff", tmp_path / "a", tmp_path / "b", "--data-dir", tmp_path / "a" / "data")
+    assert "part at step 4" in shown.stdout and "trainer.check" not in shown.stdout
+    shutil.rmtree(tmp_path / "a")
+    early, late = (glassrun.debug.rewind(tmp_path / "b", step) for step in (2, 5))
+    assert early.exact and late.exact and (len(early.examples), len(late.examples)) == (64, 7)
+    assert late.model.layers[2].p == 0.4
+
+
+def train_and_fork(rank, folder, parallel):
+    (made := trainer(folder / "parent", steps=8, parallel=parallel)).run()
+    with warnings.catch_warnings(record=True, action="always") as doubts:
+        fork(made, folder / "child", step=5).run()
+    return [str(one.message) for one in doubts]
+
+
+@forks
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_several_processes_make_one_fork_together(tmp_path, parallel):
+    doubts = on_processes(2, train_and_fork, tmp_path, parallel)[0]
+    child, parent = (glassrun.Run(tmp_path / n).load(toys.noisy_net) for n in ("child", "parent"))
+    if parallel == "ddp":
+        assert not doubts
+        toys.assert_identical(child.state_dict(), parent.state_dict())
+    else:
+        assert all("shards have been joined" in one for one in doubts)
+        torch.testing.assert_close(child.state_dict(), parent.state_dict(), atol=2e-3, rtol=0)

@@ -97,3 +97,16 @@ def test_a_text_run_has_sample_decodes_and_its_attention_is_drawn(tmp_path, cli,
     assert page.locator("svg").count() == 6
     cross = page.locator("section", has_text="cross_attention").locator("svg").first
     assert cross.locator(".key").all_text_contents() == ["c", "<b>", "a", "<EOS>"]
+    assert "0 tokens" in cli("probe", "--run-dir", run.path, "--text", "", status=1).stderr
+
+
+def test_a_run_whose_data_is_gone_still_has_its_curves(tmp_path, cli):
+    glassrun.datagen(troubled.Digits(), tmp_path / "data")
+    names = {"problem": "digits", "model": "linear", "data_dir": tmp_path / "data"}
+    run = glassrun.train(run_dir=tmp_path / "run", train_steps=3, eval_every=0, **names)
+    shutil.rmtree(tmp_path / "data")
+    cli("report", "--run-dir", run.path, "--output", tmp_path / "page.html")
+    assert "Left out: all that takes running" in (tmp_path / "page.html").read_text("utf-8")
+    for own in ("journal.bin", "history.json", "earlier/00000000/state.json"):
+        refused = cli("report", "--run-dir", run.path, "--output", run.path / own, status=1)
+        assert "Write it elsewhere" in refused.stderr

@@ -15,6 +15,7 @@ from troubled import adam, assert_relived, lived
 
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning, Schedule, every
+from glassrun._runs.journal import ENTRY, read_journal
 from glassrun._runs.retention import Earlier
 from glassrun.debug import rewind
 
@@ -228,12 +229,12 @@ def test_a_run_of_release_0_1_replays_with_a_note(tmp_path):
 def test_a_registered_run_replays_under_its_earlier_hparams(tmp_path, cli):
     glassrun.datagen(troubled.Digits(), tmp_path / "data")
     names = {"problem": "digits", "model": "mlp", "data_dir": tmp_path / "data", "keep": 1}
-    hparams = {"train_steps": 8, "hidden_sizes": [16], "dropout": 0.2}
+    hparams = {"train_steps": 8, "hidden_sizes": [16], "dropout": 0.2, "precision": "bfloat16"}
     run = glassrun.train(run_dir=tmp_path / "run", hparams=hparams, **names)
     glassrun.train(run_dir=run.path, hparams={"train_steps": 16, "learning_rate": 0.1})
     shutil.rmtree(run.path / "earlier")
     assert rewind(run, 14).exact
-    shown = cli("probe", "--run-dir", run.path, "--step", 5, "layers.0")
+    shown = cli("probe", "--run-dir", run.path, "--step", 5, "layers.0", "--output", tmp_path)
     assert "matches the journal" in shown.stderr and "layers.0: [" in shown.stdout
 
 
@@ -260,3 +261,27 @@ def test_several_processes_relive_their_run_and_one_says_that_it_cannot(
     with pytest.warns(GlassrunWarning, match="another number of processes"):
         moment = rewind(toys.trainer(tmp_path / "run", toys.noisy_net), 5)
     toys.assert_identical(dict(moment.model.state_dict()), toys.weights(tmp_path / "run", 4))
+
+
+def test_the_moment_computes_at_the_steps_precision(tmp_path):
+    (trainer := toys.trainer(tmp_path, toys.noisy_net, precision="bfloat16", steps=3)).run()
+    with (moment := rewind(trainer, 3)).seeded():
+        assert toys.loss(moment.model, moment.batch).item() == moment.loss
+
+
+def test_a_step_that_is_not_written_yet_is_said_to_be_coming(tmp_path):
+    for _ in toys.trainer(tmp_path, steps=1).iterate():
+        with pytest.raises(GlassrunError, match="is training.*Try again"):
+            rewind(toys.trainer(tmp_path, steps=1), 2)
+
+
+def test_another_kind_of_optimizer_is_named(trained):
+    with pytest.warns(GlassrunWarning, match="optimizer is of another kind"):
+        rewind(toys.trainer(trained.run_dir, optimizer=toys.sgd), 7)
+
+
+def test_zeros_that_begin_within_an_entry_leave_no_false_figures(trained, tmp_path):
+    whole, content = read_journal(tmp_path), (tmp_path / "journal.bin").read_bytes()
+    for end in range(ENTRY.itemsize, 2 * ENTRY.itemsize):
+        (tmp_path / "journal.bin").write_bytes(content[:end].ljust(len(content), b"\0"))
+        assert read_journal(tmp_path).tolist() == whole[:1].tolist()

@@ -213,3 +213,17 @@ def test_machines_that_share_only_the_bucket_train_and_resume(url):
     for steps, parallel in ((4, "fsdp"), (7, "ddp"), (10, "fsdp")):
         on_processes(2, on_a_machine_of_its_own, url, steps, parallel)
     torch.testing.assert_close(toys.weights(url), toys.weights(toys.trainer("local").run().path))
+
+
+def test_a_run_in_a_bucket_is_forked_into_a_bucket(url):
+    options = {"steps": 8, "save_every": 2, "keep": 1}
+    toys.trainer(f"{url}/a", **options).run()
+    before = listed(f"{url}/a")
+    new_machine()
+    edit = {"step": 5, "skip_steps": [7]}
+    glassrun.debug.fork(toys.trainer(f"{url}/a", **options), f"{url}/b", **edit)
+    new_machine()
+    child = glassrun.debug.fork(toys.trainer(f"{url}/a", **options), f"{url}/b", **edit)
+    assert child.run().steps == [8] and listed(f"{url}/a") == before
+    assert "earlier/00000002/model.safetensors" in listed(f"{url}/b")
+    assert glassrun.debug.diff(child, toys.trainer(f"{url}/a", **options)).step == 7

@@ -35,7 +35,10 @@ def on_run(
     imports: Sequence[str] | None = None,
     **changes: Any,
 ) -> T:
-    """`job` gets a Trainer, or the Run if it takes a script to make one. `changes` are flags."""
+    """`job` gets a Trainer if there is a script or `changes`, which are flags, or else the Run.
+
+    What needs no replay then works even when the data or the model's code is gone.
+    """
     from glassrun._cli.runs import open_run
     from glassrun._cli.scripts import at_trainer_of
 
@@ -44,7 +47,7 @@ def on_run(
         if run_dir is None:
             raise GlassrunError("Give --run-dir, or the script that trains the run.")
         run = open_run(run_dir, imports)
-        return job(run.trainer(**changes) if changes or "model" in run.config else run)
+        return job(run.trainer(**changes) if changes else run)
     device = changes.pop("device", None)
     for name in changes:
         flag = name.replace("_", "-")

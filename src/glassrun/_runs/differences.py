@@ -6,7 +6,9 @@ from typing import Any
 from glassrun._util.settings import flattened
 
 # These say where a run is and how it was started, which is no part of what it computes.
-_INCIDENTAL = ("data_dir", "options.", "trainer.resume", "definition.command", "format")
+_INCIDENTAL = (
+    *("data_dir", "options.", "trainer.resume", "trainer.check", "definition.command", "format"),
+)
 
 
 def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,4 +27,7 @@ def differences(*configs: Mapping[str, Any]) -> dict[str, list[Any]]:
         flats = [{k: v for k, v in one.items() if k != "rows"} for one in flats]
     names = dict.fromkeys(name for flat in flats for name in flat)
     values = {name: [flat.get(name) for flat in flats] for name in names}
+    # A digest covers as many rows as time allowed, and tells nothing beside one of more or fewer.
+    if len({str(one).partition(":")[0] for one in values.get("rows", ()) if one}) > 1:
+        del values["rows"]
     return {name: each for name, each in values.items() if any(v != each[0] for v in each)}

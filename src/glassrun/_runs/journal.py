@@ -33,7 +33,9 @@ def read_journal(run_dir: Path, steps: int = 0) -> Entries:
     path = run_dir / JOURNAL
     content = path.read_bytes() if path.is_file() else b""
     stored = np.frombuffer(content, ENTRY, len(content) // ENTRY.itemsize)
-    sound = np.flatnonzero(stored["step"] == np.arange(1, len(stored) + 1))
+    numbered = stored["step"] == np.arange(1, len(stored) + 1)
+    # After a power cut, zeros may begin within an entry. Its last byte then reads as not applied.
+    sound = np.flatnonzero(numbered & ((stored["applied"] > 0) | np.append(numbered[1:], True)))
     entries = np.zeros(max(steps, sound[-1] + 1 if len(sound) else 0), ENTRY)
     entries["loss"] = entries["gradient_norm"] = entries["rate"] = np.nan
     entries[sound] = stored[sound]

@@ -47,7 +47,7 @@ class Earlier(Checkpoints):
 
     def share_with(self, checkpoint: Path) -> None:
         """Take a checkpoint of another run. Its files never change, so links to them will do."""
-        shutil.copytree(checkpoint, self.folder / checkpoint.name, copy_function=_link_or_copy)
+        shutil.copytree(checkpoint, self.folder / checkpoint.name, copy_function=link_or_copy)
 
     def _before_spikes(self, steps: list[int]) -> set[int]:
         """Far enough before each for `explain`, which starts from the calm steps."""
@@ -80,7 +80,7 @@ def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     try:
         Path(target).hardlink_to(source)
     except OSError:  # Another file system, or one without links.

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints, staging_of
+from glassrun._runs.history import HISTORY
+from glassrun._runs.journal import JOURNAL
 from glassrun._runs.mirror import Mirror, location_of, taken_over
+from glassrun._runs.retention import EARLIER
 from glassrun._util.direction import lower_is_better
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import (
@@ -163,7 +166,8 @@ class Store:
             self.mirror.push()
 
     def refuse_as_output(self, path: Path) -> None:
-        own = (self._config_path, self.assets, self.checkpoints.folder)
+        own = [self._config_path, self.assets, self.checkpoints.folder]
+        own += [self.path / name for name in (JOURNAL, HISTORY, EARLIER)]
         if any(path.resolve().is_relative_to(one.resolve()) for one in own):
             raise GlassrunError(
                 f"{path} is among the run's settings, assets or checkpoints. Write it elsewhere."

@@ -43,7 +43,8 @@ def attention_layers(recipe: Any, model: nn.Module, text: str, patterns: list[st
             f"Only a text model reads a sentence, and {recipe.data.name!r} is none."
         )
     ids, eos = vocabulary.encode(text), vocabulary.eos_id
-    if not 0 < len(ids) < (most := min(_MOST_TOKENS, task.context)):
+    most = min(_MOST_TOKENS, task.context)
+    if not 0 < len(ids) < most:
         raise GlassrunError(f"The sentence has {len(ids)} tokens. Give it 1 to {most - 1}.")
     source, tokens = [], [eos, *ids]
     collector = Collector(model, [WEIGHTS, f"*.{WEIGHTS}"])

@@ -155,16 +155,22 @@ def _inside(run: Subject, step: int) -> tuple[dict[str, Any], list[str]]:
         found["the gradient of {}"] = gradients
         taken = replay.advance()
         found["rates"], found["loss"] = taken.rates, taken.metrics["loss"]
+        found["applied"] = taken._outcome.applied
         found["the weight {}, after the update,"] = kept(_weights(replay.program.state.model))
     return found, replay.notes()
 
 
 def _first_inside(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
     if a["examples"] and b["examples"] and a["examples"] != b["examples"]:
-        return (
-            f"the batch holds other examples ({len(a['examples'])} from {a['examples'][:4]} "
-            f"against {len(b['examples'])} from {b['examples'][:4]})"
-        )
+        first, second = set(a["examples"]), set(b["examples"])
+        only = {"first": sorted(first - second), "second": sorted(second - first)}
+        sides = [
+            f"only the {side} run has {numbers[:8]}{' and more' * (len(numbers) > 8)}"
+            for side, numbers in only.items()
+            if numbers
+        ]
+        how = ", and ".join(sides) or "the same ones, in another order or number"
+        return f"the batch holds other examples ({how})"
     for label in (label for label in a if "{}" in label):
         for name in {**a[label], **b[label]}:
             # One model may have a layer that changes nothing, or that goes by another name.
@@ -181,10 +187,12 @@ def _why(label: str, name: str, a: Mapping[str, Any], b: Mapping[str, Any]) -> s
     if "gradient" in label and a["loss"] != b["loss"]:
         return f". The outputs are equal, yet the loss is {a['loss']:.9g} against {b['loss']:.9g}"
     if "update" in label:
+        if a["applied"] != b["applied"]:
+            return f". The {'second' if a['applied'] else 'first'} run skipped this step"
         for x, y in zip(a["rates"], b["rates"], strict=False):
             if x != y:
                 return f". The learning rate is {x:.6g} against {y:.6g}"
-        return ". Gradients and rates are equal, so look at the optimizer, clipping, skips or hooks"
+        return ". Gradients and rates are equal, so look at the optimizer, clipping or hooks"
     if "batch" in label and a["examples"] and a[label][name].shape[:1] == (len(a["examples"]),):
         first, second = a[label][name], b[label].get(name)
         if second is not None and first.shape == second.shape:

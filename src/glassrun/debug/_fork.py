@@ -2,25 +2,31 @@
 
 import copy
 import itertools
+import json
 import operator
 import shutil
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from glassrun._distributed.processes import ALONE, join_processes
 from glassrun._experiments.assembly import RecipeTrainer
 from glassrun._input.reader import InputReader
-from glassrun._runs.checkpoints import STATE, staging_of
+from glassrun._runs.checkpoints import STATE, staging_of, verified
 from glassrun._runs.history import Fork, History
 from glassrun._runs.journal import write_entries
-from glassrun._runs.retention import Earlier
+from glassrun._runs.retention import Earlier, link_or_copy
 from glassrun._runs.run import data_places
 from glassrun._runs.store import Store
+from glassrun._torch.devices import pick_device
+from glassrun._training.config import _plain
+from glassrun._training.program import assemble
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError, option
-from glassrun._util.files import StrPath, local_path, read_json
-from glassrun.debug._replay.replay import Replay, Subject, replaying, store_of, trainer_of
+from glassrun._util.files import DamagedFileError, StrPath, read_json, url_in
+from glassrun.debug._replay.replay import Nowhere, Replay, Subject, replaying, store_of, trainer_of
 from glassrun.debug._replay.snapshot import write_snapshot
 
 _MOST_SKIPS = 1_000_000
@@ -41,37 +47,117 @@ def fork(
     It trains with the settings of the Trainer that it is given. The skips are stored, and hold
     for every trainer of the new directory. Asking for the same fork again gives its Trainer.
     """
-    trainer, target = trainer_of(run), local_path(run_dir).absolute()
+    trainer, parent = trainer_of(run), store_of(run)
+    processes = join_processes(pick_device(trainer.device))
     edit = Fork(
-        parent=store_of(run).location,
+        parent=parent.location,
         after=step,
         skip_examples=_numbers("skip_examples", skip_examples),
         skip_steps=_numbers("skip_steps", skip_steps),
     )
-    child = copy.copy(trainer)
+    child, target = copy.copy(trainer), Store(run_dir)
     child.run_dir, child.resume = run_dir, "auto"
-    places = {}
+    config, own_data = parent.read_config(), None
     if isinstance(child, RecipeTrainer):
-        places = data_places(child.names["data_dir"], target)
+        data_dir = child.names["data_dir"]
+        if Path(data_dir).is_relative_to(parent.path.resolve()) and not target.mirror:
+            own_data = child.dataset.folder.resolve().relative_to(parent.path.resolve())
+            data_dir = target.path / own_data.parent  # As after `fit`, the run holds its data.
+        config |= (places := data_places(data_dir, target.path))
         child.names = {**child.names, **places}
-    if History.read(target).forks[-1:] == [edit]:
+    if processes.on_first(lambda: _is_there(edit, target)):
         return child
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise GlassrunError(f"{target} is not empty, and is not this fork. Choose a new folder.")
-    with replaying(trainer) as replay:
+    with replaying(trainer, processes) as replay, ExitStack() as cleanup:
         edit = replace(edit, after=replay.check_step(step, first=0))
         _check_skips(edit, trainer)
         replay.seek(edit.after)
-        # One rename comes last, so that a kill leaves a whole fork or none.
-        shutil.rmtree(staging := staging_of(target), ignore_errors=True)
-        try:
-            _write(replay, Store(staging), edit, replay.store.read_config() | places)
-            if target.exists():
-                target.rmdir()
-            staging.rename(target)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        # What a resume must keep, a fork may change, so long as the weights still fit.
+        config |= {"hparams": json.loads(json.dumps(child.hparams, default=_plain))}
+        config |= {"trainer": config["trainer"] | {"seed": child.seed}}
+        staged, folder = Store(staging_of(target.path)), None
+        if not processes.rank:
+            shutil.rmtree(staged.path, ignore_errors=True)
+            cleanup.callback(shutil.rmtree, staged.path, ignore_errors=True)
+            folder = staged.checkpoints.path(edit.after)
+        write_snapshot(replay.program, folder, config, at_an_end=_is_an_end(replay, edit.after))
+
+        def finish() -> None:
+            _check_fit(child, staged, config)
+            _write(replay, staged, edit, config)
+            if own_data:
+                source, copied = parent.path / own_data, staged.path / own_data
+                shutil.copytree(source, copied, copy_function=link_or_copy)
+            _publish(staged.path, target)
+
+        processes.on_first(finish)
     return child
+
+
+def _is_there(edit: Fork, target: Store) -> bool:
+    if History.read(target.path).forks[-1:] == [edit] and target.checkpoints.steps():
+        return True
+    if target.exists() or (not target.mirror and _holds_anything(target.path)):
+        raise GlassrunError(
+            f"{target.location} is not empty, and is not this fork. Choose a new folder."
+        )
+    inner, outer = (
+        Path(url_in(one) or Path(one).resolve()) for one in (target.location, edit.parent)
+    )
+    if inner.is_relative_to(outer):
+        raise GlassrunError(f"{target.location} lies inside the run. Choose a folder beside it.")
+    return False
+
+
+def _holds_anything(path: Path) -> bool:
+    return path.exists() and (path.is_file() or any(path.iterdir()))
+
+
+def _is_an_end(replay: Replay, step: int) -> bool:
+    later, starts = replay.history.sitting_of(step + 1), replay.starts()
+    if later and later.after == step and later.follows_an_end:
+        return True
+    return step in starts and bool(read_json(starts[step] / STATE)["finished"])
+
+
+def _check_fit(child: Trainer, staged: Store, config: dict[str, Any]) -> None:
+    """Load the snapshot as the fork will, so that one which cannot train is never made."""
+    then = copy.copy(child)
+    then.parallel, (step,) = "ddp", staged.checkpoints.steps()
+    with ExitStack() as cleanup:
+        try:
+            program = assemble(
+                then,
+                cleanup,
+                processes=ALONE,
+                device=pick_device(child.device),
+                outlet=Nowhere(staged.path),
+                checkpoint=verified(staged.checkpoints.path(step)),
+            )
+        except GlassrunError as error:
+            message = str(error).replace(str(staged.checkpoints.path(step)), "the run")
+            raise GlassrunError(f"No fork was made. {message}") from error
+    kinds = [type(one).__name__ for one in program.state.optimizers.all]
+    if kinds != config["optimizers"]:
+        raise GlassrunError(
+            f"No fork was made. The run holds the state of {'+'.join(config['optimizers'])}, which "
+            f"{'+'.join(kinds)} cannot take over. Start a new run with {option('warm_start')}."
+        )
+
+
+def _publish(staged: Path, target: Store) -> None:
+    if not target.mirror:
+        if target.path.exists():
+            target.path.rmdir()
+        staged.rename(target.path)  # It comes last, so that a kill leaves a whole fork or none.
+        return
+    store = Store(target.location, training=True)
+    store.claim(())
+    try:
+        assert store.mirror
+        shutil.copytree(staged, store.path, copy_function=link_or_copy, dirs_exist_ok=True)
+        store.mirror.finish()
+    finally:
+        store.release()
 
 
 def _numbers(name: str, given: Iterable[int]) -> list[int]:
@@ -104,17 +190,14 @@ def _check_skips(edit: Fork, trainer: Trainer) -> None:
 
 def _write(replay: Replay, store: Store, edit: Fork, config: dict[str, Any]) -> None:
     parent, step, starts = replay.store, edit.after, replay.starts()
-    later = replay.history.sitting_of(step + 1)
-    at_an_end = bool(later and later.after == step and later.follows_an_end)
-    at_an_end |= step in starts and bool(read_json(starts[step] / STATE)["finished"])
-    write_snapshot(replay.program, store.checkpoints.path(step), config, at_an_end=at_an_end)
     store.write_config(config)
     write_entries(store.path, replay.journal[:step], after=0)
     history = replay.history.until(step)
     History(history.sittings, [*history.forks, edit]).write(store.path)
     earlier = Earlier(store.path, replay.trainer.earlier_gb)
     for number in (number for number in starts if number < step and earlier.most_bytes):
-        earlier.share_with(starts[number])
+        with suppress(DamagedFileError, FileNotFoundError):  # A trainer may have just pruned it.
+            earlier.share_with(verified(starts[number]).folder if parent.mirror else starts[number])
     earlier.thin([step])
     if parent.assets.is_dir():
         shutil.copytree(parent.assets, store.assets)

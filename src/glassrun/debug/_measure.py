@@ -20,6 +20,7 @@ from glassrun._torch.nested import cloned, slice_rows
 from glassrun._torch.seeding import seed_globals
 from glassrun._training.program import Program
 from glassrun._training.state import Undo
+from glassrun._util.errors import GlassrunError
 
 Figures = NDArray[np.float64]
 
@@ -68,10 +69,20 @@ def row_figures(program: Program, share: Share, gradients: bool = True) -> Figur
     def trains(module: nn.Module) -> bool:
         return module is program.state.model or (gradients and isinstance(module, nn.RNNBase))
 
-    with _looking(program, trains):
-        rows = (slice_rows(share.batch, share.rows, [row]) for row in range(share.rows))
-        figures = np.array([_loss_and_norm(program, row, gradients) for row in rows])
-    return np.where(np.isfinite(figures), figures, np.inf)
+    # A loss with a bare squeeze() fails on one row, and works on two copies of it.
+    for copies in (1, 2):
+        rows = (slice_rows(share.batch, share.rows, [row] * copies) for row in range(share.rows))
+        try:
+            with _looking(program, trains):
+                figures = np.array([_loss_and_norm(program, row, gradients) for row in rows])
+        except Exception as error:
+            failure = error
+        else:
+            return np.where(np.isfinite(figures), figures, np.inf)
+    raise GlassrunError(
+        f"Examples are judged one at a time, and on a batch so small the loss fails with "
+        f"{failure!r}. Let it take any number of rows. `rewind` and `fork` work as it is."
+    ) from failure
 
 
 class _Classifications(TorchFunctionMode):

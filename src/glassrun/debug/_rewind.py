@@ -10,7 +10,7 @@ from torch import nn
 
 from glassrun._distributed.processes import join_processes
 from glassrun._torch.clock import at_step, clock, stamp
-from glassrun._torch.devices import device_of, pick_device
+from glassrun._torch.devices import Precision, autocast, device_of, pick_device
 from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import globals_preserved, seed_globals, step_seed
 from glassrun.debug._replay.replay import Subject, replaying, trainer_of
@@ -33,13 +33,16 @@ class Moment(Result):
     exact: bool | None
     notes: list[str]
     _seed: int
+    _precision: Precision
+    _was_skipped: bool
 
     @contextmanager
     def seeded(self) -> Iterator[None]:
-        """Within the block, dropout draws what it drew in this step."""
+        """Within the block, dropout draws what it drew in this step, at the step's precision."""
         with globals_preserved(device := device_of(self.model)), at_step(self.step):
             seed_globals(self._seed, device)
-            yield
+            with autocast(self._precision, device):
+                yield
 
     def _lines(self) -> list[str]:
         figures = f"loss {self.loss:.6g}, gradient norm {self.gradient_norm:.6g}"
@@ -47,6 +50,7 @@ class Moment(Result):
         more = f" and {len(examples) - 16} more" * (len(examples) > 16)
         return [
             f"Step {self.step}: {figures}." + " The replay matches the journal." * bool(self.exact),
+            *["The run made no update in this step."] * self._was_skipped,
             *[f"Examples: {', '.join(map(str, examples[:16]))}{more}"] * bool(examples),
             *self.notes,
         ]
@@ -73,6 +77,7 @@ def rewind(run: Subject, step: int) -> Moment:
         if model is trainer.model:
             model = copy.deepcopy(model)
     stamp(model, step, reads_it=reads_step)
+    entry = replay.journal[step - 1]
     return Moment(
         step=step,
         model=model,
@@ -83,4 +88,6 @@ def rewind(run: Subject, step: int) -> Moment:
         exact=replay.fidelity.exact,
         notes=replay.notes(),
         _seed=step_seed(program.engine.seed, step - 1),
+        _precision=program.engine.settings.backward.precision,
+        _was_skipped=bool(entry["step"] and not entry["applied"]),
     )

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -19,7 +18,7 @@ from glassrun._util.errors import GlassrunError
 def fork(
     context: Context,
     step: Annotated[int, Option(help="The last step that the fork shares with its parent.")],
-    output: Annotated[Path, Option(help="The new run directory.")],
+    output: Annotated[str, Option(help="The new run directory.")],
     script: Script = None,
     run_dir: OptionalRunDir = None,
     skip_examples: Annotated[str, Option(help="Leave these out from now on, as 17,905.")] = "",

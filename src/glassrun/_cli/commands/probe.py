@@ -54,8 +54,10 @@ def probe(
         )
 
     def at_step(run: Any) -> None:
+        from glassrun.debug._replay.replay import trainer_of
+
         assert step is not None
-        moment = glassrun.debug.rewind(run, step)
+        moment = glassrun.debug.rewind(run := trainer_of(run), step)
         log.info(str(moment).splitlines()[0])
         if text is not None:
             _draw(getattr(run, "recipe", None), moment.model, text, patterns, output)

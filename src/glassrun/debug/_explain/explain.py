@@ -3,10 +3,11 @@
 import numpy as np
 
 from glassrun._runs.journal import Entries, entries_of
-from glassrun._runs.spikes import NOISE_STEPS, Spike, find_spikes
+from glassrun._runs.spikes import NOISE_STEPS, Spike
 from glassrun._training.recorder import row_of
 from glassrun._util.errors import GlassrunError, option
 from glassrun.debug._examples import Viewer
+from glassrun.debug._explain.episodes import spikes_of
 from glassrun.debug._explain.verdict import Explanation, Inquiry, hardest
 from glassrun.debug._measure import row_figures
 from glassrun.debug._replay.replay import Replay, Subject, journal_of, replaying, store_of
@@ -22,8 +23,8 @@ def explain(run: Subject, step: int | None = None) -> Explanation:
 
     It replays the steps around the spike without the suspects, and with the rate held.
     """
-    journal = journal_of(store_of(run))
-    spikes, notes = find_spikes(journal), []
+    journal = journal_of(store := store_of(run))
+    spikes, notes = spikes_of(store, journal), []
     if step is None and (gap := unrecorded(journal)):
         notes.append(f"{gap} To look at one of those, give it as {option('step')}.")
         if not journal["step"].any():
@@ -36,7 +37,7 @@ def explain(run: Subject, step: int | None = None) -> Explanation:
             spike = max(spikes, key=lambda one: one.rise)
         else:
             step = replay.check_step(step)
-            spikes = find_spikes(journal := _filled_around(replay, step))
+            spikes = spikes_of(store, journal := _filled_around(replay, step))
         if around := [one for one in spikes if step and one.step <= step <= one.last]:
             (spike,) = around
         if step is None or around:
@@ -86,5 +87,7 @@ def _ordinary(replay: Replay, step: int, loss: float) -> Explanation:
     shown = hardest(Viewer(replay.trainer), share, row_figures(replay.program, share))
     replay.peek()
     summary = f"Step {step} is calm: its loss of {loss:.4g} is no spike."
+    if share.passed_over:
+        summary = f"A fork skipped step {step}, so its loss of {loss:.4g} did no harm."
     caption = "Its hardest examples:"
     return Explanation(step=step, cause="none", summary=summary, _caption=caption, _shown=shown)

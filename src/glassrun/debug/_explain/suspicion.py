@@ -57,7 +57,9 @@ def odd_batches(
 def _odd_rows(figures: Figures, usual: Figures) -> list[int]:
     losses, norms = figures.T
     odd = np.isinf(figures).any(1)
-    if len(usual):
+    if len(usual) and odd.any():  # Those rows hold all the excess, so the others have no scale.
+        odd |= norms > _ODD_GRADIENT * usual[:, 1].max()
+    elif len(usual):
         middle, high, most = np.quantile(usual[:, 0], [0.5, 0.9, 1])
         excess = np.sort(np.maximum(losses - middle, 0))
         # Half of the batch's excess comes from rows that have at least this much of it.

@@ -114,9 +114,13 @@ class Trials:
                     group["lr"] = _like(group.get("lr"), rate)
             step = replay.advance(share)
             if number >= self.spike.step and not share.passed_over:
-                loss = step.metrics["loss"]
-                losses.append(loss if np.isfinite(loss) else np.inf)
+                losses.append(self.height(step.metrics["loss"], step.gradient_norm))
         return max(losses)
+
+    def height(self, loss: float, norm: float) -> float:
+        """A step's loss, or infinity if it is not finite. An overflow in float16 is no fault."""
+        may_overflow = self.replay.program.state.scale is not None
+        return loss if np.isfinite(loss) and (may_overflow or np.isfinite(norm)) else np.inf
 
 
 def _like(present: Any, rate: float) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 
 from glassrun._input.reader import Share
 from glassrun._runs.spikes import Spike
+from glassrun._util.errors import GlassrunError
 from glassrun.debug._commands import command_for
 from glassrun.debug._examples import Example, Viewer
 from glassrun.debug._explain.suspicion import OddBatch, odd_batches
@@ -67,6 +68,7 @@ class Inquiry:
         self.replay, self.spike, self.evidence = replay, spike, list[str]()
         self.trials = Trials(replay, spike, not_before)
         self.course, self.figures = self.trials.as_it_was()
+        self._check_that_it_recurs()
         replay.seek(self.trials.calm)
         self.odd = self._odd_batches(self.course)
         self.rows = {step: batch.rows for step, batch in self.odd.items() if batch.rows}
@@ -102,20 +104,33 @@ class Inquiry:
             caption = f"The hardest examples of step {spike.step}, which are not to blame:"
             shown = hardest(viewer, self.course.shares[spike.step], self.figures)
         reached = f"rose to {spike.peak:.4g}" if np.isfinite(spike.peak) else "was not finite"
+        happened = f"the loss left its level of {spike.level:.4g} and {reached}"
+        if np.isinf(spike.peak) and np.isfinite(list(self.course.losses.values())).all():
+            happened = "the gradient was not finite"
         advice, flags = self._remedy(cause, examples)
         store = self.replay.store
         return Explanation(
             step=spike.step,
             cause=cause,
             examples=examples,
-            summary=f"At step {spike.step} the loss left its level of {spike.level:.4g} and "
-            f"{reached}. {_CAUSES[cause]}",
+            summary=f"At step {spike.step} {happened}. {_CAUSES[cause]}",
             evidence=self.evidence,
             command=command_for(store, "fork", "--output", f"{store.location}-fork", *flags),
             _advice=advice,
             _caption=caption,
             _shown=shown,
         )
+
+    def _check_that_it_recurs(self) -> None:
+        """Otherwise any change at all would seem to cure it."""
+        course, spike, fidelity = self.course, self.spike, self.replay.fidelity
+        steps = range(spike.step, self.trials.end + 1)
+        peak = max(self.trials.height(course.losses[n], course.norms[n]) for n in steps)
+        if fidelity.parted and peak <= spike.limit:
+            raise GlassrunError(
+                f"The spike at step {spike.step} does not recur, so its cause cannot be tested. "
+                f"{fidelity.difference()} Give it the code and data that it had."
+            )
 
     def _odd_batches(self, course: Course) -> dict[int, OddBatch]:
         margin = max(self.spike.limit - self.spike.level, 1e-12)
@@ -214,6 +229,12 @@ class Inquiry:
             else f"Skipping is not enough, since the loss still reaches {peak:.4g}. Go on from "
             "before the spike, with a lower rate, with clip_norm, or with the cause mended:"
         )
+        if blamed and not self.replay.has_position:
+            advice = (
+                "This data has no state_dict, so a fork starts it again and meets the batch at "
+                "another step. Mend the data, and go on from before the spike:"
+            )
+            return advice, _flags(min(steps) - 1, [], steps - blamed.keys())
         return advice, _flags(min([*rows, *steps]) - 1, examples, steps)
 
 

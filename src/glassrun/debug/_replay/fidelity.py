@@ -18,7 +18,9 @@ _REASONS = {
     ("code.script", "code.revision"): "the script or its revision has changed",
     ("versions.",): "the libraries have other versions",
     ("device",): "this is other hardware",
-    ("processes",): "it was trained on another number of processes",
+    ("optimizers",): "the optimizer is of another kind",
+    ("processes",): "there is another number of processes",
+    ("trainer.parallel",): "the shards have been joined, which rounds differently",
 }
 WITHOUT_REPLAY = (
     "The curves in a report, `compare` and Run.load need no replay, and still work as they are."
@@ -59,6 +61,8 @@ class Fidelity:
             self.unchecked.append(number)
             return
         replayed = entries_of([(number, *map(float, row[1:3]), 0, 0, 0, 0)])[0]
+        if np.isnan(journal["rate"][number - 1]) and not np.isfinite(replayed["gradient_norm"]):
+            return  # The step that stopped a run left no figures, and has failed again.
         for name in ("loss", "gradient_norm"):
             was, now = journal[name][number - 1], replayed[name]
             if not self.parted and was != now and (np.isfinite(was) or np.isfinite(now)):
@@ -67,19 +71,21 @@ class Fidelity:
                     f"and is now {now:.9g}"
                 )
 
-    def doubt(self) -> str | None:
+    def difference(self) -> str:
         reasons = [
             reason
             for prefixes, reason in _REASONS.items()
             if any(name.startswith(prefixes) for name in self.changed)
         ]
         reasons += [f"the hook {name!r} is gone" for name in sorted(self.missing_hooks)]
+        why = f"Since then, {'; '.join(reasons)}." if reasons else _NO_KNOWN_REASON
+        return f"The replay does not reproduce the run: {self.parted}. {why}"
+
+    def doubt(self) -> str | None:
         if self.parted:
-            why = f"Since then, {'; '.join(reasons)}." if reasons else _NO_KNOWN_REASON
             return (
-                f"The replay does not reproduce the run: {self.parted}. {why} What follows "
-                "describes the replay. The weights are still the run's own at a step that directly "
-                "follows a checkpoint."
+                f"{self.difference()} What follows describes the replay. The weights are still the "
+                "run's own at a step that directly follows a checkpoint."
             )
         if self.changed.keys() & _DIGESTS:
             return (

@@ -75,7 +75,7 @@ def journal_of(store: Store) -> Entries:
 
 
 @dataclass
-class _Nowhere:
+class Nowhere:
     """What hooks write in a replay is dropped."""
 
     run_dir: Path
@@ -115,8 +115,8 @@ class Replay:
         self.journal, self.history = journal_of(self.store), History.read(self.store.path)
         self.last, self.fidelity = len(self.journal), Fidelity()
         data = trainer.data
-        self._has_position = isinstance(data, InputReader) or hasattr(data, "load_state_dict")
-        if isinstance(data, Iterator) and not self._has_position:
+        self.has_position = isinstance(data, InputReader) or hasattr(data, "load_state_dict")
+        if isinstance(data, Iterator) and not self.has_position:
             raise GlassrunError(
                 f"The data, a {type(data).__name__}, can be read only once, so its batches cannot "
                 "be replayed. Give the Trainer an InputReader, or an iterable that starts again "
@@ -152,6 +152,7 @@ class Replay:
             raise GlassrunError(f"A step is a whole number, and this is {step!r}.")
         if not first <= (number := int(step.__index__())) <= self.last:
             had = f"Choose one from {first} to {self.last}." if self.last else "It has taken none."
+            had += _STILL_TRAINING * (number > self.last and self.store.has_trainer())
             raise GlassrunError(f"The run in {self.store.location} has no step {number}. {had}")
         return number
 
@@ -249,7 +250,7 @@ class Replay:
             self._open,
             processes=self.processes,
             device=pick_device(self.trainer.device),
-            outlet=_Nowhere(self._scratch),
+            outlet=Nowhere(self._scratch),
             checkpoint=checkpoint,
         )
         if id(sitting) not in self._compared:
@@ -264,7 +265,7 @@ class Replay:
     def _restore(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         program, sitting = self.program, self._sitting
         last, share = restoring.restore(program, checkpoint, settings), None
-        if not self._has_position:  # Such data started again with the sitting.
+        if not self.has_position:  # Such data started again with the sitting.
             after, position = (sitting.after, {"epoch": sitting.epoch}) if sitting else (0, {})
             program.feed.go_on_after(after, [position] * self.processes.size)
             for number in range(after + 1, self.number + 1):
@@ -285,6 +286,10 @@ class Replay:
             self._loan.untrain(*(verified(kept[pick(kept)], only=()) for pick in (min, max)))
 
 
+_STILL_TRAINING = (
+    " It is training, and its latest steps are not written yet. Try again in a moment, or after "
+    "the loop over iterate()."
+)
 _FROM_0_1 = (
     "These steps were taken before glassrun kept a journal, so the replay cannot be verified. It "
     "uses the run's latest settings."

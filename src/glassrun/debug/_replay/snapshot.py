@@ -9,18 +9,19 @@ from glassrun._runs.checkpoints import CONFIG, PARTS, write_checkpoint
 from glassrun._runs.tensor_files import file_chunks, pack
 from glassrun._torch.clock import clock
 from glassrun._training.attributes import settings_in
-from glassrun._training.keeper import _files_of
+from glassrun._training.keeper import _files_of, _from_each
 from glassrun._training.program import Program
 
 
 def write_snapshot(
-    program: Program, folder: Path, config: Mapping[str, Any], *, at_an_end: bool = False
+    program: Program, folder: Path | None, config: Mapping[str, Any], *, at_an_end: bool = False
 ) -> None:
-    """Of this process's state alone."""
-    state = program.state
-    whole, count = state.state_dict(), program.engine.forward.processes.size
+    """Every process must call it, and one that gives no `folder` only sends its own parts."""
+    state, whole = program.state, program.state.state_dict()
     own = {"data": program.feed.state_after(state.number), "structure": program.structure}
-    parts = {name: [one] * count for name, one in (whole["parts"] | own).items()}
+    parts = _from_each(program.engine.forward.processes, whole["parts"] | own)
+    if folder is None:
+        return
     summary: dict[str, Any] = {
         "step": state.number,
         "seconds": program.stopping.elapsed,

@@ -14,12 +14,13 @@ from glassrun._runs.checkpoints import STATE
 from glassrun._runs.differences import differences, flat_settings
 from glassrun._runs.history import History
 from glassrun._runs.journal import Entries
-from glassrun._runs.spikes import Spike, find_spikes
+from glassrun._runs.spikes import Spike
 from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
 from glassrun._util.files import read_json
 from glassrun.debug._check.checking import check
 from glassrun.debug._commands import command_for
+from glassrun.debug._explain.episodes import spikes_of
 from glassrun.debug._explain.explain import explain_spike, unrecorded
 from glassrun.debug._explain.verdict import Explanation
 from glassrun.debug._replay.replay import Subject, journal_of, replaying, store_of, trainer_of
@@ -47,14 +48,16 @@ class _Inquiries:
             return job(*arguments)
         except GlassrunError as error:
             self.notes.append(f"Left out: {part}. {error}")
-            return None
+        except Exception as error:  # The user's own code runs here, on input that is new to it.
+            self.notes.append(f"Left out: {part}. It failed with {error!r}.")
+        return None
 
 
 def report_page(run: Subject, *, quick: bool = False) -> str:
     """One HTML file that needs no other."""
     chart, store = _chart_library(), store_of(run)
     journal, config, history = journal_of(store), store.read_config(), History.read(store.path)
-    spikes = find_spikes(journal)
+    spikes = spikes_of(store, journal)
     highest = sorted(spikes, key=lambda one: -one.rise)
     found = _Inquiries(notes=[gap] if (gap := unrecorded(journal)) else [])
     if not quick and len(journal):
