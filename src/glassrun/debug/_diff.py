@@ -169,8 +169,8 @@ def _first_inside(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
             for side, numbers in only.items()
             if numbers
         ]
-        how = ", and ".join(sides) or "the same ones, in another order or number"
-        return f"the batch holds other examples ({how})"
+        which = ", and ".join(sides) or "the same ones, in another order or number"
+        return f"the batch holds other examples ({which})"
     for label in (label for label in a if "{}" in label):
         for name in {**a[label], **b[label]}:
             # One model may have a layer that changes nothing, or that goes by another name.

@@ -84,9 +84,8 @@ def fork(
         def finish() -> None:
             _check_fit(child, staged, config)
             _write(replay, staged, edit, config)
-            if own_data:
-                source, copied = parent.path / own_data, staged.path / own_data
-                shutil.copytree(source, copied, copy_function=link_or_copy)
+            if own_data:  # Links would touch the files, which the parent's readers take for edits.
+                shutil.copytree(parent.path / own_data, staged.path / own_data)
             _publish(staged.path, target)
 
         processes.on_first(finish)
