@@ -51,6 +51,14 @@ def series_cut_into_as_many_patches_as_it_has_channels():
 
 
 @healthy
+def embedding_for_missing_values_that_never_come():
+    def run(n, x):
+        return n.rest(torch.where(x.isnan(), n.missing, x.nan_to_num()))
+
+    return program(Net(run, missing=nn.Parameter(torch.zeros(1, 12)), rest=mlp()))
+
+
+@healthy
 def frozen_backbone():
     backbone = nn.Sequential(mlp(outputs=16), nn.BatchNorm1d(16)).requires_grad_(False).eval()
     return program(nn.Sequential(backbone, nn.Linear(16, 4)))

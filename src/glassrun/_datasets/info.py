@@ -88,7 +88,8 @@ class Dataset:
             call = f"glassrun.datagen({problem!r}, {str(data_dir)!r})"
             command = f"glassrun datagen --problem {problem} --data-dir {data_dir}"
             raise GlassrunError(
-                f"{data_dir} holds no finished data for the problem {problem!r}. Make it with: "
+                f"{data_dir} holds no finished data for the problem {problem!r}. If it has moved, "
+                f"give {option('data_dir')}. Or make it with: "
                 f"{command if in_command.get() else call}"
             )
         remedy = f"Make the data again: run datagen with {option('force', True)}."

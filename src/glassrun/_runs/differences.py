@@ -22,9 +22,6 @@ def differences(*configs: Mapping[str, Any]) -> dict[str, list[Any]]:
     if not all("definition" in one for one in configs):  # Release 0.1 recorded none.
         configs = tuple({k: v for k, v in one.items() if k != "definition"} for one in configs)
     flats = [flat_settings(one) for one in configs]
-    # A slow machine digests fewer rows, and digests of unequal samples say nothing.
-    if len({one["rows"].partition(":")[0] for one in flats if one.get("rows")}) > 1:
-        flats = [{k: v for k, v in one.items() if k != "rows"} for one in flats]
     names = dict.fromkeys(name for flat in flats for name in flat)
     values = {name: [flat.get(name) for flat in flats] for name in names}
     # A digest covers as many rows as time allowed, and tells nothing beside one of more or fewer.

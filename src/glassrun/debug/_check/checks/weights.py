@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from glassrun._torch.clock import clock
 from glassrun._torch.modules import named_weights
 from glassrun.debug._check.graph import LAYERS, PRODUCTS
-from glassrun.debug._check.lab import Lab
+from glassrun.debug._check.lab import Lab, Pass
 from glassrun.debug._check.snapshot import is_users
 from glassrun.debug._check.units import NotRun, listed, unit
 
@@ -200,6 +200,12 @@ def identical_units(lab: Lab) -> str | None:
     )
 
 
+def _waits_for_its_case(weight: Tensor, seen: Pass) -> bool:
+    """As the embedding of a missing value does, where no value is missing."""
+    users = seen.children.get(seen.graph.node_of(weight), ())
+    return any(one.op == "where" and one.parents[0].is_data for one in users)
+
+
 @unit("zero-gradients", unless=["identical-units", "dead-units", "saturated-units", "loss-input"])
 def zero_gradients(lab: Lab) -> str | None:
     trial, awake = lab.trial, lab.awake
@@ -209,6 +215,7 @@ def zero_gradients(lab: Lab) -> str | None:
     if any(node.op in _ROUTING for node in awake.used):
         names = [name for name in names if _pattern(name) not in working]
     names = [name for name in names if not awake.gradients.get(lab.weights[name])]
+    names = [name for name in names if not _waits_for_its_case(lab.weights[name], awake)]
     if not names or clock.was_read or not trial.is_finite:
         return None
     steps = [node for node in awake.used if node.op in _STEPS and node.is_activation]
