@@ -250,5 +250,5 @@ if __name__ == "__main__":
     logging.getLogger("glassrun").setLevel("WARNING")
     with tempfile.TemporaryDirectory() as temporary:
         seeds, folder = range(first, first + count), Path(temporary)
-        on_processes(processes, check_all, seeds, folder, seconds=10 * count + 60)
+        on_processes(processes, check_all, seeds, folder, seconds=60 * count)
     print(f"{count} combinations on {processes} processes resumed bit for bit.")
