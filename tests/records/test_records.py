@@ -1,6 +1,7 @@
 import os
 import pickle
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from glassrun import GlassrunError
-from glassrun.records import Records, _index
+from glassrun.records import Records, _index, _stream, _survey
 
 
 def numbered(start, stop):
@@ -151,3 +152,16 @@ for os.environ["GLASSRUN_MAPPED_BYTES"] in ("0", "100000"):
     print((Records({str(tmp_path)!r}).batch(order)["n"] == order).all())
 """
     assert spawn("-c", code).communicate() == ("True\nTrue\n", "")
+
+
+def test_wide_records_are_surveyed_in_no_more_runs_than_narrow_ones(write, monkeypatch):
+    monkeypatch.setattr(_stream, "_PIECE_BYTES", 1000)
+    parse, runs = _survey.Survey._add_run, Counter()
+    for width in (10, 80):
+        monkeypatch.setattr(
+            _survey.Survey, "_add_run", lambda *run, key=width: runs.update([key]) or parse(*run)
+        )
+        rows = [{f"c{at}": row for at in range(width)} for row in range(200)]
+        records = Records(write(rows, f"{width}.tfrecord"))
+        assert records.batch(range(200))[f"c{width - 1}"].tolist() == list(range(200))
+    assert 0 < runs[80] <= runs[10]

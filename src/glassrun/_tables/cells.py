@@ -18,7 +18,8 @@ from glassrun._tables.values import Cell, arrow
 from glassrun._util.errors import GlassrunError, import_extra, option, unknown_name, warn
 
 _CELLS_AT_ONCE = 400_000
-_FEWEST_ROWS = 64  # However wide, so that the work for each column of a chunk stays a small part.
+# A wide chunk needs rows too, so that the work for each of its columns stays a small part.
+_FEWEST_ROWS, _MOST_CELLS = 256, 2_500_000
 _LONGEST_LINE = 16 << 20
 _LONGEST_JSON = 512 << 20
 
@@ -164,7 +165,8 @@ class Cells:
 
 
 def _rows_at_once(width: int) -> int:
-    return max(_FEWEST_ROWS, _CELLS_AT_ONCE // max(1, width))
+    width = max(1, width)
+    return max(_CELLS_AT_ONCE // width, min(_FEWEST_ROWS, _MOST_CELLS // width + 1))
 
 
 def _is_workbook(path: Path) -> bool:

@@ -88,10 +88,9 @@ def _build(file: File, skip_bad: bool, record_limit: int, inflated_limit: int) -
     offsets, sizes = [np.empty(0, np.int64)], [np.empty(0, np.uint32)]
     stem, copy = _writable_stem(file), None
     with ExitStack() as stack:
-        for run in stream:
+        for run in survey.runs(stream):
             offsets.append(run.offset + run.bounds[:-1])
             sizes.append(np.diff(run.bounds).astype(np.uint32))
-            survey.add_run(run)
             if stream.compression:  # Deflate has no random access, so keep a plain copy.
                 if run.offset + run.bounds[-1] > inflated_limit:
                     cause = (

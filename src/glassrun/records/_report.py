@@ -32,8 +32,7 @@ def describe(source: Source, *, skip_bad: bool, max_record_bytes: int) -> dict[s
             continue
         faults = Skipped()
         stream = Stream(file, max_record_bytes, faults.add if skip_bad else None)
-        for run in stream:
-            survey.add_run(run)
+        for run in survey.runs(stream):
             count += len(run.bounds) - 1
         faults.announce(file.path)
         skipped += faults.count

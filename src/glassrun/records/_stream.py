@@ -47,6 +47,7 @@ class Stream:
         self, file: File, max_record_bytes: int, on_fault: Callable[[Fault], None] | None = None
     ) -> None:
         self.compression: str | None = None  # known once iteration starts
+        self.run_bytes = 0  # the least to read at once, for a reader with a cost for each run
         self._file, self._limit, self._on_fault = file, max_record_bytes, on_fault
         self._data: Buffer = b""
         self._record = self._offset = 0
@@ -129,7 +130,7 @@ class Stream:
             for piece in self._pieces:
                 pieces.append(piece)
                 total += len(piece)
-                if total >= size:
+                if total >= max(size, self.run_bytes):
                     break
             self._data = b"".join(pieces)
         return len(self._data) >= size

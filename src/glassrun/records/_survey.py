@@ -1,5 +1,6 @@
 """What a file's features look like over all its records, and the schema that follows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,9 +17,10 @@ from glassrun.records._column import (
 from glassrun.records._feature import Feature
 from glassrun.records._kernel import kernel
 from glassrun.records._sequential import NOT_AN_EXAMPLE
-from glassrun.records._stream import Run
+from glassrun.records._stream import Run, Stream
 
 MAX_FEATURES = 20_000
+_RUN_BYTES_A_FEATURE, _LONGEST_RUN = 8 << 10, 64 << 20
 Range = list[float]  # [least, greatest], or empty
 Place = tuple[int, int, int]  # shard, record, byte offset
 
@@ -84,7 +86,19 @@ class Survey:
     lists: dict[str, Usage] = field(default_factory=dict)
     obstacle: tuple[Place, str] | None = None  # why no schema can be inferred
 
-    def add_run(self, run: Run) -> None:
+    def runs(self, stream: Stream) -> Iterator[Run]:
+        """Survey each run and pass it on.
+
+        A run costs the same for each feature however few records it has, so runs grow with the
+        number of features. Otherwise the time would grow with its square.
+        """
+        for run in stream:
+            self._add_run(run)
+            features = len(self.features) + len(self.lists)
+            stream.run_bytes = min(features * _RUN_BYTES_A_FEATURE, _LONGEST_RUN)
+            yield run
+
+    def _add_run(self, run: Run) -> None:
         if self.obstacle:
             return
         try:
