@@ -16,6 +16,7 @@ from ._datasets.labelled import Regression as Regression
 from ._datasets.lines import read_lines as read_lines
 from ._datasets.pretrained import download_pretrained as download_pretrained
 from ._datasets.problem import Problem as Problem
+from ._datasets.problem import register_problem as register_problem
 from ._datasets.split_names import find_splits as find_splits
 from ._evaluation.evaluator import Evaluator as Evaluator
 from ._evaluation.metrics import Mean as Mean
@@ -26,7 +27,6 @@ from ._experiments.fit import fit as fit
 from ._experiments.recipe import Recipe as Recipe
 from ._experiments.registry import register_hparams as register_hparams
 from ._experiments.registry import register_model as register_model
-from ._experiments.registry import register_problem as register_problem
 from ._experiments.tune import tune as tune
 from ._images.folder import ImageFolderProblem as ImageFolderProblem
 from ._input.reader import BatchContext as BatchContext

@@ -3,6 +3,9 @@ import gzip
 import io
 import json
 import lzma
+import re
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -443,3 +446,19 @@ def test_a_file_that_is_read_twice_gets_one_notice(table, caplog):
     caplog.set_level("INFO", "glassrun")
     table(CLEAN.replace(",", "\t").encode("cp1252"))
     assert caplog.text.count("is not UTF-8") == 1
+
+
+def test_a_label_that_seldom_repeats_is_a_doubt(table):
+    days = [f"{n},2024-01-{n:02}" for n in range(1, 31)]
+    with pytest.warns(GlassrunWarning) as warned:
+        table("\n".join(["size,sold", *days]))
+    assert any("30 classes in 30 examples" in str(one.message) for one in warned)
+
+
+def test_the_command_reads_a_table_without_pytorch(tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN)
+    command = [sys.executable, "-X", "importtime", "-m", "glassrun", "datagen", "--problem=table"]
+    flags = ["--source=a.csv", "--label=size,rooms", "--data-dir=data"]
+    done = subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, text=True)
+    assert "Regression on 'size,rooms', from" in done.stderr and "train: 15" in done.stdout
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)

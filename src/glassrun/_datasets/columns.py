@@ -142,6 +142,11 @@ class OwnColumns(OwnData):
                 "If they do, remove those examples, or in a table empty those cells."
             )
         _warn_of_case(label, values)
+        if len(values) > max(20, labels.counts.total() / 2):
+            warn(
+                f"{label!r} has {len(values):,} classes in {labels.counts.total():,} examples, too "
+                "few of each to learn from. Dates, identifiers and free text make no classes."
+            )
         if unseen := [value for value in values if value not in tallies["train"].counts]:
             warn(f"{label!r} has classes with no training example: {first_few(unseen)}.")
         return values
@@ -187,7 +192,8 @@ class OwnColumns(OwnData):
             )
         elif classes is None:
             self.kind = Regression(names, label, targets=tuple(targets), **options)
-            said = f"Regression on {label!r} (or pass {option('task', 'classification')})"
+            otherwise = f" (or pass {option('task', 'classification')})"
+            said = f"Regression on {label!r}{otherwise * (not label_feature.shape)}"
         else:
             kind = MultiLabel if label_feature.shape else Classification
             self.kind = kind(names, label, tuple(map(class_name, classes)), **options)

@@ -1,12 +1,13 @@
 """The base class of a data set's definition."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from glassrun._datasets.kinds import Kind
 from glassrun._util.files import StrPath
+from glassrun._util.names import add
 from glassrun.records import Feature
 
 
@@ -51,3 +52,18 @@ class Problem:
     def _records(self, split: str) -> Iterable[Mapping[str, Any] | bytes]:
         """The examples, some of them perhaps already encoded."""
         return self.generate(split)
+
+
+P = TypeVar("P", bound=type[Problem])
+
+
+def register_problem(name: str, *aliases: str) -> Callable[[P], P]:
+    """Name a Problem class for `--problem`. Its data is stored under `name`."""
+
+    def register(problem: P) -> P:
+        problem.name = name
+        for one in (name, *aliases):
+            add("problem", one, problem)
+        return problem
+
+    return register

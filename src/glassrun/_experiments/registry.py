@@ -9,20 +9,7 @@ from glassrun._tasks.hparams import HParams
 from glassrun._util.errors import GlassrunError
 from glassrun._util.names import add, find
 
-P = TypeVar("P", bound=type[Problem])
 R = TypeVar("R", bound=type[Recipe])
-
-
-def register_problem(name: str, *aliases: str) -> Callable[[P], P]:
-    """Name a Problem class for `--problem`. Its data is stored under `name`."""
-
-    def register(problem: P) -> P:
-        problem.name = name
-        for one in (name, *aliases):
-            add("problem", one, problem)
-        return problem
-
-    return register
 
 
 def register_model(name: str) -> Callable[[R], R]:

@@ -37,12 +37,15 @@ def _importing_shipped() -> bool:
 
 
 def entries(what: str) -> dict[str, Any]:
-    _load_installed()
+    _load_shipped()
+    _load_light()
     return dict(sorted((shipped[what] | users[what]).items()))
 
 
 def find(what: str, name: str) -> Any:
-    if name not in (known := entries(what)):
+    _load_light()
+    known = shipped[what] | users[what] if name in shipped[what] else entries(what)
+    if name not in known:
         error = unknown_name(what, name, known)
         loading = "load its file with --import" if in_command.get() else "import its module first"
         raise GlassrunError(f"{error} If it is your own, {loading}.")
@@ -52,10 +55,16 @@ def find(what: str, name: str) -> Any:
 
 
 @functools.cache
-def _load_installed() -> None:
+def _load_shipped() -> None:
     package = importlib.import_module(_SHIPPED)
     for module in pkgutil.walk_packages(package.__path__, f"{_SHIPPED}."):
         importlib.import_module(module.name)
+
+
+@functools.cache
+def _load_light() -> None:
+    """Users' plugins, and the problems of their own files, which can be made without PyTorch."""
+    importlib.import_module(f"{_SHIPPED}.own_data")
     for entry_point in importlib.metadata.entry_points(group=ENTRY_POINTS):
         entry_point.load()
 
