@@ -302,3 +302,19 @@ def test_later_dates_are_predicted_from_a_file_rows_or_arrays(tmp_path):
         {"date": np.array(["2024-03-02"], "datetime64[D]")},
     ):
         assert joined(predict(run, source))["value"] == pytest.approx([3.5 * 62], rel=0.01)
+
+
+def test_one_row_no_rows_and_the_missing_values_of_pandas(table):
+    row = {"age": None, "town": "Rome", "income": 2}
+    expected = joined(predict(table, [row]))["probability"].tolist()
+    for source in (row, [row | {"age": pd.NA}], [row | {"age": pd.NaT}]):
+        assert joined(predict(table, source))["probability"].tolist() == expected
+    too_large = {"age": np.array([1e300]), "town": np.array(["Rome"]), "income": np.ones(1)}
+    for model, source, message in [
+        (table, [], "holds no examples"),
+        (table, too_large, "'age' as float32, which cannot hold"),
+        (table, "memory://bucket/new.csv.gz", "Only TFRecords are read from a URL"),
+        (str(table.path), [row], "Give a glassrun.Run"),
+    ]:
+        with pytest.raises(GlassrunError, match=message):
+            list(predict(model, source))

@@ -239,3 +239,8 @@ def test_the_page_predicts_in_a_browser_and_shows_names_as_text(tmp_path):
         finally:
             server.should_exit = True
     assert "<pre>&lt;b&gt;agetownincome|class&lt;i&gt;yesprobability0.9" in page
+
+
+def test_an_upload_in_a_form_is_told_what_to_send(client):
+    response = client.post("/predict", files={"file": b"\x89PNG"})
+    assert response.status_code == 415 and "--data-binary" in response.json()["detail"]

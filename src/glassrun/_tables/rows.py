@@ -1,6 +1,5 @@
 """Rows that a program gives as dicts, read as the cells of a table are."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,8 @@ from glassrun._tables.chunks import Chunk
 from glassrun._tables.values import DATES, NUMBERS, Cell
 from glassrun._util.errors import GlassrunError
 from glassrun.records import Feature
+
+_MISSING = ("nan", "NaN", "NaT", "<NA>")  # As those of NumPy, decimal and pandas print.
 
 
 class FieldError(GlassrunError):
@@ -62,10 +63,10 @@ def read_rows(
 def _text(value: Any, row: int, name: str, kind: ArrayKind, decimal: str | None) -> str:
     if isinstance(value, str):
         return value
-    if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
-        return ""
     if isinstance(value, Mapping | list | tuple | np.ndarray):
         raise FieldError(row, name, f"it takes one value, and has a {type(value).__name__}.")
+    if value is None or str(value) in _MISSING:
+        return ""
     if known := kind.categories.get(name):  # A program may hold the category 3 as 3.0.
         whole = isinstance(value, float) and value.is_integer() and str(value) not in known
         return str(int(value) if whole else value)

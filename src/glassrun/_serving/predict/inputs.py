@@ -52,13 +52,21 @@ class Inputs:
         )
 
     def read(self, source: Any) -> Pairs:
-        if isinstance(source, list | tuple) and source and isinstance(source[0], Mapping | str):
+        if isinstance(source, Mapping) and all(
+            np.isscalar(v) or v is None for v in source.values()
+        ):
+            source = [source]  # One row, and not a mapping of arrays.
+        if isinstance(source, list | tuple) and (
+            not source or isinstance(source[0], Mapping | str)
+        ):
             return self._rows(source)
         if hasattr(source, "itertuples") and not any(f.shape for f in self.features.values()):
             return self._rows(source.astype(object).where(source.notna(), None).to_dict("records"))
         if not isinstance(source, str | os.PathLike):
             return self._memory(source, "The input")
         path = Path(source)
+        if is_url(str(source)):
+            refuse_remote_file(str(source))
         if is_url(str(source)) or not path.exists():
             return self._records(source)  # A pattern, or else it says that nothing matches.
         if not (path.is_dir() or path.is_file()):
@@ -249,12 +257,21 @@ def _fit(place: object, name: str, values: NDArray[Any], feature: Feature) -> ND
     if values.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             cast = values.astype(feature.dtype)
-        if cast.dtype.kind == "f" or np.array_equal(cast, values):
+        overflows = (np.isinf(cast) & np.isfinite(values)).any()
+        if (cast.dtype.kind == "f" and not overflows) or np.array_equal(cast, values):
             return cast
     raise GlassrunError(
         f"{place}: the model takes {name!r} as {feature.dtype}, which cannot hold these values "
         f"of dtype {values.dtype}. Give them as the training data had them, not scaled."
     )
+
+
+def refuse_remote_file(url: str) -> None:
+    """A URL is read as records, unless its name shows that it holds something else."""
+    suffixes = {suffix.lower() for suffix in Path(url.partition("?")[0]).suffixes}
+    others = {*_TABLE_SUFFIXES, ".xlsx", ".xls", ".ods", ".npz", ".npy", ".jpg", ".jpeg", ".png"}
+    if suffixes & others and ".tfrecord" not in url:
+        raise GlassrunError(f"Only TFRecords are read from a URL. Download {url} first.")
 
 
 def holds_records(path: Path) -> bool:

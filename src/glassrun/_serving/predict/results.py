@@ -53,12 +53,12 @@ def predict(
     top = checked("argument", "top", top, PositiveInt)
     batch_size = checked("argument", "batch_size", batch_size, PositiveInt)
     decimal = checked("argument", "decimal", decimal, Literal[".", ","] | None)
+    module = model_of(model, step)
     task = task_of(model if isinstance(model, Run) else data or _described_by(inputs))
     kept = list(dict.fromkeys([keep_columns] if isinstance(keep_columns, str) else keep_columns))
     reading = Inputs.of(
         task, kept, Dialect(decimal=decimal, encoding=encoding, no_header=no_header, sheet=sheet)
     )
-    module = model_of(model, step)
     if device is not None or isinstance(model, Run):
         module.to(pick_device(device))
     return _stream(module, task, reading.read(inputs), top, batch_size, _Gaps(reading))

@@ -23,7 +23,7 @@ _FORM = 'Send JSON such as {"inputs": [...]}'
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     400: {"description": "The body is not JSON."},
     413: {"description": f"The body is past {MOST_BYTES >> 20} MB, or {MOST_INPUTS} inputs."},
-    415: {"description": "The body is a picture, and the model takes none."},
+    415: {"description": "The body is a form, or a picture for a model that takes none."},
     422: {"description": "An input cannot be used. `field` names it."},
     503: {"description": f"{MOST_REQUESTS} requests are already waiting."},
 }
@@ -75,6 +75,9 @@ def _json(content: Any, status: int = 200) -> Response:
 
 
 async def _read(request: Request) -> bytes:
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        detail = f"The body is a form. {_FORM}, or a picture's bytes alone (curl --data-binary)."
+        raise _RefusalError(415, detail)
     body, declared = bytearray(), int(request.headers.get("content-length", 0))
     try:
         if declared <= MOST_BYTES:
