@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -74,7 +75,7 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(tmp_path, monkeypatch):
 def test_seconds_take_the_place_of_a_number_of_steps(tmp_path):
     options = {"label": "sold", "hparams": SMALL, "seconds": 600}
     config = glassrun.fit(houses(tmp_path / "a.csv"), run_dir=tmp_path / "run", **options).config
-    assert 300 <= config["trainer"]["seconds"] < 600 and config["hparams"]["train_steps"] > 1e6
+    assert 300 <= config["trainer"]["seconds"] < 600 and config["trainer"]["steps"] is None
 
 
 def test_arrays_records_and_pictures_each_get_a_model_that_suits_them(tmp_path):
@@ -151,6 +152,7 @@ def test_a_download_that_fit_chose_itself_may_fail(tmp_path, monkeypatch):
     [
         (["a.csv"], "Name the column to predict with --label: HouseId, size, town, sold"),
         (["b.csv"], "b.csv does not exist"),
+        (["memory://bucket/a.csv"], "Only TFRecords are read from a URL"),
         (["a.csv", "a.csv"], "Give one source"),
         (["a.csv", "--label=sold", "--ignor=size"], "Did you mean '--ignore'"),
         (["a.csv", "--label=sold", "--pretrained=some/model"], "has nothing to read"),
@@ -160,3 +162,39 @@ def test_a_download_that_fit_chose_itself_may_fail(tmp_path, monkeypatch):
 def test_mistakes_are_named(cli, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(houses(tmp_path / "a.csv").parent)
     assert message in cli("fit", *arguments, "--run-dir=run", status=1).stderr
+
+
+def test_a_run_that_ran_out_of_time_says_so_and_goes_on_after_moving(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(houses(tmp_path / "old/a.csv").parent)
+    command = ("fit", "a.csv", "--label=sold", "--run-dir=run", "--hparams", SMALL)
+    assert "the time ran out, so raise --seconds" in cli(*command, "--seconds=1e-6").stdout
+    assert "Give it more seconds" in cli(*command, "--seconds=1e-6").stderr
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
+    said = cli(*command, "--seconds=600")
+    assert "seems to have moved" in said.stderr and "from step 1." in said.stderr
+    assert "ran out" not in said.stdout and "--run-dir run\n" in said.stdout
+    assert "Give it more patience" in cli(*command).stderr
+
+
+@pytest.mark.filterwarnings("ignore:The model is no better")
+def test_a_fit_starts_afresh_when_told_to_but_not_under_a_trainer(tmp_path):
+    options = {"run_dir": tmp_path / "run", "hparams": f"{SMALL},train_steps=2"}
+    options["test_source"] = houses(tmp_path / "b.csv", 20)
+    run = glassrun.fit(source := houses(tmp_path / "a.csv"), label="sold", **options)
+    houses(tmp_path / "b.csv", 25)
+    with closing(run.trainer(train_steps=9, check=False).iterate()) as steps:
+        next(steps)
+        with pytest.raises(GlassrunError, match="Another trainer"):
+            glassrun.fit(source, label="town", resume="restart", **options)
+    assert "sold" not in run.data.kind.input_names and len(run.records()) == 30
+    run = glassrun.fit(source, label="town", resume="restart", **options)
+    assert run.data.kind.class_names == ("Oslo", "Rome") and run.steps[-1] == 2
+    (scored,) = (run.path / "eval_test").glob("*.json")
+    assert json.loads(scored.read_text())["examples"] == 25
+
+
+def test_what_is_no_file_or_model_is_named(tmp_path):
+    with pytest.raises(GlassrunError, match="was given a ndarray. Save it"):
+        glassrun.fit(np.zeros((9, 2)), run_dir=tmp_path)
+    with pytest.raises(GlassrunError, match="is no folder, and no name such as"):
+        glassrun.download_pretrained(tmp_path / "absent")

@@ -227,3 +227,22 @@ def test_a_run_in_a_bucket_is_forked_into_a_bucket(url):
     assert child.run().steps == [8] and listed(f"{url}/a") == before
     assert "earlier/00000002/model.safetensors" in listed(f"{url}/b")
     assert glassrun.debug.diff(child, toys.trainer(f"{url}/a", **options)).step == 7
+
+
+@pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
+def test_a_fit_keeps_its_data_in_the_bucket(cli, url):
+    rows = [f"{n % 7},{['no', 'yes'][n % 7 > 3]}" for n in range(40)]
+    Path("a.csv").write_text("\n".join(["size,label", *rows]))
+    hparams = "--hparams=hidden_sizes=[8],members=2,learning_rate=0.05,train_steps="
+    assert f"serve --run-dir {url}\n" in cli("fit", "a.csv", "--run-dir", url, f"{hparams}8").stdout
+    Path("a.csv").unlink()
+    new_machine()
+    assert len([*glassrun.predict(Run(url), [{"size": 1}])]) == 1
+    assert not [*Path(os.environ["GLASSRUN_CACHE"]).rglob("*.tfrecord")]
+    assert "from step 8" in cli("fit", "a.csv", "--run-dir", url, f"{hparams}9").stderr
+
+    options = {"model": "linear", "train_steps": 1, "check": False}
+    other = glassrun.train(data_dir=f"{url}/data", run_dir="other", **options)
+    assert other.config["problem"] == "table"
+    fsspec.filesystem("s3").get(url, "fetched", recursive=True)
+    assert Path(Run("fetched").records().paths[0]).is_relative_to(Path.cwd() / "fetched")

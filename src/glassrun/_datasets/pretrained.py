@@ -27,6 +27,12 @@ def download_pretrained(name: StrPath) -> Path:
 
 def _from_hub(name: str) -> Path:
     hub = import_extra("huggingface_hub", "pretrained")
+    try:
+        hub.utils.validate_repo_id(name)
+    except ValueError:
+        raise GlassrunError(
+            f"The pretrained model {name!r} is no folder, and no name such as owner/model."
+        ) from None
     options = {"allow_patterns": _WANTED, "ignore_patterns": ["*/*"]}
     with suppress(OSError, ValueError):
         folder = Path(hub.snapshot_download(name, local_files_only=True, **options))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from glassrun._util.buckets import Copy
+from glassrun._util.buckets import Bucket, Copy
 from glassrun._util.errors import warn
 from glassrun._util.files import StrPath, url_in
 
@@ -26,6 +26,15 @@ def local_data_dir(data_dir: StrPath, problem: str) -> Path:
                 raise
             warn(f"{error}. The copy in {copy.path} is used.")
     return copy.home
+
+
+def problems_in(data_dir: StrPath) -> list[str]:
+    """The names of those that have finished data there."""
+    if url := url_in(data_dir):
+        manifests = [Path(name) for name in Bucket(url).versions() if name.count("/") == 1]
+    else:
+        manifests = [*Path(data_dir).glob(f"[!.]*/{MANIFEST}")]
+    return sorted(path.parent.name for path in manifests if path.name == MANIFEST)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import nn
 
 import glassrun
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
-from glassrun._datasets.remote import local_data_dir
+from glassrun._datasets.remote import local_data_dir, problems_in
 from glassrun._evaluation.evaluator import Evaluator
 from glassrun._experiments.options import TrainOptions
 from glassrun._input.reader import InputReader
@@ -213,8 +213,7 @@ def resolve_hparams(
 
 def _problem_name(problem: str | None, data_dir: StrPath | None) -> str:
     if problem is None:
-        manifests = Path(data_dir).glob(f"[!.]*/{MANIFEST}") if data_dir else ()
-        found = sorted(path.parent.name for path in manifests)
+        found = problems_in(data_dir) if data_dir else []
         if len(found) == 1:
             return found[0]
         hint = (

@@ -19,6 +19,7 @@ from glassrun._util.files import TEMPORARY_SUFFIX
 from glassrun._util.locks import Lease, ProcessLock, holding
 
 STATE = "state.json"
+OWN_DATA = "data"
 _LEASE = ".lease"
 _PAUSES_BETWEEN_ATTEMPTS = (1, 2, 4, 8, 15, 30)
 _mirrors: dict[Path, "Mirror"] = {}
@@ -54,7 +55,7 @@ class Mirror:
 
     def pull(self) -> None:
         with self._copy.opened():
-            for name in self._copy.pull(lambda name: _is_state(name) or not _in_checkpoint(name)):
+            for name in self._copy.pull(_is_always_needed):
                 if _is_state(name):  # The files beside it were another checkpoint's.
                     folder = (self.path / name).parent
                     for file in filter(lambda file: file.name != STATE, folder.iterdir()):
@@ -212,6 +213,12 @@ def taken_over(location: str) -> GlassrunError:
         f"Another trainer has taken over {location}, because this one could not be heard from. "
         "This one stops, and writes nothing more."
     )
+
+
+def _is_always_needed(name: str) -> bool:
+    """Weights are fetched when they are read, and so are the examples that a run holds."""
+    is_data = name.startswith(f"{OWN_DATA}/") and name.count("/") > 1
+    return _is_state(name) or not (_in_checkpoint(name) or is_data)
 
 
 def _in_checkpoint(name: str) -> bool:

@@ -19,7 +19,7 @@ from glassrun._runs.checkpoints import (
     Checkpoints,
     verified,
 )
-from glassrun._runs.mirror import mirror_of
+from glassrun._runs.mirror import OWN_DATA, location_of, mirror_of
 from glassrun._runs.store import Monitor, Store, checkpoint_folder
 from glassrun._runs.weights import load_fitting, read_weights
 from glassrun._torch.clock import stamp
@@ -188,9 +188,10 @@ class Run:
 
     def _data_dir(self) -> StrPath:
         """The run may have moved together with its data, or alone."""
-        if url := url_in(self.config["data_dir"]):
+        way = self.config["data_dir_from_run"]
+        if url := url_in(self._store.own_data if way == OWN_DATA else way):
             return url
-        near = Path(self.path.resolve(), self.config["data_dir_from_run"]).resolve()
+        near = Path(self.path.resolve(), way).resolve()
         far = Path(self.config["data_dir"])
         with suppress(GlassrunError):
             same = Dataset(near, self.config["problem"]).info.fingerprint == self.data.fingerprint
@@ -209,7 +210,8 @@ class Run:
 def data_places(data_dir: StrPath, run_dir: Path) -> dict[str, str]:
     """Where a run's data is: by its full path, and by the way to it from the run."""
     if url := url_in(data_dir):
-        return {"data_dir": url, "data_dir_from_run": url}
+        is_inside = url == location_of(run_dir / OWN_DATA)
+        return {"data_dir": url, "data_dir_from_run": OWN_DATA if is_inside else url}
     data_dir = Path(data_dir)
     return {"data_dir": str(data_dir.resolve()), "data_dir_from_run": way_to(data_dir, run_dir)}
 

@@ -12,7 +12,7 @@ from typing import Any
 from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints, staging_of
 from glassrun._runs.history import HISTORY
 from glassrun._runs.journal import JOURNAL
-from glassrun._runs.mirror import Mirror, location_of, taken_over
+from glassrun._runs.mirror import OWN_DATA, Mirror, location_of, taken_over
 from glassrun._runs.retention import EARLIER
 from glassrun._util.direction import lower_is_better
 from glassrun._util.errors import GlassrunError, option, warn
@@ -72,6 +72,7 @@ class Store:
         self.location = url or str(self.path)
         self.poll_seconds = 1.0 if url else 0.1
         self.assets = self.path / "assets"
+        self.own_data = f"{url.rstrip('/')}/{OWN_DATA}" if url else str(self.path / OWN_DATA)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.tracking = self.path / "tracking.json"
         self._results: dict[int, dict[str, Any]] = {}  # What pruning has read
@@ -243,7 +244,8 @@ class Store:
             # One rename comes first, so that a kill leaves the old run whole or gone.
             shutil.rmtree(gone := staging_of(self.checkpoints.folder), ignore_errors=True)
             shutil.rmtree(self.checkpoints.folder.rename(gone))
-        written = [self.path / name for name in ("train", "nonfinite", "profile", *folders)]
+        usual = ("train", "nonfinite", "profile", "eval_train", "eval_test")
+        written = [self.path / name for name in (*usual, *folders)]
         own = [
             path for folder in written for path in folder.rglob("*") if _WRITTEN.match(path.name)
         ]

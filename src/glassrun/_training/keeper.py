@@ -245,7 +245,8 @@ class Keeper:
         if self.finished:
             log.info(
                 f"The run in {store.location} had already finished, at step {number}. Give it more "
-                f"steps to go on, or {option('resume', 'restart')} to delete it and start afresh."
+                f"{self.program.stopping.exhausted(number)} to go on, or "
+                f"{option('resume', 'restart')} to delete it and start afresh."
             )
             return
         store.write_config(self.config)

@@ -90,6 +90,10 @@ class Stopping:
             return _SETTLED if state.settled else _ASKED
         return _TIME if self.seconds is not None and self.elapsed >= self.seconds else _NONE
 
+    def exhausted(self, number: int) -> str:
+        """The limit to raise, for a run that has ended to go on."""
+        return {_TIME: "seconds", _PATIENCE: "patience"}.get(self.ending(number), "steps")
+
     def limits(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("steps", "seconds", "tolerance", "patience")}
 

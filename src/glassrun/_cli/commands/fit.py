@@ -11,7 +11,15 @@ from glassrun._cli.commands.train import _keep_freed_memory
 from glassrun._cli.problem_flags import TAKES_FURTHER_FLAGS, further_flags, refuse_unknown
 from glassrun._util.errors import GlassrunError
 
-_OWN_FLAGS = ("--run-dir", "--label", "--pretrained", "--seconds", "--hparams", "--device")
+_OWN_FLAGS = (
+    "--run-dir",
+    "--label",
+    "--pretrained",
+    "--seconds",
+    "--hparams",
+    "--device",
+    "--resume",
+)
 
 
 @app.command(context_settings=TAKES_FURTHER_FLAGS)
@@ -31,6 +39,9 @@ def fit(
     ] = None,
     hparams: Overrides = None,
     device: Device = None,
+    resume: Annotated[
+        str, Option(help="auto, never, or restart, which deletes the run and starts afresh.")
+    ] = "auto",
 ) -> None:
     """Train a model that suits your data, and say how good it is. The same command resumes.
 
@@ -57,7 +68,7 @@ def fit(
             seconds=seconds,
             hparams=",".join(hparams or ()),
             device=device,
-            options=options,
+            options={**options, "resume": resume},
         )
     except Interrupted:
         raise typer.Exit(REQUEUE_STATUS) from None

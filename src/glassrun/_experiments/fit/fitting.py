@@ -1,8 +1,10 @@
 """`fit`: datagen, a choice of model, and training, all in one run directory."""
 
 import json
+import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,9 @@ from glassrun._images.folder import ImageFolder
 from glassrun._images.pictures import is_picture
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
-from glassrun._serving.predict.inputs import holds_records
+from glassrun._serving.predict.inputs import holds_records, refuse_remote_file
 from glassrun._torch.devices import pick_device
+from glassrun._training.options import Resume
 from glassrun._util import names
 from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.files import StrPath
@@ -70,15 +73,27 @@ def fitted(
     started, store = time.monotonic(), Store(run_dir)
     seconds = checked("argument", "seconds", seconds, PositiveFloat | None)
     overrides = parse_overrides(hparams) if isinstance(hparams, str) else dict(hparams)
+    if not isinstance(source, str | os.PathLike):
+        raise GlassrunError(
+            f"fit reads a file or a folder, and was given a {type(source).__name__}. Save it "
+            "first, with DataFrame.to_parquet or numpy.savez."
+        )
+    options = dict(options)
+    resume = checked("argument", "resume", options.pop("resume", "auto"), Resume)
     if label is not None:
         several = isinstance(label, list | tuple)
         options = {**options, "label": ",".join(map(str, label)) if several else str(label)}
     place = str(source) if is_url(str(source)) else str(Path(source).resolve())
     asked = {"source": place, "pretrained": pretrained, **options}
     asked = json.loads(json.dumps(asked, default=str))
-    if store.exists() and store.checkpoints.steps():
+    if store.exists() and resume == "restart":
+        # This refuses a run that has a trainer, before its data is replaced.
+        with ExitStack() as cleanup:
+            cleanup.callback((claimed := Store(run_dir, training=True)).release)
+            claimed.claim(())
+    elif store.exists() and store.checkpoints.steps():
         _check_same_request(Run(run_dir), asked)
-        limits = {"device": device, "seconds": seconds}
+        limits = {"device": device, "seconds": seconds, "resume": resume}
         if seconds == Run(run_dir).config["fit"]["seconds"]:
             del limits["seconds"]  # The run has what was left of them after datagen.
         return _train(recipe_trainer(run_dir, overrides=overrides, options=limits))
@@ -97,9 +112,7 @@ def fitted(
     problem._for_fit, problem._sizes_eval = True, "eval_fraction" not in options
     if not from_scratch:
         problem._usual_side = plans.PICTURE_SIDES[0]
-    sizes = {
-        split: len(records) for split, records in datagen(problem, store.path / "data").items()
-    }
+    sizes = {split: len(records) for split, records in datagen(problem, store.own_data).items()}
     log.info(", ".join(f"{split}: {size:,} examples" for split, size in sizes.items()) + ".")
 
     left = seconds and max(seconds - (time.monotonic() - started), seconds / 2)
@@ -110,18 +123,19 @@ def fitted(
         device=pick_device(device),
         hparams=overrides,
     )
-    plan = plans.choose(Dataset(store.path / "data", name), wishes)
+    plan = plans.choose(Dataset(store.own_data, name), wishes)
     log.info(plan.reason)
     trainer = recipe_trainer(
         run_dir,
         problem=name,
         model=plan.model,
         overrides=plan.hparams,
-        data_dir=store.path / "data",
+        data_dir=store.own_data,
         options={
             **plan.options,
             "device": device,
-            "seconds": left and max(left - plan.setup, left / 4),
+            "resume": resume,
+            "seconds": left and float(f"{max(left - plan.setup, left / 4):.4g}"),
         },
         fit={"asked": asked, "seconds": seconds, "tuning": overrides.get("tuning")},
     )
@@ -147,6 +161,8 @@ def _train(trainer: RecipeTrainer) -> Run:
 def problem_of(source: StrPath) -> str:
     """The name of the problem that reads it."""
     path = Path(source)
+    if is_url(str(source)):
+        refuse_remote_file(str(source))
     if is_url(str(source)) or (not path.exists() and any(mark in path.name for mark in "*?@[")):
         return "tfrecords"
     if not path.exists():
@@ -167,14 +183,21 @@ def problem_of(source: StrPath) -> str:
 
 
 def _check_same_request(run: Run, asked: Mapping[str, Any]) -> None:
-    advice = f"Choose another {option('run_dir')}."
+    advice = (
+        f"Choose another {option('run_dir')}, or start afresh with {option('resume', 'restart')}."
+    )
+    place = run._store.location
     if "fit" not in run.config:
-        raise GlassrunError(f"{run.path} holds a run that fit did not make. {advice}")
+        raise GlassrunError(f"{place} holds a run that fit did not make. {advice}")
     before = run.config["fit"]["asked"]
+    old, new = before["source"], asked["source"]
+    if old != new and Path(old).name == Path(new).name and not (is_url(old) or Path(old).exists()):
+        log.info(f"{old} seems to have moved to {new}. The run keeps to the data that it holds.")
+        asked = {**asked, "source": old}
     for name in sorted(before.keys() | asked.keys()):
         if before.get(name) != asked.get(name):
             raise GlassrunError(
-                f"{run.path} was fitted with {name} {before.get(name)!r}, not "
+                f"{place} was fitted with {name} {before.get(name)!r}, not "
                 f"{asked.get(name)!r}. {advice}"
             )
     data_dir = run._data_dir()
@@ -184,5 +207,5 @@ def _check_same_request(run: Run, asked: Mapping[str, Any]) -> None:
     if changed and Path(asked["source"]).exists():
         warn(
             f"{asked['source']} has changed, and the run goes on with the data that it holds. "
-            f"To learn from the new data, choose another {option('run_dir')}."
+            f"{advice}"
         )

@@ -94,7 +94,7 @@ def _until_no_better(data: DataInfo, wishes: Wishes, model: str, reason: str) ->
     batch = min(max(32, 2 ** round(math.log2(rows / 30))), 256 if rows < 200_000 else 1024)
     # Evaluation takes about a tenth of the time, or less.
     period = max(20, min(rows // batch, 250), 3 * data.sizes["eval"] // batch)
-    steps = 10**7 if wishes.seconds else max(6000, 3 * rows // batch)
+    steps = None if wishes.seconds else max(6000, 3 * rows // batch)
     return Plan(
         model,
         f"{reason} It trains until 8 evaluations in a row bring nothing better.",

@@ -1,7 +1,10 @@
 """What `fit` says at its end: the scores beside those of a constant guess, and what to do next."""
 
+import math
+import os
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from glassrun._input.reader import InputReader
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run
 from glassrun._torch.devices import pick_device
-from glassrun._util.errors import in_command, warn
+from glassrun._util.errors import in_command, option, warn
 from glassrun._util.files import read_json
 
 _SHOWN = ("accuracy", "auc", "f1", "f1_micro", "rmse", "mae", "r2")
@@ -26,6 +29,12 @@ def summary(run: Run, device: str | torch.device | None) -> str:
     lines = [f"The best weights are those of step {step:,}. Other commands use them."]
     if run.config["hparams"].get("tuning", "frozen") != "frozen" and step == 1:
         lines[0] += " They are the frozen encoder's."
+    last = read_json(run._folder("latest") / STATE)
+    cut_short = step == last["step"] and last["seconds"] >= (
+        run.config["trainer"]["seconds"] or math.inf
+    )
+    more_time = f"It was still improving when the time ran out, so raise {option('seconds')}."
+    lines += [more_time] * cut_short
     for split, title in (("eval", "validation"), ("test", "test")):
         if split in run.data.sizes:
             results, trivial = _results(run, split, step, device), _trivial_results(run, split)
@@ -42,9 +51,8 @@ def summary(run: Run, device: str | torch.device | None) -> str:
                 and not (results["loss"] or 0) < trivial["loss"]
                 and not (results.get("accuracy", 0) > trivial.get("accuracy", 0))
             ):
-                warn(
-                    "The model is no better than a constant guess. Check the label and the inputs."
-                )
+                advice = more_time if cut_short else "Check the label and the inputs."
+                warn(f"The model is no better than a constant guess. {advice}")
     return "\n".join([*lines, "", "Next:", *(f"  {line}" for line in _next_steps(run))])
 
 
@@ -76,18 +84,14 @@ def _trivial_results(run: Run, split: str) -> Mapping[str, Any]:
 
 
 def _next_steps(run: Run) -> list[str]:
-    here = (
-        run.path.relative_to(run.path.cwd())
-        if run.path.is_relative_to(run.path.cwd())
-        else run.path
-    )
+    here = run._store.location.removeprefix(f"{Path.cwd()}{os.sep}")
     if not in_command.get():
         return [
             "glassrun.predict(run, new_data)",
             "glassrun.serve(run)",
             'glassrun.export(run, "model.onnx")',
         ]
-    flag = f"--run-dir {shlex.quote(str(here))}"
+    flag = f"--run-dir {shlex.quote(here)}"
     return [
         f"glassrun predict {flag} --input NEW_DATA",
         f"glassrun serve {flag}",
