@@ -119,9 +119,9 @@ def test_a_language_model_is_tuned_decoded_and_exported_in_its_own_layout(cli, t
         "text", tmp_path / "data", source=tmp_path / "story.txt", vocabulary=str(folder)
     )
     hparams = {"tuning": tuning, "max_length": 16, "batch_size": 64, "precision": "float32"}
-    run = train(tmp_path, "text", "pretrained_lm", train_steps=60, learning_rate=0.02, **hparams)
+    run = train(tmp_path, "text", "pretrained_lm", train_steps=150, learning_rate=0.02, **hparams)
     shutil.rmtree(folder)
-    run.trainer(hparams={"train_steps": 61}).run()
+    run.trainer(hparams={"train_steps": 151}).run()
     (tmp_path / "prompts").write_text("the\nthe cat sat\n")
     for beams in (1, 3):
         flags = ("--input", tmp_path / "prompts", "--beam-size", beams)

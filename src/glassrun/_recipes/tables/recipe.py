@@ -61,7 +61,7 @@ class TableRecipe(Recipe):
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         """Each member trains on its own loss. Trained on their mean, they would grow alike."""
-        if model.training:
+        if model.training and hasattr(self.kind, "label"):  # A user's kind may have none.
             labels = batch[self.kind.label]
             labels = labels.expand(self.hparams.members, *labels.shape).flatten(0, 1)
             batch = {**batch, self.kind.label: labels, "model:each": True}
