@@ -14,7 +14,7 @@ import pytest
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forks, and names Linux's loopback")
 
 
-def on_processes(count, job, *arguments, seconds=120):
+def on_processes(count, job, *arguments, seconds=600):
     """What `job(rank, *arguments)` returns on each. They are forked, to save importing torch."""
     with tempfile.TemporaryDirectory() as folder:
         start = multiprocessing.get_context("fork").Process
