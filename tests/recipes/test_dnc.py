@@ -1,4 +1,5 @@
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -61,6 +62,34 @@ def test_the_memory_view_follows_the_equations_at_every_step(improved):
             np.testing.assert_allclose(at[name], value, atol=1e-4, err_msg=f"{name} at {time}")
 
 
+def test_addressing_by_age_follows_its_equations_at_every_step():
+    model = small(addressing="age").double()
+    with capture(model) as seen:
+        model(3 * torch.randn(1, 8, 3))
+    ages, reads = np.full(5, 5.0), np.zeros((2, 5))
+    for time in range(8):
+        at = {name: values[time][0].numpy() for name, values in seen.items() if len(values) == 8}
+        np.testing.assert_array_equal(at["allocation"], np.eye(5)[ages.argmax()])
+        ages = (ages + 1) * (1 - at["write_weights"])
+        memory, keys, older = at["memory"], at["read_keys"], ages - (reads @ ages)[:, None]
+        norms = np.sqrt(np.outer((keys**2).sum(1) + 1e-6, (memory**2).sum(1) + 1e-6))
+        scores = at["read_strengths"] * (keys @ memory.T) / norms - at["recency"] * ages
+        scores = np.exp(scores + at["direction"] * older / (1 + abs(older)))
+        reads = scores / scores.sum(1, keepdims=True)
+        np.testing.assert_allclose(at["ages"], ages)
+        np.testing.assert_allclose(at["read_weights"], reads)
+
+
+def test_an_untrained_residual_memory_keeps_its_latest_inputs():
+    torch.manual_seed(0)
+    model = DNC(32, 1, slots=4, width=32, addressing="age", residual=True)
+    inputs = torch.randn(1, 6, 32)
+    with capture(model, "memory") as seen:
+        model(inputs)
+    likeness = torch.cosine_similarity(seen["memory"][-1][0], inputs[0, [4, 5, 2, 3]])
+    assert likeness.min() > 0.95
+
+
 @pytest.mark.parametrize("controller", ["lstm", "feedforward"])
 def test_a_sequence_that_overfills_the_memory_trains_every_weight_finitely(controller):
     model = small(controller=controller, **IMPROVEMENTS)
@@ -117,6 +146,9 @@ def test_cuda_gives_the_same_outputs_and_probed_gradients():
     ("attempt", "message"),
     [
         (lambda: small(controller="gru"), "'lstm' or 'feedforward', not 'gru'"),
+        (lambda: small(addressing="time"), "'links' or 'age', not 'time'"),
+        (lambda: small(addressing="age", sharpen_links=True), "has no links"),
+        (lambda: small(residual=True, width=4), "must be theirs, 3"),
         (lambda: small(slots=0), "slots must be at least 1"),
         (lambda: small()(torch.zeros(4, 3)), r"\[batch, time, 3\].*\[4, 3\]"),
         (lambda: Copy(bits=0), "--bits must be at least 1"),
@@ -168,7 +200,8 @@ def test_only_the_answers_count_towards_the_metrics():
         "targets": torch.tensor([[[0, 0], [1, 1]], [[1, 1], [0, 0]], [[0, 1], [1, 1]]]),
         "mask": torch.tensor([[0, 1], [0, 1], [1, 1]]),
     }
-    metrics = DNCRecipe.loss(None, lambda inputs: inputs + 1, batch)
+    recipe = SimpleNamespace(data=SimpleNamespace(kind=Copy.kind))
+    metrics = DNCRecipe.loss(recipe, lambda inputs: inputs + 1, batch)
     assert metrics["exact_match"].compute() == pytest.approx(1 / 3)
     assert metrics["bit_errors"].compute() == pytest.approx((0 + 2 + 1) / 3)
     assert metrics["loss"].count == 8

@@ -17,14 +17,22 @@ from glassrun._util.errors import GlassrunError
 def text_model(
     run: Run, checkpoint: str | None, device: str | None
 ) -> tuple[nn.Module, Vocabulary]:
-    model, recipe = run.load(step=checkpoint).to(pick_device(device)), run.recipe()
+    model = run.load(step=checkpoint).to(pick_device(device))
+    return model, vocabulary_of(run, model)
+
+
+def vocabulary_of(run: Run, model: nn.Module) -> Vocabulary:
+    """Also readies the model for decoding."""
+    recipe = run.recipe()
     if recipe._task._decoder(model) is None:
         raise GlassrunError(
             f"{run.path} was trained on {run.data.name!r}, which is not text. "
             "Use `glassrun predict` or `glassrun eval`."
         )
+    if recipe._task.responder(model):
+        raise GlassrunError(f"{run.path} only answers questions. Use `glassrun decode`.")
     give_context(model, recipe.hparams)
-    return model, Vocabulary.load(run.data.assets)
+    return Vocabulary.load(run.data.assets)
 
 
 def input_lines(path: Path | None, encoding: str | None) -> Iterator[str]:

@@ -104,6 +104,10 @@ class Task:
                 columns[name] = values.numpy()
         return columns
 
+    def responder(self, model: nn.Module) -> Callable[[list[str]], list[str]] | None:
+        """For `decode` and `serve`, if the model answers text: from lines to their answers."""
+        return None
+
     # Export
 
     def example(self, model: nn.Module, length: int | None) -> Batch:
@@ -159,7 +163,7 @@ class Task:
 
     def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]] | None:
         """For a model that writes text: from lines to its answers."""
-        return None
+        return self.responder(model)
 
 
 _tasks: dict[type, type[Task]] = {object: Task}

@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+import tiny_stories
 import toys
 
 from glassrun import Run, datagen
@@ -37,6 +38,7 @@ RECIPES = {
     ),
     "pretrained_lm": ("story/text", "pretrained_lm", "tuning=lora,max_length=8,batch_size=16"),
     "dnc": ("copy", "dnc_associative_recall", _DNC),
+    "stories": ("babi", "dnc_babi", f"{_DNC},batch_size=40"),
 }
 
 
@@ -57,6 +59,7 @@ def data(tmp_path_factory):
     lines = (" ".join(words.choices(["the", "cat", "sees", "a"], k=3)) for _ in range(60))
     (folder / "text.txt").write_text("\n".join(lines))
     problems = {
+        "babi": ["--source", tiny_stories.write(folder / "stories"), "--tasks", "1,19"],
         "linear": [],
         "table": ["--source", folder / "table.csv"],
         "arrays": ["--source", folder / "images.npz"],

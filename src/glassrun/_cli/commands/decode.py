@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,13 +65,14 @@ def decode(
     device: Device = None,
     imports: Imports = None,
 ) -> None:
-    """Continue each line with a language model, or translate it. One line out for each line in."""
+    """Continue, translate or answer each line. One line out for each line in."""
     from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
-    from glassrun._cli.text import input_lines, text_model
+    from glassrun._cli.text import input_lines, vocabulary_of
     from glassrun._text import decoding
     from glassrun._text.decoding.model import reads_source
     from glassrun._text.sources import stored_rows
+    from glassrun._torch.devices import pick_device
     from glassrun._util.settings import construct, parse_overrides
 
     ways = {"--input": source, "--interactive": interactive, "--split": split, "--samples": samples}
@@ -89,7 +90,21 @@ def decode(
 
     check_output(output, source, run_dir)
     run = open_run(run_dir, imports)
-    model, vocabulary = text_model(run, checkpoint, device)
+    model = run.load(step=checkpoint).to(pick_device(device))
+    if respond := run.recipe()._task.responder(model):
+        if settings.keys() - {"batch_size"} or split or scores:
+            raise GlassrunError(
+                f"{run_dir} gives each line one answer, and neither searches nor samples. Of the "
+                "flags for decoding it takes --input, --interactive, --output and --batch-size."
+            )
+        typed = input_lines(source, encoding)
+        if interactive:
+            write_lines(_patiently(respond, _prompting(typed)), output)
+        else:
+            chunks = iter(lambda: list(itertools.islice(typed, options.batch_size)), [])
+            write_lines(itertools.chain.from_iterable(map(respond, chunks)), output)
+        return
+    vocabulary = vocabulary_of(run, model)
     translates = reads_source(model)
     if samples and translates:
         raise GlassrunError("--samples needs a language model. Give this one lines with --input.")
@@ -114,6 +129,16 @@ def decode(
         return "\t".join(cell for pair in columns for cell in pair[: 1 + scores])
 
     write_lines(map(as_line, decoding.decode(model, vocabulary, lines, options=options)), output)
+
+
+def _patiently(respond: Callable[[list[str]], list[str]], lines: Iterator[str]) -> Iterator[str]:
+    """A slip in typing does not end the conversation."""
+    for line in lines:
+        try:
+            yield from respond([line])
+        except GlassrunError as error:
+            print(error, file=sys.stderr)
+            yield ""
 
 
 def _prompting(lines: Iterator[str]) -> Iterator[str]:

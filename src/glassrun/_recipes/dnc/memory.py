@@ -12,17 +12,23 @@ EPSILON = 1e-6
 
 
 def content_weights(
-    memory: Tensor, keys: Tensor, strengths: Tensor, masks: Tensor | None = None
+    memory: Tensor,
+    keys: Tensor,
+    strengths: Tensor,
+    masks: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """A softmax over slots of strength times cosine similarity: `[batch, heads, slots]`.
 
     `keys` and `masks` are `[batch, heads, width]`, and `strengths` is `[batch, heads, 1]`.
+    `bias` is added before the softmax.
     """
     rows, keys = memory[:, None], keys[:, :, None]
     if masks is not None:
         rows, keys = rows * masks[:, :, None], keys * masks[:, :, None]
     squares = ((rows * rows).sum(-1) + EPSILON) * ((keys * keys).sum(-1) + EPSILON)
-    return (strengths * (rows * keys).sum(-1) * squares.rsqrt()).softmax(-1)
+    scores = strengths * (rows * keys).sum(-1) * squares.rsqrt()
+    return (scores if bias is None else scores + bias).softmax(-1)
 
 
 def retention(free_gates: Tensor, read_weights: Tensor) -> Tensor:
@@ -47,6 +53,21 @@ def allocation(usage: Tensor) -> Tensor:
     freer = torch.where(slot < slot[:, None], other <= own, other < own)
     log_usage = (EPSILON + (1 - EPSILON) * other).log()
     return (1 - usage) * (freer * log_usage).sum(-1).exp()
+
+
+def oldest(ages: Tensor) -> Tensor:
+    """1 at the slot that was written longest ago. Ties go to the first."""
+    return (_slot_numbers(ages) == ages.argmax(-1, keepdim=True)).to(ages.dtype)
+
+
+def age_bias(ages: Tensor, read_weights: Tensor, recency: Tensor, direction: Tensor) -> Tensor:
+    """Each head's liking for young slots, and for those older than what it read last.
+
+    `recency` and `direction` are `[batch, heads, 1]`, and may be negative.
+    """
+    ages = ages[:, None]
+    older = ages - (read_weights * ages).sum(-1, keepdim=True)
+    return direction * older / (1 + older.abs()) - recency * ages
 
 
 def write(memory: Tensor, weights: Tensor, erase: Tensor, vector: Tensor) -> Tensor:

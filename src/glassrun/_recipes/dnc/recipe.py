@@ -4,11 +4,24 @@ import inspect
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from pydantic import PositiveInt
 from torch import nn
 from torch.nn import functional as F
 
-from glassrun import GlassrunError, HParams, Mean, Recipe, probe, register_hparams, register_model
+from glassrun import (
+    GlassrunError,
+    HParams,
+    Mean,
+    Recipe,
+    Vocabulary,
+    probe,
+    register_hparams,
+    register_model,
+)
 from glassrun._recipes.dnc.model import DNC
+from glassrun._recipes.dnc.stories import QuestionAnswering
+from glassrun._recipes.dnc.story_model import StoryDNC
+from glassrun._recipes.dnc.story_task import StoryTask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +34,13 @@ class DNCHParams(HParams):
     masked_lookup: bool = False
     wipe_freed: bool = False
     sharpen_links: bool = True
+    addressing: Literal["links", "age"] = "links"
+    residual: bool = False
     compile_cell: bool = False
+    # For stories, where `batch_size` counts time steps.
+    question_steps: PositiveInt = 3
+    task_repeats: tuple[PositiveInt, ...] = ()
+    rename: bool = False
 
     batch_size: int = 16
     eval_batch_size: int | None = 250
@@ -34,22 +53,33 @@ class DNCHParams(HParams):
 
 @register_model("dnc")
 class DNCRecipe(Recipe):
-    """A differentiable neural computer, for sequences of bit vectors."""
+    """A differentiable neural computer, for sequences of bit vectors, or stories with questions."""
 
     hparams_class = DNCHParams
 
+    @property
+    def monitor(self) -> str:
+        return StoryTask.monitor if isinstance(self.data.kind, QuestionAnswering) else "loss"
+
     def build(self) -> nn.Module:
+        names = inspect.getfullargspec(DNC.__init__).kwonlyargs
+        options = {name: getattr(self.hparams, name) for name in names}
         shapes = {name: feature.shape for name, feature in self.data.features.items()}
+        if isinstance(self.data.kind, QuestionAnswering):
+            words: list[Any] = [shapes["facts"][1], shapes["answers"][1]]
+            vocabulary = len(Vocabulary.load(self.data.assets))
+            return StoryDNC(vocabulary, *words, self.hparams.question_steps, **options)
         if [len(shapes.get(name, ())) for name in ("inputs", "targets", "mask")] != [2, 2, 1]:
             raise GlassrunError(
                 "The model 'dnc' needs the features inputs [time, width], targets [time, bits] and "
                 f"mask [time], as the problem 'copy' has. {self.data.name!r} has {shapes}."
             )
-        options = inspect.getfullargspec(DNC.__init__).kwonlyargs
         sizes: list[Any] = [shapes["inputs"][1], shapes["targets"][1]]
-        return DNC(*sizes, **{name: getattr(self.hparams, name) for name in options})
+        return DNC(*sizes, **options)
 
-    def loss(self, model: nn.Module, batch: Any) -> dict[str, Mean]:
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        if isinstance(self.data.kind, QuestionAnswering):
+            return super().loss(model, batch)
         logits = model(probe("inputs", batch["inputs"]))
         targets, mask = batch["targets"].to(logits.dtype), batch["mask"][..., None].bool()
         losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
@@ -71,3 +101,30 @@ register_hparams(
 )
 register_hparams("dnc_repeat_copy", "dnc", replace(_LSTM, slots=10, train_steps=2000))
 register_hparams("dnc_associative_recall", "dnc", replace(_LSTM, masked_lookup=True))
+
+_HARD_TASKS = {2: 2, 3: 3, 16: 2, 17: 3, 19: 4}
+register_hparams(
+    "dnc_babi",
+    "dnc",
+    DNCHParams(
+        hidden_size=128,
+        slots=24,
+        width=64,
+        read_heads=2,
+        masked_lookup=True,
+        sharpen_links=False,
+        addressing="age",
+        residual=True,
+        compile_cell=True,
+        task_repeats=tuple(_HARD_TASKS.get(task, 1) for task in range(1, 21)),
+        rename=True,
+        batch_size=2048,
+        eval_batch_size=8192,
+        train_steps=5000,
+        optimizer="muon",
+        learning_rate=0.008,
+        muon_learning_rate=0.012,
+        weight_decay=0.02,
+        hold=0.5,
+    ),
+)
