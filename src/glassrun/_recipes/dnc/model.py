@@ -244,7 +244,7 @@ class DNC(nn.Module):
             first, second = probe("sharpness", 1 + F.softplus(raw["sharpness"])).split(1, -1)
             backward, forward = ops.sharpen(backward, first), ops.sharpen(forward, second)
         content = self._look_up(raw, state.memory, *names)
-        modes = probe("read_modes", raw["read_modes"].softmax(-1)).split(1, -1)
+        modes: list[Tensor] = probe("read_modes", raw["read_modes"].softmax(-1)).split(1, -1)
         return modes[0] * backward + modes[1] * content + modes[2] * forward
 
     def _look_up(

@@ -66,9 +66,9 @@ class DNCRecipe(Recipe):
         options = {name: getattr(self.hparams, name) for name in names}
         shapes = {name: feature.shape for name, feature in self.data.features.items()}
         if isinstance(self.data.kind, QuestionAnswering):
-            words: list[Any] = [shapes["facts"][1], shapes["answers"][1]]
+            words, answer_words = (shapes[name][1] or 0 for name in ("facts", "answers"))
             vocabulary = len(Vocabulary.load(self.data.assets))
-            return StoryDNC(vocabulary, *words, self.hparams.question_steps, **options)
+            return StoryDNC(vocabulary, words, answer_words, self.hparams.question_steps, **options)
         if [len(shapes.get(name, ())) for name in ("inputs", "targets", "mask")] != [2, 2, 1]:
             raise GlassrunError(
                 "The model 'dnc' needs the features inputs [time, width], targets [time, bits] and "
@@ -120,11 +120,11 @@ register_hparams(
         rename=True,
         batch_size=2048,
         eval_batch_size=8192,
-        train_steps=5000,
+        train_steps=4500,
         optimizer="muon",
         learning_rate=0.008,
         muon_learning_rate=0.012,
         weight_decay=0.02,
-        hold=0.5,
+        hold=0.55,
     ),
 )

@@ -70,4 +70,4 @@ class StoryDNC(DNC):
         table = F.pad(self.words.weight[1:], (0, 0, 1, 0))[:, None] * self.places.weight
         rows = torch.cat([2 * places * words + place for place in (from_start, from_end)], -1)
         sums = F.embedding_bag(rows.flatten(0, 1), table.flatten(0, 1), mode="sum")
-        return F.layer_norm(sums, sums.shape[-1:]).unflatten(0, words.shape[:2])
+        return F.layer_norm(sums, sums.shape[-1:]).view(*words.shape[:2], -1)
