@@ -111,9 +111,11 @@ class StoryTask(Task):
 
     def _rename(self, batch: dict[str, Tensor], context: BatchContext) -> dict[str, Tensor]:
         """Shuffle each group of names, in one way throughout a story and its answers."""
-        groups = self._groups.to(batch["task"].device)[batch["task"]]
-        chance = torch.rand(groups.shape, generator=context.generator).to(groups.device)
-        shuffled = (2 * groups + chance).argsort(stable=True)
+        tasks = batch["task"]
+        sending: Any = {"device": tasks.device, "non_blocking": not tasks.is_mps}
+        groups = self._groups.to(**sending)[tasks]
+        chance = torch.rand(groups.shape, generator=context.generator)
+        shuffled = (2 * groups + chance.to(**sending)).argsort(stable=True)
         new_ids = torch.empty_like(groups).scatter_(1, groups.argsort(stable=True), shuffled)
         return batch | {
             name: new_ids.gather(1, batch[name].flatten(1)).view_as(batch[name])
