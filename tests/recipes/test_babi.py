@@ -168,6 +168,7 @@ def test_what_does_not_apply_is_refused(run, data, cli, tmp_path):
     assert "neither searches" in cli("decode", *flags, "--beam-size=2", status=1).stderr
     for command in ("predict", "score"):
         assert "Use `glassrun decode`" in cli(command, *flags, status=1).stderr
+    assert "Only a text model" in cli("probe", *flags[:2], "--text=John", status=1).stderr
     with pytest.raises(GlassrunError, match="must know the model's input"):
         glassrun.export(run, tmp_path / "model.onnx")
     glassrun.export(run, tmp_path / "model.safetensors")

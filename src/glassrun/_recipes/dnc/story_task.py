@@ -41,7 +41,7 @@ class StoryTask(Task):
     hparams: Any
 
     @functools.cached_property
-    def vocabulary(self) -> Vocabulary:
+    def _vocabulary(self) -> Vocabulary:
         return Vocabulary.load(self.data.assets)
 
     def reader(self, records: Records, training: bool) -> InputReader:
@@ -88,7 +88,7 @@ class StoryTask(Task):
         stored = self._as_stored(story)
         logits = model(*(torch.as_tensor(stored[name], device=device)[None] for name in _INPUTS))
         answers = logits[0].argmax(-1).tolist()
-        return "; ".join(self.vocabulary.decode(ids).replace(" ", ",") for ids in answers)
+        return "; ".join(self._vocabulary.decode(ids).replace(" ", ",") for ids in answers)
 
     def _as_stored(self, story: str) -> Arrays:
         texts = [text.strip() for text in re.findall(r"[^.?!]+[.?!]*", story) if words_of(text)]
@@ -96,7 +96,7 @@ class StoryTask(Task):
         if len(set(asks)) < 2:
             raise GlassrunError(f"{story!r:.80} needs both facts and a question. {_ONE_LINE}")
         unknown: Counter[str] = Counter()
-        ids = [self.vocabulary.encode(" ".join(words_of(text)), unknown=unknown) for text in texts]
+        ids = [self._vocabulary.encode(" ".join(words_of(text)), unknown=unknown) for text in texts]
         most: Any = self.data.features["facts"].shape[1]
         for text, sentence in zip(texts, ids, strict=True):
             if len(sentence) > most:
@@ -125,10 +125,10 @@ class StoryTask(Task):
     @functools.cached_property
     def _groups(self) -> Tensor:
         """`[task, word]`: a number that the word shares with those that may replace it."""
-        groups = torch.arange(len(self.vocabulary)).repeat(max(self.kind.tasks) + 1, 1)
+        groups = torch.arange(len(self._vocabulary)).repeat(max(self.kind.tasks) + 1, 1)
         path = self.data.assets / NAMES_FILE
         for task, names in json.loads(path.read_bytes() if path.exists() else "{}").items():
-            for ids in filter(None, (self.vocabulary.encode(" ".join(group)) for group in names)):
+            for ids in filter(None, (self._vocabulary.encode(" ".join(group)) for group in names)):
                 groups[int(task), ids] = ids[0]
         return groups
 
