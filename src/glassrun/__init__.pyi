@@ -29,6 +29,7 @@ from ._experiments.registry import register_hparams as register_hparams
 from ._experiments.registry import register_model as register_model
 from ._experiments.tune import tune as tune
 from ._images.folder import ImageFolderProblem as ImageFolderProblem
+from ._input.mixture import Mixture as Mixture
 from ._input.reader import BatchContext as BatchContext
 from ._input.reader import InputReader as InputReader
 from ._probes.capturing import capture as capture

@@ -14,7 +14,7 @@ class FixedBatches:
     """Batches of one size, cut from the endless stream of epochs."""
 
     def __init__(self, order: ExampleOrder, batch_size: int) -> None:
-        self.order, self.batch_size = order, batch_size
+        self.order, self.size, self.batch_size = order, order.size, batch_size
         self.steps_per_epoch: float = order.size / batch_size
         self._steps_at_once = max(1, _POSITIONS_AT_ONCE // batch_size)
         self._worked_out: tuple[int, Indices, Indices] | None = None
@@ -40,18 +40,24 @@ class TokenBatches:
     """
 
     def __init__(
-        self, order: ExampleOrder, lengths: Indices, batch_tokens: int, max_length: int | None
+        self,
+        order: ExampleOrder,
+        lengths: Indices,
+        batch_tokens: int,
+        max_length: int | None,
+        name: str | None = None,
     ) -> None:
         self.order = order
         kept = np.flatnonzero(lengths <= (max_length or lengths.max()))
         if len(kept) == 0:
             raise GlassrunError(f"Every example is longer than max_length={max_length}. Raise it.")
         if len(kept) < len(lengths):
+            where = f" in {name!r}" if name else ""
             warn(
-                f"{len(lengths) - len(kept)} of {len(lengths)} examples are longer than "
+                f"{len(lengths) - len(kept)} of {len(lengths)} examples{where} are longer than "
                 f"max_length={max_length} and are left out of training. Evaluation keeps them."
             )
-        self.buckets = _buckets(kept, lengths, batch_tokens)
+        self.size, self.buckets = len(kept), _buckets(kept, lengths, batch_tokens)
         self.first_slots = np.cumsum([0, *(slots for _, slots in self.buckets)])
         self.steps_per_epoch: float = int(self.first_slots[-1])
 
@@ -70,15 +76,21 @@ class TokenBatches:
         return members[offsets], np.full(len(offsets), epoch)
 
 
-def once_by_rows(size: int, batch_size: int) -> Iterator[Indices]:
-    for start in range(0, size, batch_size):
-        yield np.arange(start, min(size, start + batch_size))
+def once_by_rows(spans: list[slice], batch_size: int) -> Iterator[Indices]:
+    """No batch holds examples of two spans."""
+    for span in spans:
+        for start in range(span.start, span.stop, batch_size):
+            yield np.arange(start, min(span.stop, start + batch_size))
 
 
-def once_by_tokens(lengths: Indices, batch_tokens: int) -> Iterator[Indices]:
+def once_by_tokens(spans: list[slice], lengths: Indices, batch_tokens: int) -> Iterator[Indices]:
     """In a mixed order, so that a partial evaluation does not see only short examples."""
-    buckets = _buckets(np.arange(len(lengths)), lengths, batch_tokens)
-    batches = [batch for members, parts in buckets for batch in np.array_split(members, parts)]
+    batches = [
+        batch
+        for span in spans
+        for members, parts in _buckets(np.arange(span.start, span.stop), lengths, batch_tokens)
+        for batch in np.array_split(members, parts)
+    ]
     return (batches[index] for index in permute(0, len(batches), np.arange(len(batches))))
 
 

@@ -7,6 +7,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from glassrun._distributed.processes import Processes
+from glassrun._input.mixing import MixedBatches, sources_changed
+from glassrun._input.mixture import Mixture
 from glassrun._input.reader import InputReader, Share
 from glassrun._input.streams import StreamFeed, own_part, same_on_every_process
 from glassrun._torch.seeding import seed_globals, step_seed
@@ -26,6 +28,9 @@ class Feed(Protocol):
     def settings(self) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
 
+    def figures(self, after: int, last: int) -> dict[str, float]:
+        """Curves of the data, for the steps from `after + 1` to `last`."""
+
     def state_after(self, number: int) -> dict[str, Any] | None:
         """This process's position after that step, if the number alone does not give it."""
 
@@ -37,7 +42,7 @@ class Feed(Protocol):
 
 def check_batches(data: object) -> None:
     indexed = isinstance(data, torch.utils.data.Dataset) and not isinstance(data, IterableDataset)
-    if indexed or isinstance(data, Records | dict) or not isinstance(data, Iterable):
+    if indexed or isinstance(data, Records | Mixture | dict) or not isinstance(data, Iterable):
         raise GlassrunError(
             f"The data must yield batches, and is a {type(data).__name__}. "
             "Wrap it: InputReader(data, batch_size=...)."
@@ -57,7 +62,7 @@ def shares_once(data: Iterable[Any], group: Processes, device: torch.device) -> 
 
 
 class ReaderFeed:
-    """The step's number is all the state there is."""
+    """The step's number is all the state there is, but for the weights that a mixture has had."""
 
     def __init__(
         self, reader: InputReader, seed: int, processes: Processes, device: torch.device
@@ -80,11 +85,19 @@ class ReaderFeed:
     def settings(self) -> dict[str, Any]:
         return self.reader._settings()
 
-    def state_after(self, number: int) -> None:
-        return None
+    def figures(self, after: int, last: int) -> dict[str, float]:
+        return self.plan.figures(after, last) if isinstance(self.plan, MixedBatches) else {}
+
+    def state_after(self, number: int) -> dict[str, Any] | None:
+        return self.plan.state_after(number) if isinstance(self.plan, MixedBatches) else None
 
     def go_on_after(self, number: int, states: list[Any]) -> None:
-        pass
+        mixed = states[0] if "stages" in (states[0] or ()) else None
+        if isinstance(self.plan, MixedBatches):
+            self.close()
+            self.plan.go_on_after(number, mixed)
+        elif mixed and number and len(mixed["sources"]) > 1:
+            raise sources_changed(mixed["sources"], ())
 
     def close(self) -> None:
         if self._shares is not None:

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,13 +30,15 @@ def spare_cores() -> int:
     return max(1, min(8, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
 
 
-def in_threads(load: Callable[[Job], Loaded], jobs: Iterator[Job]) -> Generator[Loaded]:
+def in_threads(
+    load: Callable[[Job], Loaded], jobs: Iterator[Job], quick: float = _WORTH_A_THREAD_SECONDS
+) -> Generator[Loaded]:
     """Load in place while that is quick, and in threads once it proves slow."""
     slow_in_a_row = 0
     for job in jobs:
         started = time.perf_counter()
         loaded = load(job)
-        slow = time.perf_counter() - started > _WORTH_A_THREAD_SECONDS
+        slow = time.perf_counter() - started > quick
         slow_in_a_row = slow_in_a_row + 1 if slow else 0
         yield loaded
         if slow_in_a_row == 3:
@@ -49,6 +52,15 @@ def in_threads(load: Callable[[Job], Loaded], jobs: Iterator[Job]) -> Generator[
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_groups(
+    load: Callable[[list[Job]], list[Loaded]], jobs: Iterator[Job], count: int
+) -> Generator[Loaded]:
+    groups = iter(lambda: list(itertools.islice(jobs, count)), [])
+    with closing(in_threads(load, groups, _WORTH_A_THREAD_SECONDS * count)) as results:
+        for loaded in results:
+            yield from loaded
 
 
 def in_processes(

@@ -1,7 +1,6 @@
 """Turns a data source into batches of tensors, in an order that the seed and step decide."""
 
 import functools
-import hashlib
 import itertools
 import sys
 import warnings
@@ -19,7 +18,10 @@ from glassrun._distributed.processes import ALONE, Processes
 from glassrun._input import prefetch
 from glassrun._input.batching import FixedBatches, TokenBatches, once_by_rows, once_by_tokens
 from glassrun._input.columns import Columns
+from glassrun._input.mixing import MixedBatches
+from glassrun._input.mixture import Mixture
 from glassrun._input.sending import on_device
+from glassrun._input.sources import as_source, identity_of, lengths_of, reads_batches
 from glassrun._torch.devices import CPU
 from glassrun._torch.nested import as_tensor, collate_examples, map_leaves, slice_rows
 from glassrun._torch.seeding import globals_preserved, seed_globals
@@ -28,6 +30,8 @@ from glassrun._util.order import ExampleOrder, Indices, derive_seed
 from glassrun._util.settings import check_fields
 
 _HASHED_BYTES = 16 << 20
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 2048, 1 << 20
+Plan = FixedBatches | TokenBatches | MixedBatches
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def rows_or_stand_ins(processes: Processes, total_rows: int) -> tuple[slice, int
 
 @dataclass(eq=False)
 class InputReader:
-    """Batches from `Records`, a dict of arrays, or any indexable dataset.
+    """Batches from `Records`, a dict of arrays, any indexable dataset, or a `Mixture` of those.
 
         reader = InputReader(records, batch_size=64)
         for batch in itertools.islice(reader, 1000): ...   # endless, shuffled each epoch
@@ -91,19 +95,18 @@ class InputReader:
             raise GlassrunError("InputReader takes either batch_size or batch_tokens.")
         if self.max_length and not self.batch_tokens:
             raise GlassrunError("max_length applies to batch_tokens, not to batch_size.")
-        source = self.source
-        self._source: Any = Columns(source) if isinstance(source, Mapping) else source
-        indexable = hasattr(self._source, "__getitem__") or hasattr(self._source, "batch")
-        if not (indexable and hasattr(self._source, "__len__")):
+        self._source: Any = as_source(self.source)
+        if self._source is None:
             raise GlassrunError(
                 "InputReader needs a source with a length and indexing, and got a "
-                f"{type(source).__name__}. Give a plain iterable straight to the Trainer."
+                f"{type(self.source).__name__}. Give a plain iterable straight to the Trainer."
             )
         if len(self._source) == 0:
             raise GlassrunError("The source of this InputReader holds no examples.")
-        # A Hugging Face dataset has a `batch` method that does something else.
-        self._reads_batches = hasattr(self._source, "batch") and not hasattr(source, "column_names")
-        self._by_example = bool(self.map or self.collate) or not self._reads_batches
+        self._by_example = bool(self.map or self.collate) or not reads_batches(self._source)
+        self._mixture = self.source if isinstance(self.source, Mixture) else None
+        if self._mixture and not (self.map or self.collate):  # Either may make them alike.
+            self._mixture._check_features()
 
     def __iter__(self) -> Iterator[Any]:
         return self.batches()
@@ -116,11 +119,14 @@ class InputReader:
         """Batches that hold each example exactly once."""
         return (share.batch for share in self._shares_once(ALONE, CPU))
 
-    def _plan(self, default_seed: int) -> FixedBatches | TokenBatches:
+    def _plan(self, default_seed: int) -> Plan:
         seed = default_seed if self.seed is None else self.seed
         order = ExampleOrder(len(self._source), seed, self.shuffle, self.shuffle_block)
-        if self.batch_tokens:
-            return TokenBatches(order, self._lengths, self.batch_tokens, self.max_length)
+        tokens = (self._lengths, self.batch_tokens, self.max_length) if self.batch_tokens else None
+        if self._mixture:
+            return MixedBatches(self._mixture, order, self.batch_size or 1, tokens)
+        if tokens:
+            return TokenBatches(order, *tokens)
         return FixedBatches(order, self.batch_size or 1)
 
     def _steps_per_epoch(self) -> float:
@@ -128,16 +134,19 @@ class InputReader:
             return self._plan(0).steps_per_epoch
 
     def _shares(
-        self, plan: FixedBatches | TokenBatches, start: int, group: Processes, device: torch.device
+        self, plan: Plan, start: int, group: Processes, device: torch.device
     ) -> Generator[Share]:
         jobs = ((step, *plan.at(step)) for step in itertools.count(start))
         return self._deliver(jobs, plan.order.seed, group, device)
 
     def _shares_once(self, group: Processes, device: torch.device) -> Generator[Share]:
+        spans = [slice(0, len(self._source))]
+        if self._mixture and (self._mixture._whole_batches or self.batch_tokens):
+            spans = self._mixture._spans()
         if self.batch_tokens:
-            batches = once_by_tokens(self._lengths, self.batch_tokens)
+            batches = once_by_tokens(spans, self._lengths, self.batch_tokens)
         else:
-            batches = once_by_rows(len(self._source), self.batch_size or 1)
+            batches = once_by_rows(spans, self.batch_size or 1)
         jobs = ((step, rows, np.zeros_like(rows)) for step, rows in enumerate(batches))
         return self._deliver(jobs, self.seed or 0, group, device)
 
@@ -151,6 +160,8 @@ class InputReader:
         by_default = prefetch.spare_cores() if self.map and sys.platform == "linux" else 0
         if workers := by_default if self.workers is None else self.workers:
             results = prefetch.in_processes(load, jobs, workers)
+        elif (steps := self._steps_at_once()) > 1:
+            results = prefetch.in_groups(load.several, jobs, steps)
         elif self._by_example or isinstance(self._source, Columns):
             results = (load(job) for job in jobs)
         else:
@@ -170,29 +181,26 @@ class InputReader:
                     examples = examples[part]
                 yield Share(batch, rows, total_rows, examples)
 
+    def _steps_at_once(self) -> int:
+        """Each source of a mixture gives few rows of a batch, and every read has a fixed cost."""
+        if self._by_example or not (self._mixture and self.batch_size):
+            return 1
+        row_bytes = self._mixture._row_bytes() or _BYTES_AT_ONCE
+        return min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // row_bytes) // self.batch_size
+
     @functools.cached_property
     def _lengths(self) -> Indices:
-        """Each example's length: that of its longest variable feature."""
-        source = self._source
-        if hasattr(source, "lengths"):
-            names = [name for name, one in source.features.items() if one.shape[:1] == (None,)]
-            if names:
-                return np.asarray(np.max([source.lengths(one) for one in names], 0), np.int64)
-        elif any(longest := [_longest(source[index]) for index in range(len(source))]):
-            return np.array(longest)
-        raise GlassrunError("batch_tokens needs a feature of variable length. Use batch_size.")
+        return self._mixture._lengths() if self._mixture else lengths_of(self._source)
 
     def _settings(self) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
         names = ("batch_size", "batch_tokens", "max_length", "shuffle", "shuffle_block", "seed")
-        settings = {name: getattr(self, name) for name in names} | {"examples": len(self._source)}
-        if self._reads_batches:
-            rows = (
-                self._source.rows_within(_HASHED_BYTES) if isinstance(self._source, Columns) else 16
-            )
-            spread = np.linspace(0, len(self._source) - 1, rows).round().astype(np.int64)
-            settings["sample"] = _digest(self._source, spread)
-        return settings
+        settings = {name: getattr(self, name) for name in names}
+        if not self._mixture:
+            return settings | identity_of(self._source, _HASHED_BYTES)
+        # The run may have begun with the first source alone.
+        first = identity_of(self._mixture._sources[0], _HASHED_BYTES)
+        return settings | first | self._mixture._identities()
 
 
 _Job = tuple[int, Indices, Indices]  # A step, and its rows' example numbers and epochs.
@@ -208,15 +216,26 @@ class _Loader:
     group: Processes
 
     def __call__(self, job: _Job) -> tuple[_Job, Any]:
-        _, examples, epochs = job
-        if self.group.size > 1:
-            part, _ = rows_or_stand_ins(self.group, len(examples))
-            examples, epochs = examples[part], epochs[part]
+        examples, epochs = self._own_rows(job)
         if not self.by_example:
-            return job, {name: as_tensor(one) for name, one in self.source.batch(examples).items()}
+            return job, _as_tensors(self.source.batch(examples))
         with globals_preserved():
             loaded = list(map(self._example, examples.tolist(), epochs.tolist()))
-            return job, map_leaves(as_tensor, (self.collate or collate_examples)(loaded))
+            batch = (self.collate or collate_examples)(loaded)
+        if isinstance(self.source, Mixture):
+            batch = self.source._labelled(batch, examples)
+        return job, map_leaves(as_tensor, batch)
+
+    def several(self, jobs: list[_Job]) -> list[tuple[_Job, Any]]:
+        batches = self.source._batches([self._own_rows(job)[0] for job in jobs])
+        return list(zip(jobs, map(_as_tensors, batches), strict=True))
+
+    def _own_rows(self, job: _Job) -> tuple[Indices, Indices]:
+        _, examples, epochs = job
+        if self.group.size == 1:
+            return examples, epochs
+        part, _ = rows_or_stand_ins(self.group, len(examples))
+        return examples[part], epochs[part]
 
     def _example(self, number: int, epoch: int) -> Any:
         seed = derive_seed("example", self.seed, epoch, number)
@@ -225,18 +244,5 @@ class _Loader:
         return self.map(example, np.random.default_rng(seed)) if self.map else example
 
 
-def _longest(example: Any) -> int:
-    if isinstance(example, Mapping | tuple):
-        parts = example.values() if isinstance(example, Mapping) else example
-        return max(map(_longest, parts), default=0)
-    return len(example) if isinstance(example, list) or getattr(example, "shape", None) else 0
-
-
-def _digest(source: Any, indices: Indices) -> str:
-    digest = hashlib.sha256()
-    for name, values in sorted(source.batch(indices).items()):
-        values = as_tensor(values)
-        if isinstance(values, Tensor):
-            values = values.cpu().flatten().view(torch.uint8).numpy().tobytes()
-        digest.update(name.encode() + (values if type(values) is bytes else repr(values).encode()))
-    return digest.hexdigest()[:16]
+def _as_tensors(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: as_tensor(one) for name, one in batch.items()}

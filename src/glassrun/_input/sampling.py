@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from glassrun._input.mixture import Mixture
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import content_digest
 from glassrun._torch.seeding import globals_preserved, seed_globals
@@ -13,21 +14,30 @@ from glassrun._util.order import permute
 _MOST_ROWS, _MOST_BYTES, _MOST_SECONDS = 4096, 16 << 20, 0.5
 
 
-def rows_digest(source: Any, earlier: str | None = None) -> str | None:
+def rows_digest(source: Any, earlier: Any = None) -> str | dict[str, str | None] | None:
     """As `count:checksum`, over rows from all through the source, for as long as that is quick.
 
-    Given an `earlier` digest, it reads as many rows as that one did.
+    Given an `earlier` digest, it reads as many rows as that one did. A mixture has one by source.
     """
+    if not isinstance(source, Mixture):
+        return _digest(source, earlier if isinstance(earlier, str) else None, 1)
+    # Together they get a quarter of the budget, since a mixture has more to do at its start.
+    known, parts = earlier if isinstance(earlier, dict) else {}, 4 * len(source.names)
+    sources = zip(source.names, source._sources, strict=True)
+    return {name: _digest(one, known.get(name), parts) for name, one in sources}
+
+
+def _digest(source: Any, earlier: str | None, parts: int) -> str | None:
     if not (hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source)):
         return None
-    count = min(len(source), int(earlier.partition(":")[0]) if earlier else _MOST_ROWS)
+    count = min(len(source), int(earlier.partition(":")[0]) if earlier else -(-_MOST_ROWS // parts))
     digest, size, read = len(source) & 0xFFFFFFFF, 0, 0
-    deadline = time.monotonic() + _MOST_SECONDS
+    deadline = time.monotonic() + _MOST_SECONDS / parts
     with globals_preserved():
         seed_globals(0, CPU)
         for index in permute(0, len(source), np.arange(count)).tolist():
             digest, added = content_digest(source[index], start=digest)
             size, read = size + added, read + 1
-            if not earlier and (size > _MOST_BYTES or time.monotonic() > deadline):
+            if not earlier and (size > _MOST_BYTES / parts or time.monotonic() > deadline):
                 break
     return f"{read}:{digest:08x}"

@@ -98,6 +98,9 @@ class StreamFeed:
         is_global = isinstance(self.data, DataLoader) and self._sliced
         return {"batch_size": self.data.batch_size} if is_global else {}
 
+    def figures(self, after: int, last: int) -> dict[str, float]:
+        return {}
+
     def state_after(self, number: int) -> dict[str, Any]:
         if not number:  # Asked before it is iterated, a loader would start its workers.
             asked = self._stateful and not isinstance(self.data, DataLoader)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import glassrun
+from glassrun._input.mixture import Mixture
 from glassrun._input.sampling import rows_digest
 from glassrun._runs.checkpoints import RUN_FORMAT
 from glassrun._training import definition
@@ -19,6 +20,7 @@ from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.settings import AtResume, flattened, marked, plain_fields
 
 _UNANNOUNCED = ("options.", "definition.", "format", "trainer.resume", "trainer.check")
+_DIGESTS = ("data.fingerprint", "data.sample")
 _DEFINING = ("problem", "model", "data", "optimizers")
 # A script's hparams have no types to say so, but by their usual meaning these define nothing.
 _STEERING = {
@@ -36,6 +38,8 @@ def describe(options: Options, program: Program, earlier: Mapping[str, Any]) -> 
         "optimizers": [type(one).__name__ for one in program.state.optimizers.all],
         "trainer": {**plain_fields(options), "hooks": list(options.hooks)},
     }
+    if isinstance(program.feed.source, Mixture):
+        settings["mixture"] = program.feed.source._stored()
     source = program.feed.source if (stored := options._stored_rows()) is None else stored
     rows = program.engine.forward.processes.on_first(
         lambda: rows_digest(source, earlier.get("rows"))
@@ -65,7 +69,9 @@ def check_resumable(
     before, now = flattened(stored), flattened(current)
     # A setting that a later version adds is absent from `before`, and is no change.
     changed = {k: f"{k}: {before[k]!r} -> {v!r}" for k, v in now.items() if before.get(k, v) != v}
-    for digest in changed.keys() & {"data.fingerprint", "data.sample"}:
+    if "mixture" in stored:  # Each source has these under its own name too.
+        changed = {k: v for k, v in changed.items() if k not in ("data.examples", "data.sample")}
+    for digest in (name for name in changed if name.startswith(_DIGESTS)):
         changed[digest] += " (the examples, or their classes or vocabulary)"
     if refused := [line for name, line in changed.items() if _is_fixed(options, name)]:
         raise GlassrunError(
@@ -75,9 +81,11 @@ def check_resumable(
             + f"To delete the run and start afresh, use {option('resume', 'restart')}."
         )
     # Only a warning, since a picture may decode a little differently on another machine.
-    if changed.pop("rows", None):
+    for rows in [name for name in changed if name.partition(".")[0] == "rows"]:
+        del changed[rows]
+        what = "The data" if rows == "rows" else f"The source {rows.partition('.')[2]!r}"
         warn(
-            "The data holds other rows than it did when the run began, or it draws on a random "
+            f"{what} holds other rows than it did when the run began, or it draws on a random "
             "generator of its own. Training goes on with the rows as they are now."
         )
     for name, line in changed.items():

@@ -100,7 +100,7 @@ class Reporter:
             with write_errors_tolerated():
                 self.store.write_results(name, number, {"step": number, **results})
 
-    def log(self, step: Step) -> None:
+    def log(self, step: Step, of_the_data: Mapping[str, float]) -> None:
         now, outcome, state = time.perf_counter(), step._outcome, step._scene.engine.state
         scalars: dict[str, Any] = {name: one.compute() for name, one in outcome.metrics.items()}
         for index, rate in enumerate(outcome.rates):
@@ -117,7 +117,7 @@ class Reporter:
             scalars["skipped_steps"] = state.skipped
         self.examples, self.waited, self._since, self.last_logged = 0, 0.0, now, step.number
         writer = self.writer("train")
-        for tag, value in scalars.items():
+        for tag, value in {**scalars, **of_the_data}.items():
             writer.add_scalar(tag, value, step.number)
 
     def log_hparams(self, hparams: Mapping[str, Any]) -> None:

@@ -163,15 +163,20 @@ def _next_step(keeper: Keeper) -> Step | None:
         warn(f"Step {number} is not finite. Skipped so far: {state.skipped}.")
     reporter.examples += share.total_rows
     if number % keeper.options.log_every == 0:
-        reporter.log(step)
+        _log(keeper, step)
     return step
+
+
+def _log(keeper: Keeper, step: Step) -> None:
+    after = max(0, step.number - keeper.options.log_every)
+    keeper.reporter.log(step, keeper.program.feed.figures(after, step.number))
 
 
 def _end(keeper: Keeper, progress: Progress) -> None:
     """Show the last step to the curves and the hooks that have not seen it."""
     if step := keeper.step:
         if keeper.reporter.last_logged != step.number:
-            keeper.reporter.log(step)
+            _log(keeper, step)
         progress.show(step, last=True)
         keeper.is_saved = False
         keeper.program.hooks.run_at_end(step)

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from glassrun._input.mixture import Mixture
 from glassrun._input.reader import Share
 from glassrun._text.sources import Windows
 from glassrun._torch.nested import slice_rows
@@ -50,6 +51,14 @@ def png_url(picture: Image.Image) -> str:
     return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
 
 
+def sources_of(trainer: Trainer, examples: Iterable[int] | None) -> list[str] | None:
+    """The name of each example's source, if the data is a mixture."""
+    mixture = getattr(trainer.data, "_source", None)
+    if examples is None or not isinstance(mixture, Mixture):
+        return None
+    return [mixture.names[one] for one in mixture._sources_of(np.fromiter(examples, np.int64))]
+
+
 class Viewer:
     """A registered run knows its vocabulary and classes. A script's batch is shown as it is."""
 
@@ -63,6 +72,8 @@ class Viewer:
         self._vocabulary = getattr(recipe and recipe._task, "vocabulary", None)
         # These only repeat other features, in the form that the model takes.
         self._derived = {"tokens"} if self._vocabulary else set()
+        if isinstance(self._source, Mixture) and self._source._key:
+            self._derived.add(self._source._key)
         if len(getattr(kind, "input_names", ())) > 1:
             self._derived.add("inputs")
 
@@ -72,6 +83,8 @@ class Viewer:
     def show(self, share: Share, row: int, remark: str, number: int | None = None) -> Example:
         number = number if share.examples is None else int(share.examples[row])
         title = f"Row {row} of the batch" if number is None else f"Example {number}"
+        if isinstance(self._source, Mixture) and number is not None:
+            title += f" ({self._source.origin(number)[0]})"
         example = Example(title=title, remark=remark, place=self._place(number))
         values = dict(_features("", slice_rows(share.batch, share.rows, [row])))
         for name, value in values.items():

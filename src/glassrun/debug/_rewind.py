@@ -1,6 +1,7 @@
 """`rewind`: the model and the batch of any step."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from glassrun._torch.clock import at_step, clock, stamp
 from glassrun._torch.devices import Precision, autocast, device_of, pick_device
 from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import globals_preserved, seed_globals, step_seed
+from glassrun.debug._examples import sources_of
 from glassrun.debug._replay.replay import Subject, replaying, trainer_of
 from glassrun.debug._shown import Result
 
@@ -21,6 +23,7 @@ from glassrun.debug._shown import Result
 class Moment(Result):
     """A step of a run. `model` is as it entered the step, in training mode, and is yours to keep.
 
+    `sources` names each row's source, if the data is a `Mixture`.
     `exact` says whether every replayed step matched the journal, and is None if there was none.
     """
 
@@ -28,6 +31,7 @@ class Moment(Result):
     model: nn.Module
     batch: Any
     examples: list[int] | None
+    sources: list[str] | None
     loss: float
     gradient_norm: float
     exact: bool | None
@@ -48,10 +52,12 @@ class Moment(Result):
         figures = f"loss {self.loss:.6g}, gradient norm {self.gradient_norm:.6g}"
         examples = self.examples or []
         more = f" and {len(examples) - 16} more" * (len(examples) > 16)
+        counts = [f"{count} from {name}" for name, count in Counter(self.sources).most_common()]
         return [
             f"Step {self.step}: {figures}." + " The replay matches the journal." * bool(self.exact),
             *["The run made no update in this step."] * self._was_skipped,
             *[f"Examples: {', '.join(map(str, examples[:16]))}{more}"] * bool(examples),
+            *[f"Sources: {', '.join(counts)}"] * bool(counts),
             *self.notes,
         ]
 
@@ -83,6 +89,7 @@ def rewind(run: Subject, step: int) -> Moment:
         model=model,
         batch=batch,
         examples=None if share.examples is None else share.examples.tolist(),
+        sources=sources_of(trainer, share.examples),
         loss=loss,
         gradient_norm=norm,
         exact=replay.fidelity.exact,

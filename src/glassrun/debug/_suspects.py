@@ -16,7 +16,7 @@ from glassrun._input.reader import InputReader, Share
 from glassrun._training.program import Program
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError
-from glassrun.debug._examples import Example, Viewer
+from glassrun.debug._examples import Example, Viewer, sources_of
 from glassrun.debug._measure import class_probabilities, row_figures
 from glassrun.debug._replay.replay import Replay, Subject, replaying
 from glassrun.debug._shown import Result, render
@@ -30,9 +30,11 @@ class Suspects(Result):
 
     For a classifier a score runs from 0 to 1, and is over 0.5 where the model prefers another
     class to the label. For any other loss it is the example's loss, and there are no `labels`.
+    `sources` names each example's source, if the data is a `Mixture`.
     """
 
     examples: list[int]
+    sources: list[str] | None
     scores: list[float]
     labels: list[str] | None
     preferred: list[str] | None
@@ -90,6 +92,7 @@ def rank_examples(replay: Replay) -> Suspects:
         shown.append(viewer.show(share, 0, remark))
     return Suspects(
         examples=order,
+        sources=sources_of(replay.trainer, order),
         scores=scores[order].tolist(),
         labels=[names[0][number] for number in order] if names else None,
         preferred=[names[1][number] for number in order] if names else None,
@@ -130,7 +133,8 @@ def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
     figures: Any = None
     labels = np.zeros(count, np.int64)
     # An example that is a sequence of tokens is no classification, however short it is.
-    classifies = not reader.batch_tokens
+    # Sources that come in whole batches may each have classes of their own.
+    classifies = not (reader.batch_tokens or (reader._mixture and reader._mixture._whole_batches))
     with closing(reader._shares_once(ALONE, program.engine.device)) as shares:
         for share in shares:
             found = class_probabilities(program, share) if classifies else None

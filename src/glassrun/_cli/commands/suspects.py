@@ -38,6 +38,8 @@ def _table(found: Any) -> Iterator[str]:
     from glassrun._util.spreadsheet import csv_cell
 
     columns = {"example": found.examples, "score": [f"{score:.6g}" for score in found.scores]}
+    if found.sources:
+        columns |= {"source": found.sources}
     if found.labels:
         columns |= {"label": found.labels, "preferred": found.preferred}
     for row in (columns, *zip(*columns.values(), strict=True)):

@@ -40,14 +40,16 @@ class Fidelity:
 
     def compare_settings(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         changed = differences(then, now)
-        if not then.get("rows"):  # Release 0.1 took no such digest.
-            changed.pop("rows", None)
+        # Release 0.1 took no digest of rows, and a run may have begun with fewer sources.
+        changed = {k: v for k, v in changed.items() if not (k.startswith(_DIGESTS) and None in v)}
         self.changed |= changed
         self.missing_hooks |= set(then["trainer"]["hooks"]) - set(now["trainer"]["hooks"])
         other_batches = [
             f"{name} was {old!r} and is {new!r}"
             for name, (old, new) in changed.items()
-            if name.startswith("data.") and name not in _DIGESTS and name[5:] in then["data"]
+            if name.startswith("data.")
+            and not name.startswith(_DIGESTS)
+            and name[5:] in then["data"]
         ]
         if other_batches:
             raise GlassrunError(
@@ -87,7 +89,7 @@ class Fidelity:
                 f"{self.difference()} What follows describes the replay. The weights are still the "
                 "run's own at a step that directly follows a checkpoint."
             )
-        if self.changed.keys() & _DIGESTS:
+        if any(name.startswith(_DIGESTS) for name in self.changed):
             return (
                 "The data holds other rows than it did in training, so other steps may not replay "
                 "as they ran. Give the run the data that it had, to be sure."

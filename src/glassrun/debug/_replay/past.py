@@ -7,6 +7,7 @@ from typing import Any
 
 from glassrun._evaluation.evaluator import Evaluator
 from glassrun._experiments.assembly import RecipeTrainer, recipe_trainer
+from glassrun._input.reader import InputReader
 from glassrun._runs.history import Sitting, unpacked
 from glassrun._runs.journal import Entries
 from glassrun._runs.store import Store
@@ -36,6 +37,8 @@ def trainer_then(trainer: Trainer, sitting: Sitting | None, store: Store) -> Tra
     then.nonfinite, then.parallel = "skip" if then.nonfinite == "stop" else then.nonfinite, "ddp"
     if hasattr(then.data, "state_dict"):
         then.data = copy.copy(then.data)
+    if isinstance(then.data, InputReader) and (mixture := then.data._mixture):
+        then.data = replace(then.data, source=mixture._as_stored(settings.get("mixture")))
     if sitting and sitting.schedulers and not unpacked(sitting.schedulers):
         then.scheduler = None
     hooks = trainer.hooks
