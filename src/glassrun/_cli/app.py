@@ -85,7 +85,13 @@ Imports = Annotated[
     ),
 ]
 ProblemName = Annotated[
-    str | None, typer.Option("--problem", "--problems", help="See `glassrun list problems`.")
+    str | None,
+    typer.Option(
+        "--problem", "--problems", help="One, or several as a,b. See `glassrun list problems`."
+    ),
+]
+WhichProblem = Annotated[
+    str | None, typer.Option("--problem", "--problems", help="Which, in a run of several problems.")
 ]
 ModelName = Annotated[str | None, typer.Option("--model", help="See `glassrun list models`.")]
 HParamsSet = Annotated[

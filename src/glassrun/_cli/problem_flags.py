@@ -5,7 +5,7 @@ import inspect
 import itertools
 import textwrap
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from glassrun._util.errors import GlassrunError, unknown_name
@@ -31,6 +31,19 @@ def further_flags(arguments: list[str], advice: str) -> dict[str, Any]:
         else:
             values[name].append(argument)
     return {k: found if len(found) > 1 else (*found, True)[0] for k, found in values.items()}
+
+
+def by_problem(name: str, given: Any, problems: Collection[str]) -> Any:
+    """`--source web=a.txt --source code=b.txt` as `{"web": "a.txt", "code": "b.txt"}`."""
+    values = [str(one).partition("=") for one in (given if isinstance(given, list) else [given])]
+    if not any(equals and problem in problems for problem, equals, _ in values):
+        return given
+    found: dict[str, list[str]] = {}
+    for problem, equals, value in values:
+        if not equals:
+            raise GlassrunError(f"Say which problem {flag_of(name)} {problem} is for: NAME=VALUE.")
+        found.setdefault(problem, []).append(value)
+    return {problem: own if own[1:] else own[0] for problem, own in found.items()}
 
 
 def refuse_unknown(options: Mapping[str, Any], problem: Any, own_flags: Iterable[str]) -> None:

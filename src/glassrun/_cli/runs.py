@@ -7,7 +7,7 @@ from glassrun._runs.run import Run
 from glassrun._util.names import import_user_code
 
 
-def open_run(run_dir: Path, imports: Iterable[str] | None) -> Run:
-    run = Run(run_dir)
+def open_run(run_dir: Path, imports: Iterable[str] | None, problem: str | None = None) -> Run:
+    run = Run(run_dir, problem=problem)
     import_user_code(imports or ())
     return run

@@ -8,17 +8,19 @@ import json
 import logging
 import os
 import shutil
+import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from glassrun._datasets import freshness
+from glassrun._datasets.choosing import chosen
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
 from glassrun._datasets.problem import Problem
 from glassrun._datasets.remote import sent_afterwards
-from glassrun._util import names
+from glassrun._datasets.several import disagreement
 from glassrun._util.errors import GlassrunError, flags_as_options, log, option
 from glassrun._util.files import (
     TEMPORARY_SUFFIX,
@@ -30,12 +32,11 @@ from glassrun._util.files import (
     write_json,
 )
 from glassrun._util.locks import SharedLock, holding
-from glassrun._util.settings import construct
 from glassrun.records import Records, RecordWriter
 
 
 def datagen(
-    problem: Problem | str,
+    problem: Problem | str | Sequence[Problem],
     data_dir: StrPath,
     *,
     force: bool = False,
@@ -45,30 +46,64 @@ def datagen(
     """Write the problem's splits under `data_dir/problem.name`, and return them.
 
         datagen("table", "data", source="prices.csv", label="price")
+        datagen("web=text,code=text", "data", source={"web": "web.txt", "code": "src"})
 
-    A problem that is given by its registered name takes its `options` here. Finished data is reused
+    A problem that is given by its registered name takes its `options` here. Several problems of
+    text get one vocabulary, and their splits are returned as `NAME/SPLIT`. Finished data is reused
     unless `force` is set, or the problem's code, options or source files have changed. Processes
     that ask at once take turns, and only the first does the work.
     """
-    if isinstance(problem, str):
-        named = cast(type[Problem], names.find("problem", problem))
-        with flags_as_options(inspect.signature(named).parameters):
-            problem = construct("option", named, options)
-    elif options:
-        raise GlassrunError(f"Give {', '.join(options)} to the problem's own constructor.")
-    definition, place = freshness.definition_digest(problem), url_in(data_dir) or data_dir
-    with sent_afterwards(data_dir, problem.name) as data_dir:
-        if force or not _is_current(problem.name, data_dir, definition):
-            make_folder(data_dir)
-            with holding(SharedLock(data_dir / f".{problem.name}.lock")):
-                if force or not _is_current(problem.name, data_dir, definition):
-                    own = inspect.signature(type(problem)).parameters
-                    with _each_notice_once(), flags_as_options(own):
-                        _replace(problem, data_dir, definition, shard_bytes)
-        else:
-            log.info(f"{place}/{problem.name} is up to date.")
-    dataset = Dataset(data_dir, problem.name)
-    return {split: dataset.records(split) for split in dataset.info.sizes}
+    problems = chosen(problem, options)
+    sharing = [one for one in problems if type(one).prepare_with is not Problem.prepare_with]
+    alone = [[one] for one in problems if type(one).prepare_with is Problem.prepare_with]
+    folders: dict[str, Path] = {}
+    for group in filter(None, [sharing, *alone]):
+        folders |= _make(group, data_dir, force, shard_bytes)
+    splits: dict[str, Records] = {}
+    first_of_kind: dict[type, DataInfo] = {}
+    for name in (one.name for one in problems):
+        info = (dataset := Dataset(folders[name], name)).info
+        if cause := disagreement(first_of_kind.setdefault(type(info.kind), info), info):
+            log.info(cause)
+        for split in info.sizes:
+            records = splits[f"{name}/{split}" if problems[1:] else split] = dataset.records(split)
+            if info.kind:
+                info.kind._prepare_reading(records, info.assets)
+    return splits
+
+
+def _make(group: list[Problem], place: StrPath, force: bool, shard_bytes: int) -> dict[str, Path]:
+    """Make them all, unless all are current. Returns each one's local data directory."""
+    definitions = {one.name: freshness.definition_digest(one) for one in group}
+    company = _digest(definitions, ()) if group[1:] else ""
+    with ExitStack() as stack:
+        folders = {name: stack.enter_context(sent_afterwards(place, name)) for name in definitions}
+
+        def are_current() -> bool:
+            each = (_is_current(k, folders[k], v + company) for k, v in definitions.items())
+            # A kill may have come between two of them.
+            makings = (Dataset(folders[name], name).manifest.get("making") for name in folders)
+            return not force and all(each) and len(set(makings)) == 1
+
+        if are_current():
+            for name in folders:
+                log.info(f"{url_in(place) or place}/{name} is up to date.")
+            return folders
+        with ExitStack() as locks, _each_notice_once():
+            for name in sorted(folders):
+                make_folder(folders[name])
+                locks.enter_context(holding(SharedLock(folders[name] / f".{name}.lock")))
+            if are_current():
+                return folders
+            flags = {flag for one in group for flag in inspect.signature(type(one)).parameters}
+            together = {"making": uuid.uuid4().hex} if company else {}
+            with flags_as_options(flags):
+                for one in group if company else ():
+                    one.prepare_with(group)
+                for one in group:
+                    definition = definitions[one.name]
+                    _replace(one, folders[one.name], shard_bytes, definition, company, together)
+    return folders
 
 
 @contextmanager
@@ -103,7 +138,14 @@ def _is_current(name: str, data_dir: Path, definition: str) -> bool:
     )
 
 
-def _replace(problem: Problem, data_dir: Path, definition: str, shard_bytes: int) -> None:
+def _replace(
+    problem: Problem,
+    data_dir: Path,
+    shard_bytes: int,
+    definition: str,
+    company: str,
+    together: Mapping[str, str],
+) -> None:
     folder = data_dir / problem.name
     _refuse_other_files(folder)
     if (folder / MANIFEST).is_file():
@@ -116,8 +158,8 @@ def _replace(problem: Problem, data_dir: Path, definition: str, shard_bytes: int
         (staging / "assets").mkdir(parents=True)
         manifest = _build(problem, staging, shard_bytes)
         # A problem may change itself as it runs, and is then asked again in either state.
-        definitions = [definition, freshness.definition_digest(problem)]
-        write_json(staging / MANIFEST, {**manifest, "definitions": definitions})
+        definitions = [one + company for one in (definition, freshness.definition_digest(problem))]
+        write_json(staging / MANIFEST, {**manifest, **together, "definitions": definitions})
         if folder.exists():
             folder.rename(outdated)
         staging.rename(folder)

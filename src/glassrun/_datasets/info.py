@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from glassrun._datasets.kinds import Kind
 from glassrun._datasets.remote import MANIFEST, local_data_dir
+from glassrun._datasets.split_records import Part, SplitRecords, opened
 from glassrun._util.errors import GlassrunError, in_command, option, unknown_name
 from glassrun._util.files import StrPath, check_format, damaged, read_json, url_in
 from glassrun.records import Feature, Records
@@ -103,11 +104,9 @@ class Dataset:
         names = self.manifest["files"][split]
         return [name if "://" in name else str(self.folder / name) for name in names]
 
+    def part(self, split: str) -> Part:
+        return Part(self.folder, split, self.paths(split), self.info.sizes[split])
+
     def records(self, split: str) -> Records:
-        records = Records(self.paths(split), self.info.features)
-        if len(records) != self.info.sizes[split]:
-            raise GlassrunError(
-                f"The split {split!r} in {self.folder} holds {len(records)} examples, and datagen "
-                f"left {self.info.sizes[split]}. Its files have changed: run datagen again."
-            )
-        return records
+        streams = self.info.kind and self.info.kind._is_one_stream
+        return (SplitRecords if streams else opened)([self.part(split)], self.info.features)

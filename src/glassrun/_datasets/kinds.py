@@ -28,6 +28,7 @@ class Kind:
     """
 
     _by_name: ClassVar[dict[str, type["Kind"]]] = {}
+    _is_one_stream: ClassVar[bool] = False  # Then training does not read the records themselves.
 
     def __init_subclass__(cls) -> None:
         # A user's name wins, so that a kind which a later release ships breaks no program.
@@ -54,6 +55,9 @@ class Kind:
 
     def _check_records(self, split: str, records: Records, assets: Path) -> None:
         """Refuse a finished split that this kind cannot use."""
+
+    def _prepare_reading(self, records: Records, assets: Path) -> None:
+        """Fill the caches of a finished split, so that training starts at once."""
 
     def _describe(self, train: Records) -> dict[str, Any]:
         """What a model needs to know of the training split, as fields of `DataInfo`."""

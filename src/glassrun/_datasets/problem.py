@@ -41,6 +41,12 @@ class Problem:
         Files written into `assets`, such as vocabularies, stay with the data and with each run.
         """
 
+    def prepare_with(self, problems: Sequence["Problem"]) -> None:
+        """Runs before any `prepare`, when datagen is given several problems that define it.
+
+        Here they can agree on what they share, such as a vocabulary. They are remade together.
+        """
+
     def generate(self, split: str) -> Iterable[Mapping[str, Any]]:
         """Yield the split's examples, each a mapping from feature name to value."""
         raise NotImplementedError(f"{type(self).__name__} must define generate(self, split).")

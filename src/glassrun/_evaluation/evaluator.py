@@ -176,14 +176,22 @@ class Evaluator:
 
 
 def describe(name: str, step: int, results: Mapping[str, Any]) -> str:
-    """One line, without the results for each class."""
+    """One line, without the results for each class, and then one for each of several problems."""
+    lines = [f"{name} at step {step}: {_figures(results)}"]
+    for start in (key.removesuffix("examples") for key in results if key.endswith("/examples")):
+        own = {k.removeprefix(start): v for k, v in results.items() if k.startswith(start)}
+        lines.append(f"  {start[:-1]}: {_figures(own)}")
+    return "\n".join(lines)
+
+
+def _figures(results: Mapping[str, Any]) -> str:
     values = [
         f"{key} {value:.4g}"
         for key, value in results.items()
         if isinstance(value, float) and "/" not in key
     ]
     extent = f"{'partial: ' * ('partial' in results)}{results['examples']} examples"
-    return f"{name} at step {step}: {'  '.join(values)}  ({extent})"
+    return f"{'  '.join(values)}  ({extent})"
 
 
 def wait_for_checkpoint(directory: Store) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,12 @@ from typing import Any
 from torch import nn
 
 import glassrun
-from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, info_to_json
-from glassrun._datasets.remote import local_data_dir, problems_in
-from glassrun._evaluation.evaluator import Evaluator
-from glassrun._experiments.options import TrainOptions
+from glassrun._datasets.info import MANIFEST, DataInfo, info_to_json
+from glassrun._datasets.several import Datasets
+from glassrun._datasets.split_records import by_problem
+from glassrun._experiments.options import MIXING, TrainOptions
+from glassrun._experiments.problems import evaluator_of, mixed, named_problems
+from glassrun._input.mixture import Mixture
 from glassrun._input.reader import InputReader
 from glassrun._runs.building import construct
 from glassrun._runs.checkpoints import STATE
@@ -43,20 +45,27 @@ class RecipeTrainer(Trainer):
     """Stores enough in the run for its model to be rebuilt from the directory alone."""
 
     recipe: "glassrun.Recipe"
-    dataset: Dataset
+    dataset: Datasets
     names: Mapping[str, Any]
 
     def _config(self, settings: dict[str, Any]) -> dict[str, Any]:
-        return {**self.names, **settings, "data": {"fingerprint": self.dataset.info.fingerprint}}
+        return {**self.names, **settings, "data": self.dataset.fingerprints()}
 
     def _changeable_hparams(self) -> set[str]:
         return marked(type(self.recipe.hparams), AtResume.CHANGEABLE)
 
-    def _stored_rows(self) -> Records:
-        return self.dataset.records("train")
+    def _stored_rows(self) -> Records | Mixture | None:
+        if (kind := self.dataset.info.kind) and kind._is_one_stream:
+            return None
+        each = by_problem(records := self.dataset.records("train"))
+        return Mixture(each) if each else records
 
     def _dashboard_row(self, default: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {"problem": self.names["problem"], "model": self.names["model"], **self.hparams}
+        return {
+            "problem": ",".join(self.dataset.each),
+            "model": self.names["model"],
+            **self.hparams,
+        }
 
     def _initialize(self, model: nn.Module) -> None:
         self.recipe.initialize(model, self.dataset.records("train"))
@@ -74,13 +83,13 @@ class RecipeTrainer(Trainer):
             assets = self.dataset.info.assets
             shutil.copytree(assets, folder, copy_function=durable_copy, dirs_exist_ok=True)
         self.recipe.save_assets(folder)
-        write_json(folder / MANIFEST, info_to_json(self.dataset.info))
+        write_json(folder / MANIFEST, info_to_json(self.recipe.data))
 
 
 def train(
     *,
     run_dir: StrPath,
-    problem: str | None = None,
+    problem: str | Sequence[str] | None = None,
     model: str | None = None,
     hparams_set: str | None = None,
     hparams: Mapping[str, Any] | str = "",
@@ -91,6 +100,7 @@ def train(
 
         run = train(problem="digits", model="mlp", data_dir="data", run_dir="runs/digits")
 
+    `problem` may name several, which one model then learns together.
     `hparams` override the set's. `options` are the command's other flags, as in `eval_every=100`.
     What is not given comes from the run, if there is one.
     """
@@ -124,7 +134,7 @@ def trainer_by_name(
 def recipe_trainer(
     run_dir: StrPath,
     *,
-    problem: str | None = None,
+    problem: str | Sequence[str] | None = None,
     model: str | None = None,
     hparams_set: str | None = None,
     overrides: Mapping[str, Any] = {},
@@ -146,18 +156,24 @@ def recipe_trainer(
         stored = run.config
         data_dir = data_dir or run._data_dir()
     model, hparams = resolve_hparams(model, hparams_set, overrides, stored)
-    problem = _problem_name(problem or stored.get("problem"), data_dir)
+    problems = named_problems(problem or stored.get("problems") or stored.get("problem"), data_dir)
     if data_dir is None:
         raise GlassrunError(f"Missing {option('data_dir')}: the folder that datagen wrote.")
-    dataset = Dataset(data_dir, problem)
-    info, fit = dataset.info, fit or stored.get("fit")
-    if stored.get("data") == {"fingerprint": info.fingerprint} and not is_blank:
-        # The run's assets are the data's, and whatever its model has added.
-        info = dataclasses.replace(info, assets=store.assets)
+    for name in (name for name in MIXING if options.get(name) is not None and not problems[1:]):
+        raise GlassrunError(f"{option(name)} needs several problems: {option('problem', 'a,b')}.")
+    dataset, fit = Datasets(data_dir, problems), fit or stored.get("fit")
+    if is_blank or stored.get("data", {}).get("fingerprint") != dataset.info.fingerprint:
+        info = dataset.pooled_info()
+    else:
+        # The run's assets are the data's, and whatever its model has added. A problem that joins
+        # later must not move the means that the model was built with.
+        info = Run(run_dir).data if problems[1:] else dataset.info
+        info = dataclasses.replace(info, assets=store.assets, sizes=dataset.info.sizes)
     chosen = TrainOptions.layered(stored.get("options", {}), options)
     recipe = find("model", model)(hparams, info)
     recipe.device = pick_device(chosen.device)
-    reader = recipe._training_reader(dataset.records("train"))
+    records = dataset.records("train")
+    reader = mixed(recipe._training_reader(records), records, chosen)
 
     steps = hparams.train_steps or (None if hparams.epochs or chosen.seconds else _DEFAULT_STEPS)
     if chosen.eval_every is None:
@@ -180,7 +196,8 @@ def recipe_trainer(
         hparams=asdict(hparams),
         recipe=recipe,
         dataset=dataset,
-        names={"problem": problem, "model": model, **places, "options": chosen.stored()}
+        names={"problem": problems[0], "model": model, **places, "options": chosen.stored()}
+        | ({"problems": problems} if problems[1:] else {})
         | ({"fit": fit} if fit else {}),
         **{name: getattr(hparams, name) for name in shared},
         **{"monitor": recipe.monitor, **chosen.for_trainer()},
@@ -211,23 +228,6 @@ def resolve_hparams(
     return model, with_overrides(base, overrides)
 
 
-def _problem_name(problem: str | None, data_dir: StrPath | None) -> str:
-    if problem is None:
-        found = problems_in(data_dir) if data_dir else []
-        if len(found) == 1:
-            return found[0]
-        hint = (
-            f"{data_dir} holds {', '.join(found)}"
-            if found
-            else "`glassrun list problems` shows them"
-        )
-        raise GlassrunError(f"Missing {option('problem')}. {hint}.")
-    # Finished data describes itself, so training does not need the problem's code.
-    if data_dir is not None and (local_data_dir(data_dir, problem) / problem / MANIFEST).is_file():
-        return problem
-    return str(find("problem", problem).name)
-
-
 def _evaluation_period(recipe: "glassrun.Recipe", reader: InputReader, steps: int | None) -> int:
     """At most 20 evaluations, and no more than cost about a twentieth of the training."""
     sizes, steps_per_epoch = recipe.data.sizes, reader._steps_per_epoch()
@@ -249,10 +249,10 @@ def _warn_of_other_numbering(source: Path, data: DataInfo) -> None:
         )
 
 
-def _check_monitor(recipe: "glassrun.Recipe", dataset: Dataset, text: str) -> None:
+def _check_monitor(recipe: "glassrun.Recipe", dataset: Datasets, text: str) -> None:
     """Only the loss knows its metrics, and the first evaluation may be hours away."""
     metric = Monitor.parse(text, map(results_folder, dataset.info.sizes)).metric
-    evaluator = Evaluator(recipe.loss, recipe.reader(dataset.records("eval"), False), max_batches=1)
+    evaluator = evaluator_of(recipe, dataset.records("eval"), max_batches=1)
     model = construct(recipe.build, recipe.hparams.seed)
     if is_on_meta(model):  # It may be too large to run here.
         return
@@ -261,15 +261,14 @@ def _check_monitor(recipe: "glassrun.Recipe", dataset: Dataset, text: str) -> No
 
 
 def _hooks(
-    recipe: "glassrun.Recipe", dataset: Dataset, options: TrainOptions, *, from_the_start: bool
+    recipe: "glassrun.Recipe", dataset: Datasets, options: TrainOptions, *, from_the_start: bool
 ) -> dict[str, Any]:
     hooks: dict[str, Hook | Periodic] = {}
     period = options.period
     evaluation = period("eval_every")
     splits = options.eval_splits or ["eval"] * ("eval" in dataset.info.sizes)
     for split in splits if evaluation else ():
-        reader = recipe.reader(dataset.records(split), False)
-        evaluator = Evaluator(recipe.loss, reader, max_batches=options.eval_steps)
+        evaluator = evaluator_of(recipe, dataset.records(split), options.eval_steps)
         hooks[results_folder(split)] = Periodic(evaluation, evaluator, at_first_step=from_the_start)
     watching = evaluation or _DEFAULT_STEPS
     others: dict[str, Hook | Periodic] = dict(recipe.hooks())

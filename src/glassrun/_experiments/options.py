@@ -1,6 +1,6 @@
 """The options of a registered run that are not hparams."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Annotated, Any
@@ -16,12 +16,15 @@ from glassrun._util.files import StrPath
 from glassrun._util.settings import AtResume, check_fields, marked, parse_period
 
 Period = int | str | timedelta
+MIXING = ("weights", "temperature")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions:
     """The flags of `glassrun train`. None leaves one to the run, or else to its default."""
 
+    weights: str | Sequence[float] | Mapping[str, float] | None = None
+    temperature: PositiveFloat | None = None
     seconds: PositiveFloat | None = None
     tolerance: PositiveFloat | None = None
     patience: PositiveInt | None = None
@@ -60,7 +63,10 @@ class TrainOptions:
     def layered(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> "TrainOptions":
         for name in given.keys() - cls.names():
             raise unknown_name("option", name, cls.names())
-        return cls(**{**stored, **{k: v for k, v in given.items() if v is not None}})
+        given = {name: value for name, value in given.items() if value is not None}
+        if given.keys() & MIXING:  # Either takes the place of the other.
+            stored = {name: value for name, value in stored.items() if name not in MIXING}
+        return cls(**{**stored, **given})
 
     def stored(self) -> dict[str, Any]:
         forgotten = marked(type(self), AtResume.FORGOTTEN)

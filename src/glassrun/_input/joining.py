@@ -72,7 +72,7 @@ def _joined(parts: list[tuple[Indices, Any]], rows: int) -> Any:
     shapes = {one.shape[1:] for _, one in parts}
     shape = (rows, *map(max, zip(*shapes, strict=True)))
     fresh = np.zeros if len(shapes) > 1 else np.empty
-    whole = first.new_zeros(shape) if isinstance(first, Tensor) else fresh(shape, first.dtype)
+    whole: Any = first.new_zeros(shape) if isinstance(first, Tensor) else fresh(shape, first.dtype)
     for places, values in parts:
         whole[places if len(shapes) == 1 else (places, *map(slice, values.shape[1:]))] = values
     return whole

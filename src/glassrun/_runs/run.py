@@ -9,6 +9,7 @@ from torch import nn
 
 import glassrun
 from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, read_info
+from glassrun._datasets.several import Datasets
 from glassrun._runs.building import ModelSource, Origin, construct, fill
 from glassrun._runs.checkpoints import (
     AVERAGE,
@@ -26,7 +27,7 @@ from glassrun._torch.clock import stamp
 from glassrun._torch.modules import named_modules
 from glassrun._torch.seeding import globals_preserved
 from glassrun._util import names
-from glassrun._util.errors import GlassrunError, option, warn
+from glassrun._util.errors import GlassrunError, option, unknown_name, warn
 from glassrun._util.files import StrPath, read_json, url_in, way_to
 from glassrun.records import Records
 
@@ -40,13 +41,24 @@ class Run:
 
     A `step` is a number, "latest", "best", or the name or path of a checkpoint
     folder, such as `glassrun average` writes. The default is "latest", or for a run that
-    `fit` made, "best".
+    `fit` made, "best". In a run of several problems, `problem` says which one the model is
+    loaded for, and whose records are given.
     """
 
-    def __init__(self, run_dir: StrPath) -> None:
+    def __init__(self, run_dir: StrPath, *, problem: str | None = None) -> None:
         self._store = Store(run_dir)
         self.path = self._store.path
         self.config = self._store.read_config()
+        self._problems: list[str] = self.config.get("problems", [self.config.get("problem")])
+        self._problem = None if problem is None else self._own_problem(problem)
+
+    def _own_problem(self, name: str) -> str:
+        self._need_recipe()
+        if name not in self._problems:  # It may be another of that problem's names.
+            name = getattr(names.entries("problem").get(name), "name", name)
+        if name not in self._problems:
+            raise unknown_name("problem of this run:", name, self._problems)
+        return name
 
     def __repr__(self) -> str:
         return f"Run({self._store.location!r})"
@@ -118,6 +130,8 @@ class Run:
         for path in parts.keys() & state.get("attributes", {}):
             vars(parts[path]).update(state["attributes"][path])
         stamp(module, state["step"], reads_it=state.get("reads_step", False))
+        if self._problems[1:]:
+            self.recipe()._task._tell_problem(module)
         return module.eval()
 
     def trainer(self, **options: Any) -> "glassrun.Trainer":
@@ -138,24 +152,29 @@ class Run:
         """The registered model, with the hparams that it was trained with."""
         self._need_recipe()
         recipe: type[glassrun.Recipe] = names.find("model", self.config["model"])
-        return recipe._stored(self.config["hparams"], self.data)
+        stored = recipe._stored(self.config["hparams"], self.data)
+        if self._problems[1:]:
+            stored._task._problems, stored._task._problem = self._problems, self._problem
+        return stored
 
     def records(self, split: str = "eval", data_dir: StrPath | None = None) -> Records:
         """A split of the run's data, or of other data that has the same features and assets."""
         self._need_recipe()
-        dataset = Dataset(data_dir or self._data_dir(), self.config["problem"])
-        if dataset.info.schema_fingerprint != self.data.schema_fingerprint:
-            raise GlassrunError(
-                f"The data in {dataset.folder} has other features, classes or another vocabulary "
-                f"than the run in {self.path} was trained with. Give its own data with "
-                f"{option('data_dir')}."
-            )
-        if data_dir is None and dataset.info.fingerprint != self.data.fingerprint:
-            warn(
-                f"The data in {dataset.folder} has been remade since the run trained on it. If it "
-                f"was split anew, {split!r} may now hold examples that were trained on."
-            )
-        return dataset.records(split)
+        datasets = Datasets(data_dir or self._data_dir(), self._problems)
+        for name, dataset in datasets.each.items():
+            if dataset.info.schema_fingerprint != self.data.schema_fingerprint:
+                raise GlassrunError(
+                    f"The data in {dataset.folder} has other features, classes or another "
+                    f"vocabulary than the run in {self.path} was trained with. Give its own data "
+                    f"with {option('data_dir')}."
+                )
+            trained_on = self.config["data"].get(f"fingerprint of {name}", self.data.fingerprint)
+            if data_dir is None and dataset.info.fingerprint != trained_on:
+                warn(
+                    f"The data in {dataset.folder} has been remade since the run trained on it. If "
+                    f"it was split anew, {split!r} may now hold examples that were trained on."
+                )
+        return datasets.records(split, self._problem)
 
     def _check_meaning(self, folder: Path) -> None:
         """Another run's weights may have the right shapes, and mean other tokens or classes."""

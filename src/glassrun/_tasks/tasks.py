@@ -4,17 +4,19 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from glassrun._datasets.info import DataInfo
 from glassrun._datasets.kinds import Batch, Kind
+from glassrun._datasets.split_records import problem_key
 from glassrun._input.reader import InputReader
 from glassrun._tasks import arrays
 from glassrun._tasks.hparams import HParams
 from glassrun._torch.nested import tensors_in
 from glassrun._training.hooks import Hook, Periodic
 from glassrun._training.watchers import SampleImages
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, which_problem
 from glassrun._util.order import Indices
 from glassrun.records import Feature, Records
 
@@ -46,6 +48,9 @@ class Task:
         self.kind: Any = data.kind
         self._arrays = data.kind._arrays() if data.kind else None
         self._extra_inputs: Callable[[Batch], Batch] = lambda stored: {}
+        # Those of a run that has several, and the one that it was opened for.
+        self._problems: Sequence[str] = ()
+        self._problem: str | None = None
 
     # Training and evaluation
 
@@ -87,7 +92,7 @@ class Task:
         if self._arrays is None:
             return {name: stored[name] for name in self.input_features()}
         first = {self._arrays.input_key: self._arrays.model_input(stored)}
-        return first | self._extra_inputs(stored)
+        return first | self._extra_inputs(self._with_problem(stored))
 
     def outputs(self, model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The model's outputs by name. An export traces this method."""
@@ -115,13 +120,25 @@ class Task:
         if self._arrays is None:
             return {}
         stored, rows = arrays.made_up(self._arrays, self.data, EXAMPLE_ROWS, length)
-        return {self._arrays.input_key: rows, **self._extra_inputs(stored)}
+        return {self._arrays.input_key: rows, **self._extra_inputs(self._with_problem(stored))}
 
     def settings(self, model: nn.Module) -> dict[str, Any]:
         """What an exported file says of its input and output, as JSON values."""
         if self._arrays is None:
             return {}
         return {"columns": self._arrays.input_names, "categories": dict(self._arrays.categories)}
+
+    def _with_problem(self, stored: Batch) -> Batch:
+        """New input, with the entry by which training batches tell each row's problem."""
+        if not self._problems:
+            return stored
+        key, rows = problem_key(self.data.features), len(next(iter(stored.values())))
+        if self._problem is None:
+            return _Untold(stored, key, self._problems)
+        return stored | {key: np.full(rows, self._problems.index(self._problem), np.int64)}
+
+    def _tell_problem(self, model: nn.Module) -> None:
+        """For a loaded model whose input does not come through `model_inputs`."""
 
     def _arrange(self, stored: Batch) -> Batch:
         assert self._arrays is not None
@@ -164,6 +181,17 @@ class Task:
     def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]] | None:
         """For a model that writes text: from lines to its answers."""
         return self.responder(model)
+
+
+class _Untold(dict[str, Any]):
+    """Only a model that asks for the problem needs to be told it."""
+
+    def __init__(self, stored: Batch, key: str, problems: Sequence[str]) -> None:
+        super().__init__(stored)
+        self._key, self._problems = key, problems
+
+    def __missing__(self, name: str) -> Any:
+        raise which_problem(self._problems) if name == self._key else KeyError(name)
 
 
 _tasks: dict[type, type[Task]] = {object: Task}

@@ -4,7 +4,7 @@ Their features are variable-length int64 ids that end in EOS, named as tensor2te
 The problem saves its `Vocabulary` into its assets.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassrun._datasets.kinds import Batch, Kind
+from glassrun._text.stream import TokenStream
 from glassrun._text.vocabulary import FILE_NAME, Vocabulary
 from glassrun._util.errors import GlassrunError, warn
 from glassrun._util.order import Indices
@@ -77,6 +78,10 @@ class TextKind(Kind):
         return batch
 
 
+def real_targets(batch: Batch) -> NDArray[np.bool_]:
+    return np.asarray(np.arange(batch["targets"].shape[1]) < batch["targets_length"][:, None])
+
+
 def _not_one_line(batch: Batch, vocabulary: Vocabulary) -> NDArray[np.bool_]:
     ids, last = batch["targets"], batch["targets_length"][:, None] - 1
     places = np.arange(ids.shape[1])
@@ -88,8 +93,21 @@ def _not_one_line(batch: Batch, vocabulary: Vocabulary) -> NDArray[np.bool_]:
 class LanguageModelling(TextKind):
     """Predict each token of `targets` from those before it. Records join into one stream."""
 
+    _is_one_stream = True
+
     def feature_names(self) -> tuple[str, ...]:
         return ("targets",)
+
+    def _prepare_reading(self, records: Records, assets: Path) -> None:
+        self._stream(records, Vocabulary.load(assets))
+
+    def _stream(self, records: Records, vocabulary: Vocabulary) -> TokenStream:
+        def pieces() -> Iterator[Indices]:
+            for indices in self._chunks(records):
+                batch = self._read(records, indices, len(vocabulary))
+                yield batch["targets"][real_targets(batch)]
+
+        return TokenStream(records.paths, vocabulary, pieces())
 
 
 @dataclass(frozen=True)

@@ -4,80 +4,90 @@ A batch holds `tokens`, which the model reads, and `targets`, the token after ea
 `IGNORED`. Both are `[batch, time]`. Pairs also bring `inputs` and `inputs_length`.
 """
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from glassrun._datasets.kinds import Batch
-from glassrun._text.kinds import LanguageModelling, TextToText
+from glassrun._datasets.split_records import problem_column
+from glassrun._text.kinds import LanguageModelling, TextToText, real_targets
+from glassrun._text.starts import start_ids
 from glassrun._text.vocabulary import Vocabulary
+from glassrun._util.errors import GlassrunError
 from glassrun._util.order import Indices
 from glassrun.records import Records
 
 IGNORED = -100
 
 
-def token_stream(records: Records, vocabulary: Vocabulary) -> Indices:
-    """Every record's `targets` end to end, after one EOS, in the narrowest type that fits."""
-    kind, dtype = LanguageModelling(), np.min_scalar_type(len(vocabulary))
-    pieces = [np.array([vocabulary.eos_id], dtype)]
-    for indices in kind._chunks(records):
-        batch = kind._read(records, indices, len(vocabulary))
-        pieces.append(batch["targets"][_real(batch)].astype(dtype))
-    return np.concatenate(pieces)
-
-
 def stored_rows(records: Records, name: str) -> Iterator[list[int]]:
     return (records[index][name].tolist() for index in range(len(records)))
 
 
-@dataclass(frozen=True)
 class Windows:
-    """Pieces of a stream. Row `i` of `bounds` reads `start:end` and is scored on `scored:end`.
+    """Pieces of the stream of one problem's records. Nothing here grows with the corpus.
 
-    A window that runs past the stream's end goes on from its start.
+    For training they start `context` apart and are twice that long, going on from the stream's
+    start if it ends. For evaluation they overlap as `decoding.context.windows` has it.
     """
 
-    stream: Indices
-    bounds: Indices
+    def __init__(
+        self, records: Records, vocabulary: Vocabulary, context: int, training: bool
+    ) -> None:
+        self.records, self.context, self.training = records, context, training
+        self.stream = LanguageModelling()._stream(records, vocabulary)
+        self.stride = context if training else (context + 1) // 2
+        self._problem = problem_column(records, [0])
 
     def __len__(self) -> int:
-        return len(self.bounds)
+        return 1 + -(-max(0, len(self.stream) - 1 - self.context) // self.stride)
+
+    def __getitem__(self, index: int) -> Batch:
+        batch = self.batch(np.array([range(len(self))[index]]))
+        return {name: values[0] for name, values in batch.items()}
 
     def batch(self, indices: Indices) -> Batch:
-        start, scored, end = self.bounds[indices].T[..., None]
-        positions = start + np.arange((end - start).max())
-        wrapped = positions % (len(self.stream) - 1)
-        tokens, targets = (self.stream[wrapped + ahead].astype(np.int64) for ahead in (0, 1))
-        counted = (scored <= positions) & (positions < end)
-        return {"tokens": tokens, "targets": np.where(counted, targets, IGNORED)}
+        starts = indices * self.stride
+        if self.training:
+            tokens, targets = self.stream.read(starts, 2 * self.context)
+        else:
+            widths = np.minimum(self.context, len(self.stream) - 1 - starts)[:, None]
+            tokens, targets = self.stream.read(starts, int(widths.max()))
+            scored_before = np.where(indices, self.context - self.stride, 0)[:, None]
+            places = np.arange(tokens.shape[1])
+            targets = np.where((scored_before <= places) & (places < widths), targets, IGNORED)
+        problem = {name: one.repeat(len(indices)) for name, one in self._problem.items()}
+        return {"tokens": tokens, "targets": targets, **problem}
+
+    def first_record(self, index: int) -> tuple[str, int]:
+        """The file and the record in which a window starts."""
+        return self.records.locate(int(self._ends.searchsorted(index * self.stride, "right")))
+
+    @functools.cached_property
+    def _ends(self) -> Indices:
+        return np.cumsum(self.records.lengths("targets"))
 
 
 class Pairs:
-    """Sources and targets. The decoder reads EOS, then each target but the last."""
+    """Sources and targets. The decoder reads its start, then each target but the last."""
 
     def __init__(self, records: Records, vocabulary: Vocabulary) -> None:
-        self.records, self.size, self.eos_id = records, len(vocabulary), vocabulary.eos_id
+        self.records, self.size, self.starts = records, len(vocabulary), start_ids(vocabulary)
         self.features = {name: records.features[name] for name in TextToText().feature_names()}
         self.lengths, self.locate = records.lengths, records.locate
+        if any(last >= self.size for last in problem_column(records, [-1]).values()):
+            raise GlassrunError(
+                f"A vocabulary of {self.size} tokens can tell at most that many problems apart."
+            )
 
     def __len__(self) -> int:
         return len(self.records)
 
     def batch(self, indices: Indices) -> Batch:
         batch = TextToText()._read(self.records, indices, self.size)
+        problem = problem_column(self.records, indices)
         tokens = np.roll(batch["targets"], 1, axis=1)
-        tokens[:, 0] = self.eos_id
-        return batch | {
-            "tokens": tokens,
-            "targets": np.where(_real(batch), batch["targets"], IGNORED),
-        }
-
-
-def _real(batch: Batch) -> NDArray[np.bool_]:
-    real: NDArray[np.bool_] = (
-        np.arange(batch["targets"].shape[1]) < batch["targets_length"][:, None]
-    )
-    return real
+        tokens[:, 0] = self.starts[next(iter(problem.values()), 0)]
+        targets = np.where(real_targets(batch), batch["targets"], IGNORED)
+        return batch | {"tokens": tokens, "targets": targets, **problem}

@@ -12,16 +12,18 @@ from torch.nn import functional
 
 from glassrun._datasets.info import DataInfo
 from glassrun._datasets.kinds import Batch
+from glassrun._datasets.split_records import by_problem
 from glassrun._evaluation.metrics import Mean, Metric
+from glassrun._input.mixture import Mixture
 from glassrun._input.reader import BatchContext, InputReader
 from glassrun._tasks.hparams import HParams
 from glassrun._tasks.tasks import EXAMPLE_ROWS, Task, register_task
 from glassrun._text.decoding import DecodeOptions, decode, generate
-from glassrun._text.decoding.context import windows
 from glassrun._text.decoding.text import never_generated, one_line
 from glassrun._text.kinds import LanguageModelling, TextToText
 from glassrun._text.metrics import Bleu, Count, Perplexity, bleu
-from glassrun._text.sources import IGNORED, Pairs, Windows, stored_rows, token_stream
+from glassrun._text.sources import IGNORED, Pairs, Windows, stored_rows
+from glassrun._text.starts import give_start, start_ids, start_of
 from glassrun._text.vocabulary import FILE_NAME, Vocabulary
 from glassrun._torch.modules import evaluating
 from glassrun._training.hooks import Hook
@@ -32,6 +34,7 @@ from glassrun.records import Feature, Records
 
 _SAMPLES = 4
 _SAMPLE_PROMPT = 4
+_SAMPLED_TOKENS = 1 << 16
 _MOST_EXAMPLE_TOKENS = 64
 _GOLDEN_RATIO = 0.6180339887
 
@@ -60,8 +63,8 @@ class _TextTask(Task):
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         super().__init__(hparams, data)
         self.context = _context_length(hparams)
-        # From the split that was given a reader last: the held-out one, if there is any.
-        self.samples: list[list[int]] = []
+        # By problem, from the split that was given a reader last: the held-out one, if any.
+        self.samples: dict[str, Any] = {}
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -123,8 +126,7 @@ class _TextTask(Task):
     def generate(self, model: nn.Module, prompts: list[list[int]], **more: Any) -> list[list[int]]:
         eos, banned = self.vocabulary.eos_id, never_generated(self.vocabulary)
         give_context(model, self.hparams)
-        started = [[eos, *prompt] for prompt in prompts]
-        return [best.ids for (best,) in generate(model, started, eos_id=eos, banned=banned, **more)]
+        return [best.ids for (best,) in generate(model, prompts, eos_id=eos, banned=banned, **more)]
 
     def _write_samples(self, step: Step) -> None:
         with evaluating(step.model):
@@ -139,21 +141,28 @@ class _LanguageModellingTask(_TextTask):
     evaluation_cost = 1  # Its windows overlap by half, and it scores the whole vocabulary.
 
     def reader(self, records: Records, training: bool) -> InputReader:
-        stream, context = token_stream(records, self.vocabulary), self.context
-        first_lines = itertools.islice(stored_rows(records, "targets"), _SAMPLES)
-        self.samples = [row[:-1][:_SAMPLE_PROMPT] for row in first_lines]
-        rows = max(1, self.batch_size(training) // context)
-        if not training:
-            bounds = np.array(list(windows(len(stream) - 1, context)))
-            return InputReader(Windows(stream, bounds), batch_size=rows)
-        starts = np.arange(0, len(stream) - 1, context)
-        doubled = Windows(stream, np.stack([starts, starts, starts + 2 * context], axis=1))
-        return InputReader(doubled, batch_size=rows, transform=_shift_by_epoch)
+        parts, rows = by_problem(records), max(1, self.batch_size(training) // self.context)
+        each = {
+            name: Windows(own, self.vocabulary, self.context, training)
+            for name, own in (parts or {"": records}).items()
+        }
+        self.samples |= each
+        source = Mixture(each, whole_batches=not training, key=None) if parts else each[""]
+        return InputReader(source, batch_size=rows, transform=_shift_by_epoch if training else None)
 
     def sample_lines(self, model: nn.Module) -> list[str]:
+        eos = self.vocabulary.eos_id
+        prompts = [prompt for one in self.samples.values() for prompt in _line_starts(one, eos)]
         options = DecodeOptions(temperature=1, top_p=0.9)
-        found = self.generate(model, self.samples, options=options)
-        return [self.vocabulary.decode(a + b) for a, b in zip(self.samples, found, strict=True)]
+        found = self.generate(model, [[eos, *prompt] for prompt in prompts], options=options)
+        return [self.vocabulary.decode(a + b) for a, b in zip(prompts, found, strict=True)]
+
+
+def _line_starts(windows: Windows, eos: int) -> list[list[int]]:
+    width = min(_SAMPLED_TOKENS, len(windows.stream) - 1)
+    ids = windows.stream.read(np.zeros(1, np.int64), width)[0][0]
+    lines = np.split(ids, np.flatnonzero(ids == eos)[1:])
+    return [line[1 : 1 + _SAMPLE_PROMPT].tolist() for line in lines[:_SAMPLES]]
 
 
 def _shift_by_epoch(batch: Mapping[str, Tensor], context: BatchContext) -> dict[str, Tensor]:
@@ -163,7 +172,7 @@ def _shift_by_epoch(batch: Mapping[str, Tensor], context: BatchContext) -> dict[
     device = batch["tokens"].device
     shifts = shifts.to(device, non_blocking=device.type != "mps")  # MPS may read freed memory.
     columns = shifts[:, None] + torch.arange(length, device=device)
-    return {name: values.gather(1, columns) for name, values in batch.items()}
+    return {**batch, **{name: batch[name].gather(1, columns) for name in ("tokens", "targets")}}
 
 
 @register_task(TextToText)
@@ -171,8 +180,7 @@ class _TextToTextTask(_TextTask):
     evaluation_cost = 3  # It includes a beam search.
 
     def reader(self, records: Records, training: bool) -> InputReader:
-        first_lines = itertools.islice(stored_rows(records, "inputs"), _SAMPLES)
-        self.samples = [row[: self.context] for row in first_lines]
+        self.samples |= by_problem(records) or {"": records}
         source = Pairs(records, self.vocabulary)
         return InputReader(source, batch_tokens=self.batch_size(training), max_length=self.context)
 
@@ -189,9 +197,29 @@ class _TextToTextTask(_TextTask):
         }
 
     def sample_lines(self, model: nn.Module) -> list[str]:
-        text = self.vocabulary.decode
-        pairs = zip(self.samples, self._answers(model, self.samples), strict=True)
-        return [line for a, b in pairs for line in (f"input:  {text(a)}", f"output: {text(b)}", "")]
+        text, lines = self.vocabulary.decode, []
+        for name, records in self.samples.items():
+            first_lines = itertools.islice(stored_rows(records, "inputs"), _SAMPLES)
+            sources = [row[: self.context] for row in first_lines]
+            starts = Pairs(records, self.vocabulary).batch(np.arange(len(sources)))["tokens"][:, :1]
+            lines += [f"{name}:"] * bool(name)
+            for a, b in zip(
+                sources, self.generate(model, starts.tolist(), sources=sources), strict=True
+            ):
+                lines += [f"input:  {text(a)}", f"output: {text(b)}", ""]
+        return lines
+
+    def settings(self, model: nn.Module) -> dict[str, Any]:
+        start = {"start_id": start_of(model, self.vocabulary)} if self._problems else {}
+        return super().settings(model) | start
+
+    def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
+        start_of(model, self.vocabulary)  # A server says at its start that it lacks the problem.
+        return super()._decoder(model)
+
+    def _tell_problem(self, model: nn.Module) -> None:
+        starts = dict(zip(self._problems, start_ids(self.vocabulary).tolist(), strict=False))
+        give_start(model, starts[self._problem] if self._problem else tuple(starts))
 
     def _decoded_metrics(self, model: nn.Module, batch: Any) -> dict[str, Mean | Bleu]:
         sources, targets = (
@@ -204,7 +232,8 @@ class _TextToTextTask(_TextTask):
             for name in ("inputs", "targets")
         )
         vocabulary = self.vocabulary
-        answers = [vocabulary.decode(answer) for answer in self._answers(model, sources)]
+        found = self.generate(model, batch["tokens"][:, :1].tolist(), sources=sources)
+        answers = [vocabulary.decode(answer) for answer in found]
         references = [vocabulary.decode(target) for target in targets]
         if vocabulary.unk_id is not None:
             # Writing UNK where the vocabulary lacks the right word must earn nothing.
@@ -212,6 +241,3 @@ class _TextToTextTask(_TextTask):
             references = [line.replace(unknown, "\ufffd") for line in references]
         same = sum(map(str.__eq__, answers, references))
         return {"exact_match": Mean(same, len(answers)), **bleu(answers, references)}
-
-    def _answers(self, model: nn.Module, sources: list[list[int]]) -> list[list[int]]:
-        return self.generate(model, [[]] * len(sources), sources=sources)

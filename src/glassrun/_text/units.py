@@ -54,8 +54,16 @@ class Subwords:
     def split(self, text: str) -> list[str]:
         return list(self._tokenizer.encode(" " + text).tokens) if text else []
 
+    def ids_of(self, texts: Sequence[str]) -> list[list[int]]:
+        return ids_in_parallel(self._tokenizer, [text and " " + text for text in texts])
+
     def join(self, tokens: Sequence[str]) -> str:
         return str(self._tokenizer.decoder.decode(tokens)).removeprefix(" ")
+
+
+def ids_in_parallel(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """The library works on every core, and lets other threads run meanwhile."""
+    return [one.ids for one in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def train_subwords(lines: Iterable[str], size: int) -> tuple[list[str], list[list[str]]]:

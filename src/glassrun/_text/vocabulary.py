@@ -4,7 +4,8 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _PLAIN: dict[str, units.Unit] = {
     "bytes": units.Bytes(),
 }
 _BYTES_AND_RESERVED = 258
+_BATCH_CHARACTERS = 1 << 20
 
 
 class Vocabulary:
@@ -134,6 +136,20 @@ class Vocabulary:
             unknown.update(missing)
         return [self._ids.get(token, self.unk_id or 0) for token in tokens]
 
+    def encode_lines(
+        self, lines: Iterable[str], *, unknown: Counter[str] | None = None
+    ) -> Iterator[list[int]]:
+        """What `encode` gives for each line. Subwords are found in batches, on all cores."""
+        if isinstance(lines, str):
+            raise GlassrunError("Expected lines of text, but found one string. Put it in a list.")
+        if self.unit not in ("subwords", "pretrained"):
+            return (self.encode(line, unknown=unknown) for line in lines)
+        return _one_batch_ahead(self._encode_batch, lines)
+
+    def _encode_batch(self, lines: list[str]) -> list[list[int]]:
+        assert isinstance(self._unit, units.Subwords)
+        return self._unit.ids_of(lines)
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids` up to the first EOS, without padding."""
         tokens = []
@@ -180,6 +196,9 @@ class _Pretrained(Vocabulary):
     def encode(self, text: str, *, unknown: Counter[str] | None = None) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
+    def _encode_batch(self, lines: list[str]) -> list[list[int]]:
+        return units.ids_in_parallel(self._tokenizer, lines)
+
     def decode(self, ids: Iterable[int]) -> str:
         line = itertools.takewhile(lambda number: number != self.eos_id, map(int, ids))
         return str(self._tokenizer.decode(list(line)))
@@ -187,6 +206,29 @@ class _Pretrained(Vocabulary):
     def _stored(self) -> dict[str, Any]:
         stored = {"unit": self.unit, "source": self._source, "eos_id": self.eos_id}
         return {"format": _PRETRAINED_FORMAT, **stored, "tokenizer": self._json}
+
+
+def _one_batch_ahead(
+    encode: Callable[[list[str]], list[list[int]]], lines: Iterable[str]
+) -> Iterator[list[int]]:
+    """A batch is encoded while the caller is busy with the one before it."""
+    with ThreadPoolExecutor(1, "glassrun-encode") as thread:
+        coming = thread.submit(encode, [])
+        for batch in _batches(lines):
+            done, coming = coming, thread.submit(encode, batch)
+            yield from done.result()
+        yield from coming.result()
+
+
+def _batches(lines: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for line in lines:
+        batch.append(line)
+        size += len(line) + 32
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _is_hub_name(path: StrPath) -> bool:

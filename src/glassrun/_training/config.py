@@ -69,8 +69,8 @@ def check_resumable(
     before, now = flattened(stored), flattened(current)
     # A setting that a later version adds is absent from `before`, and is no change.
     changed = {k: f"{k}: {before[k]!r} -> {v!r}" for k, v in now.items() if before.get(k, v) != v}
-    if "mixture" in stored:  # Each source has these under its own name too.
-        changed = {k: v for k, v in changed.items() if k not in ("data.examples", "data.sample")}
+    for name in ("data.examples", "data.sample") if "mixture" in stored else ():
+        changed.pop(name, None)  # Each source has these under its own name too.
     for digest in (name for name in changed if name.startswith(_DIGESTS)):
         changed[digest] += " (the examples, or their classes or vocabulary)"
     if refused := [line for name, line in changed.items() if _is_fixed(options, name)]:

@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
@@ -74,6 +74,12 @@ def unknown_name(what: str, name: str, valid: Iterable[str]) -> GlassrunError:
     else:
         hint = "There are none."
     return GlassrunError(f"Unknown {what} {name!r}. {hint}")
+
+
+def which_problem(names: Sequence[str]) -> GlassrunError:
+    """The error for a model of several problems that has not been told which is meant."""
+    how = f"--problem {names[0]}" if in_command.get() else f"Run(run_dir, problem={names[0]!r})"
+    return GlassrunError(f"The model has learnt {', '.join(names)}. Say which is meant: {how}.")
 
 
 def lacking(place: object, what: str, name: str, present: Iterable[str]) -> GlassrunError:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from glassrun._probes.attention import WEIGHTS
 from glassrun._probes.capturing import Collector
+from glassrun._text.starts import start_of
 from glassrun._torch.devices import device_of
 from glassrun._torch.modules import evaluating
 from glassrun._util.errors import GlassrunError, unknown_name
@@ -51,7 +52,8 @@ def attention_layers(recipe: Any, model: nn.Module, text: str, patterns: list[st
     with evaluating(model):
         if "inputs" in recipe.data.kind.feature_names():
             source = [*ids, eos]
-            tokens = [eos, *task.generate(model, [[]], sources=[source])[0]][:most]
+            start = start_of(model, vocabulary)
+            tokens = [start, *task.generate(model, [[start]], sources=[source])[0]][:most]
         arguments = [[tokens], *([[source], [len(source)]] if source else [])]
         with collector.collecting():
             model(*(torch.tensor(one, device=device_of(model)) for one in arguments))

@@ -64,7 +64,6 @@ class Viewer:
 
     def __init__(self, trainer: Trainer) -> None:
         self._source = getattr(trainer.data, "_source", None)
-        self._dataset = getattr(trainer, "dataset", None)
         recipe = getattr(trainer, "recipe", None)
         kind = recipe and recipe.data.kind
         self.classes: tuple[str, ...] = getattr(kind, "class_names", ())
@@ -114,11 +113,12 @@ class Viewer:
     def _place(self, number: int | None) -> str:
         if number is None:
             return ""
-        if isinstance(self._source, Windows) and self._dataset:
-            records = self._dataset.records("train")
-            ends = np.cumsum(records.lengths("targets"))
-            first = int(np.searchsorted(ends, self._source.bounds[number, 0], side="right"))
-            return "{}, a window from record {} on".format(*records.locate(first))
+        source, index = self._source, number
+        if isinstance(source, Mixture):
+            which, index = source._origin(number)
+            source = source._sources[which]
+        if isinstance(source, Windows):
+            return "{}, a window from record {} on".format(*source.first_record(index))
         locate = getattr(self._source, "locate", None)
         return "{}, record {}".format(*locate(number)) if locate else ""
 

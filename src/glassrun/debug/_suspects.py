@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from glassrun._distributed.processes import ALONE
 from glassrun._experiments.assembly import RecipeTrainer
+from glassrun._experiments.options import TrainOptions
+from glassrun._experiments.problems import mixed
 from glassrun._input.reader import InputReader, Share
 from glassrun._training.program import Program
 from glassrun._training.trainer import Trainer
@@ -106,7 +108,8 @@ def _plain_reader(trainer: Trainer) -> InputReader:
     """A recipe's augmentation is left out. A script's may be all that makes its batches fit."""
     data = trainer.data
     if isinstance(trainer, RecipeTrainer):
-        data = trainer.recipe.reader(trainer.dataset.records("train"), True)
+        records = trainer.dataset.records("train")
+        data = mixed(trainer.recipe.reader(records, True), records, TrainOptions())
     if isinstance(data, InputReader):
         return dataclasses.replace(data, workers=0)
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):

@@ -9,6 +9,7 @@ from typer import Option
 from glassrun._cli.app import Imports, app
 from glassrun._cli.problem_flags import (
     TAKES_FURTHER_FLAGS,
+    by_problem,
     explained,
     further_flags,
     refuse_unknown,
@@ -22,7 +23,10 @@ _OWN_FLAGS = ("--problem", "--data-dir", "--source", "--tmp-dir", "--force", "--
 def datagen(
     context: typer.Context,
     problem: Annotated[
-        str | None, Option("--problem", "--problems", help="See `glassrun list problems`.")
+        str | None,
+        Option(
+            "--problem", "--problems", help="One, or several as a,b. See `glassrun list problems`."
+        ),
     ] = None,
     data_dir: Annotated[
         Path | None, Option("--data-dir", "--output-data-dir", help="Where to write.")
@@ -40,6 +44,9 @@ def datagen(
     """Write a problem's examples as TFRecord shards.
 
     A problem may take further flags, such as --label. `--problem NAME --help` explains them.
+
+    Problems of text that are made together share a vocabulary:
+    --problem web=text,code=text --source web=web.txt --source code=src
     """
     if wants_help and problem is None:
         print(context.get_help())
@@ -48,17 +55,17 @@ def datagen(
         context.fail(f"Missing option '{'--data-dir' if problem else '--problem'}'.")
     import inspect
 
+    from glassrun._datasets.choosing import constructed, problem_classes
     from glassrun._datasets.datagen import datagen as write
     from glassrun._util import names
-    from glassrun._util.settings import construct
 
     names.import_user_code(imports or ())
-    problem_class = names.find("problem", problem)
+    classes = problem_classes(problem)
     if wants_help or data_dir is None:
         print(f"Usage: glassrun datagen --problem {problem} --data-dir DIR [FLAGS]\n")
-        print(explained(problem_class))
+        print("\n\n".join(map(explained, dict.fromkeys(classes.values()))))
         return
-    accepted = inspect.signature(problem_class).parameters
+    accepted = {flag for one in classes.values() for flag in inspect.signature(one).parameters}
     options = further_flags(context.args, "Give the raw data with --source.")
     if source and "source" not in accepted:
         raise GlassrunError(f"The problem {problem!r} brings its own data, and takes no --source.")
@@ -66,7 +73,10 @@ def datagen(
         options["source"] = source[0] if len(source) == 1 else source
     if tmp_dir is not None and "tmp_dir" in accepted:
         options["tmp_dir"] = tmp_dir
-    refuse_unknown(options, problem_class, _OWN_FLAGS)
-    splits = write(construct("option", problem_class, options), data_dir, force=force)
+    unknown = {name: value for name, value in options.items() if name not in accepted}
+    refuse_unknown(unknown, next(iter(classes.values())), _OWN_FLAGS)
+    if len(classes) > 1:
+        options = {name: by_problem(name, value, classes) for name, value in options.items()}
+    splits = write(constructed(classes, options), data_dir, force=force)
     for split, records in splits.items():
         print(f"{split}: {len(records)} examples")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, app
+from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, WhichProblem, app
 from glassrun._util.errors import GlassrunError
 
 
@@ -63,6 +63,7 @@ def decode(
     checkpoint: Checkpoint = None,
     data_dir: DataDir = None,
     device: Device = None,
+    problem: WhichProblem = None,
     imports: Imports = None,
 ) -> None:
     """Continue, translate or answer each line. One line out for each line in."""
@@ -89,7 +90,7 @@ def decode(
     options = construct("decode hparam", decoding.DecodeOptions, settings)
 
     check_output(output, source, run_dir)
-    run = open_run(run_dir, imports)
+    run = open_run(run_dir, imports, problem)
     model = run.load(step=checkpoint).to(pick_device(device))
     if respond := run.recipe()._task.responder(model):
         if settings.keys() - {"batch_size"} or split or scores:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, app
+from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, WhichProblem, app
 
 
 @app.command("eval")
@@ -20,16 +20,19 @@ def evaluate(
     batch_size: Annotated[int | None, Option(min=1, help="Default: the run's own.")] = None,
     data_dir: DataDir = None,
     device: Device = None,
+    problem: WhichProblem = None,
     imports: Imports = None,
 ) -> None:
     """Score a run on every example of a split."""
     from glassrun._cli.runs import open_run
     from glassrun._evaluation.evaluator import Evaluator, describe, wait_for_checkpoint
     from glassrun._experiments.assembly import results_folder
+    from glassrun._experiments.problems import evaluator_of
     from glassrun._runs.checkpoints import STATE
     from glassrun._runs.store import Store, strict_json
     from glassrun._tasks.hparams import with_overrides
     from glassrun._torch.devices import pick_device
+    from glassrun._util.errors import GlassrunError
     from glassrun._util.files import read_json
 
     def show(results: Mapping[str, Any]) -> None:
@@ -37,14 +40,20 @@ def evaluate(
         print(json.dumps(strict_json(results)) if as_json else text, flush=True)
 
     directory, name, chosen = Store(run_dir), results_folder(split), pick_device(device)
+    if watch and problem:
+        raise GlassrunError("--watch scores each of the run's problems. Leave out --problem.")
     if watch:
         wait_for_checkpoint(directory)
-    run = open_run(run_dir, imports)
+    run = open_run(run_dir, imports, problem)
     recipe = run.recipe()
     if batch_size:
         hparams = with_overrides(recipe.hparams, {"eval_batch_size": batch_size})
         recipe = type(recipe)(hparams, run.data)
-    evaluator = Evaluator(recipe.loss, recipe.reader(run.records(split, data_dir), False))
+    records = run.records(split, data_dir)
+    if problem:
+        evaluator = Evaluator(recipe.loss, recipe.reader(records, False))
+    else:
+        evaluator = evaluator_of(recipe, records)
     if watch:
         evaluator.watch(run_dir, name=name, device=chosen, on_result=show)
         return
@@ -52,7 +61,7 @@ def evaluate(
     step = read_json(folder / STATE)["step"]
     results = {"step": step, **evaluator.run(run.load(step=folder).to(chosen))}
     show(results)
-    own = data_dir is None and folder == directory.checkpoints.path(step)
+    own = data_dir is None and not problem and folder == directory.checkpoints.path(step)
     stored = directory.sound_results(name, step)
     if own and (not stored or "partial" in stored):
         with suppress(OSError):  # A run may be read-only.

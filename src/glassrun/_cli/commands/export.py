@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from glassrun._cli.app import Checkpoint, Imports, RunDir, app
+from glassrun._cli.app import Checkpoint, Imports, RunDir, WhichProblem, app
 
 
 @app.command()
@@ -24,6 +24,7 @@ def export(
     length: Annotated[
         int | None, Option(min=1, help="Fix the length of sequences. Default: it stays free.")
     ] = None,
+    problem: WhichProblem = None,
     imports: Imports = None,
 ) -> None:
     """Write a run's model as one file, checked against the model itself."""
@@ -31,7 +32,7 @@ def export(
     from glassrun._serving.export import export as write
 
     options: dict[str, Any] = {"format": file_format, "step": checkpoint, "length": length}
-    difference = write(open_run(run_dir, imports), output, **options)
+    difference = write(open_run(run_dir, imports, problem), output, **options)
     size = (
         sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
         / 1e6

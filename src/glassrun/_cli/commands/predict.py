@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, app
+from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, WhichProblem, app
 from glassrun._util.errors import GlassrunError, unknown_name
 
 
@@ -34,6 +34,7 @@ def predict(
     batch_size: Annotated[int, Option(min=1, help="Examples in one call of the model.")] = 256,
     checkpoint: Checkpoint = None,
     device: Device = None,
+    problem: WhichProblem = None,
     imports: Imports = None,
 ) -> None:
     """Run a model on new input, and write one line of results for each example, in order."""
@@ -51,7 +52,7 @@ def predict(
     check_output(output, Path(source), run_dir)
     options: dict[str, Any] = {"top": top, "keep_columns": keep_column or (), "decimal": decimal}
     options |= {"encoding": encoding, "no_header": no_header, "sheet": sheet}
-    run = open_run(run_dir, imports)
+    run = open_run(run_dir, imports, problem)
     batches = results.predict(
         run, source, step=checkpoint, batch_size=batch_size, device=device, **options
     )

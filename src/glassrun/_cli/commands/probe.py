@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import glassrun
-from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, app
+from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, WhichProblem, app
 from glassrun._cli.subjects import OptionalRunDir, on_run
 from glassrun._util.errors import GlassrunError, log
 
@@ -35,6 +35,7 @@ def probe(
     checkpoint: Checkpoint = None,
     data_dir: DataDir = None,
     device: Device = None,
+    problem: WhichProblem = None,
     imports: Imports = None,
 ) -> None:
     """Run a checkpoint, or any step of training, and show the tensors inside it."""
@@ -60,6 +61,8 @@ def probe(
         moment = glassrun.debug.rewind(run := trainer_of(run), step)
         log.info(str(moment).splitlines()[0])
         if text is not None:
+            if run_dir and "problems" in getattr(run, "names", ()):
+                open_run(run_dir, (), problem).recipe()._task._tell_problem(moment.model)
             _draw(getattr(run, "recipe", None), moment.model, text, patterns, output)
             return
         with moment.seeded():
@@ -70,7 +73,7 @@ def probe(
         return
     if script or run_dir is None:
         raise GlassrunError("Give --run-dir, or a script together with --step.")
-    run = open_run(run_dir, imports)
+    run = open_run(run_dir, imports, problem)
     recipe = run.recipe()
     model = run.load(step=checkpoint).to(pick_device(device))
     if text is not None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, app
+from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, WhichProblem, app
 from glassrun._util.errors import GlassrunError
 
 
@@ -29,6 +29,7 @@ def score(
     encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1251.")] = None,
     checkpoint: Checkpoint = None,
     device: Device = None,
+    problem: WhichProblem = None,
     imports: Imports = None,
 ) -> None:
     """Print each line's natural log-probability, perplexity and number of tokens."""
@@ -40,7 +41,7 @@ def score(
     from glassrun._text.decoding.text import Scored
 
     check_output(output, source, run_dir)
-    run = open_run(run_dir, imports)
+    run = open_run(run_dir, imports, problem)
     model, vocabulary = text_model(run, checkpoint, device)
     lines: Any = input_lines(source, encoding)
     if reads_source(model):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, app
+from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, WhichProblem, app
 from glassrun._cli.commands.train import _keep_freed_memory
 
 
@@ -21,6 +21,7 @@ def serve(
     ] = 64,
     checkpoint: Checkpoint = None,
     device: Device = None,
+    problem: WhichProblem = None,
     imports: Imports = None,
 ) -> None:
     """Answer POST /predict with a run's model: rows, sentences or a picture in, results out."""
@@ -28,7 +29,7 @@ def serve(
     from glassrun._serving.serve import serve as answer
 
     _keep_freed_memory()
-    run = open_run(run_dir, imports)
+    run = open_run(run_dir, imports, problem)
     answer(
         run, host=host, port=port, step=checkpoint, top=top, batch_size=batch_size, device=device
     )

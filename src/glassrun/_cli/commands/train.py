@@ -40,6 +40,13 @@ def train(
     hparams_set: HParamsSet = None,
     hparams: Overrides = None,
     data_dir: TrainingData = None,
+    weights: Annotated[
+        str | None,
+        Option(help="Several problems' shares of the examples: 3,1 or a=3,b=1. Default: by size."),
+    ] = None,
+    temperature: Annotated[
+        float | None, Option(help="Or weigh each problem by its size to the power of 1 / this.")
+    ] = None,
     imports: Imports = None,
     seed: Annotated[int | None, Option("--seed", "--random-seed", help="The hparam seed.")] = None,
     train_steps: TrainSteps = None,

@@ -110,7 +110,7 @@ def _settings(trainer: Trainer, space: Mapping[str, Range]) -> dict[str, str]:
     settings = {name: getattr(trainer, name) for name in ("monitor", "steps", "epochs", "seconds")}
     if isinstance(trainer, RecipeTrainer):
         settings |= {name: trainer.names[name] for name in ("problem", "model")}
-        settings["data"] = trainer.dataset.info.fingerprint
+        settings["data"] = ",".join(trainer.dataset.fingerprints().values())
     return {
         name: spelled(value) for name, value in {**settings, **trainer.hparams, **space}.items()
     }

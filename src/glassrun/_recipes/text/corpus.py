@@ -4,7 +4,7 @@ import itertools
 import logging
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +27,7 @@ class Corpus(Problem):
     vocab_size: int | None = None
     encoding: str | None = field(default=None, metadata={"added": True})
     """Such as cp1251 or shift_jis. Default: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    _shared: Vocabulary | None = field(default=None, init=False, repr=False)
 
     def locate(self) -> Iterable[str]:
         """Find the files, and return the splits that they hold."""
@@ -36,7 +37,24 @@ class Corpus(Problem):
         """The text of each example, by feature."""
         raise NotImplementedError
 
+    def prepare_with(self, problems: Sequence[Problem]) -> None:
+        """Those that ask for the same unit and size learn one vocabulary, from all their text."""
+        wanted = (self.vocabulary, self.vocab_size)
+        corpora = [one for one in problems if isinstance(one, Corpus)]
+        alike = [one for one in corpora if (one.vocabulary, one.vocab_size) == wanted]
+        if self is alike[0] and self.vocabulary in _UNITS:
+            for one in alike:
+                one._survey()
+            vocabulary = self._make_vocabulary(alike)
+            for one in alike:
+                one._shared = vocabulary
+
     def prepare(self, assets: Path) -> None:
+        self._survey()
+        self._vocabulary, self._shared = self._shared or self._make_vocabulary([self]), None
+        self._vocabulary.save(assets)
+
+    def _survey(self) -> None:
         assert isinstance(self.kind, LanguageModelling | TextToText)
         self.features = dict.fromkeys(self.kind.feature_names(), IDS)
         found = set(self.locate())
@@ -44,19 +62,15 @@ class Corpus(Problem):
         # Counting reads every file, so a fault in one shows before the slow work starts.
         counts = {split: sum(1 for _ in self.read(split)) for split in sorted(found)}
         self._held_out_from = None if "eval" in found else _held_out_from(counts["train"])
-        self._vocabulary = self._make_vocabulary()
-        self._vocabulary.save(assets)
 
     def generate(self, split: str) -> Iterator[dict[str, list[int]]]:
-        vocabulary, tokens = self._vocabulary, 0
+        names, eos, tokens = tuple(self.features), self._vocabulary.eos_id, 0
         unknown: Counter[str] = Counter()
-        for example in self._examples(split):
-            encoded = {
-                name: [*vocabulary.encode(text, unknown=unknown), vocabulary.eos_id]
-                for name, text in example.items()
-            }
-            tokens += sum(map(len, encoded.values()))
-            yield encoded
+        texts = (example[name] for example in self._examples(split) for name in names)
+        encoded = self._vocabulary.encode_lines(texts, unknown=unknown)
+        for rows in zip(*[encoded] * len(names), strict=True):
+            tokens += sum(map(len, rows)) + len(rows)
+            yield {name: [*ids, eos] for name, ids in zip(names, rows, strict=True)}
         log.info(f"{split}: {tokens:,} tokens, {unknown.total():,} unknown to the vocabulary.")
 
     def _examples(self, split: str) -> Iterator[Example]:
@@ -69,9 +83,10 @@ class Corpus(Problem):
         for example in examples:
             yield {name: unicodedata.normalize("NFC", text) for name, text in example.items()}
 
-    def _make_vocabulary(self) -> Vocabulary:
+    def _make_vocabulary(self, corpora: Sequence["Corpus"]) -> Vocabulary:
         if self.vocabulary in _UNITS:
-            lines = (text for example in self._examples("train") for text in example.values())
+            examples = (example for one in corpora for example in one._examples("train"))
+            lines = (text for example in examples for text in example.values())
             return Vocabulary.build(lines, unit=self.vocabulary, size=self.vocab_size)
         path = Path(self.vocabulary)
         if not path.exists() and path.parent.exists():  # Otherwise it may name a model on the hub.

@@ -15,6 +15,7 @@ from glassrun._text.decoding.context import windows
 from glassrun._text.decoding.model import context_of, inferring, logits_in, pad, reads_source
 from glassrun._text.decoding.options import DecodeOptions, given_or_default
 from glassrun._text.decoding.search import Hypothesis, Search
+from glassrun._text.starts import start_of
 from glassrun._text.vocabulary import Vocabulary
 from glassrun._torch.devices import device_of
 from glassrun._util.errors import GlassrunError, warn
@@ -67,7 +68,7 @@ def decode(
     for chunk in _chunks(lines, ahead):
         if reader.has_source:
             sources = [reader.source(line) for line in chunk if line.strip()]
-            prompts = [[eos]] * len(sources)
+            prompts = [[reader.start]] * len(sources)
         else:
             sources, prompts = None, [[eos, *reader.prompt(line)] for line in chunk]
         results = zip(prompts, search.run(prompts, sources), strict=True)
@@ -120,7 +121,7 @@ def score(
             source, target = (
                 ([], line) if isinstance(line, str) else (reader.source(line[0]), line[1])
             )
-            tokens = [eos, *reader.prompt(target), eos]
+            tokens = [reader.start, *reader.prompt(target), eos]
             counts.append(len(tokens) - 1)
             for start, scored, end in windows(counts[-1], context_of(model)):
                 pieces.append(_Window(index, source, tokens[start : end + 1], scored - start))
@@ -158,7 +159,7 @@ class _Reader:
 
     def __init__(self, model: nn.Module, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.context = vocabulary, context_of(model)
-        self.has_source = reads_source(model)
+        self.has_source, self.start = reads_source(model), start_of(model, vocabulary)
         self.unknown = self.long_prompts = self.cut_sources = 0
         self.example = ""
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from glassrun._evaluation.by_problem import ProblemsEvaluator
 from glassrun._evaluation.evaluator import Evaluator
 from glassrun._experiments.assembly import RecipeTrainer, recipe_trainer
 from glassrun._input.reader import InputReader
@@ -89,4 +90,5 @@ def _replayed(name: str, given: Hook | Periodic, store: Store) -> Periodic:
 
     if type(hook) in (Histograms, Profile, ProbeSummaries, SampleImages):
         return replace(periodic, hook=lambda step: None)
-    return replace(periodic, hook=evaluation) if type(hook) is Evaluator else periodic
+    is_evaluator = type(hook) in (Evaluator, ProblemsEvaluator)
+    return replace(periodic, hook=evaluation) if is_evaluator else periodic

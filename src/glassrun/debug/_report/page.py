@@ -79,7 +79,15 @@ def report_page(run: Subject, *, quick: bool = False) -> str:
         chart=chart,
         data=data,
         name=store.path.name,
-        about=" on ".join(str(config[key]) for key in ("model", "problem") if key in config),
+        about=" on ".join(
+            filter(
+                None,
+                [
+                    config.get("model"),
+                    ", ".join(config.get("problems", ())) or config.get("problem"),
+                ],
+            )
+        ),
         verdict=_verdict(store, journal, spikes, found),
         tiles=_tiles(journal, spikes, evaluations),
         found=found,

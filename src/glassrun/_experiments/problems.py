@@ -1,0 +1,82 @@
+"""A recipe's reader and evaluator over a run's problems, whether there is one or several."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import glassrun
+from glassrun._datasets.info import MANIFEST
+from glassrun._datasets.remote import local_data_dir, problems_in
+from glassrun._datasets.several import problem_names
+from glassrun._datasets.split_records import by_problem
+from glassrun._evaluation.by_problem import ProblemsEvaluator
+from glassrun._evaluation.evaluator import Evaluator
+from glassrun._experiments.options import TrainOptions
+from glassrun._input.mixture import Mixture
+from glassrun._input.reader import InputReader
+from glassrun._input.spans import Spans
+from glassrun._util.errors import GlassrunError, option
+from glassrun._util.files import StrPath
+from glassrun._util.names import entries, find
+from glassrun._util.settings import parse_overrides
+from glassrun.records import Records
+
+
+def named_problems(given: str | Sequence[str] | None, data_dir: StrPath | None) -> list[str]:
+    if given is None:
+        found = problems_in(data_dir) if data_dir else []
+        if len(found) == 1:
+            return found
+        hint = (
+            f"{data_dir} holds {', '.join(found)}"
+            if found
+            else "`glassrun list problems` shows them"
+        )
+        raise GlassrunError(f"Missing {option('problem')}. {hint}.")
+
+    # Finished data describes itself, so training does not need the problem's code.
+    def is_made(name: str) -> bool:
+        return data_dir is not None and (local_data_dir(data_dir, name) / name / MANIFEST).is_file()
+
+    names = problem_names(given, lambda name: is_made(name) or name in entries("problem"))
+    return [name if is_made(name) else str(find("problem", name).name) for name in names]
+
+
+def mixed(reader: InputReader, records: Records, options: TrainOptions) -> InputReader:
+    """The reader that a recipe made of all the problems' records, taking each at its weight."""
+    sizes = {name: len(own) for name, own in by_problem(records).items()}
+    if not sizes:
+        return reader
+    mixture = reader._mixture
+    if mixture is None and len(reader._source) == len(records):
+        mixture = Spans(reader._source, sizes)
+    if mixture is None or mixture.names != tuple(sizes):
+        raise GlassrunError(
+            "This model cannot learn several problems: its reader makes other examples out of the "
+            "records, so nothing tells which problem each belongs to."
+        )
+    mixture._weigh(_by_name(options.weights, mixture), options.temperature)
+    return dataclasses.replace(reader, source=mixture)
+
+
+def _by_name(weights: Any, mixture: Mixture) -> Any:
+    if isinstance(weights, str):
+        weights = parse_overrides(weights) if "=" in weights else weights.split(",")
+    if weights is None or isinstance(weights, Mapping):
+        return weights
+    if len(weights) != len(mixture.names):
+        raise GlassrunError(
+            f"There are {len(weights)} weights for the {len(mixture.names)} problems "
+            f"{', '.join(mixture.names)}. Give {option('weights')} one for each."
+        )
+    return dict(zip(mixture.names, weights, strict=True))
+
+
+def evaluator_of(
+    recipe: "glassrun.Recipe", records: Records, max_batches: int | None = None
+) -> Evaluator:
+    whole = recipe.reader(records, False)
+    if not (parts := by_problem(records)):
+        return Evaluator(recipe.loss, whole, max_batches=max_batches)
+    each = {name: recipe.reader(own, False) for name, own in parts.items()}
+    return ProblemsEvaluator(recipe.loss, whole, max_batches=max_batches, each=each)

@@ -1,0 +1,34 @@
+"""How a model of several text-to-text problems is told which is meant: by its first token.
+
+The decoder of the first problem starts from EOS, as that of a single problem does. The others
+start from ids at the vocabulary's end. No text stands in that place, so nothing is ambiguous,
+and neither the vocabulary nor the model grows when a run is given another problem.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from glassrun._text.vocabulary import Vocabulary
+from glassrun._util.errors import which_problem
+from glassrun._util.order import Indices
+
+_ATTRIBUTE = "_glassrun_start"
+
+
+def start_ids(vocabulary: Vocabulary) -> Indices:
+    """By the problem's number."""
+    others = np.arange(len(vocabulary), dtype=np.int64)[::-1]
+    return np.append(vocabulary.eos_id, others[others != vocabulary.eos_id])
+
+
+def give_start(model: object, start: int | Sequence[str]) -> None:
+    """`start` is the chosen problem's id, or else the names to choose from."""
+    vars(model)[_ATTRIBUTE] = start
+
+
+def start_of(model: object, vocabulary: Vocabulary) -> int:
+    start = getattr(model, _ATTRIBUTE, vocabulary.eos_id)
+    if not isinstance(start, int):
+        raise which_problem(start)
+    return start

@@ -1,0 +1,213 @@
+"""Several problems in one run."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import toys
+import troubled
+from torch import nn
+
+import glassrun
+from glassrun import Classification, Feature, GlassrunError, Run, Vocabulary, debug
+from glassrun.summary import read_scalars
+
+COPY, REVERSE, SORT = (f"algorithmic_{name}" for name in ("copy", "reverse", "sort"))
+SMALL = {"hidden_size": 32, "filter_size": 64, "num_hidden_layers": 1, "num_heads": 2}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    glassrun.datagen(f"{COPY}-{REVERSE}-{SORT}", folder, max_length=4, train_examples=1200)
+    return folder
+
+
+def options(data, steps, **more):
+    hparams = {**SMALL, "batch_size": 400, "dropout": 0, "embedding_dropout": 0}
+    hparams |= {"learning_rate": 0.01, "warmup_steps": 10, "train_steps": steps}
+    return {"data_dir": data, "hparams_set": "transformer_tiny", "hparams": hparams, **more}
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    more = options(data, 500, eval_every=500, monitor=f"{REVERSE}/exact_match")
+    return glassrun.train(run_dir=tmp_path_factory.mktemp("run"), problem=[COPY, REVERSE], **more)
+
+
+def test_each_problem_is_evaluated_by_itself(run, cli):
+    results = json.loads(cli("eval", "--run-dir", run.path, "--json").stdout)
+    alone = json.loads(cli("eval", "--run-dir", run.path, "--json", "--problem", REVERSE).stdout)
+    assert alone.pop("step") == 500
+    assert alone == {name: results[f"{REVERSE}/{name}"] for name in alone}
+    assert results["examples"] == 60 and alone["examples"] == 30
+    assert results["loss"] == pytest.approx((results[f"{COPY}/loss"] + alone["loss"]) / 2)
+    assert min(results[f"{name}/exact_match"] for name in (COPY, REVERSE)) > 0.7
+    assert f"\n  {COPY}: loss " in cli("eval", "--run-dir", run.path).stdout
+    curves = read_scalars(run.path)
+    assert curves["eval"][f"{REVERSE}/loss"].values[-1] == pytest.approx(alone["loss"], rel=1e-4)
+    assert f"mixture_epoch/{COPY}" in curves["train"] and run.checkpoint("best").is_dir()
+
+
+def test_decode_score_and_export_are_told_which_problem_is_meant(run, cli):
+    Path("in.txt").write_text("3 1 4\n")
+    Path("pair.txt").write_text("3 1 4\t4 1 3\n")
+    decode = ("decode", "--run-dir", run.path, "--input", "in.txt")
+    assert cli(*decode, "--problem", COPY).stdout == "3 1 4\n"
+    assert cli(*decode, f"--problems={REVERSE}").stdout == "4 1 3\n"
+    assert f"Say which is meant: --problem {COPY}" in cli(*decode, status=1).stderr
+    assert "Unknown problem of this run" in cli(*decode, "--problem", SORT, status=1).stderr
+    score = ("score", "--run-dir", run.path, "--input", "pair.txt", "--problem")
+    wrong, right = (float(cli(*score, name).stdout.split()[0]) for name in (COPY, REVERSE))
+    assert right > wrong + 2
+    cli("export", "--run-dir", run.path, "--output", "model.safetensors", "--problem", REVERSE)
+    assert b'start_id\\": 13' in Path("model.safetensors").read_bytes()
+    for step in ((), ("--step", 1)):
+        probe = ("probe", "--run-dir", run.path, "--text", "3 1 4", *step)
+        assert "Say which" in cli(*probe, status=1).stderr
+        cli(*probe, "--problem", REVERSE)
+
+    vocabulary = Vocabulary.load(run.path)
+    (best,), *_ = glassrun.decode(Run(run.path, problem=REVERSE).load(), vocabulary, ["3 1 4"])
+    assert best.text == "4 1 3"
+    with pytest.raises(GlassrunError, match=r"Run\(run_dir, problem="):
+        next(glassrun.decode(run.load(), vocabulary, ["3 1 4"]))
+
+
+def test_the_check_raises_no_false_alarm_and_the_report_names_all(run, cli):
+    assert debug.check(run).findings == []
+    cli("report", "--run-dir", run.path, "--output", "report.html")
+    assert f"transformer on {COPY}, {REVERSE}" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_problems_join_and_weights_change_at_a_resume(data, cli):
+    glassrun.train(run_dir="run", problem=COPY, **options(data, 4, eval_every=0, log_every=4))
+    resume = ("train", "--run-dir", "run", "--train-steps")
+    cli(*resume, 8, f"--problems={COPY}-{REVERSE}", "--weights", "0,1")
+    cli(*resume, 12)
+    all_three = ("--problem", f"{COPY},{REVERSE},{SORT}")
+    assert "2 weights for the 3 problems" in cli(*resume, 16, *all_three, status=1).stderr
+    cli(*resume, 16, *all_three, "--weights", f"{SORT}=1,{COPY}=0,{REVERSE}=0")
+    assert "Changed mixture.weights" in cli(*resume, 40, "--temperature", 2).stderr
+    shares = read_scalars("run")["train"][f"mixture_share/{REVERSE}"].values
+    assert shares[:3].tolist() == [1, 1, 0] and shares[3:].mean() == pytest.approx(1 / 3, abs=0.1)
+    moments = [debug.rewind(Run("run"), step) for step in (3, 10, 14)]
+    assert [(one.exact, one.notes, *set(one.sources)) for one in moments] == [
+        (True, [], name) for name in (COPY, REVERSE, SORT)
+    ]
+    for fewer in (COPY, f"{COPY},{SORT},{REVERSE}"):
+        assert "has read the sources" in cli(*resume, 50, "--problem", fewer, status=1).stderr
+    child = debug.fork(Run("run"), "child", step=30).run()
+    toys.assert_identical(toys.weights(child.path), toys.weights("run"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((f"{COPY},{SORT}", "--weights", "1,-2"), f"weight of the source '{SORT}' cannot be '-2'"),
+        ((f"{COPY},{SORT}", "--weights", f"{COPY}=1,sort=2"), "Unknown source in the weights"),
+        ((f"{COPY},{COPY}",), "is named twice"),
+        ((f"{COPY}-algorithmic_srot",), f"Did you mean '{SORT}'"),
+        ((f"{COPY},algorithmic_addition",), "no finished data for the problem 'algorithmic_add"),
+        ((COPY, "--weights", "1"), "--weights needs several problems"),
+    ],
+)
+def test_bad_input_is_named_before_training(data, cli, flags, message):
+    train = ("train", "--data-dir", data, "--run-dir", "run", "--model", "transformer")
+    assert message in cli(*train, "--problem", *flags, status=1).stderr
+    assert not Path("run").exists()
+
+
+def test_datagen_builds_one_vocabulary_and_a_language_model_learns_both(cli):
+    Path("web.txt").write_text("the cat sat down\n" * 300)
+    Path("code.txt").write_text("def f ( x ) : return x\n" * 60)
+    datagen = ("datagen", "--data-dir=data", "--vocabulary=words", "--problem")
+    for name in ("web", "code"):
+        cli(*datagen, f"{name}=text", "--source", f"{name}.txt")
+    train = ("train", "--data-dir=data", "--run-dir=run", "--problem=web,code", "--model=lstm_lm")
+    train += ("--hparams=hidden_size=16,max_length=8,batch_size=64,learning_rate=0.05",)
+    assert "their vocabularies or other assets differ" in cli(*train, status=1).stderr
+
+    both = (*datagen, "web=text,code=text", "--source", "web=web.txt", "--source=code=code.txt")
+    assert "code/train: 57 examples" in cli(*both).stdout
+    assert {"cat", "def"} < set(Vocabulary.load("data/code/assets").tokens)
+    assert cli(*both).stderr.count("is up to date") == 2
+    shutil.copytree("data/web", "web before")
+    Path("code.txt").write_text("def f ( y ) : return y\n" * 60)
+    cli(*both)
+    assert "y" in Vocabulary.load("data/web/assets").tokens
+    shutil.rmtree("data/web")  # As if a kill had come between the two.
+    Path("web before").rename("data/web")
+    assert "up to date" not in cli(*both).stderr
+
+    said = cli(*train, "--weights=1,1", "--train-steps=80", "--eval-every=80").stderr
+    assert "warning" not in said and "Checked the program. No" in said
+    results = json.loads(cli("eval", "--run-dir=run", "--json").stdout)
+    assert results["web/tokens"] == 75 and results["code/tokens"] == 27
+    assert max(results["web/loss"], results["code/loss"]) < 0.7
+    assert debug.rewind(Run("run"), 2).batch["problem"].sum() == 4
+    Path("in.txt").write_text("def f\n")
+    assert cli("decode", "--run-dir=run", "--input=in.txt").stdout.startswith("def f ( y )")
+    assert "a window from record" in str(debug.suspects(Run("run")))
+
+
+@dataclass(kw_only=True)
+class Signs(glassrun.Problem):
+    """The two problems give opposite labels, and lie about different means."""
+
+    name: str
+    classes: tuple[str, ...] = ("no", "yes")
+    features = {"x": Feature("float32", (2,)), "y": Feature("int64")}
+
+    def prepare(self, assets):
+        self.kind = Classification("x", "y", self.classes)
+
+    def generate(self, split):
+        flipped = self.name == "flipped"
+        for x in np.random.default_rng(len(split)).normal(size=(200, 2)):
+            yield {"x": x + np.array([0, flipped]), "y": int(x[0] > 0) ^ flipped}
+
+
+class Heads(nn.Linear):
+    def forward(self, x, problem):
+        return super().forward(x).unflatten(1, (2, 2))[torch.arange(len(x)), problem]
+
+
+@glassrun.register_model("a_head_for_each_problem")
+class HeadsRecipe(glassrun.Recipe):
+    def build(self):
+        return Heads(2, 4)
+
+    def extra_inputs(self, stored):
+        return {"problem": stored["problem"]}
+
+
+def test_a_classifier_may_ask_for_the_problem_and_predict_is_told_it(cli):
+    odd = Signs(name="odd", classes=("cat", "dog"))
+    glassrun.datagen([Signs(name="plain"), Signs(name="flipped"), odd], "data")
+    common = {"data_dir": "data", "hparams": "learning_rate=0.1,train_steps=40", "eval_every": 40}
+    with pytest.raises(GlassrunError, match="both 'plain' and 'odd': they differ in classes"):
+        glassrun.train(run_dir="run", problem="plain,odd", model="mlp", **common)
+    run = glassrun.train(
+        run_dir="run", problem="plain,flipped", model="a_head_for_each_problem", **common
+    )
+    assert run.data.mean[1] == pytest.approx(0.5, abs=0.15) and sum(run.data.class_counts) == 400
+    np.save("new.npy", np.array([[2, 0.5]], "float32"))
+    predict = ("predict", "--run-dir=run", "--input=new.npy")
+    assert ",yes," in cli(*predict, "--problem=plain").stdout
+    assert ",no," in cli(*predict, "--problem=flipped").stdout
+    assert "Say which is meant" in cli(*predict, status=1).stderr
+    troubled.assert_relived(run, troubled.lived(run.trainer(hparams="train_steps=44")), [42])
+    assert set(debug.suspects(run).sources) == {"plain", "flipped"}
+
+    glassrun.train(run_dir="blind", problem="plain,flipped", model="mlp", **common)
+    cli("predict", "--run-dir=blind", "--input=new.npy")
