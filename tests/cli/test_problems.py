@@ -14,6 +14,9 @@ from torch import nn
 
 import glassrun
 from glassrun import Classification, Feature, GlassrunError, Run, Vocabulary, debug
+from glassrun._distributed.processes import ALONE
+from glassrun._torch.devices import CPU
+from glassrun.debug._examples import Viewer
 from glassrun.summary import read_scalars
 
 COPY, REVERSE, SORT = (f"algorithmic_{name}" for name in ("copy", "reverse", "sort"))
@@ -34,20 +37,25 @@ def data(tmp_path_factory):
 
 def options(data, steps, **more):
     hparams = {**SMALL, "batch_size": 400, "dropout": 0, "embedding_dropout": 0}
-    hparams |= {"learning_rate": 0.01, "warmup_steps": 10, "train_steps": steps}
+    hparams |= {
+        "learning_rate": 0.01,
+        "warmup_steps": 10,
+        "train_steps": steps,
+        "schedule": "linear",
+    }
     return {"data_dir": data, "hparams_set": "transformer_tiny", "hparams": hparams, **more}
 
 
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
-    more = options(data, 500, eval_every=500, monitor=f"{REVERSE}/exact_match")
+    more = options(data, 300, eval_every=300, monitor=f"{REVERSE}/exact_match")
     return glassrun.train(run_dir=tmp_path_factory.mktemp("run"), problem=[COPY, REVERSE], **more)
 
 
 def test_each_problem_is_evaluated_by_itself(run, cli):
     results = json.loads(cli("eval", "--run-dir", run.path, "--json").stdout)
     alone = json.loads(cli("eval", "--run-dir", run.path, "--json", "--problem", REVERSE).stdout)
-    assert alone.pop("step") == 500
+    assert alone.pop("step") == 300
     assert alone == {name: results[f"{REVERSE}/{name}"] for name in alone}
     assert results["examples"] == 60 and alone["examples"] == 30
     assert results["loss"] == pytest.approx((results[f"{COPY}/loss"] + alone["loss"]) / 2)
@@ -83,9 +91,30 @@ def test_decode_score_and_export_are_told_which_problem_is_meant(run, cli):
         next(glassrun.decode(run.load(), vocabulary, ["3 1 4"]))
 
 
+def test_ctranslate2_starts_from_the_chosen_problem(run, cli, monkeypatch):
+    pytest.importorskip("ctranslate2")
+    monkeypatch.delattr("glassrun._text.decoding.search.Search._finish")
+    Path("in.txt").write_text("3 1 4\n")
+    decode = ("decode", "--run-dir", run.path, "--input=in.txt", "--decode-hparams=precision=int8")
+    assert [cli(*decode, "--problem", one).stdout for one in (COPY, REVERSE)] == [
+        "3 1 4\n",
+        "4 1 3\n",
+    ]
+    cli(
+        "export",
+        "--run-dir",
+        run.path,
+        "--output=ct2",
+        "--format=ctranslate2",
+        "--problem",
+        REVERSE,
+    )
+    assert json.loads(Path("ct2/config.json").read_text())["decoder_start_token"] == "+"
+
+
 def test_the_check_raises_no_false_alarm_and_the_report_names_all(run, cli):
     assert debug.check(run).findings == []
-    cli("report", "--run-dir", run.path, "--output", "report.html")
+    cli("report", "--run-dir", run.path, "--output", "report.html", "--quick")
     assert f"transformer on {COPY}, {REVERSE}" in Path("report.html").read_text(encoding="utf-8")
 
 
@@ -157,7 +186,11 @@ def test_datagen_builds_one_vocabulary_and_a_language_model_learns_both(cli):
     assert debug.rewind(Run("run"), 2).batch["problem"].sum() == 4
     Path("in.txt").write_text("def f\n")
     assert cli("decode", "--run-dir=run", "--input=in.txt").stdout.startswith("def f ( y )")
-    assert "a window from record" in str(debug.suspects(Run("run")))
+    trainer = Run("run").trainer()
+    share = next(trainer.data._shares(trainer.data._plan(0), 0, ALONE, CPU))
+    shown = [Viewer(trainer).show(share, row, "") for row in (0, 1)]
+    assert sorted(one.title.split()[-1] for one in shown) == ["(code)", "(web)"]
+    assert all("a window from record" in one.place for one in shown)
 
 
 @dataclass(kw_only=True)

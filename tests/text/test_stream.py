@@ -32,9 +32,7 @@ def cached_ids(folder):
 
 
 @pytest.mark.parametrize("lines", [1, 5, 300])
-@pytest.mark.parametrize("mapped", [0, 1 << 20])
-def test_windows_are_those_of_the_whole_stream_in_memory(tmp_path, monkeypatch, lines, mapped):
-    monkeypatch.setenv("GLASSRUN_MAPPED_BYTES", str(mapped))
+def test_windows_are_those_of_the_whole_stream_in_memory(tmp_path, lines):
     dataset, vocabulary = corpus(tmp_path, lines)
     records = dataset.records("train")
     stream = np.concatenate([[vocabulary.eos_id], *(one["targets"] for one in records)])

@@ -27,8 +27,8 @@ def give_start(model: object, start: int | Sequence[str]) -> None:
     vars(model)[_ATTRIBUTE] = start
 
 
-def start_of(model: object, vocabulary: Vocabulary) -> int:
-    start = getattr(model, _ATTRIBUTE, vocabulary.eos_id)
+def start_of(model: object, eos_id: int) -> int:
+    start = getattr(model, _ATTRIBUTE, eos_id)
     if not isinstance(start, int):
         raise which_problem(start)
     return start

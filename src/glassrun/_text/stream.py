@@ -40,7 +40,8 @@ class TokenStream:
                     self._write(path, vocabulary.eos_id, pieces)
                     file = File.at(str(path))
         self._path, self._bytes = file.path, file.size - _SEAL_BYTES
-        self._storage, self._seal = Storage([file]), self._seal_of(self._bytes)
+        # Mapped pages would count as the process's memory, and a batch is only a few long reads.
+        self._storage, self._seal = Storage([file], mapped=False), self._seal_of(self._bytes)
 
     def __len__(self) -> int:
         return self._bytes // self._dtype.itemsize

@@ -210,11 +210,13 @@ class _TextToTextTask(_TextTask):
         return lines
 
     def settings(self, model: nn.Module) -> dict[str, Any]:
-        start = {"start_id": start_of(model, self.vocabulary)} if self._problems else {}
+        start = {"start_id": start_of(model, self.vocabulary.eos_id)} if self._problems else {}
         return super().settings(model) | start
 
     def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
-        start_of(model, self.vocabulary)  # A server says at its start that it lacks the problem.
+        start_of(
+            model, self.vocabulary.eos_id
+        )  # A server says at its start that it lacks the problem.
         return super()._decoder(model)
 
     def _tell_problem(self, model: nn.Module) -> None:

@@ -52,7 +52,7 @@ def attention_layers(recipe: Any, model: nn.Module, text: str, patterns: list[st
     with evaluating(model):
         if "inputs" in recipe.data.kind.feature_names():
             source = [*ids, eos]
-            start = start_of(model, vocabulary)
+            start = start_of(model, vocabulary.eos_id)
             tokens = [start, *task.generate(model, [[start]], sources=[source])[0]][:most]
         arguments = [[tokens], *([[source], [len(source)]] if source else [])]
         with collector.collecting():

@@ -72,14 +72,14 @@ _scratch = threading.local()
 
 
 class Storage:
-    def __init__(self, files: list[File]) -> None:
-        self._files = files
+    def __init__(self, files: list[File], mapped: bool = True) -> None:
+        self._files, self._mapped = files, mapped
         self._remote = any(is_url(file.path) for file in files)
         self._is_cold = False
         weakref.finalize(self, _handle.cache_clear)  # Windows cannot delete an open file.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Storage, (self._files,)
+        return Storage, (self._files, self._mapped)
 
     @functools.cached_property
     def _mappings(self) -> kernel.Mappings:
@@ -91,7 +91,7 @@ class Storage:
         mappings = kernel.Mappings()
         limit = int(os.environ.get("GLASSRUN_MAPPED_BYTES", _memory()))
         fits = sum(file.size for file in self._files) <= limit and len(self._files) <= _MAPPED_FILES
-        for file in self._files if fits and not self._remote else ():
+        for file in self._files if fits and self._mapped and not self._remote else ():
             handle = _handle(file)
             mappings.add(handle.descriptor, file.size)
         return mappings

@@ -12,6 +12,7 @@ import torch
 from glassrun._serving.export.interface import Served
 from glassrun._text.decoding import engine
 from glassrun._text.decoding.model import reads_source
+from glassrun._text.starts import start_of
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import TEMPORARY_SUFFIX, make_folder, sync_directory
 
@@ -35,7 +36,7 @@ def _ctranslate2(served: Served, path: Path, check: Check) -> float:
         raise GlassrunError("Only a run of attention_lm or transformer exports as ctranslate2.")
     length, translates = min(12, engine.longest_of(model)), reads_source(model)
     source, target = np.random.default_rng(0).integers(len(vocabulary), size=(2, length)).tolist()
-    tokens = torch.tensor([[vocabulary.eos_id, *target]])
+    tokens = torch.tensor([[start_of(model, vocabulary.eos_id), *target]])
     sources = (torch.tensor([source]), torch.tensor([length])) if translates else ()
     expected = model(tokens[:, :-1], *sources).log_softmax(2).gather(2, tokens[:, 1:, None])
     given = (source, target[:-1]) if translates else (tokens[0].tolist(),)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from glassrun._text.decoding.model import context_of, reads_source
+from glassrun._text.starts import start_of
 from glassrun._torch.digests import signatures
 from glassrun._util.errors import import_extra
 
@@ -36,7 +37,7 @@ def write_model(model: Any, folder: Path, tokens: Sequence[str], eos_id: int) ->
     # A name that is not among the tokens would be added to them.
     spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = tokens[eos_id]
     if reads_source(model):
-        spec.config.decoder_start_token = tokens[eos_id]
+        spec.config.decoder_start_token = tokens[start_of(model, eos_id)]
         spec.register_source_vocabulary(list(tokens))
         spec.register_target_vocabulary(list(tokens))
     else:
@@ -53,6 +54,7 @@ def load_model(folder: Path, translates: bool, precision: str) -> Any:
 
 class Engine:
     def __init__(self, model: Any, eos_id: int, precision: str) -> None:
+        self.start_id = start_of(model, eos_id)
         self._names = list(map(str, range(model.embedding.num_embeddings)))
         with tempfile.TemporaryDirectory() as folder:
             write_model(model, Path(folder), self._names, eos_id)
@@ -86,7 +88,8 @@ class Engine:
 def engine_for(model: nn.Module, eos_id: int, precision: str) -> Engine:
     """Converting takes longer than a request or a batch does, so the last one is kept."""
     weights = tuple(signatures(list(model.parameters())))
-    made = _slot(weights, context_of(model), eos_id, precision, torch.get_num_threads())
+    ids = eos_id, start_of(model, eos_id)
+    made = _slot(weights, context_of(model), ids, precision, torch.get_num_threads())
     made[:] = made or [Engine(model, eos_id, precision)]
     return made[0]
 

@@ -189,7 +189,7 @@ class Search:
     def _finish_by_engine(self, engine: Engine, lines: list[_Line]) -> None:
         """It knows nothing of a full context, so lines that fill theirs are left unfinished."""
         longest = longest_of(self.model)
-        fitting = [one for one in lines if not one.source or one.prompt == [self.eos_id]]
+        fitting = [one for one in lines if not one.source or one.prompt == [engine.start_id]]
         fitting = [one for one in fitting if len(one.source) <= longest]
         for length, alike in itertools.groupby(fitting, lambda line: len(line.prompt)):
             for batch in _batches(list(alike), self.options):

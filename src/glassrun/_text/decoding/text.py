@@ -159,7 +159,7 @@ class _Reader:
 
     def __init__(self, model: nn.Module, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.context = vocabulary, context_of(model)
-        self.has_source, self.start = reads_source(model), start_of(model, vocabulary)
+        self.has_source, self.start = reads_source(model), start_of(model, vocabulary.eos_id)
         self.unknown = self.long_prompts = self.cut_sources = 0
         self.example = ""
 
