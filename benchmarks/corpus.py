@@ -1,7 +1,7 @@
 """Starting to train on a billion tokens beside 10 million, and tokenising in batches beside singly.
 
 The large corpus takes 4 GB in the temporary folder. Each start is a process of its own that runs
-`glassrun train` for 20 steps, with the check and an evaluation, and scores its best of three.
+`glassrun train` for 20 steps, with the check and an evaluation, and scores its best of two.
 """
 
 import logging
@@ -17,7 +17,7 @@ import numpy as np
 
 import glassrun
 
-WORDS, LINE = 1000, 1000
+WORDS, LINE = 1000, 4000
 HPARAMS = "hidden_size=32,num_hidden_layers=1,max_length=64,batch_size=1024"
 
 
@@ -32,7 +32,7 @@ class Noise(glassrun.Problem):
 
     def generate(self, split):
         rng = np.random.default_rng(len(split))
-        for _ in range(self.tokens // LINE if split == "train" else 10):
+        for _ in range(self.tokens // LINE if split == "train" else 3):
             ids = rng.integers(2, WORDS, LINE)
             ids[-1] = 1
             yield {"targets": ids}
@@ -54,7 +54,7 @@ def starting(folder):
     for data_dir, tokens in zip(folders, (10**7, 10**9), strict=True):
         # In a process of its own, since a child's peak memory starts from its parent's.
         subprocess.run([sys.executable, __file__, data_dir, str(tokens)], check=True)
-    small, large = np.min([[start(one) for one in folders] for _ in range(3)], axis=0)
+    small, large = np.min([[start(one) for one in folders] for _ in range(2)], axis=0)
     for title, (seconds, megabytes) in (("10 million", small), ("A billion", large)):
         print(f"{title} tokens: {seconds:.1f} s of CPU, {megabytes:.0f} MB")
     print("A billion take {:.2f} of the time and {:.2f} of the memory".format(*(large / small)))

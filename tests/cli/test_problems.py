@@ -78,7 +78,7 @@ def test_decode_score_and_export_are_told_which_problem_is_meant(run, cli):
     wrong, right = (float(cli(*score, name).stdout.split()[0]) for name in (COPY, REVERSE))
     assert right > wrong + 2
     cli("export", "--run-dir", run.path, "--output", "model.safetensors", "--problem", REVERSE)
-    assert b'start_id\\": 13' in Path("model.safetensors").read_bytes()
+    assert b'start_id\\": 2' in Path("model.safetensors").read_bytes()
     for step in ((), ("--step", 1)):
         probe = ("probe", "--run-dir", run.path, "--text", "3 1 4", *step)
         assert "Say which" in cli(*probe, status=1).stderr
@@ -109,7 +109,7 @@ def test_ctranslate2_starts_from_the_chosen_problem(run, cli, monkeypatch):
         "--problem",
         REVERSE,
     )
-    assert json.loads(Path("ct2/config.json").read_text())["decoder_start_token"] == "+"
+    assert json.loads(Path("ct2/config.json").read_text())["decoder_start_token"] == "<unk>"
 
 
 def test_the_check_raises_no_false_alarm_and_the_report_names_all(run, cli):

@@ -1,8 +1,8 @@
 """How a model of several text-to-text problems is told which is meant: by its first token.
 
 The decoder of the first problem starts from EOS, as that of a single problem does. The others
-start from ids at the vocabulary's end. No text stands in that place, so nothing is ambiguous,
-and neither the vocabulary nor the model grows when a run is given another problem.
+start from the ids that targets are least likely to hold: UNK, and then the vocabulary's last. So
+neither the vocabulary nor the model grows when a run is given another problem.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ _ATTRIBUTE = "_glassrun_start"
 
 def start_ids(vocabulary: Vocabulary) -> Indices:
     """By the problem's number."""
-    others = np.arange(len(vocabulary), dtype=np.int64)[::-1]
-    return np.append(vocabulary.eos_id, others[others != vocabulary.eos_id])
+    first = [one for one in (vocabulary.eos_id, vocabulary.unk_id) if one is not None]
+    return np.append(first, np.delete(np.arange(len(vocabulary), dtype=np.int64), first)[::-1])
 
 
 def give_start(model: object, start: int | Sequence[str]) -> None:
