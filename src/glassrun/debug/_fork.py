@@ -57,12 +57,13 @@ def fork(
     )
     child, target = copy.copy(trainer), Store(run_dir)
     child.run_dir, child.resume = run_dir, "auto"
-    config, own_data = parent.read_config(), None
+    config, own_data = parent.read_config(), list[Path]()
     if isinstance(child, RecipeTrainer):
         data_dir = child.names["data_dir"]
         if Path(data_dir).is_relative_to(parent.path.resolve()) and not target.mirror:
-            own_data = child.dataset.folder.resolve().relative_to(parent.path.resolve())
-            data_dir = target.path / own_data.parent  # As after `fit`, the run holds its data.
+            folders = (one.folder.resolve() for one in child.dataset.each.values())
+            own_data = [one.relative_to(parent.path.resolve()) for one in folders]
+            data_dir = target.path / own_data[0].parent  # As after `fit`, the run holds its data.
         config |= (places := data_places(data_dir, target.path))
         child.names = {**child.names, **places}
     if processes.on_first(lambda: _is_there(edit, target)):
@@ -84,8 +85,9 @@ def fork(
         def finish() -> None:
             _check_fit(child, staged, config)
             _write(replay, staged, edit, config)
-            if own_data:  # Links would touch the files, which the parent's readers take for edits.
-                shutil.copytree(parent.path / own_data, staged.path / own_data)
+            # Links would touch the files, which the parent's readers take for edits.
+            for folder in own_data:
+                shutil.copytree(parent.path / folder, staged.path / folder)
             _publish(staged.path, target)
 
         processes.on_first(finish)
