@@ -16,7 +16,7 @@ import glassrun
 from glassrun import Feature, InputReader, Mixture
 from glassrun.records import Records, RecordWriter
 
-ROUNDS, STEPS, FAR = 7, 1024, 10_000_000
+ROUNDS, STEPS, FAR = 3, 1024, 10_000_000
 # Shuffling costs more the further a size is below a power of two, so all are equally far.
 SIZES = {"a": 30_000, "b": 15_000, "c": 15_000}
 WEIGHTS = {"a": 3, "b": 2, "c": 1}
