@@ -268,3 +268,28 @@ def test_an_export_runs_in_ctranslate2_alone(run, request, cli, piped, tmp_path)
     else:
         (found,) = ctranslate2.Generator(folder).generate_batch([["<EOS>", "a", "dog"]])
         assert found.sequences[0][-4:] == ["a", "dog", "ran", "off"]
+
+
+def test_precision_reaches_the_engine_from_decode_eval_and_serve(reverser, cli, piped, monkeypatch):
+    pytest.importorskip("ctranslate2")
+    from glassrun._serving.serve import server
+    from glassrun._text.decoding.engine import Engine
+
+    searches, search = [], Engine.search
+    monkeypatch.setattr(Engine, "search", lambda *given: searches.append(1) or search(*given))
+    flags = ("--run-dir", reverser, "--precision=int8")
+    assert piped("1 2 3\n", "decode", *flags).stdout == "3 2 1\n" and searches
+    searches.clear()
+    assert json.loads(cli("eval", *flags, "--json").stdout)["exact_match"] > 0.8 and searches
+    searches.clear()
+    monkeypatch.setattr(server, "_listen", lambda *_: sys.exit(0))
+    cli("serve", *flags)
+    assert searches
+
+
+def test_decode_takes_the_names_that_the_run_was_trained_with(reverser, piped):
+    flags = ("decode", "--output_dir", reverser, "--problems=algorithmic_reverse")
+    same = ("--model=transformer", "--hparams_set=transformer_quick")
+    assert piped("1 2 3\n", *flags, *same).stdout == "3 2 1\n"
+    for other in ("--model=attention_lm", "--hparams_set=attention_lm_quick"):
+        assert "for another" in piped("1\n", *flags, other, status=1).stderr

@@ -93,6 +93,10 @@ ProblemName = Annotated[
 WhichProblem = Annotated[
     str | None, typer.Option("--problem", "--problems", help="Which, in a run of several problems.")
 ]
+DecodePrecision = Annotated[
+    str | None,
+    typer.Option("--precision", help="int8 or float32: search for text with CTranslate2."),
+]
 ModelName = Annotated[str | None, typer.Option("--model", help="See `glassrun list models`.")]
 HParamsSet = Annotated[
     str | None, typer.Option("--hparams-set", help="See `glassrun list hparams`.")

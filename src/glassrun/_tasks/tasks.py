@@ -16,7 +16,7 @@ from glassrun._tasks.hparams import HParams
 from glassrun._torch.nested import tensors_in
 from glassrun._training.hooks import Hook, Periodic
 from glassrun._training.watchers import SampleImages
-from glassrun._util.errors import GlassrunError, which_problem
+from glassrun._util.errors import GlassrunError, option, which_problem
 from glassrun._util.order import Indices
 from glassrun.records import Feature, Records
 
@@ -177,6 +177,12 @@ class Task:
     def _lengths_vary(self) -> bool:
         names = self._arrays.input_names if self._arrays else ()
         return any(self.data.features[name].shape[:1] == (None,) for name in names[:1])
+
+    def _decode_in(self, precision: Any) -> None:
+        raise GlassrunError(
+            f"{option('precision')} applies to a search for text, and a model of "
+            f"{self.data.name!r} makes none. Leave it out."
+        )
 
     def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]] | None:
         """For a model that writes text: from lines to its answers."""

@@ -65,6 +65,7 @@ class _TextTask(Task):
         self.context = _context_length(hparams)
         # By problem, from the split that was given a reader last: the held-out one, if any.
         self.samples: dict[str, Any] = {}
+        self._options = DecodeOptions()
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -116,9 +117,13 @@ class _TextTask(Task):
     def _lengths_vary(self) -> bool:
         return True
 
+    def _decode_in(self, precision: Any) -> None:
+        self._options = DecodeOptions(precision=precision)
+
     def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
         give_context(model, self.hparams)
-        return lambda lines: [best.text for (best,) in decode(model, self.vocabulary, lines)]
+        search = functools.partial(decode, model, self.vocabulary, options=self._options)
+        return lambda lines: [best.text for (best,) in search(lines)]
 
     def sample_lines(self, model: nn.Module) -> list[str]:
         raise NotImplementedError
@@ -214,9 +219,8 @@ class _TextToTextTask(_TextTask):
         return super().settings(model) | start
 
     def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
-        start_of(
-            model, self.vocabulary.eos_id
-        )  # A server says at its start that it lacks the problem.
+        # So that a server says at its start that it lacks the problem.
+        start_of(model, self.vocabulary.eos_id)
         return super()._decoder(model)
 
     def _tell_problem(self, model: nn.Module) -> None:
@@ -234,7 +238,8 @@ class _TextToTextTask(_TextTask):
             for name in ("inputs", "targets")
         )
         vocabulary = self.vocabulary
-        found = self.generate(model, batch["tokens"][:, :1].tolist(), sources=sources)
+        starts = batch["tokens"][:, :1].tolist()
+        found = self.generate(model, starts, sources=sources, options=self._options)
         answers = [vocabulary.decode(answer) for answer in found]
         references = [vocabulary.decode(target) for target in targets]
         if vocabulary.unk_id is not None:

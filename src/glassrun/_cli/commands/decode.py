@@ -8,7 +8,16 @@ from typing import Annotated, Any
 
 import typer
 
-from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, WhichProblem, app
+from glassrun._cli.app import (
+    Checkpoint,
+    DataDir,
+    DecodePrecision,
+    Device,
+    Imports,
+    RunDir,
+    WhichProblem,
+    app,
+)
 from glassrun._util.errors import GlassrunError
 
 
@@ -64,6 +73,9 @@ def decode(
     data_dir: DataDir = None,
     device: Device = None,
     problem: WhichProblem = None,
+    precision: DecodePrecision = None,
+    model_name: Annotated[str | None, typer.Option("--model", help="Must be the run's.")] = None,
+    hparams_set: Annotated[str | None, typer.Option(help="Must be for the run's model.")] = None,
     imports: Imports = None,
 ) -> None:
     """Continue, translate or answer each line. One line out for each line in."""
@@ -82,7 +94,7 @@ def decode(
     interactive = interactive or (not chosen and sys.stdin.isatty())
     flags = {"beam_size": beam_size, "alpha": alpha, "n_best": n_best, "temperature": temperature}
     flags |= {"top_k": top_k, "top_p": top_p, "seed": seed, "max_new_tokens": max_new_tokens}
-    flags |= {"batch_size": 1 if interactive else batch_size}
+    flags |= {"batch_size": 1 if interactive else batch_size, "precision": precision}
     settings: dict[str, Any] = parse_overrides(",".join(decode_hparams or ()))
     settings |= {name: value for name, value in flags.items() if value is not None}
     if samples:
@@ -91,6 +103,7 @@ def decode(
 
     check_output(output, source, run_dir)
     run = open_run(run_dir, imports, problem)
+    _check_names(run, model_name, hparams_set)
     model = run.load(step=checkpoint).to(pick_device(device))
     if respond := run.recipe()._task.responder(model):
         if settings.keys() - {"batch_size"} or split or scores:
@@ -130,6 +143,20 @@ def decode(
         return "\t".join(cell for pair in columns for cell in pair[: 1 + scores])
 
     write_lines(map(as_line, decoding.decode(model, vocabulary, lines, options=options)), output)
+
+
+def _check_names(run: Any, model: str | None, hparams_set: str | None) -> None:
+    """A command line of tensor2tensor's repeats what the run knows."""
+    from glassrun._util.names import find
+
+    own = type(run.recipe())
+    if (model and find("model", model) is not own) or (
+        hparams_set and not isinstance(find("hparams set", hparams_set)[1], own.hparams_class)
+    ):
+        raise GlassrunError(
+            f"{run.path} holds the model {run.config['model']!r}, and --model or --hparams-set is "
+            "for another. Leave them out, since the run knows them."
+        )
 
 
 def _patiently(respond: Callable[[list[str]], list[str]], lines: Iterator[str]) -> Iterator[str]:

@@ -7,7 +7,16 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, RunDir, WhichProblem, app
+from glassrun._cli.app import (
+    Checkpoint,
+    DataDir,
+    DecodePrecision,
+    Device,
+    Imports,
+    RunDir,
+    WhichProblem,
+    app,
+)
 
 
 @app.command("eval")
@@ -21,6 +30,7 @@ def evaluate(
     data_dir: DataDir = None,
     device: Device = None,
     problem: WhichProblem = None,
+    precision: DecodePrecision = None,
     imports: Imports = None,
 ) -> None:
     """Score a run on every example of a split."""
@@ -42,6 +52,8 @@ def evaluate(
     directory, name, chosen = Store(run_dir), results_folder(split), pick_device(device)
     if watch and problem:
         raise GlassrunError("--watch scores each of the run's problems. Leave out --problem.")
+    if watch and precision:
+        raise GlassrunError("--watch stores the model's own results. Leave out --precision.")
     if watch:
         wait_for_checkpoint(directory)
     run = open_run(run_dir, imports, problem)
@@ -49,6 +61,8 @@ def evaluate(
     if batch_size:
         hparams = with_overrides(recipe.hparams, {"eval_batch_size": batch_size})
         recipe = type(recipe)(hparams, run.data)
+    if precision:
+        recipe._task._decode_in(precision)
     records = run.records(split, data_dir)
     if problem:
         evaluator = Evaluator(recipe.loss, recipe.reader(records, False))
@@ -61,7 +75,7 @@ def evaluate(
     step = read_json(folder / STATE)["step"]
     results = {"step": step, **evaluator.run(run.load(step=folder).to(chosen))}
     show(results)
-    own = data_dir is None and not problem and folder == directory.checkpoints.path(step)
+    own = not (data_dir or problem or precision) and folder == directory.checkpoints.path(step)
     stored = directory.sound_results(name, step)
     if own and (not stored or "partial" in stored):
         with suppress(OSError):  # A run may be read-only.

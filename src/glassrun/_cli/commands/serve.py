@@ -4,7 +4,15 @@ from typing import Annotated
 
 from typer import Option
 
-from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, WhichProblem, app
+from glassrun._cli.app import (
+    Checkpoint,
+    DecodePrecision,
+    Device,
+    Imports,
+    RunDir,
+    WhichProblem,
+    app,
+)
 from glassrun._cli.commands.train import _keep_freed_memory
 
 
@@ -22,6 +30,7 @@ def serve(
     checkpoint: Checkpoint = None,
     device: Device = None,
     problem: WhichProblem = None,
+    precision: DecodePrecision = None,
     imports: Imports = None,
 ) -> None:
     """Answer POST /predict with a run's model: rows, sentences or a picture in, results out."""
@@ -31,5 +40,12 @@ def serve(
     _keep_freed_memory()
     run = open_run(run_dir, imports, problem)
     answer(
-        run, host=host, port=port, step=checkpoint, top=top, batch_size=batch_size, device=device
+        run,
+        host=host,
+        port=port,
+        step=checkpoint,
+        top=top,
+        batch_size=batch_size,
+        device=device,
+        precision=precision,
     )

@@ -5,7 +5,7 @@ import socket
 import threading
 import warnings
 from contextlib import ExitStack, closing, suppress
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -32,10 +32,12 @@ def serve(
     top: int = 1,
     batch_size: int = 64,
     device: str | torch.device | None = None,
+    precision: Literal["float32", "int8"] | None = None,
 ) -> None:
     """Answer `POST /predict` with a run's model. SIGTERM or Ctrl-C ends it, once all is answered.
 
     Requests that arrive together share one call of the model, of up to `batch_size` inputs.
+    `precision` is that of `DecodeOptions`, for a model that writes text.
     """
     if not isinstance(run, Run):
         raise GlassrunError(f"Give a glassrun.Run(run_dir). Found {run!r:.60}.")
@@ -47,6 +49,8 @@ def serve(
     from glassrun._serving.serve.app import create_app
 
     folder, task = run.checkpoint(step), task_of(run)
+    if precision:
+        task._decode_in(precision)
     answers = answers_of(run.load(step=folder).to(pick_device(device)), task, top)
     about = {"model": run.config["model"], "step": read_json(folder / STATE)["step"]}
     with ExitStack() as cleanup:
