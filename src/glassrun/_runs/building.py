@@ -19,6 +19,7 @@ from glassrun._torch.digests import signatures
 from glassrun._torch.modules import is_on_meta, named_state
 from glassrun._torch.seeding import seed_globals
 from glassrun._torch.shards import rows_of
+from glassrun._util.allocator import return_freed_memory
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import derive_seed
 
@@ -124,6 +125,8 @@ def _materialise(
     folders = [source.folder, *left_out_sources(source)] if source else []
     stored = (entry for folder in folders for entry in stored_shapes(folder / MODEL).items())
     supplied = {name for name, shape in stored if shapes.get(name) == shape}
+    if sharding and device == CPU:
+        return_freed_memory()
     values = meta.initial_values(model, seed, supplied, keep)
     if sharding:
         sharding.shard(device)

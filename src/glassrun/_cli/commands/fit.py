@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from glassrun._cli.app import REQUEUE_STATUS, Device, Overrides, RunDir, app
-from glassrun._cli.commands.train import _keep_freed_memory
 from glassrun._cli.problem_flags import TAKES_FURTHER_FLAGS, further_flags, refuse_unknown
+from glassrun._util.allocator import keep_freed_memory
 from glassrun._util.errors import GlassrunError
 
 _OWN_FLAGS = (
@@ -58,7 +58,7 @@ def fit(
     options = further_flags(context.args, "Give one source, and test data with --test-source.")
     if options and Path(source).exists():
         refuse_unknown(options, find("problem", problem_of(source)), _OWN_FLAGS)
-    _keep_freed_memory()
+    keep_freed_memory()
     try:
         run = fitted(
             source,

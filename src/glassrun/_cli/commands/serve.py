@@ -13,7 +13,7 @@ from glassrun._cli.app import (
     WhichProblem,
     app,
 )
-from glassrun._cli.commands.train import _keep_freed_memory
+from glassrun._util.allocator import keep_freed_memory
 
 
 @app.command()
@@ -37,7 +37,7 @@ def serve(
     from glassrun._cli.runs import open_run
     from glassrun._serving.serve import serve as answer
 
-    _keep_freed_memory()
+    keep_freed_memory()
     run = open_run(run_dir, imports, problem)
     answer(
         run,

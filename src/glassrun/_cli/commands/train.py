@@ -1,6 +1,5 @@
 """`glassrun train`"""
 
-import ctypes
 import os
 import sys
 from contextlib import ExitStack
@@ -24,6 +23,7 @@ from glassrun._cli.app import (
     TrainSteps,
     app,
 )
+from glassrun._util.allocator import keep_freed_memory
 
 _stop = partial(Option, rich_help_panel="When to stop")
 _watch = partial(Option, rich_help_panel="What to watch")
@@ -147,16 +147,8 @@ def train(
             print(f"TensorBoard is at {address}", file=sys.stderr)
         if processes > 1 and "WORLD_SIZE" not in os.environ:
             raise typer.Exit(launch(context.obj, processes))
-        _keep_freed_memory()
+        keep_freed_memory()
         try:
             trainer.run()
         except Interrupted:
             raise typer.Exit(REQUEUE_STATUS) from None
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns each large tensor's pages to the system, and the next step faults them in."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        mmap_max, trim_threshold = -4, -1
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
