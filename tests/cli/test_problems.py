@@ -48,14 +48,14 @@ def options(data, steps, **more):
 
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
-    more = options(data, 300, eval_every=300, monitor=f"{REVERSE}/exact_match")
+    more = options(data, 500, eval_every=500, monitor=f"{REVERSE}/exact_match")
     return glassrun.train(run_dir=tmp_path_factory.mktemp("run"), problem=[COPY, REVERSE], **more)
 
 
 def test_each_problem_is_evaluated_by_itself(run, cli):
     results = json.loads(cli("eval", "--run-dir", run.path, "--json").stdout)
     alone = json.loads(cli("eval", "--run-dir", run.path, "--json", "--problem", REVERSE).stdout)
-    assert alone.pop("step") == 300
+    assert alone.pop("step") == 500
     assert alone == {name: results[f"{REVERSE}/{name}"] for name in alone}
     assert results["examples"] == 60 and alone["examples"] == 30
     assert results["loss"] == pytest.approx((results[f"{COPY}/loss"] + alone["loss"]) / 2)
