@@ -50,3 +50,16 @@ def test_any_other_loss_gives_the_hardest_examples(tmp_path):
     found = suspects(trainer)
     assert found.examples[:2] == [50, 5] and found.labels is None
     assert found.scores == sorted(found.scores, reverse=True)
+
+
+def test_examples_that_give_nan_come_first(tmp_path):
+    x = toys.points(64)["x"]
+    y = (x[:, 0] > 0).astype("int64")
+    data = glassrun.InputReader({"x": x, "y": y}, batch_size=16)
+    x[37] = float("nan")
+    loss = glassrun.supervised(functional.cross_entropy)
+    trainer = toys.trainer(tmp_path, lambda: torch.nn.Linear(4, 2), loss, data, nonfinite="skip")
+    with pytest.warns(glassrun.GlassrunWarning):
+        trainer.run()
+    found = suspects(trainer)
+    assert found.examples[0] == 37 and "the 1 for which the model gives NaN" in found.summary

@@ -89,6 +89,8 @@ class Viewer:
         for name, value in values.items():
             if name in self._derived or name.removesuffix("_length") in values.keys() - {name}:
                 continue
+            if name.startswith("model:"):  # A recipe's word to its model, and no part of the data.
+                continue
             if (length := values.get(f"{name}_length")) is not None:
                 value = value[: int(length)]
             if not example.picture and (picture := _picture(value)):

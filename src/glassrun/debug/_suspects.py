@@ -23,7 +23,7 @@ from glassrun.debug._measure import class_probabilities, row_figures
 from glassrun.debug._replay.replay import Replay, Subject, replaying
 from glassrun.debug._shown import Result, render
 
-_LOOKS, _MOST_SHOWN = 5, 24
+_PARTS, _FEWEST_SHOWN, _MOST_SHOWN = 5, 6, 24
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -54,7 +54,7 @@ class Suspects(Result):
 def suspects(run: Subject) -> Suspects:
     """Rank the training examples by how firmly the model disagreed with their labels.
 
-    A model ends by learning wrong labels too, so it is asked at five points of its training.
+    A model ends by learning wrong labels too, so it is asked at four points of its training.
     """
     with replaying(run) as replay:
         return rank_examples(replay)
@@ -75,18 +75,28 @@ def rank_examples(replay: Replay) -> Suspects:
     else:
         rows, known = np.arange(count), (labels >= 0) & (labels < totals.shape[1])
         best, own = totals.argmax(1), totals[rows, labels * known]
-        totals[rows, labels * known] = 0
-        scores = np.where(known, (1 + totals.max(1) - own) / 2, 0)
+        totals[rows, labels * known] = -np.inf
+        margins = (totals.max(1) - own).astype(np.float64)
+        scores = np.where(known, (1 + np.tanh(margins / 2)) / 2, 0)
         names = [[viewer.class_name(one) for one in each.tolist()] for each in (labels, best)]
         summary = (
             f"The model prefers another label for {np.count_nonzero(scores > 0.5):,} of the "
             f"{count:,} examples, on average {at}. The likeliest to be wrong come first."
         )
-    order = np.argsort(-scores, kind="stable").tolist()
+    if broken := np.count_nonzero(np.isnan(scores)):
+        summary += f" Before them are the {broken:,} for which the model gives NaN."
+    order = np.argsort(-np.nan_to_num(scores, nan=np.inf), kind="stable").tolist()
+    disputed = np.count_nonzero(~(scores <= 0.5)) if names else count
     shown = []
-    for number, share in zip(order[:_MOST_SHOWN], _shares_of(reader, order), strict=False):
+    for number, share in zip(
+        order[: np.clip(disputed, _FEWEST_SHOWN, _MOST_SHOWN)],
+        _shares_of(reader, order),
+        strict=False,
+    ):
         remark = f"loss {scores[number]:.4g}"
-        if names and scores[number] <= 0.5:
+        if np.isnan(scores[number]):
+            remark = "the model gives NaN"
+        elif names and scores[number] <= 0.5:
             remark = f"labelled {names[0][number]}, which the model doubts ({scores[number]:.2f})"
         elif names:
             label, preferred = names[0][number], names[1][number]
@@ -121,18 +131,21 @@ def _plain_reader(trainer: Trainer) -> InputReader:
 
 
 def _steps_to_ask(replay: Replay) -> list[int]:
-    """Evenly spread, but a checkpoint that is near saves a replay."""
+    """After each fifth but the first, when the model knows too little.
+
+    A checkpoint that is near saves a replay.
+    """
     last = replay.check_step(replay.last)
     kept, steps = [step for step in replay.starts() if 0 < step <= last], set()
-    for look in range(1, _LOOKS + 1):
-        wanted = -(-last * look // _LOOKS)
+    for look in range(2, _PARTS + 1):
+        wanted = -(-last * look // _PARTS)
         nearest = min(kept, key=lambda step: abs(step - wanted), default=wanted)
-        steps.add(nearest if abs(nearest - wanted) <= last / _LOOKS / 2 else wanted)
+        steps.add(nearest if abs(nearest - wanted) <= last / _PARTS / 2 else wanted)
     return sorted(steps)
 
 
 def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
-    """Each example's `[classes]` probabilities and its label, or else its loss and None."""
+    """Each example's `[classes]` log-probabilities and its label, or else its loss and None."""
     figures: Any = None
     labels = np.zeros(count, np.int64)
     # An example that is a sequence of tokens is no classification, however short it is.
@@ -145,7 +158,8 @@ def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
                 classifies = found is not None
                 figures = np.zeros((count, found[0].size(1)) if found else count, np.float32)
             if found:
-                figures[share.examples], labels[share.examples] = (one.numpy() for one in found)
+                figures[share.examples] = found[0].clamp_min(1e-30).log().numpy()
+                labels[share.examples] = found[1].numpy()
             else:
                 figures[share.examples] = row_figures(program, share, gradients=False)[:, 0]
     return figures, labels if classifies else None
