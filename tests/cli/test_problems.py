@@ -112,6 +112,23 @@ def test_ctranslate2_starts_from_the_chosen_problem(run, cli, monkeypatch):
     assert json.loads(Path("ct2/config.json").read_text())["decoder_start_token"] == "<unk>"
 
 
+def test_eval_hands_each_problem_to_ctranslate2_in_turn(run, cli, monkeypatch):
+    pytest.importorskip("ctranslate2")
+    monkeypatch.delattr("glassrun._text.decoding.search.Search._finish")
+    results = json.loads(cli("eval", "--run-dir", run.path, "--json", "--precision=float32").stdout)
+    assert min(results[f"{name}/exact_match"] for name in (COPY, REVERSE)) > 0.7
+
+
+@pytest.mark.parametrize("vocabulary", ["words", "own.tokens"])
+def test_datagen_says_which_problem_is_at_fault(cli, vocabulary):
+    Path("web.txt").write_text("the cat\n" * 40)
+    Path("code.txt").touch()
+    Path("own.tokens").write_text("<pad>\n<EOS>\nthe\ncat\n")
+    datagen = ("datagen", "--data-dir=data", "--problem=web=text,code=text", "--source=web=web.txt")
+    said = cli(*datagen, "--source=code=code.txt", "--vocabulary", vocabulary, status=1).stderr
+    assert "The problem 'code': --source holds 0" in said
+
+
 def test_the_check_raises_no_false_alarm_and_the_report_names_all(run, cli):
     assert debug.check(run).findings == []
     cli("report", "--run-dir", run.path, "--output", "report.html", "--quick")
@@ -182,6 +199,7 @@ def test_datagen_builds_one_vocabulary_and_a_language_model_learns_both(cli):
     assert "warning" not in said and "Checked the program. No" in said
     results = json.loads(cli("eval", "--run-dir=run", "--json").stdout)
     assert results["web/tokens"] == 75 and results["code/tokens"] == 27
+    assert "Leave it out" in cli("eval", "--run-dir=run", "--precision=int8", status=1).stderr
     assert max(results["web/loss"], results["code/loss"]) < 0.7
     assert debug.rewind(Run("run"), 2).batch["problem"].sum() == 4
     Path("in.txt").write_text("def f\n")

@@ -76,6 +76,13 @@ def test_a_story_is_stored_as_facts_questions_and_answers(tmp_path):
     assert decode(splits["eval"][0]["facts"][0]) == "ann <unk>"
 
 
+def test_stories_are_read_in_the_given_encoding(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / f"qa2_ours_{split}.txt").write_text(ASKED.replace("Ann", "Юля") * 2, "cp1251")
+    read(tmp_path, tmp_path, tasks=(2,), encoding="cp1251")
+    assert "юля" in Vocabulary.load(tmp_path).tokens
+
+
 def test_the_last_tenth_of_the_training_stories_is_held_out(tmp_path):
     splits = one_task(tmp_path, ASKED * 27 + (ASKED + "3 Who naps?\tAnn\t1\n") * 3)
     assert [len(story["times"]) for story in splits["train"]] == [1] * 27

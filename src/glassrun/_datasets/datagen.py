@@ -58,7 +58,7 @@ def datagen(
     alone = [[one] for one in problems if type(one).prepare_with is Problem.prepare_with]
     folders: dict[str, Path] = {}
     for group in filter(None, [sharing, *alone]):
-        folders |= _make(group, data_dir, force, shard_bytes)
+        folders |= _make(group, data_dir, force, shard_bytes, several=len(problems) > 1)
     splits: dict[str, Records] = {}
     first_of_kind: dict[type, DataInfo] = {}
     for name in (one.name for one in problems):
@@ -72,7 +72,9 @@ def datagen(
     return splits
 
 
-def _make(group: list[Problem], place: StrPath, force: bool, shard_bytes: int) -> dict[str, Path]:
+def _make(
+    group: list[Problem], place: StrPath, force: bool, shard_bytes: int, *, several: bool
+) -> dict[str, Path]:
     """Make them all, unless all are current. Returns each one's local data directory."""
     definitions = {one.name: freshness.definition_digest(one) for one in group}
     company = _digest(definitions, ()) if group[1:] else ""
@@ -102,7 +104,12 @@ def _make(group: list[Problem], place: StrPath, force: bool, shard_bytes: int) -
                     one.prepare_with(group)
                 for one in group:
                     definition = definitions[one.name]
-                    _replace(one, folders[one.name], shard_bytes, definition, company, together)
+                    try:
+                        _replace(one, folders[one.name], shard_bytes, definition, company, together)
+                    except GlassrunError as error:
+                        if not several:
+                            raise
+                        raise GlassrunError(f"The problem {one.name!r}: {error}") from error
     return folders
 
 

@@ -5,7 +5,8 @@ start from the ids that targets are least likely to hold: UNK, and then the voca
 neither the vocabulary nor the model grows when a run is given another problem.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -25,6 +26,18 @@ def start_ids(vocabulary: Vocabulary) -> Indices:
 def give_start(model: object, start: int | Sequence[str]) -> None:
     """`start` is the chosen problem's id, or else the names to choose from."""
     vars(model)[_ATTRIBUTE] = start
+
+
+@contextmanager
+def starting_from(model: object, start: int) -> Iterator[None]:
+    before = vars(model).get(_ATTRIBUTE)
+    give_start(model, start)
+    try:
+        yield
+    finally:
+        del vars(model)[_ATTRIBUTE]
+        if before is not None:
+            give_start(model, before)
 
 
 def start_of(model: object, eos_id: int) -> int:

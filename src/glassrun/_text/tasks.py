@@ -23,7 +23,7 @@ from glassrun._text.decoding.text import never_generated, one_line
 from glassrun._text.kinds import LanguageModelling, TextToText
 from glassrun._text.metrics import Bleu, Count, Perplexity, bleu
 from glassrun._text.sources import IGNORED, Pairs, Windows, stored_rows
-from glassrun._text.starts import give_start, start_ids, start_of
+from glassrun._text.starts import give_start, start_ids, start_of, starting_from
 from glassrun._text.vocabulary import FILE_NAME, Vocabulary
 from glassrun._torch.modules import evaluating
 from glassrun._training.hooks import Hook
@@ -239,7 +239,9 @@ class _TextToTextTask(_TextTask):
         )
         vocabulary = self.vocabulary
         starts = batch["tokens"][:, :1].tolist()
-        found = self.generate(model, starts, sources=sources, options=self._options)
+        # CTranslate2 is built for one problem at a time.
+        with starting_from(model, starts[0][0] if starts else vocabulary.eos_id):
+            found = self.generate(model, starts, sources=sources, options=self._options)
         answers = [vocabulary.decode(answer) for answer in found]
         references = [vocabulary.decode(target) for target in targets]
         if vocabulary.unk_id is not None:

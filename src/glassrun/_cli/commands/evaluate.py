@@ -34,6 +34,7 @@ def evaluate(
     imports: Imports = None,
 ) -> None:
     """Score a run on every example of a split."""
+    from glassrun import LanguageModelling
     from glassrun._cli.runs import open_run
     from glassrun._evaluation.evaluator import Evaluator, describe, wait_for_checkpoint
     from glassrun._experiments.assembly import results_folder
@@ -61,6 +62,11 @@ def evaluate(
     if batch_size:
         hparams = with_overrides(recipe.hparams, {"eval_batch_size": batch_size})
         recipe = type(recipe)(hparams, run.data)
+    if precision and isinstance(run.data.kind, LanguageModelling):
+        raise GlassrunError(
+            "--precision applies to a search for text, and a language model is evaluated without "
+            "one. Leave it out."
+        )
     if precision:
         recipe._task._decode_in(precision)
     records = run.records(split, data_dir)

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -67,6 +67,8 @@ class Babi(Problem):
     """Some of the tasks, as in 1,2,19. Default: all 20."""
     tmp_dir: Path | None = None
     """Where the archive is downloaded to."""
+    encoding: str | None = field(default=None, metadata={"added": True})
+    """Such as cp1251. Default: UTF-8, UTF-16, UTF-32 or Windows-1252."""
     splits = ("train", "eval", "test")
 
     def _chosen_tasks(self) -> tuple[int, ...]:
@@ -80,7 +82,7 @@ class Babi(Problem):
         tasks = self._chosen_tasks()
         folder = self.tmp_dir or Path.home() / ".cache" / "glassrun" / "babi"
         source = Path(self.source or download(URL, folder, checksum=CHECKSUM))
-        self._stories = _read_tasks(source, tasks)
+        self._stories = _read_tasks(source, tasks, self.encoding)
         for task in tasks:
             stories = self._stories["train", task]
             if len(stories) < 2:
@@ -134,14 +136,17 @@ class Babi(Problem):
                 }
 
 
-def _read_tasks(source: Path, tasks: tuple[int, ...]) -> dict[tuple[str, int], list[Story]]:
+def _read_tasks(
+    source: Path, tasks: tuple[int, ...], encoding: str | None
+) -> dict[tuple[str, int], list[Story]]:
     """The archive also has smaller, Hindi and shuffled sets, in folders beside `en-10k`."""
     stories = {}
     for name, file in read_archive(source):
         path = PurePosixPath(name)
         match = _FILE.fullmatch(path.name)
         if match and int(match[1]) in tasks and path.parent.name in ("en-10k", ""):
-            stories[match[2], int(match[1])] = _parse(read_lines(file), source / name)
+            lines = read_lines(file, encoding=encoding)
+            stories[match[2], int(match[1])] = _parse(lines, source / name)
     for task in tasks:
         for split in ("train", "test"):
             if (split, task) not in stories:

@@ -44,7 +44,10 @@ class Corpus(Problem):
         alike = [one for one in corpora if (one.vocabulary, one.vocab_size) == wanted]
         if self is alike[0] and self.vocabulary in _UNITS:
             for one in alike:
-                one._survey()
+                try:
+                    one._survey()
+                except GlassrunError as error:
+                    raise GlassrunError(f"The problem {one.name!r}: {error}") from error
             vocabulary = self._make_vocabulary(alike)
             for one in alike:
                 one._shared = vocabulary

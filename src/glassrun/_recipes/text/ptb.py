@@ -41,7 +41,8 @@ class PennTreebank(Corpus):
                     name: split for name, split in _SPLITS.items() if (place / name).exists()
                 }
                 self._lines = {
-                    split: list(read_lines(place / name)) for name, split in present.items()
+                    split: list(read_lines(place / name, encoding=self.encoding))
+                    for name, split in present.items()
                 }
                 break
         else:
@@ -50,7 +51,7 @@ class PennTreebank(Corpus):
                 place /= Path(URL).name
             for name, file in read_archive(place):
                 if split := _SPLITS.get(Path(name).name):
-                    self._lines[split] = list(read_lines(file))
+                    self._lines[split] = list(read_lines(file, encoding=self.encoding))
         if missing := [name for name, split in _SPLITS.items() if split not in self._lines]:
             raise GlassrunError(f"{place} lacks {' and '.join(missing)}, which {URL} holds.")
         return self._lines
