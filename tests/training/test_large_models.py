@@ -1,6 +1,8 @@
 """Models that are built on the meta device, sharded, and recomputed."""
 
 import math
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -160,3 +162,36 @@ def test_recomputing_keeps_fewer_activations_and_changes_nothing(tmp_path):
         toys.trainer(tmp_path / str(recompute), net, loss, recompute=recompute).run()
     assert len(kept[True]) < len(kept[False]) * 0.7
     toys.assert_identical(toys.weights(tmp_path / "True"), toys.weights(tmp_path / "False"))
+
+
+def growth_while_training(rank, folder):
+    def train(blocks):
+        def net():
+            with torch.device("meta"):
+                return nn.Sequential(*(nn.Linear(768, 768, bias=False) for _ in range(blocks)))
+
+        glassrun.Trainer(
+            net,
+            lambda model, batch: model(batch["x"]).square().mean(),
+            glassrun.InputReader({"x": torch.ones(4, 768)}, batch_size=4),
+            run_dir=folder / str(blocks),
+            steps=2,
+            optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.01),
+            parallel="fsdp",
+            device="cpu",
+        ).run()
+
+    def kilobytes(name):
+        return int(Path("/proc/self/status").read_text().partition(name)[2].split()[0])
+
+    train(2)  # What is imported on the way does not count.
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before = kilobytes("VmRSS:")
+    train(64)
+    return (kilobytes("VmHWM:") - before) * 1024 / (64 * 768 * 768 * 4)
+
+
+@forks
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_none_of_four_processes_grows_by_the_size_of_the_weights(tmp_path):
+    assert max(on_processes(4, growth_while_training, tmp_path)) < 1

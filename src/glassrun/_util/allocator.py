@@ -13,7 +13,7 @@ def keep_freed_memory() -> None:
 
 def return_freed_memory() -> None:
     """Or else lasting tensors settle in the gaps that larger, passing ones left, and pin them."""
-    _set({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**20, _TRIM_THRESHOLD: 2**24})
+    _set({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**17, _TRIM_THRESHOLD: 2**17})
 
 
 def _set(options: dict[int, int]) -> None:

@@ -147,12 +147,11 @@ def decode(
 
 def _check_names(run: Any, model: str | None, hparams_set: str | None) -> None:
     """A command line of tensor2tensor's repeats what the run knows."""
+    from glassrun._experiments.assembly import resolve_hparams
     from glassrun._util.names import find
 
-    own = type(run.recipe())
-    if (model and find("model", model) is not own) or (
-        hparams_set and not isinstance(find("hparams set", hparams_set)[1], own.hparams_class)
-    ):
+    named = (model or hparams_set) and resolve_hparams(model, hparams_set, {})[0]
+    if named and find("model", named) is not type(run.recipe()):
         raise GlassrunError(
             f"{run.path} holds the model {run.config['model']!r}, and --model or --hparams-set is "
             "for another. Leave them out, since the run knows them."
