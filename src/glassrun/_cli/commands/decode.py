@@ -92,9 +92,10 @@ def decode(
     if len(chosen := [flag for flag, value in ways.items() if value]) > 1:
         raise GlassrunError(f"{' and '.join(chosen)} each say what to decode. Give one of them.")
     interactive = interactive or (not chosen and sys.stdin.isatty())
-    flags = {"beam_size": beam_size, "alpha": alpha, "n_best": n_best, "temperature": temperature}
+    flags: dict[str, Any] = {"beam_size": beam_size, "alpha": alpha, "n_best": n_best}
+    flags |= {"temperature": temperature, "precision": precision}
     flags |= {"top_k": top_k, "top_p": top_p, "seed": seed, "max_new_tokens": max_new_tokens}
-    flags |= {"batch_size": 1 if interactive else batch_size, "precision": precision}
+    flags |= {"batch_size": 1 if interactive else batch_size}
     settings: dict[str, Any] = parse_overrides(",".join(decode_hparams or ()))
     settings |= {name: value for name, value in flags.items() if value is not None}
     if samples:

@@ -5,7 +5,7 @@ import socket
 import threading
 import warnings
 from contextlib import ExitStack, closing, suppress
-from typing import Annotated, Literal
+from typing import Annotated
 
 import torch
 from pydantic import Field, PositiveInt
@@ -32,7 +32,7 @@ def serve(
     top: int = 1,
     batch_size: int = 64,
     device: str | torch.device | None = None,
-    precision: Literal["float32", "int8"] | None = None,
+    precision: str | None = None,
 ) -> None:
     """Answer `POST /predict` with a run's model. SIGTERM or Ctrl-C ends it, once all is answered.
 
