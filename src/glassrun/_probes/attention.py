@@ -105,7 +105,7 @@ class Taps:
             original = vars(bias)["__torch_function__"]
 
             def dispatch(cls: type, func: Any, *rest: Any, **options: Any) -> Any:
-                func = getattr(functional, _FUNCTION) if func is self._function else func
+                func = functional.scaled_dot_product_attention if func is self._function else func
                 return original.__func__(cls, func, *rest, **options)
 
             self._replaced.append((bias, "__torch_function__", original))
