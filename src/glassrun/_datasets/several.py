@@ -14,7 +14,8 @@ from glassrun.records import Records
 def problem_names(given: str | Sequence[str], is_known: Callable[[str], bool]) -> list[str]:
     """Those of `a,b`, or of tensor2tensor's `a-b` where that is not itself a name."""
     names = [name.strip() for name in (given.split(",") if isinstance(given, str) else given)]
-    if len(names) == 1 and "=" not in names[0] and not is_known(names[0]):
+    # Asking what is known imports PyTorch, which a plain name can do without.
+    if len(names) == 1 and "-" in names[0] and "=" not in names[0] and not is_known(names[0]):
         pieces = names[0].split("-")
         names = pieces if any(map(is_known, pieces)) else names
     if not (names and all(names)):
