@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 import subprocess
@@ -20,6 +21,13 @@ if threading.current_thread() is threading.main_thread():
 def pytest_make_parametrize_id(val, argname):
     """Workers must collect the same ids, and bytes such as gzip's hold the time of day."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(autouse=True)
+def notices_stay_on():
+    """An example may silence them, and later tests read them."""
+    yield
+    logging.getLogger("glassrun").setLevel(logging.INFO)
 
 
 @pytest.fixture(scope="session")
