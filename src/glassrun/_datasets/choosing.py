@@ -14,7 +14,7 @@ from glassrun._util.settings import construct
 def problem_classes(text: str) -> dict[str, type[Problem]]:
     """By the name that its data will have: `a,b`, or with names of one's own, `web=text`."""
     found = []
-    for item in problem_names(text, names.entries("problem").__contains__):
+    for item in problem_names(text, lambda name: name in names.entries("problem")):
         name, equals, registered = item.rpartition("=")
         if equals and not name.isidentifier():
             raise GlassrunError(f"A problem cannot be named {name!r}. Use letters, digits and _.")
