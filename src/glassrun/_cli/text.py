@@ -8,7 +8,6 @@ from torch import nn
 
 from glassrun._datasets.lines import read_lines
 from glassrun._runs.run import Run
-from glassrun._text.tasks import give_context
 from glassrun._text.vocabulary import Vocabulary
 from glassrun._torch.devices import pick_device
 from glassrun._util.errors import GlassrunError
@@ -31,7 +30,6 @@ def vocabulary_of(run: Run, model: nn.Module) -> Vocabulary:
         )
     if recipe._task.responder(model):
         raise GlassrunError(f"{run.path} only answers questions. Use `glassrun decode`.")
-    give_context(model, recipe.hparams)
     return Vocabulary.load(run.data.assets)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from glassrun._cli.app import Imports, app
+from glassrun._cli.app import Imports, ProblemName, app
 from glassrun._cli.problem_flags import (
     TAKES_FURTHER_FLAGS,
     by_problem,
@@ -22,12 +22,7 @@ _OWN_FLAGS = ("--problem", "--data-dir", "--source", "--tmp-dir", "--force", "--
 @app.command(context_settings=TAKES_FURTHER_FLAGS, add_help_option=False)
 def datagen(
     context: typer.Context,
-    problem: Annotated[
-        str | None,
-        Option(
-            "--problem", "--problems", help="One, or several as a,b. See `glassrun list problems`."
-        ),
-    ] = None,
+    problem: ProblemName = None,
     data_dir: Annotated[
         Path | None, Option("--data-dir", "--output-data-dir", help="Where to write.")
     ] = None,

@@ -84,6 +84,7 @@ def decode(
     from glassrun._cli.text import input_lines, vocabulary_of
     from glassrun._text import decoding
     from glassrun._text.decoding.model import reads_source
+    from glassrun._text.decoding.text import chunks_of
     from glassrun._text.sources import stored_rows
     from glassrun._torch.devices import pick_device
     from glassrun._util.settings import construct, parse_overrides
@@ -116,7 +117,7 @@ def decode(
         if interactive:
             write_lines(_patiently(respond, _prompting(typed)), output)
         else:
-            chunks = iter(lambda: list(itertools.islice(typed, options.batch_size)), [])
+            chunks = chunks_of(typed, options.batch_size)
             write_lines(itertools.chain.from_iterable(map(respond, chunks)), output)
         return
     vocabulary = vocabulary_of(run, model)

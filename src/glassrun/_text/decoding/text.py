@@ -65,7 +65,7 @@ def decode(
     reader, eos = _Reader(model, vocabulary), vocabulary.eos_id
     ahead = 1 if options.batch_size == 1 else options.batch_size * _BATCHES_AHEAD
     search = Search(model, eos, options, never_generated(vocabulary), len(vocabulary))
-    for chunk in _chunks(lines, ahead):
+    for chunk in chunks_of(lines, ahead):
         if reader.has_source:
             sources = [reader.source(line) for line in chunk if line.strip()]
             prompts = [[reader.start]] * len(sources)
@@ -112,7 +112,7 @@ def score(
     """
     DecodeOptions(batch_size=batch_size)
     reader, eos = _Reader(model, vocabulary), vocabulary.eos_id
-    for chunk in _chunks(lines, batch_size * _BATCHES_AHEAD):
+    for chunk in chunks_of(lines, batch_size * _BATCHES_AHEAD):
         pieces, counts = [], []
         for index, line in enumerate(chunk):
             if isinstance(line, str) == reader.has_source:
@@ -126,7 +126,7 @@ def score(
             for start, scored, end in windows(counts[-1], context_of(model)):
                 pieces.append(_Window(index, source, tokens[start : end + 1], scored - start))
         totals = [0.0] * len(chunk)
-        for batch in _chunks(sorted(pieces, key=lambda piece: len(piece.tokens)), batch_size):
+        for batch in chunks_of(sorted(pieces, key=lambda piece: len(piece.tokens)), batch_size):
             for piece, total in zip(batch, _log_probs(model, batch, len(vocabulary)), strict=True):
                 totals[piece.line] += total
         yield from map(Scored, totals, counts)
@@ -204,7 +204,7 @@ class _Reader:
         return ids
 
 
-def _chunks(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+def chunks_of(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
     if isinstance(items, str):
         raise GlassrunError("Expected lines of text, but found one string. Put it in a list.")
     stream = iter(items)
