@@ -83,6 +83,8 @@ def _tf32() -> Iterator[None]:
 
 def memory_in_use(device: torch.device) -> int | None:
     """The most bytes that tensors have held so far, or on MPS what the driver holds now."""
+    if device.type == "cpu":
+        return None
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
     peak = getattr(torch.get_device_module(device), "max_memory_allocated", None)

@@ -1,7 +1,7 @@
 """The gradients of one global batch, over its micro-batches and processes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,14 +31,18 @@ class Gradients:
         self.tensors: list[Tensor] = []
         self._sharded = forward.sharded
         self._norm: Tensor | None = None
-        self._few: bool | None = None
         self.checked_norm: float | None = None  # Where the finite check has given it for nothing
+        values = math.inf if self._sharded else 0
         for weight in weights:
             if (gradient := weight.grad) is not None:
                 if gradient.is_sparse:
                     weight.grad = gradient = gradient.coalesce()
                     gradient = gradient.values()
                 self.tensors.append(local_part(gradient) if self._sharded else gradient)
+                is_plain = gradient.is_cpu and gradient.dtype is torch.float32
+                values += gradient.numel() if is_plain else math.inf
+        # On a small model on the CPU, the usual way to the norm would show in a step's time.
+        self._are_few = values < _FEW_VALUES
 
     def norm(self) -> Tensor:
         """As it was when first asked for."""
@@ -52,24 +56,16 @@ class Gradients:
 
     def are_finite(self, loss: Tensor | float = 0.0) -> bool:
         """This waits for the device."""
-        if self._are_few():
+        if self._are_few:
             self.checked_norm = norm = private.joint_norm(self.tensors)
             return (math.isfinite(norm) or private.all_finite(self.tensors)) and math.isfinite(loss)
         return math.isfinite(self.norm() + loss)
 
     def release(self) -> None:
         """Keep only the norm, so that a step which someone holds does not hold this memory."""
-        if self._norm is not None or not self._are_few():
+        if self._norm is not None or not self._are_few:
             self.norm()
             self.tensors = []
-
-    def _are_few(self) -> bool:
-        """On a small model on the CPU, taking the norm in every step would show in its time."""
-        if self._few is None:
-            plain = all(g.is_cpu and g.dtype is torch.float32 for g in self.tensors)
-            few = sum(map(Tensor.numel, self.tensors)) < _FEW_VALUES
-            self._few = plain and few and not self._sharded
-        return self._few
 
     def clip(self, most: float) -> None:
         private.foreach_mul_(self.tensors, (most / (self.norm() + 1e-6)).clamp(max=1.0))
@@ -97,8 +93,9 @@ class Backward:
             with autocast(self.precision, self.device):
                 result = forward(loss, batch)
             value, found = read_loss(result, rows, only_means=True)
-            total: Any = value.total if isinstance(value, Mean) else value
-            scaling = per_row * (min(rows, 1) if isinstance(value, Mean) else rows)
+            has_count = not isinstance(value, Tensor)
+            total: Any = value if isinstance(value, Tensor) else value.total
+            scaling = per_row * (min(rows, 1) if has_count else rows)
             if not total.requires_grad:
                 raise GlassrunError(
                     "The loss does not depend on any trained weight. Look for .item(), "
@@ -112,7 +109,7 @@ class Backward:
             ):
                 (total if math.isclose(scaling, 1) else total.float() * scaling).backward()
             metrics = merged(metrics, found) if metrics else found
-            counted |= isinstance(value, Mean)
+            counted |= has_count
         if self.inspect:
             self.inspect(metrics["loss"], Gradients(weights, forward))
         if sums:
@@ -128,7 +125,11 @@ class Backward:
             private.foreach_mul_(gradients.tensors, 1 / scale)
         return metrics, gradients
 
-    def _microbatches(self, share: Share) -> Iterator[tuple[Any, int, bool]]:
+    def _microbatches(self, share: Share) -> Iterable[tuple[Any, int, bool]]:
+        """Each one's batch, its rows, and whether it is the last."""
+        return [(share.batch, share.rows, True)] if self.microbatches == 1 else self._cut(share)
+
+    def _cut(self, share: Share) -> Iterator[tuple[Any, int, bool]]:
         # FSDP2 needs the same number of passes on every process.
         count = min(self.microbatches, max(1, share.total_rows // self.forward.processes.size))
         for index in range(count):

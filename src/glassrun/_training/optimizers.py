@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from glassrun._torch import private
 from glassrun._util.errors import GlassrunError, log, unknown_name
 
 Name = str | int | None
@@ -78,16 +79,19 @@ class Optimizers:
 
     def rates(self, number: int) -> list[Any]:
         factor = self.factor(number)
-        return [(group.get("lr") or 0.0) * factor for group in self.groups()]
+        return [(g.get("lr") or 0.0) * factor for one in self.all for g in one.param_groups]
 
     def step(self, optimizer: Optimizer, number: int, closure: Callable[[], Any] | None) -> None:
-        groups = [g for g in optimizer.param_groups if g.get("lr")] if self.schedule else []
+        if self.schedule is None:
+            _step(optimizer, closure)
+            return
+        groups = [group for group in optimizer.param_groups if group.get("lr")]
         own_rates = [group["lr"] for group in groups]
         scaled = [rate * self.factor(number) for rate in own_rates]
         for group, rate in zip(groups, scaled, strict=True):
             group["lr"] = rate
         try:
-            optimizer.step(closure) if closure else optimizer.step()
+            _step(optimizer, closure)
         finally:
             for group, own, used in zip(groups, own_rates, scaled, strict=True):
                 if group["lr"] is used:  # Unless the optimizer has set another itself.
@@ -160,6 +164,10 @@ class Optimizers:
             ]
             for one in self.all
         ]
+
+
+def _step(optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
+    optimizer.step(closure) if closure else private.step_optimizer(optimizer)
 
 
 def _merged_groups(

@@ -110,33 +110,39 @@ class Undo:
     """
 
     def __init__(self, state: State, deep: bool) -> None:
-        self.weights: list[Tensor] = []
         self._tables: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._tensors: list[Tensor] = []
+        weights = {}  # Each once, in an order that is the same on every process.
         for module in all_modules(state.model):
-            self._tables.append((vars(module), vars(module).copy()))
-            self.weights += [one for one in own_weights(module).values() if one is not None]
+            self._tables.append((table := module.__dict__, table.copy()))
+            for weight in own_weights(module).values():
+                if weight is not None:
+                    weights[id(weight)] = weight
             if buffers := own_buffers(module):
                 self._tables.append((buffers, buffers.copy()))
                 unsaved = unsaved_buffers(module)
                 self._tensors += [
                     b for k, b in buffers.items() if b is not None and k not in unsaved
                 ]
-        # Each once, in an order that is the same on every process.
-        self.weights = list(
-            {id(w): w for w in (*self.weights, *state.optimizers.weights())}.values()
-        )
+        for optimizer in state.optimizers.all:
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    weights[id(weight)] = weight
+        self.weights: list[Tensor] = list(weights.values())
         self.trained = [weight.requires_grad for weight in self.weights]
         if deep:
             self._tensors += [weight for weight in self.weights if weight.requires_grad]
             self._tables += [(group, group.copy()) for group in state.optimizers.groups()]
             self._tables += [(one.state, cloned(one.state)) for one in state.optimizers.holders]
-        self._tensors = [
-            local_part(t.detach()) for t in self._tensors if not nn.parameter.is_lazy(t)
-        ]
-        self._values = [tensor.clone() for tensor in self._tensors]
-        users = (state.parts.get(name) for name in ("loss", "update"))
-        self._parts = [(part, cloned(part.state_dict())) for part in users if part]
+        self._values: list[Tensor] = []
+        if self._tensors:
+            made = (tensor for tensor in self._tensors if not nn.parameter.is_lazy(tensor))
+            self._tensors = [local_part(tensor.detach()) for tensor in made]
+            self._values = [tensor.clone() for tensor in self._tensors]
+        self._parts = []
+        for name in ("loss", "update"):
+            if part := state.parts.get(name):
+                self._parts.append((part, cloned(part.state_dict())))
 
     def __call__(self) -> None:
         for table, before in self._tables:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from glassrun._distributed.processes import join_processes
 from glassrun._distributed.stalls import StallWatch
 from glassrun._evaluation.losses import usual_mistakes_named
+from glassrun._input.reader import Share
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
 from glassrun._torch.devices import pick_device
@@ -145,25 +146,32 @@ def _next_step(keeper: Keeper) -> Step | None:
         program.stopping.state.ran_out = True
         return None
     current_step.set(number)
-    # Some checks, and the graph, are worth one step's time and not every step's.
-    is_first = number == reporter.resumed_step + 1
-    draws = number == 1 and not program.engine.forward.sharded
     try:
-        with (
-            usual_mistakes_named() if is_first else nullcontext(),
-            reporter.graph_of_next_step(program.engine, share) if draws else nullcontext(),
-        ):
+        if number == reporter.resumed_step + 1:
+            step = _first_step(keeper, share)
+        else:
             keeper.note(step := program.step(share))
     except StepNotFiniteError:
         folder = keeper.store.path / "nonfinite"
         raise nonfinite.explain(program.engine, share, program.feed.source, folder) from None
-    if is_first:
-        keeper.prepare_saving()
     if state.skipped > skipped and state.skipped.bit_count() == 1 and reporter.writes:
         warn(f"Step {number} is not finite. Skipped so far: {state.skipped}.")
     reporter.examples += share.total_rows
     if number % keeper.options.log_every == 0:
         _log(keeper, step)
+    return step
+
+
+def _first_step(keeper: Keeper, share: Share) -> Step:
+    """Some checks, and the graph, are worth the time of a sitting's first step and of no other."""
+    engine = keeper.program.engine
+    draws = not (engine.state.number or engine.forward.sharded)
+    with (
+        usual_mistakes_named(),
+        keeper.reporter.graph_of_next_step(engine, share) if draws else nullcontext(),
+    ):
+        keeper.note(step := keeper.program.step(share))
+    keeper.prepare_saving()
     return step
 
 

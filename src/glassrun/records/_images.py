@@ -55,22 +55,23 @@ def decode_image(data: bytes, shape: tuple[int | None, ...]) -> Array:
     try:
         if height and width:  # JPEG can skip detail that scaling would discard.
             image.draft(None, (2 * max(height, width),) * 2)
-        stored_as, image = image.format, ImageOps.exif_transpose(image)
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode[0] in "IF":  # Converting would clip these, not scale them.
-            image = Image.fromarray(_eight_bits(np.asarray(image), stored_as))
+            image = Image.fromarray(_eight_bits(np.asarray(image), image.format))
         if image.has_transparency_data:
             image = image.convert("RGBA")
             if channels != 4:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        image = image.convert(_MODES[channels or 3])
+        if image.mode != (mode := _MODES[channels or 3]):
+            image = image.convert(mode)
     except GlassrunError:
         raise
     except _DAMAGE as error:
         raise GlassrunError(f"is a damaged image ({error}).") from None
     size = (width or image.width, height or image.height)
-    return np.array(image if size == image.size else ImageOps.fit(image, size)).reshape(
-        size[1], size[0], -1
-    )
+    fitted = image if size == image.size else ImageOps.fit(image, size)
+    return np.array(fitted).reshape(size[1], size[0], -1)
 
 
 def decode_images(encoded: Sequence[bytes], shape: tuple[int | None, ...]) -> Generator[Array]:

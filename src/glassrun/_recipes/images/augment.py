@@ -13,13 +13,22 @@ from glassrun import BatchContext
 def random_crop(images: Tensor, context: BatchContext, size: tuple[int, int], shift: int) -> Tensor:
     """A window of `size` from each image, reaching up to `shift` pixels into its reflection."""
 
-    def span(whole: int, part: int) -> Tensor:
+    def draw(whole: int, part: int) -> Tensor:
         stop = whole - part + shift + 1
-        starts = torch.randint(-shift, stop, (len(images), 1), generator=context.generator)
+        return torch.randint(-shift, stop, (len(images), 1), generator=context.generator)
+
+    def span(starts: Tensor, whole: int, part: int) -> Tensor:
         positions = (_beside(images, starts) + torch.arange(part, device=images.device)).abs()
         return (whole - 1 - (whole - 1 - positions).abs()).clamp(min=0)
 
-    rows, columns = span(images.shape[1], size[0]), span(images.shape[2], size[1])
+    (_, height, width, _), (tall, wide) = images.shape, size
+    tops, lefts = draw(height, tall), draw(width, wide)
+    if not shift and _one_by_one(images):
+        corners = zip(images, tops.flatten().tolist(), lefts.flatten().tolist(), strict=True)
+        return torch.stack(
+            [one[top : top + tall, left : left + wide] for one, top, left in corners]
+        )
+    rows, columns = span(tops, height, tall), span(lefts, width, wide)
     each = torch.arange(len(images), device=images.device)
     return images[each[:, None, None], rows[:, :, None], columns[:, None, :]]
 
@@ -28,8 +37,11 @@ def alternating_flip(images: Tensor, context: BatchContext) -> Tensor:
     """Mirror each image in every other epoch, which repeats less than tossing a coin does."""
     # A hash, since the numbers' own parity can follow the class.
     first_side = (context.examples * 2654435761) >> 16
-    mirrored = _beside(images, (first_side + context.epochs) % 2 == 1)
-    return torch.where(mirrored[:, None, None, None], images.flip(2), images)
+    mirrored = (first_side + context.epochs) % 2 == 1
+    if _one_by_one(images):
+        pairs = zip(images, mirrored.tolist(), strict=True)
+        return torch.stack([one.flip(1) if is_mirrored else one for one, is_mirrored in pairs])
+    return torch.where(_beside(images, mirrored)[:, None, None, None], images.flip(2), images)
 
 
 def random_light(
@@ -45,6 +57,11 @@ def random_light(
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     maps = images.float().permute(0, 3, 1, 2)
     return functional.interpolate(maps, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
+
+
+def _one_by_one(images: Tensor) -> bool:
+    """A CPU copies a photo's rows many times as fast as it picks a batch's single values."""
+    return images.is_cpu and images.shape[1] * images.shape[2] >= 64 * 64
 
 
 def _beside(images: Tensor, draws: Tensor) -> Tensor:
