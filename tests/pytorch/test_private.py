@@ -1,4 +1,5 @@
 import ast
+import functools
 import math
 import re
 from pathlib import Path
@@ -6,6 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import glassrun
 from glassrun import GlassrunError, capture
@@ -162,3 +167,33 @@ dist.destroy_process_group()
     for process in [spawn("-c", script, rank, (tmp_path / "meet").as_uri()) for rank in (0, 1)]:
         out, err = process.communicate(timeout=300)
         assert out.splitlines()[-2:] == ["[[0.0, 2.0], [1.0, 3.0]] 7"] * 2, err
+
+
+def test_an_optimizers_hooks_and_the_profiler_still_see_its_step():
+    weight, seen = nn.Parameter(torch.ones(1)), []
+    weight.grad, optimizer = torch.ones(1), torch.optim.SGD([weight], lr=1)
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda *_: seen.append(weight.item())):
+            private.step_optimizer(optimizer)
+    assert seen == [1, -1, -1, -3]
+    with torch.profiler.profile() as profile:
+        private.step_optimizer(optimizer)
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+    private.step_optimizer(optimizer)
+    assert weight.item() == -5
+
+
+def test_a_step_that_someone_has_wrapped_is_not_passed_by(monkeypatch):
+    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1), []
+    wrapped = functools.wraps(torch.optim.SGD.step)(lambda self: calls.append("class"))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.optim.SGD, "step", wrapped)
+        private.step_optimizer(optimizer)
+    optimizer.step = lambda: calls.append("instance")
+    private.step_optimizer(optimizer)
+    assert calls == ["class", "instance"]

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import glassrun
 from glassrun import BatchContext, Classification, DataInfo, Feature, GlassrunError
+from glassrun._recipes.images import augment
 from glassrun._recipes.images.convnet import ConvNet, ConvNetHParams
 from glassrun._recipes.images.networks import Whitening
 from glassrun._recipes.images.winograd import winograd_conv
@@ -93,6 +94,18 @@ def test_each_image_is_mirrored_in_every_other_epoch():
     first, second = (augmented(convnet, images, epoch=epoch) for epoch in (0, 1))
     assert torch.equal(first, second.flip(2))
     assert 80 < (first == images).flatten(1).all(1).sum() < 120
+
+
+def test_photos_are_cropped_and_mirrored_as_small_pictures_are(monkeypatch):
+    images = torch.randint(256, (9, 80, 90, 3), dtype=torch.uint8)
+
+    def changed():
+        drawn = BatchContext(torch.Generator().manual_seed(0), torch.arange(9), torch.arange(9))
+        return augment.alternating_flip(augment.random_crop(images, drawn, (64, 70), 0), drawn)
+
+    one_by_one = changed()
+    monkeypatch.setattr(augment, "_one_by_one", lambda images: False)
+    assert torch.equal(one_by_one, changed())
 
 
 def test_only_the_first_epochs_are_shrunk():
