@@ -63,3 +63,22 @@ def test_examples_that_give_nan_come_first(tmp_path):
         trainer.run()
     found = suspects(trainer)
     assert found.examples[0] == 37 and "the 1 for which the model gives NaN" in found.summary
+
+
+def test_a_tables_row_is_shown_as_it_was_written(tmp_path):
+    rows = [f"2024-03-{n + 1:02},2024-04-01 09:{n:02}:30,{n / 4},{n + 0.5},b|c" for n in range(30)]
+    rows = [row if n % 2 else row.replace("b|c", "a") for n, row in enumerate(rows)]
+    (table := tmp_path / "table.csv").write_text("\n".join(["day,at,fin,fin_length,tags", *rows]))
+    problem = glassrun.TableProblem(source=table, label="tags", tags="|")
+    glassrun.datagen(problem, tmp_path / "data")
+    names = {"problem": "table", "model": "linear", "data_dir": tmp_path / "data"}
+    run = glassrun.train(run_dir=tmp_path / "run", train_steps=2, check=False, **names)
+    shown = {
+        ",".join(one.fields[k] for k in ("day", "at", "fin_length", "tags"))
+        for one in suspects(run)._shown
+    }
+    written = {
+        f"2024-03-{n + 1:02},2024-04-01 09:{n:02}:30,{n + 0.5},{'b, c' if n % 2 else 'a'}"
+        for n in range(30)
+    }
+    assert len(shown) > 15 and shown <= written

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from glassrun._input.mixture import Mixture
 from glassrun._input.reader import Share
+from glassrun._tasks.tasks import KEYWORD
 from glassrun._text.sources import Windows
 from glassrun._torch.nested import slice_rows
 from glassrun._training.trainer import Trainer
@@ -69,30 +72,28 @@ class Viewer:
         self.classes: tuple[str, ...] = getattr(kind, "class_names", ())
         self._label = getattr(kind, "label", None)
         self._vocabulary = getattr(recipe and recipe._task, "vocabulary", None)
+        arrays = kind and kind._arrays()
+        self._dates = arrays.dates if arrays else {}
         # These only repeat other features, in the form that the model takes.
         self._derived = {"tokens"} if self._vocabulary else set()
         if isinstance(self._source, Mixture) and self._source._key:
             self._derived.add(self._source._key)
-        if len(getattr(kind, "input_names", ())) > 1:
-            self._derived.add("inputs")
+        if arrays and arrays.input_key != arrays.inputs:
+            self._derived.add(arrays.input_key)
 
     def class_name(self, number: int) -> str:
         return self.classes[number] if 0 <= number < len(self.classes) else str(number)
 
-    def show(self, share: Share, row: int, remark: str, number: int | None = None) -> Example:
-        number = number if share.examples is None else int(share.examples[row])
+    def show(self, share: Share, row: int, remark: str) -> Example:
+        number = None if share.examples is None else int(share.examples[row])
         title = f"Row {row} of the batch" if number is None else f"Example {number}"
         if isinstance(self._source, Mixture) and number is not None:
             title += f" ({self._source.origin(number)[0]})"
         example = Example(title=title, remark=remark, place=self._place(number))
         values = dict(_features("", slice_rows(share.batch, share.rows, [row])))
-        for name, value in values.items():
-            if name in self._derived or name.removesuffix("_length") in values.keys() - {name}:
+        for name, value in _unpadded(values).items():
+            if name in self._derived or name.startswith(KEYWORD):
                 continue
-            if name.startswith("model:"):  # A recipe's word to its model, and no part of the data.
-                continue
-            if (length := values.get(f"{name}_length")) is not None:
-                value = value[: int(length)]
             if not example.picture and (picture := _picture(value)):
                 example.picture = picture
             elif len(example.fields) < _MOST_FIELDS:
@@ -108,7 +109,12 @@ class Viewer:
         if self._vocabulary and value.ndim == 1 and not value.is_floating_point():
             return str(self._vocabulary.decode(one for one in numbers if one >= 0)).strip()
         if name == self._label and self.classes:
+            if value.shape == (len(self.classes),):  # One entry for each class
+                return ", ".join(itertools.compress(self.classes, value.tolist())) or "none"
             return self.class_name(int(numbers[0]))
+        if name in self._dates and not value.ndim and math.isfinite(seconds := numbers[0]):
+            moment = str(np.datetime64(round(seconds), "s"))
+            return moment.removesuffix("T00:00:00").replace("T", " ")
         shown = [f"{one:.4g}" if isinstance(one, float) else str(one) for one in numbers]
         return " ".join(shown[:_MOST_NUMBERS]) + " ..." * (len(shown) > _MOST_NUMBERS)
 
@@ -136,6 +142,18 @@ def _features(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _features(name if is_column else f"{name}.{key}".lstrip("."), item)
     else:
         yield name, value
+
+
+def _unpadded(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Each sequence `x` is cut to `x_length`. A table may have such names for other reasons."""
+    result = dict(values)
+    for name, value in values.items():
+        length = values.get(f"{name}_length")
+        is_count = isinstance(length, Tensor) and not (length.ndim or length.is_floating_point())
+        if is_count and isinstance(value, Tensor) and value.ndim:
+            result[name] = value[:length]
+            result.pop(f"{name}_length")
+    return result
 
 
 def _picture(value: Any) -> Image.Image | None:
