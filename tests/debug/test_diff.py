@@ -56,6 +56,25 @@ def test_the_first_difference_is_named(tmp_path, changes, step, where):
     assert found.step == step and re.search(where, found.where), found
 
 
+def test_missing_values_are_no_difference_and_a_further_feature_is(tmp_path):
+    def loss(model, batch):
+        return toys.loss(model, batch | {"x": batch["x"].nan_to_num() * batch.get("scale", 1)})
+
+    def trained(name, data):
+        reader = glassrun.InputReader(data, batch_size=16, shuffle=False)
+        (trainer := toys.trainer(tmp_path / name, loss=loss, data=reader, steps=1)).run()
+        return trainer
+
+    data = toys.points(16)
+    data["x"][:, 0] = float("nan")
+    first, edited = trained("a", data), data["x"].copy()
+    edited[5, 1] = 99
+    where = diff(first, trained("b", data | {"x": edited})).where
+    assert where.endswith("in the examples [5]") and "nan" not in where
+    where = diff(first, trained("c", data | {"scale": edited[:, 1:2]})).where
+    assert where == "the batch's scale is only in the second run"
+
+
 def test_the_command_takes_scripts_and_does_what_it_can_with_directories(tmp_path, cli):
     (script := tmp_path / "train.py").write_text(
         troubled.SCRIPT.format(tests=str(Path(toys.__file__).parent))

@@ -1,6 +1,6 @@
 """`diff`: the first step at which two runs part, and the first thing in it that differs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,12 +29,16 @@ _Tensors = dict[str, Tensor]
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Difference(Result):
-    """`settings` holds each one that differs, with its value in either run."""
+    """Where two runs first differ."""
 
     step: int | None
+    """The first step that differs, or None if none does."""
     where: str
+    """What differs first within that step, in words."""
     settings: dict[str, list[Any]]
+    """Each setting that differs, with its value in the first run and in the second."""
     notes: list[str]
+    """Anything that limits the comparison, such as a replay that did not match its run."""
 
     def _lines(self) -> list[str]:
         settings = [f"  {name}: {a!r} against {b!r}" for name, (a, b) in self.settings.items()]
@@ -51,8 +55,12 @@ class Difference(Result):
 def diff(a: Subject, b: Subject) -> Difference:
     """Find the first step at which two runs differ, and what differs first within it.
 
-    Within a step the order is: the batch, the weights that enter it, each module's output, each
-    gradient, and the weights that leave it. Only the steps that both runs took are compared.
+        print(diff(Run("runs/a"), Run("runs/b")))
+
+    Each run is a Trainer, a Run or a run directory. Only the steps that both took are compared.
+    The step that differs is replayed in both runs, and these are compared in turn: the batch, the
+    weights that enter the step, each module's output, each gradient, and the updated weights.
+    A run that a script trained can be replayed only if you pass its Trainer.
     """
     stores = store_of(a), store_of(b)
     journals = [journal_of(store) for store in stores]
@@ -68,16 +76,17 @@ def diff(a: Subject, b: Subject) -> Difference:
     elif same < (last := step or shared):
         # The figures can stay equal for a while after the weights have parted.
         marks = [list(_marks(run, same, last)) for run in (a, b)]
-        unequal = (same + 1 + n for n, (x, y) in enumerate(zip(*marks, strict=True)) if x != y)
-        if step := next(unequal, step):
-            (first, first_notes), (second, second_notes) = _inside(a, step), _inside(b, step)
+        unequal = (n for n, (x, y) in enumerate(zip(*marks, strict=True), same + 1) if x != y)
+        if (parted := next(unequal, step)) != step:
+            step, where = parted, ""
+        if step:
+            first, second = _inside(a, step), _inside(b, step)
             where = _first_inside(first, second) or where or "the batches differ in their text"
-            notes = list(dict.fromkeys(first_notes + second_notes))
+            notes = list(dict.fromkeys(first.notes + second.notes))
     if not step:
-        lengths = f" (of {len(journals[0])} and {len(journals[1])})" * (
-            max(map(len, journals)) > shared
-        )
-        where = f"No difference is found in the {shared} steps that both runs took{lengths}"
+        where = f"No difference is found in the {shared} steps that both runs took"
+        if len(journals[0]) != len(journals[1]):
+            where += f" (of {len(journals[0])} and {len(journals[1])})"
     return Difference(step=step, where=where, settings=settings, notes=notes)
 
 
@@ -126,21 +135,31 @@ def _weights(model: torch.nn.Module) -> _Tensors:
     return {name: one for name, one in named_state(model).items() if isinstance(one, Tensor)}
 
 
-def _inside(run: Subject, step: int) -> tuple[dict[str, Any], list[str]]:
-    """What a step reads and makes, in order."""
+@dataclass(kw_only=True, eq=False, repr=False)
+class _Inside:
+    """What one step reads and makes, on the CPU."""
 
+    examples: list[int] | None
+    batch: _Tensors
+    entering: _Tensors
+    outputs: _Tensors
+    gradients: _Tensors
+    leaving: _Tensors
+    rates: list[float]
+    loss: float
+    applied: bool
+    notes: list[str]
+
+
+def _inside(run: Subject, step: int) -> _Inside:
     def kept(tensors: Any) -> Any:
-        return to_device(cloned(tensors), CPU)
+        return to_device(cloned(dict(tensors)), CPU)
 
     with replaying(run) as replay:
         replay.seek(step - 1)
         share, program = replay.share(), replay.program
         model = program.state.model
-        found = {
-            "examples": None if share.examples is None else share.examples.tolist(),
-            "the batch's {}": kept(dict(named_tensors("", share.batch))),
-            "the weight {}, as it enters the step,": kept(_weights(model)),
-        }
+        batch, entering = kept(named_tensors("", share.batch)), kept(_weights(model))
         collector = Collector(model, ["*"], max_bytes=_MOST_OUTPUT_BYTES)
         with program.engine.rehearsal(share) as rehearse:
             with collector.collecting():
@@ -148,21 +167,27 @@ def _inside(run: Subject, step: int) -> tuple[dict[str, Any], list[str]]:
             # A backward pass reaches the last layer first.
             weights = reversed(named_weights(model).items())
             gradients = kept({k: w.grad.to_dense() for k, w in weights if w.grad is not None})
-        outputs = {name: each if each[1:] else each[0] for name, each in collector.seen.items()}
-        found["the output of {}"] = kept(
-            dict(p for o in outputs.items() for p in named_tensors(*o))
-        )
-        found["the gradient of {}"] = gradients
+        outputs: _Tensors = {}
+        for name, calls in collector.seen.items():
+            outputs |= kept(named_tensors(name, calls if len(calls) > 1 else calls[0]))
         taken = replay.advance()
-        found["rates"], found["loss"] = taken.rates, taken.metrics["loss"]
-        found["applied"] = taken._outcome.applied
-        found["the weight {}, after the update,"] = kept(_weights(replay.program.state.model))
-    return found, replay.notes()
+        return _Inside(
+            examples=None if share.examples is None else share.examples.tolist(),
+            batch=batch,
+            entering=entering,
+            outputs=outputs,
+            gradients=gradients,
+            leaving=kept(_weights(replay.program.state.model)),
+            rates=taken.rates,
+            loss=taken.metrics["loss"],
+            applied=taken._outcome.applied,
+            notes=replay.notes(),
+        )
 
 
-def _first_inside(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
-    if a["examples"] and b["examples"] and a["examples"] != b["examples"]:
-        first, second = set(a["examples"]), set(b["examples"])
+def _first_inside(a: _Inside, b: _Inside) -> str | None:
+    if a.examples and b.examples and a.examples != b.examples:
+        first, second = set(a.examples), set(b.examples)
         only = {"first": sorted(first - second), "second": sorted(second - first)}
         sides = [
             f"only the {side} run has {numbers[:8]}{' and more' * (len(numbers) > 8)}"
@@ -171,34 +196,49 @@ def _first_inside(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
         ]
         which = ", and ".join(sides) or "the same ones, in another order or number"
         return f"the batch holds other examples ({which})"
-    for label in (label for label in a if "{}" in label):
-        for name in {**a[label], **b[label]}:
-            # One model may have a layer that changes nothing, or that goes by another name.
-            if "output" in label and not (name in a[label] and name in b[label]):
-                continue
-            if how := _how_different(a[label].get(name), b[label].get(name)):
-                feature = name[1:].replace("]", "", 1) or "tensor"
-                where = f"{label.format(feature if 'batch' in label else name)} {how}"
-                return where + _why(label, name, a, b)
+    for name, how in _differing(a.batch, b.batch):
+        feature = name[1:].replace("]", "", 1) or "tensor"
+        return f"the batch's {feature} {how}{_in_examples(name, a, b)}"
+    for name, how in _differing(a.entering, b.entering):
+        return f"the weight {name}, as it enters the step, {how}"
+    for name, how in _differing(a.outputs, b.outputs):
+        # One model may have a layer that changes nothing, or that goes by another name.
+        if name in a.outputs and name in b.outputs:
+            return f"the output of {name} {how}"
+    for name, how in _differing(a.gradients, b.gradients):
+        losses = f". The outputs are equal, yet the loss is {a.loss:.9g} against {b.loss:.9g}"
+        return f"the gradient of {name} {how}{losses if a.loss != b.loss else ''}"
+    for name, how in _differing(a.leaving, b.leaving):
+        return f"the weight {name}, after the update, {how}. {_why_updates_differ(a, b)}"
     return None
 
 
-def _why(label: str, name: str, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
-    if "gradient" in label and a["loss"] != b["loss"]:
-        return f". The outputs are equal, yet the loss is {a['loss']:.9g} against {b['loss']:.9g}"
-    if "update" in label:
-        if a["applied"] != b["applied"]:
-            return f". The {'second' if a['applied'] else 'first'} run skipped this step"
-        for x, y in zip(a["rates"], b["rates"], strict=False):
-            if x != y:
-                return f". The learning rate is {x:.6g} against {y:.6g}"
-        return ". Gradients and rates are equal, so look at the optimizer, clipping or hooks"
-    if "batch" in label and a["examples"] and a[label][name].shape[:1] == (len(a["examples"]),):
-        first, second = a[label][name], b[label].get(name)
-        if second is not None and first.shape == second.shape:
-            rows = (first != second).reshape(len(first), -1).any(1).nonzero()[:8, 0].tolist()
-            return f", in the examples {[a['examples'][row] for row in rows]}"
-    return ""
+def _differing(a: _Tensors, b: _Tensors) -> Iterator[tuple[str, str]]:
+    """The name of each tensor that differs, and how it does."""
+    return ((name, how) for name in a | b if (how := _how_different(a.get(name), b.get(name))))
+
+
+def _in_examples(name: str, a: _Inside, b: _Inside) -> str:
+    first, second = a.batch.get(name), b.batch.get(name)
+    if first is None or second is None or first.shape != second.shape:
+        return ""
+    if not a.examples or first.shape[:1] != (len(a.examples),):
+        return ""
+    rows = _unequal(first, second).reshape(len(first), -1).any(1).nonzero()[:8, 0].tolist()
+    return f", in the examples {[a.examples[row] for row in rows]}"
+
+
+def _why_updates_differ(a: _Inside, b: _Inside) -> str:
+    if a.applied != b.applied:
+        return f"The {'second' if a.applied else 'first'} run skipped this step"
+    for x, y in zip(a.rates, b.rates, strict=False):
+        if x != y:
+            return f"The learning rate is {x:.6g} against {y:.6g}"
+    return "Gradients and rates are equal, so look at the optimizer, clipping or hooks"
+
+
+def _unequal(a: Tensor, b: Tensor) -> Tensor:
+    return (a != b) & ~(a.isnan() & b.isnan())
 
 
 def _how_different(a: Tensor | None, b: Tensor | None) -> str | None:
@@ -206,11 +246,11 @@ def _how_different(a: Tensor | None, b: Tensor | None) -> str | None:
         return f"is only in the {'second' if a is None else 'first'} run"
     if a.shape != b.shape:
         return f"has the shape {list(a.shape)} against {list(b.shape)}"
-    unequal = (a != b) & ~(a.isnan() & b.isnan())
-    if not unequal.any():
+    if not (unequal := _unequal(a, b)).any():
         return None
     wide = torch.promote_types(a.dtype, torch.float64)
-    gap, size = (a.to(wide) - b.to(wide))[unequal].abs().max(), a.to(wide).abs().max()
+    gap = (a.to(wide) - b.to(wide))[unequal].abs().max()
+    size = a.to(wide).abs().nan_to_num(0, torch.inf).max()
     return (
         f"differs in {int(unequal.sum()):,} of {a.numel():,} values, by up to {gap:.3g} where the "
         f"largest is {size:.3g}"
