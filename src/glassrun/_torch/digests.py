@@ -52,21 +52,26 @@ def content_digest(nest: Any, *, start: int = 0, most: int | None = None) -> tup
 
     def add(leaf: Any) -> None:
         nonlocal start, size
-        if not isinstance(leaf, Tensor) and hasattr(leaf, "__array_interface__"):
-            leaf = as_tensor(np.asarray(leaf))
-        if isinstance(leaf, Tensor):
-            values = leaf.detach()
-            if most is not None:
-                values = _flat(values) if values.is_cpu else torch.tensor(values.shape)
-                values = values[:: len(values) // most + 1]
-            content = raw_bytes(values)
-        else:
-            plain = isinstance(leaf, str | bytes | int | float | list)
-            content = repr(leaf if plain else type(leaf).__name__).encode(errors="replace")
+        content = _content(leaf, most)
         start, size = zlib.crc32(content, start), size + len(content)
 
     map_leaves(add, nest, _is_list_of_numbers)
     return start, size
+
+
+def _content(leaf: Any, most: int | None) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc" and most is None:
+        return leaf.tobytes()  # The same bytes as by way of a tensor, in a fraction of the time.
+    if not isinstance(leaf, Tensor) and hasattr(leaf, "__array_interface__"):
+        leaf = as_tensor(np.asarray(leaf))
+    if not isinstance(leaf, Tensor):
+        plain = isinstance(leaf, str | bytes | int | float | list)
+        return repr(leaf if plain else type(leaf).__name__).encode(errors="replace")
+    values = leaf.detach()
+    if most is not None:
+        values = _flat(values) if values.is_cpu else torch.tensor(values.shape)
+        values = values[:: len(values) // most + 1]
+    return raw_bytes(values)
 
 
 def _is_list_of_numbers(value: Any) -> bool:
