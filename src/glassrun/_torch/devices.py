@@ -23,12 +23,13 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
     try:
         device = torch.device(name)
+        backend = torch.get_device_module(device)
     except RuntimeError as error:
         raise GlassrunError(f"Unknown device {name!r}. Use cpu, cuda, cuda:N or mps.") from error
     if device.type == "cpu":
         return CPU
     index = int(os.environ.get("LOCAL_RANK", "0")) if device.index is None else device.index
-    present = torch.get_device_module(device).device_count()
+    present = backend.device_count()
     if index >= present:
         raise GlassrunError(
             f"The device {device.type}:{index} is not there: PyTorch sees {present} of its type. "
