@@ -26,7 +26,7 @@ from torch.nn import functional as F
 import glassrun
 from glassrun.debug import check
 from glassrun.debug._check import snapshot
-from glassrun.debug._check.units import all_units
+from glassrun.debug._check.registry import all_checks
 
 
 @pytest.fixture(autouse=True)
@@ -227,6 +227,13 @@ def test_a_program_that_cannot_take_a_step_is_one_finding():
     assert "holds none of the model's parameters" in report.findings[0].message
 
 
+def test_a_lazy_layer_that_is_never_called_costs_only_some_checks():
+    model = Net(lambda n, x: n.used(x), used=mlp(), spare=nn.LazyLinear(1))
+    report = check(model, cross_entropy, loader(*points()))
+    assert names(report) == [] and "loss-input" in report.passed
+    assert "uninitialized parameter" in report.not_run["unused-weights"]
+
+
 def test_wrong_arguments_are_refused():
     with pytest.raises(glassrun.GlassrunError, match=r"check\(model, loss, data\)"):
         check(mlp())
@@ -264,6 +271,6 @@ def test_a_model_that_is_checked_on_a_gpu_comes_back_to_the_host():
 def test_the_docs_list_every_check_and_count_the_corpus():
     page = (Path(__file__).parents[2] / "docs/check.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `([a-z-]+)` \|", page.partition("## The checks")[2], re.M)) == set(
-        all_units()
+        all_checks()
     )
     assert f"{len(FAULTS)} faulty programs" in page and f"{len(HEALTHY)} further" in page

@@ -4,7 +4,7 @@ from faulty_programs import FAULTS
 from healthy_programs import HEALTHY
 
 from glassrun.debug import check
-from glassrun.debug._check.units import all_units
+from glassrun.debug._check.registry import all_checks
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +37,6 @@ def test_an_unusual_but_sound_program_has_no_finding(name):
 
 def test_every_check_has_a_program_that_it_finds():
     # The compiler's has a test of its own.
-    assert {finding for _, finding, _ in FAULTS.values()} == all_units().keys() - {
+    assert {finding for _, finding, _ in FAULTS.values()} == all_checks().keys() - {
         "compiled-differs"
     }

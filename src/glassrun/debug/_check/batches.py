@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -96,7 +96,7 @@ class Sample:
         return [row_keys(tensors) for tensors in zip(*columns, strict=True)]
 
 
-def training_batches(data: Iterable[Any], seed: int, device: torch.device) -> Iterator[Any]:
+def training_batches(data: Iterable[Any], seed: int, device: torch.device) -> Generator[Any]:
     if not isinstance(data, InputReader):
         seed_globals(seed, device)
         for number, batch in enumerate(data, 1):
@@ -108,7 +108,7 @@ def training_batches(data: Iterable[Any], seed: int, device: torch.device) -> It
             yield feed.share(number + 1).batch
 
 
-def evaluation_batches(data: Iterable[Any], device: torch.device) -> Iterator[Any]:
+def evaluation_batches(data: Iterable[Any], device: torch.device) -> Generator[Any]:
     if isinstance(data, InputReader):
         return (share.batch for share in shares_once(data, ALONE, device))
     return training_batches(data, 0, device)

@@ -18,7 +18,7 @@ from glassrun._evaluation.evaluator import Evaluator
 from glassrun._runs.building import construct
 from glassrun._runs.run import Run
 from glassrun._runs.store import Monitor
-from glassrun._torch.devices import device_of, pick_device
+from glassrun._torch.devices import CPU, device_of, pick_device
 from glassrun._torch.modules import is_on_meta
 from glassrun._torch.seeding import globals_preserved
 from glassrun._training.hooks import Periodic
@@ -26,9 +26,9 @@ from glassrun._training.options import Options
 from glassrun._training.program import assemble
 from glassrun._util.errors import GlassrunError, log, unknown_name
 from glassrun.debug._check.lab import Lab
+from glassrun.debug._check.registry import all_checks, described, run_checks
 from glassrun.debug._check.report import Finding, Report
 from glassrun.debug._check.snapshot import Snapshot
-from glassrun.debug._check.units import all_units, described, run_units
 
 
 def check(
@@ -47,14 +47,18 @@ def check(
         print(check(trainer))
         print(check(model, loss, batches, optimizer=optimizer, eval_data=held_out))
 
-    `run` is a Trainer, the Run of a registered model, or a model. With a model, `loss` is
-    `loss(model, batch)` or a criterion, and `optimizer` is one, or a function of the model.
-    Findings named in `waive` are set aside. No experiment begins after `seconds`.
-    An iterator cannot be put back, so without `read_iterators` a program that has one is not run.
+    `run` is a Trainer, the Run of a registered model, or a model. A model needs `loss` and `data`
+    too. `loss` is a function `loss(model, batch)` or a criterion such as `nn.CrossEntropyLoss()`,
+    and `data` yields batches. Pass `optimizer` (a built one, or a function that builds one from
+    the model) and `eval_data` to have those checked as well.
+
+    `waive` names findings that are deliberate, which go to the report's `waived`. `seconds` limits
+    the time: no experiment begins after it has passed. Batches that are read from an iterator
+    cannot be put back, so `read_iterators=False` skips all checks if the program holds one.
     """
     waive = [waive] if isinstance(waive, str) else waive
-    for name in set(waive) - all_units().keys():
-        raise unknown_name("check", name, all_units())
+    for name in set(waive) - all_checks().keys():
+        raise unknown_name("check", name, all_checks())
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     is_trainer = isinstance(run, Options | Run)
     if isinstance(run, Options | Run):
@@ -73,7 +77,7 @@ def check(
         cleanup.callback(original)
         if original.one_shot and not read_iterators:
             reason = f"`{original.one_shot[0]}` is an iterator, which cannot be put back"
-            return Report(not_run=dict.fromkeys(all_units(), reason))
+            return Report(not_run=dict.fromkeys(all_checks(), reason))
         if is_trainer and "data" in original.one_shot:
             trainer.data, options.data = itertools.tee(trainer.data)
         options.hooks = dict.fromkeys(options.hooks, lambda step: None)
@@ -95,17 +99,15 @@ def check(
             )
         except Exception as error:
             message = f"The program cannot be set up for training: {described(error)}"
-            not_run = dict.fromkeys(
-                all_units().keys() - {"failing-step"}, "mend failing-step first"
-            )
+            not_run = dict.fromkeys(all_checks(), "mend failing-step first")
+            del not_run["failing-step"]
             return Report([Finding("failing-step", "error", message)], not_run=not_run)
-        read = [path for path in original.one_shot if path.startswith(("data", "eval_data"))]
-        for path in read:
-            if not (is_trainer and path == "data"):
-                lab.notes.append(
-                    f"`{path}` is an iterator, so the batches that were read are gone."
-                )
-        return run_units(lab, waive)
+        lab.notes += [
+            f"`{path}` is an iterator, so the batches that were read are gone."
+            for path in original.one_shot
+            if path.startswith(("data", "eval_data")) and not (is_trainer and path == "data")
+        ]
+        return run_checks(lab, waive)
 
 
 def _bare(model: Any, loss: Any, data: Any, optimizer: Any) -> Options:
@@ -126,7 +128,7 @@ def _bare(model: Any, loss: Any, data: Any, optimizer: Any) -> Options:
             *inputs, target = batch.values() if isinstance(batch, dict) else batch
             return criterion(model(*inputs), target)
 
-    device = device_of(model) if isinstance(model, nn.Module) else torch.device("cpu")
+    device = device_of(model) if isinstance(model, nn.Module) else CPU
     options = Options(
         model, loss, data, run_dir="", device=None if device.type == "meta" else device
     )

@@ -128,7 +128,7 @@ class Graph:
         with (
             torch_modules.register_module_forward_pre_hook(self._enter),
             torch_modules.register_module_forward_hook(self._leave, always_call=True),
-            private.intercepting(self._run),
+            private.intercepting(self._run, "Checking a program"),
         ):
             yield
 

@@ -3,13 +3,13 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from glassrun._evaluation.losses import read_loss
 from glassrun._evaluation.metrics import Mean
@@ -24,9 +24,9 @@ from glassrun.debug._check import batches, watchers
 from glassrun.debug._check.batches import Sample, copied, features_of, picked, rows_in
 from glassrun.debug._check.comparisons import Comparison, comparisons_in, keep_operands
 from glassrun.debug._check.graph import Graph, Node, Watcher
+from glassrun.debug._check.registry import NotRun
 from glassrun.debug._check.snapshot import Snapshot
 from glassrun.debug._check.trial import Trial, train
-from glassrun.debug._check.units import NotRun
 
 T = TypeVar("T")
 
@@ -81,6 +81,8 @@ class Pass:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Lab:
+    """Runs the experiments, and keeps the results that several checks share."""
+
     options: Options
     program: Program
     original: Snapshot
@@ -94,16 +96,18 @@ class Lab:
     def __post_init__(self) -> None:
         self.state, self.engine = self.program.state, self.program.engine
         self.model, self.device = self.state.model, self.engine.device
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            _call_users_code(self.options.loss, self.model, self.share(self.batch).batch)
         self.modules = named_modules(self.model)
         roots = {"model": self.model, "loss": self.options.loss, "update": self.options.update}
         others = [self.state.optimizers.all, self.state.schedulers.all, self.state.scale]
         self.start = Snapshot(roots | {"state": [vars(self.state), others]}, self.original)
         if self.options.update is not None:  # A rule may write to any weight at any step.
             self.start.copy_frozen_weights()
-        if any(map(torch.nn.parameter.is_lazy, self.model.parameters())):
-            _call_users_code(self.options.loss, self.model, self.share(self.batch).batch)
-            self.__post_init__()
         self.weights = {k: w for k, w in named_weights(self.model).items() if w.requires_grad}
+
+    def module_of(self, node: Node) -> nn.Module | None:
+        return None if node.module is None else self.modules.get(node.module)
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
@@ -293,8 +297,8 @@ class Lab:
     def _zeros(self) -> list[Tensor]:
         return [w for w in self.weights.values() if w.numel() and not self.start.value_of(w).any()]
 
-    def _read(self, stream: Iterator[Any]) -> Sample:
-        with closing(stream):  # type: ignore[type-var]
+    def _read(self, stream: Generator[Any]) -> Sample:
+        with closing(stream):
             sample = batches.read_sample(stream, arrays_as_tensors=self.is_trainer)
         if not sample.batches:
             raise ValueError("The data yields no batches.")

@@ -9,11 +9,14 @@ Level = Literal["error", "warning"]
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that is believed wrong. `name` is the check's, by which it can be waived."""
+    """Something in the program that a check believes to be wrong."""
 
     name: str
+    """The name of the check, which `waive` takes."""
     level: Level
+    """`"error"` for a bug, and `"warning"` for something that may be deliberate."""
     message: str
+    """What was seen, where, and how to mend it."""
 
     def __str__(self) -> str:
         return f"{self.level} [{self.name}]: {self.message}"
@@ -21,13 +24,18 @@ class Finding:
 
 @dataclass(repr=False)
 class Report:
-    """`passed` names the checks that found nothing, and `not_run` says why the others did not."""
+    """What `check` found. Print it to read everything."""
 
     findings: list[Finding] = field(default_factory=list)
+    """What is believed to be wrong, errors first."""
     notes: list[str] = field(default_factory=list)
+    """Remarks that are no findings."""
     passed: list[str] = field(default_factory=list)
+    """The names of the checks that ran and found nothing."""
     not_run: dict[str, str] = field(default_factory=dict)
+    """For each check that did not run, the reason."""
     waived: list[Finding] = field(default_factory=list)
+    """The findings that `waive` set aside."""
 
     def __repr__(self) -> str:
         reasons: dict[str, list[str]] = {}
@@ -46,6 +54,7 @@ class Report:
 
     @property
     def summary(self) -> str:
+        """One line that counts the findings and the checks."""
         found, passed = len(self.findings), len(self.passed)
         return (
             f"{found or 'No'} finding{'s' * (found != 1)}. "

@@ -1,1 +1,1 @@
-"""The checks, by family. Each function marked with `@unit` in this folder is found by itself."""
+"""The checks, by family. Each function marked with `@finds` in this folder is found by itself."""

@@ -2,12 +2,12 @@
 
 from glassrun.debug._check.graph import LAYERS, Node
 from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.units import unit
+from glassrun.debug._check.registry import finds
 
 Shape = tuple[int, ...]
 
 
-@unit("scrambled-axes", unless=["row-leak", "future-leak", "padding-leak", "loss-input"])
+@finds("scrambled-axes", unless=["row-leak", "future-leak", "padding-leak", "loss-input"])
 def scrambled_axes(lab: Lab) -> str | None:
     seen = lab.observe(lab.few)  # No other axis has the size of this batch.
     attends = any(one.op == "bmm" or one.op.startswith("_scaled_dot") for one in seen.used)

@@ -7,10 +7,10 @@ import torch
 from glassrun.debug._check import watchers
 from glassrun.debug._check.batches import features_of
 from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.units import NotRun, described, listed, unit
+from glassrun.debug._check.registry import NotRun, described, finds, listed
 
 
-@unit("failing-step")
+@finds("failing-step")
 def failing_step(lab: Lab) -> str | None:
     try:
         _ = lab.sample
@@ -31,7 +31,7 @@ def failing_step(lab: Lab) -> str | None:
     )
 
 
-@unit("not-finite", unless=["failing-step"])
+@finds("not-finite", unless=["failing-step"])
 def not_finite(lab: Lab) -> str | None:
     first = lab.first
     for number, batch in enumerate(lab.sample.batches, 1):

@@ -17,7 +17,7 @@ from glassrun.debug._check import watchers
 from glassrun.debug._check.batches import features_of, training_batches
 from glassrun.debug._check.graph import Graph, Node
 from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.units import NotRun, unit
+from glassrun.debug._check.registry import NotRun, finds
 
 
 def _labels(lab: Lab) -> tuple[str, list[Tensor]]:
@@ -39,7 +39,7 @@ def _agreement(labels: Tensor) -> float:
     return float((counts * (counts - 1)).sum() / max(1, len(labels) * (len(labels) - 1)))
 
 
-@unit("sorted-data", unless=["identical-rows"])
+@finds("sorted-data", unless=["identical-rows"])
 def sorted_data(lab: Lab) -> str | None:
     name, batches = _labels(lab)
     labels = torch.cat(batches)
@@ -64,7 +64,7 @@ def sorted_data(lab: Lab) -> str | None:
     )
 
 
-@unit("constant-labels", unless=["identical-rows"])
+@finds("constant-labels", unless=["identical-rows"])
 def constant_labels(lab: Lab) -> str | None:
     main = lab.first.main
     targets = [seen.main.target[seen.main.counted].flatten().cpu() for seen in lab.seen]
@@ -79,16 +79,17 @@ def constant_labels(lab: Lab) -> str | None:
     labels = torch.cat(targets)
     if len(labels.unique()) > 1 or len(labels) < 16:
         return None
+    perhaps_sorted = (
+        "" if lab.sample.is_whole else " Or the data is sorted by class and not shuffled."
+    )
     return (
         f"The labels are constant: all {len(labels)} targets that were read from {name} are "
         f"{float(labels[0]):g}, so there is nothing to learn. Look at how they are loaded, cast "
-        "or thresholded."
-        + " Or the data is sorted by class and not shuffled."
-        * (not lab.sample.is_whole)
+        f"or thresholded.{perhaps_sorted}"
     )
 
 
-@unit("identical-rows")
+@finds("identical-rows")
 def identical_rows(lab: Lab) -> str | None:
     lab.need_rows()
     names, data = lab.first.inputs, lab.options.data
@@ -99,9 +100,8 @@ def identical_rows(lab: Lab) -> str | None:
     # Few different rows are natural where each holds little, or where there are few examples.
     is_rich = any(len(features_of(lab.batch)[name][0].unique()) >= 8 for name in names)
     is_tiny = isinstance(data, InputReader) and data._steps_per_epoch() < 1
-    if (
-        rows >= 4 * len(keys) and (distinct == len(keys) or (is_rich and distinct <= rows / 4))
-    ) and not is_tiny:
+    are_few = distinct == len(keys) or (is_rich and distinct <= rows / 4)
+    if rows >= 4 * len(keys) and are_few and not is_tiny:
         return (
             f"The rows of a batch are identical: {what} holds {len(set(keys[0]))} distinct "
             f"rows among {len(keys[0])}. The dataset returns the same example for different "
@@ -119,7 +119,7 @@ def identical_rows(lab: Lab) -> str | None:
     return None
 
 
-@unit("misaligned-labels", unless=["identical-rows", "constant-labels"])
+@finds("misaligned-labels", unless=["identical-rows", "constant-labels"])
 def misaligned_labels(lab: Lab) -> str | None:
     """An input that comes back in another epoch should bring the same label."""
     name, batches = _labels(lab)
@@ -166,7 +166,7 @@ def _reseeds(lab: Lab) -> bool:
     return any(old == new for old, new in zip(*next_draws, strict=True))
 
 
-@unit("repeated-randomness", unless=["identical-rows"])
+@finds("repeated-randomness", unless=["identical-rows"])
 def repeated_randomness(lab: Lab) -> str | None:
     mend = "A random seed is reset each time. Seed once, at the start of the program."
     if draws := lab.first.having("drawn"):
@@ -179,7 +179,7 @@ def repeated_randomness(lab: Lab) -> str | None:
     if not lab.can_read_again:
         return None
     reads: list[tuple[list[Node], Any, Any]] = []
-    with closing(training_batches(lab.options.data, lab.options.seed, lab.device)) as batches:  # type: ignore[type-var]
+    with closing(training_batches(lab.options.data, lab.options.seed, lab.device)) as batches:
         for _ in range(3):
             graph = Graph({}, {}, [watchers.settings])
             with graph.recording():

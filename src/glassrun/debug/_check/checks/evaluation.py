@@ -9,7 +9,7 @@ from glassrun.debug._check.batches import features_of
 from glassrun.debug._check.checks.leaks import changed, predictions
 from glassrun.debug._check.graph import COPIES, DRAWS, Node
 from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.units import NotRun, unit
+from glassrun.debug._check.registry import NotRun, finds
 from glassrun.debug._check.watchers import rms
 
 
@@ -34,11 +34,10 @@ def _is_regulariser(node: Node, seen: Pass) -> bool:
     return False
 
 
-@unit("random-evaluation")
+@finds("random-evaluation")
 def random_evaluation(lab: Lab) -> str | None:
     seen = lab.evaluated
-    nodes = [node for node in seen.used if _is_regulariser(node, seen)]
-    nodes = [node for node in nodes if node.module is not None]
+    nodes = [node for node in seen.used if node.module is not None and _is_regulariser(node, seen)]
     if not nodes:
         return None
     again = lab.observe(lab.batch, seed=1)
@@ -54,22 +53,26 @@ def random_evaluation(lab: Lab) -> str | None:
     )
 
 
-@unit("training-mode")
+@finds("training-mode")
 def training_mode(lab: Lab) -> str | None:
-    first = lab.first
-    calls = first.graph.calls
-    if calls and not any(call.training for call in calls):
-        sensitive = [
-            path
-            for path, module in lab.modules.items()
-            if hasattr(module, "running_mean") or getattr(module, "p", False)
-        ]
-        if sensitive:
+    return _trains_in_evaluation_mode(lab) or _scale_follows_mode(lab) or _poor_batch_norm(lab)
+
+
+def _trains_in_evaluation_mode(lab: Lab) -> str | None:
+    calls = lab.first.graph.calls
+    if not calls or any(call.training for call in calls):
+        return None
+    for path, module in lab.modules.items():
+        if hasattr(module, "running_mean") or getattr(module, "p", False):
             return (
-                f"The model is in evaluation mode during training, so dropout is off and batch "
-                f"norm never updates its statistics, as in {sensitive[0]!r}. Something in the "
-                "loss calls model.eval(), and not model.train() after it."
+                "The model is in evaluation mode during training, so dropout is off and batch "
+                f"norm never updates its statistics, as in {path!r}. Something in the loss calls "
+                "model.eval(), and not model.train() after it."
             )
+    return None
+
+
+def _scale_follows_mode(lab: Lab) -> str | None:
     entries = zip(lab.awake.having("entry")[:1], lab.evaluated.having("entry"), strict=False)
     for ours, theirs in entries:
         old, new = ours.facts["entry"].float(), theirs.facts["entry"].float()
@@ -82,10 +85,15 @@ def training_mode(lab: Lab) -> str | None:
                 f"reaches {ours.place} at a scale of {rms(old):.3g} in training, and "
                 f"{rms(new):.3g} after model.eval(). Normalise them whatever self.training is."
             )
+    return None
+
+
+def _poor_batch_norm(lab: Lab) -> str | None:
+    first = lab.first
     for node in first.having("by_batch"):
         if not node.facts["by_batch"]:
             continue
-        module = lab.modules.get(node.module or "?")
+        module = lab.module_of(node)
         momentum = getattr(module, "momentum", None)
         if (
             momentum is not None
@@ -108,7 +116,7 @@ def training_mode(lab: Lab) -> str | None:
     return None
 
 
-@unit("split-overlap", unless=["identical-rows"])
+@finds("split-overlap", unless=["identical-rows"])
 def split_overlap(lab: Lab) -> str | None:
     held_out, names = lab.eval_sample, lab.first.inputs
     lab.need_rows()
@@ -139,12 +147,11 @@ def _entries(passes: list[Pass]) -> Tensor:
     """What the first layer got, as [rows, positions, features]."""
     parts = []
     for seen in passes:
-        real = [n for n in seen.having("entry") if n.facts["entry"].is_floating_point()]
-        if not real or real[0].facts["entry"].numel() % (
-            seen.rows * real[0].facts["entry"].size(-1)
-        ):
+        entries = (node.facts["entry"] for node in seen.having("entry"))
+        real = next((one for one in entries if one.is_floating_point()), None)
+        if real is None or real.numel() % (seen.rows * real.size(-1)):
             raise NotRun("no layer takes real-valued inputs")
-        values = real[0].facts["entry"].float().cpu()
+        values = real.float().cpu()
         parts.append(values.reshape(seen.rows, -1, values.size(-1)))
     return torch.cat([one[:, : min(part.size(1) for part in parts)] for one in parts])
 
@@ -154,7 +161,7 @@ def _labels(passes: list[Pass]) -> Tensor | None:
     return None if any(one is None for one in found) else torch.cat(found).cpu()  # type: ignore[arg-type]
 
 
-@unit("split-mismatch", unless=["sorted-data", "identical-rows", "constant-labels"])
+@finds("split-mismatch", unless=["sorted-data", "identical-rows", "constant-labels"])
 def split_mismatch(lab: Lab) -> str | None:
     held_out = lab.seen_in_evaluation
     lab.need_rows()

@@ -8,7 +8,7 @@ from glassrun.debug._check.batches import features_of, picked, rows_in, with_ten
 from glassrun.debug._check.comparisons import LOGARITHMS
 from glassrun.debug._check.graph import COPIES, LAYERS, SELECTIONS, Node
 from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.units import NotRun, unit
+from glassrun.debug._check.registry import NotRun, finds
 
 # Graphs, routers and mixup bring rows together with these, on purpose.
 _DELIBERATE = {
@@ -42,7 +42,7 @@ def _strays(difference: Tensor, row: int, rows: int) -> bool:
     return bool(layouts) and all(int(one.sum()) > int(one[row]) for one in layouts)
 
 
-@unit("row-leak", unless=["loss-input", "broadcast"])
+@finds("row-leak", unless=["loss-input", "broadcast"])
 def row_leak(lab: Lab) -> str | None:
     lab.need_repeats()
     few = lab.few
@@ -76,16 +76,11 @@ def _mixing(lab: Lab, few: object, other: object, row: int, change: float) -> st
     culprit, rows = None, before.rows
     for node, twin in zip(before.graph.nodes, after.graph.nodes, strict=False):
         old, new = node.facts.get("value"), twin.facts.get("value")
-        counts = node in before.used or (
-            node.facts["is_view"] and node.parents[0] in before.children
-        )
-        if (
-            counts
-            and node.features
-            and old is not None
-            and new is not None
-            and old.shape == new.shape
-        ) and _strays(changed(old, new, lab.has_halves), row, rows):
+        if not node.features or old is None or new is None or old.shape != new.shape:
+            continue
+        is_used_view = node.facts["is_view"] and node.parents[0] in before.children
+        is_used = node in before.used or is_used_view
+        if is_used and _strays(changed(old, new, lab.has_halves), row, rows):
             culprit = node
             break
     if culprit and _is_deliberate(culprit, rows):
@@ -108,7 +103,7 @@ def _cause(lab: Lab, node: Node | None) -> str:
     if node is None:
         return "Look for a view or reshape in place of a transpose, or a reduction over axis 0."
     where = f"The rows first mix at {node.op.strip('_')!r} in {node.place}. "
-    if getattr(lab.modules.get(node.module or "?"), "batch_first", True) is False:
+    if getattr(lab.module_of(node), "batch_first", True) is False:
         return where + "It takes the batch dimension for time: set batch_first=True."
     if "by_batch" in node.facts:
         return where + (
@@ -120,7 +115,7 @@ def _cause(lab: Lab, node: Node | None) -> str:
     return where + "Check its `dim`: it works across the batch dimension, not within each row."
 
 
-@unit("target-leak", unless=["identical-rows", "broadcast"])
+@finds("target-leak", unless=["identical-rows", "broadcast"])
 def target_leak(lab: Lab) -> str | None:
     first = lab.first
     main = first.main

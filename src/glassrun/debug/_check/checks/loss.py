@@ -8,13 +8,13 @@ import torch
 from glassrun.debug._check.comparisons import LOGARITHMS, NLL, Comparison, feeding_layers
 from glassrun.debug._check.graph import COPIES, LAYERS, SELECTIONS, Node
 from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.units import NotRun, unit
+from glassrun.debug._check.registry import NotRun, finds
 
 _RANGES = {"sigmoid": (0, 1), "_softmax": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf)}
 _MOVES = COPIES | SELECTIONS | {"cat", "stack"}
 
 
-@unit("loss-input")
+@finds("loss-input")
 def loss_input(lab: Lab) -> str | None:
     seen = lab.first
     hidden = feeding_layers(seen.graph, seen.used)
@@ -104,7 +104,7 @@ def _not_log_probabilities(comparison: Comparison) -> str | None:
     return None
 
 
-@unit("broadcast")
+@finds("broadcast")
 def broadcast(lab: Lab) -> str | None:
     seen = lab.first
     hidden = feeding_layers(seen.graph, seen.used)
@@ -120,7 +120,7 @@ def broadcast(lab: Lab) -> str | None:
     return None
 
 
-@unit("target-range", unless=["broadcast", "loss-input"])
+@finds("target-range", unless=["broadcast", "loss-input"])
 def target_range(lab: Lab) -> str | None:
     for one in lab.first.comparisons or [lab.first.main]:
         target, source = one.target, one.predicted.source(_MOVES)
@@ -163,7 +163,7 @@ def target_range(lab: Lab) -> str | None:
     return None
 
 
-@unit("loss-sign", unless=["broadcast", "loss-input", "target-range"])
+@finds("loss-sign", unless=["broadcast", "loss-input", "target-range"])
 def loss_sign(lab: Lab) -> str | None:
     seen = lab.first
     main = seen.main
@@ -184,7 +184,7 @@ def loss_sign(lab: Lab) -> str | None:
     return None
 
 
-@unit("term-without-gradient")
+@finds("term-without-gradient")
 def term_without_gradient(lab: Lab) -> str | None:
     """A term that changes with the weights, and yet is a constant to autograd."""
     if not _fixed_terms(lab.first):

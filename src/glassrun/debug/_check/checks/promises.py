@@ -12,7 +12,7 @@ from glassrun._torch.clock import clock
 from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import seed_globals
 from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.units import NotRun, unit
+from glassrun.debug._check.registry import NotRun, finds
 
 
 def _next_loss(lab: Lab) -> float:
@@ -31,15 +31,17 @@ def _differ(lab: Lab, old: float, new: float) -> bool:
     return not math.isclose(old, new, rel_tol=1e-6 if lab.device.type == "cpu" else 1e-3)
 
 
-@unit("unrepeatable-step", level="warning", unless=["unregistered-weights", "high-rate"])
+@finds("unrepeatable-step", level="warning", unless=["unregistered-weights", "high-rate"])
 def unrepeatable_step(lab: Lab) -> str | None:
     lab.reset()
     if lab.is_trainer:
         lab.engine.step(lab.share(lab.batch))
     saved = cloned(lab.state.parts["attributes"].state_dict())
     old = _next_loss(lab)
-    # Someone's own loop promises no resume, so there only what no seed controls is a fault.
-    lab.state.parts["attributes"].load_state_dict(saved) if lab.is_trainer else lab.reset()
+    if lab.is_trainer:
+        lab.state.parts["attributes"].load_state_dict(saved)
+    else:  # Someone's own loop promises no resume, so there only what no seed controls is a fault.
+        lab.reset()
     if not _differ(lab, old, new := _next_loss(lab)):
         return None
     return (
@@ -63,7 +65,7 @@ def _in_parts(lab: Lab, parts: int) -> tuple[float, list[Tensor]]:
     return float(metrics["loss"].compute()), found.tensors
 
 
-@unit("split-batch", unless=["row-leak", "broadcast", "loss-input"])
+@finds("split-batch", unless=["row-leak", "broadcast", "loss-input"])
 def split_batch(lab: Lab) -> str | None:
     if (parts := lab.options.microbatches * lab.processes) == 1:
         raise NotRun("there are no micro-batches or further processes")
@@ -84,7 +86,7 @@ def split_batch(lab: Lab) -> str | None:
     )
 
 
-@unit("compiled-differs", unless=["unrepeatable-step"])
+@finds("compiled-differs", unless=["unrepeatable-step"])
 def compiled_differs(lab: Lab) -> str | None:
     if not lab.options.compile:
         raise NotRun("the program is not compiled")

@@ -3,8 +3,8 @@
 import statistics
 
 from glassrun.debug._check.lab import Lab
+from glassrun.debug._check.registry import NotRun, finds, listed
 from glassrun.debug._check.trial import Trial, train
-from glassrun.debug._check.units import NotRun, listed, unit
 from glassrun.debug._check.watchers import rms
 
 _OTHER_CAUSES = ["first-loss", "loss-sign", "sorted-data", "saturated-units", "identical-units"]
@@ -36,7 +36,7 @@ def _went_wrong(lab: Lab, trial: Trial) -> str | None:
     return None
 
 
-@unit("high-rate", unless=[*_OTHER_CAUSES, "weight-decay"])
+@finds("high-rate", unless=[*_OTHER_CAUSES, "weight-decay"])
 def high_rate(lab: Lab) -> str | None:
     trial = _trial(lab)
     if not (symptom := _went_wrong(lab, trial)):
@@ -82,7 +82,7 @@ def _planned_rates(lab: Lab) -> list[float]:
     return rates
 
 
-@unit("schedule")
+@finds("schedule")
 def schedule(lab: Lab) -> str | None:
     total = lab.program.stopping.steps
     if not total or not (lab.options.schedule or lab.options.scheduler):
@@ -105,7 +105,7 @@ def schedule(lab: Lab) -> str | None:
     return None
 
 
-@unit("weight-decay", unless=["first-loss", "zero-gradients"])
+@finds("weight-decay", unless=["first-loss", "zero-gradients"])
 def weight_decay(lab: Lab) -> str | None:
     trial, decay = _trial(lab), max(g.get("weight_decay", 0) for g in lab.state.optimizers.groups())
     sizes = [size for name, size in trial.size.items() if lab.weights[name].ndim > 1]
@@ -119,7 +119,7 @@ def weight_decay(lab: Lab) -> str | None:
     )
 
 
-@unit("low-rate", unless=["schedule", "zero-gradients", "vanishing-gradients", "ignored-input"])
+@finds("low-rate", unless=["schedule", "zero-gradients", "vanishing-gradients", "ignored-input"])
 def low_rate(lab: Lab) -> str | None:
     trial, steps = _trial(lab), len(lab.trial.losses)
     optimized = set(lab.state.optimizers.weights())
@@ -136,10 +136,8 @@ def low_rate(lab: Lab) -> str | None:
             "weights in float32, and use autocast for low precision."
         )
     scheduled = lab.options.schedule or lab.options.scheduler
-    peak, usual = (
-        max(_planned_rates(lab) if scheduled else trial.rates),
-        statistics.mean(trial.rates),
-    )
+    peak = max(_planned_rates(lab) if scheduled else trial.rates)
+    usual = statistics.mean(trial.rates)
     # During a warm-up, the steps to come are larger by this much.
     pace = max(moved.values()) / steps * (peak / usual if usual else 1)
     progress = abs(trial.loss_after - lab.first.loss) / max(abs(lab.first.loss), 1e-12)
@@ -168,7 +166,7 @@ def low_rate(lab: Lab) -> str | None:
     return None
 
 
-@unit("target-scale", level="warning", unless=["input-scale", "target-range", "broadcast"])
+@finds("target-scale", level="warning", unless=["input-scale", "target-range", "broadcast"])
 def target_scale(lab: Lab) -> str | None:
     main = lab.first.main
     if main.kind != "values":

@@ -11,7 +11,7 @@ from glassrun.debug._check.batches import features_of, picked, with_tensors
 from glassrun.debug._check.checks.leaks import changed, predictions
 from glassrun.debug._check.comparisons import Comparison
 from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.units import NotRun, unit
+from glassrun.debug._check.registry import NotRun, finds
 
 
 class Alignment(NamedTuple):
@@ -94,7 +94,7 @@ def _middle(batch: Any, feature: str) -> int:
     return max(1, int(sequence.size(1) if lengths is None else lengths.max()) // 2)
 
 
-@unit("future-leak", unless=["row-leak"])
+@finds("future-leak", unless=["row-leak"])
 def future_leak(lab: Lab) -> str | None:
     lab.need_rows()
     aligned = [one for one in _alignments(lab.evaluated, lab.batch) if one.shift == 1]
@@ -114,12 +114,13 @@ def future_leak(lab: Lab) -> str | None:
     )
 
 
-@unit("label-shift", unless=["row-leak"])
+@finds("label-shift", unless=["row-leak"])
 def label_shift(lab: Lab) -> str | None:
     lab.need_rows()
     seen = lab.evaluated
-    aligned = [one for one in _alignments(seen, lab.batch) if seen.comparisons[one.index].classes]
-    aligned = [one for one in aligned if seen.comparisons[one.index].kind == "classes"]
+    aligned = [
+        one for one in _alignments(seen, lab.batch) if seen.comparisons[one.index].kind == "classes"
+    ]
     if not aligned:
         raise NotRun("the targets are not the input's tokens")
     if any(one.shift == 1 for one in aligned):
@@ -138,14 +139,12 @@ def label_shift(lab: Lab) -> str | None:
     # The model may shift or mask the tokens itself, so look at what its layers are given.
     tokens = features_of(lab.batch)[found.feature]
     entries = [n.facts["entry"] for n in seen.having("entry") if found.feature in n.features]
-    given = [one.cpu() for one in entries if not one.is_floating_point()]
-    views = [view for one in given if one.ndim == 2 for view in (one, one.T)]
+    given = [one.cpu() for one in entries if one.ndim == 2 and not one.is_floating_point()]
     shifts_itself = not all(
         any(torch.equal(view, tokens[:, : view.size(1)].to(view.dtype)) for view in (one, one.T))
         for one in given
-        if one.ndim == 2
     )
-    if not views or shifts_itself:
+    if not given or shifts_itself:
         return None
     position = _middle(lab.few, found.feature)
     other = _with_other_ending(lab.few, found.feature, position, position + 1)
@@ -184,7 +183,7 @@ def _padded_inputs(lab: Lab) -> dict[str, Tensor]:
     return {name: lengths for name, lengths in found.items() if lengths is not None}
 
 
-@unit("padding-leak", unless=["row-leak", "future-leak"])
+@finds("padding-leak", unless=["row-leak", "future-leak"])
 def padding_leak(lab: Lab) -> str | None:
     lab.need_rows()
     if not (padded := _padded_inputs(lab)):
@@ -209,7 +208,7 @@ def padding_leak(lab: Lab) -> str | None:
         for old, new in zip(predictions(before), predictions(after), strict=False):
             if old.shape != new.shape:
                 real = int(lengths[chosen].min()) - 1
-                old, new = (_first_positions(one, real) for one in (old, new))
+                old, new = (_first_position(one, real) for one in (old, new))
             change = float((old - new).abs().max()) if old.numel() else 0
             if change > (0.1 if lab.has_halves else 2e-3) * watchers.rms(old - old.mean()) + 1e-5:
                 return (
@@ -221,14 +220,14 @@ def padding_leak(lab: Lab) -> str | None:
     return None
 
 
-def _first_positions(prediction: Tensor, count: int) -> Tensor:
-    """Of two rows. The first position comes first, whether rows or time do."""
+def _first_position(prediction: Tensor, count: int) -> Tensor:
+    """Of two rows with `count` real positions. It comes first, whether rows or time do."""
     if prediction.ndim > 1 and len(prediction) == 2:
         return prediction[:, : min(count, 1)]
     return prediction[: min(count, 1)]
 
 
-@unit("padding-in-loss", level="warning", unless=["row-leak"])
+@finds("padding-in-loss", level="warning", unless=["row-leak"])
 def padding_in_loss(lab: Lab) -> str | None:
     lab.need_rows()
     seen = lab.first

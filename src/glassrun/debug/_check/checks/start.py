@@ -7,7 +7,7 @@ import torch
 from glassrun.debug._check.comparisons import feeding_layers
 from glassrun.debug._check.graph import COPIES, LAYERS, PRODUCTS, Node
 from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.units import NotRun, unit
+from glassrun.debug._check.registry import NotRun, finds
 from glassrun.debug._check.watchers import rms
 
 _AFFINE = {
@@ -17,7 +17,7 @@ _AFFINE = {
 _SCALES = ["input-scale", "first-loss"]
 
 
-@unit("input-scale")
+@finds("input-scale")
 def input_scale(lab: Lab) -> str | None:
     entries = [n for n in lab.first.having("entry") if n.facts["entry"].is_floating_point()]
     if not entries:
@@ -36,8 +36,8 @@ def input_scale(lab: Lab) -> str | None:
                 f"{uneven * (largest > 10 * usual)} Inputs of this scale swamp the first layer "
                 "and make the gradients huge. Standardise each feature, or divide pixels by 255."
             )
-        spread = node.facts["entry_output"] < 1 and values.any()
-        if values.abs().max() < 0.01 and spread and len(entries) == 1:
+        is_faint = node.facts["entry_output"] < 1 and values.any()
+        if values.abs().max() < 0.01 and is_faint and len(entries) == 1:
             return (
                 f"The scale of the inputs is tiny: {name} reaches {node.place} with values {span}, "
                 "so the layer barely responds. Were they normalised twice, as by dividing by 255 "
@@ -46,7 +46,7 @@ def input_scale(lab: Lab) -> str | None:
     return None
 
 
-@unit("first-loss", unless=["input-scale", "loss-input", "broadcast", "target-range"])
+@finds("first-loss", unless=["input-scale", "loss-input", "broadcast", "target-range"])
 def first_loss(lab: Lab) -> str | None:
     first = lab.first
     main = first.main
@@ -79,7 +79,7 @@ def first_loss(lab: Lab) -> str | None:
     return message
 
 
-@unit("dead-units", unless=[*_SCALES, "identical-units", "identical-rows"])
+@finds("dead-units", unless=[*_SCALES, "identical-units", "identical-rows"])
 def dead_units(lab: Lab) -> str | None:
     nodes = [node for node in lab.first.having("dead") if node.module is not None]
     woken = {(node.module, node.line) for node in lab.trial.dead if node.facts["dead"] < 0.5}
@@ -93,7 +93,7 @@ def dead_units(lab: Lab) -> str | None:
     return None
 
 
-@unit("saturated-units", unless=[*_SCALES, "identical-units"])
+@finds("saturated-units", unless=[*_SCALES, "identical-units"])
 def saturated_units(lab: Lab) -> str | None:
     places: dict[tuple[str, str], list[float]] = {}
     for node in lab.first.having("saturated"):
@@ -110,7 +110,7 @@ def saturated_units(lab: Lab) -> str | None:
     return None
 
 
-@unit("vanishing-gradients", unless=[*_SCALES, "dead-units", "saturated-units", "zero-gradients"])
+@finds("vanishing-gradients", unless=[*_SCALES, "dead-units", "saturated-units", "zero-gradients"])
 def vanishing_gradients(lab: Lab) -> str | None:
     names: dict[torch.Tensor, str] = {weight: name for name, weight in lab.weights.items()}
     norms = [(names[w], n) for w, n in lab.awake.gradients.items() if w in names and w.ndim > 1]
@@ -129,7 +129,7 @@ def vanishing_gradients(lab: Lab) -> str | None:
     )
 
 
-@unit(
+@finds(
     "ignored-input",
     unless=[
         *("input-scale", "vanishing-gradients", "identical-units", "identical-rows", "loss-input"),
@@ -153,7 +153,7 @@ def ignored_input(lab: Lab) -> str | None:
     )
 
 
-@unit("linear-network", level="warning")
+@finds("linear-network", level="warning")
 def linear_network(lab: Lab) -> str | None:
     seen = lab.evaluated
     squashing = {"_log_softmax", "_softmax", "sigmoid", "log", *COPIES}
@@ -182,7 +182,7 @@ def _is_affine(node: Node) -> bool:
     return node.op in _AFFINE and (node.op in ("add", "sub", "cat") or len(varying) == 1)
 
 
-@unit("heavy-dropout", level="warning")
+@finds("heavy-dropout", level="warning")
 def heavy_dropout(lab: Lab) -> str | None:
     for node in lab.first.having("dropped"):
         multiplies = {one.op for one in lab.first.children.get(node, ())} & {"div", "mul"}
@@ -195,7 +195,7 @@ def heavy_dropout(lab: Lab) -> str | None:
     return None
 
 
-@unit(
+@finds(
     "cannot-fit",
     unless=[
         *("ignored-input", "first-loss", "zero-gradients", "cut-off-weights", "loss-sign"),

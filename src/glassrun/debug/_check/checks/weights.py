@@ -9,8 +9,8 @@ from glassrun._torch.clock import clock
 from glassrun._torch.modules import named_weights
 from glassrun.debug._check.graph import LAYERS, PRODUCTS
 from glassrun.debug._check.lab import Lab, Pass
+from glassrun.debug._check.registry import NotRun, finds, listed
 from glassrun.debug._check.snapshot import is_users
-from glassrun.debug._check.units import NotRun, listed, unit
 
 _ROUTING = {"topk", "argmax", "max", "sort", "multinomial"}
 _STEPS = {"round", "sign", "floor", "ceil", "trunc"}
@@ -20,7 +20,7 @@ def _optimized(lab: Lab) -> set[Tensor]:
     return set(lab.state.optimizers.weights())
 
 
-@unit("unregistered-weights")
+@finds("unregistered-weights")
 def unregistered_weights(lab: Lab) -> str | None:
     known, paths = set(lab.model.parameters()) | _optimized(lab), lab.start.paths
     strays = [weight for weight in lab.first.gradients if weight not in known]
@@ -51,7 +51,7 @@ def unregistered_weights(lab: Lab) -> str | None:
     return None
 
 
-@unit("not-in-optimizer")
+@finds("not-in-optimizer")
 def not_in_optimizer(lab: Lab) -> str | None:
     if not lab.knows_optimizer:
         raise NotRun("no optimizer was given")
@@ -60,17 +60,17 @@ def not_in_optimizer(lab: Lab) -> str | None:
     if not (names := [name for name in left_out if not trial.moved[name]]):
         return None
     stale = any(w not in lab.first.graph.weights for w in lab.state.optimizers.outside.values())
+    replaced = "The optimizer holds weights that the model no longer has: was a layer replaced? "
     return (
         f"Some weights get a gradient but are not in any optimizer, and were not updated in "
         f"{len(trial.losses)} steps: {listed(names)}. "
-        + "The optimizer holds weights that the model no longer has: was a layer replaced? "
-        * stale
-        + "Build the optimizer from all of model.parameters(), or freeze them with "
+        f"{replaced if stale else ''}"
+        "Build the optimizer from all of model.parameters(), or freeze them with "
         "requires_grad_(False) if they should stay as they are."
     )
 
 
-@unit("updated-twice")
+@finds("updated-twice")
 def updated_twice(lab: Lab) -> str | None:
     if lab.options.update is not None:
         raise NotRun("an update rule decides which optimizer steps")
@@ -83,7 +83,7 @@ def updated_twice(lab: Lab) -> str | None:
     )
 
 
-@unit("frozen-output", level="warning")
+@finds("frozen-output", level="warning")
 def frozen_output(lab: Lab) -> str | None:
     """A frozen backbone is usual. The reverse is what a wrong name or condition gives."""
     first = lab.first
@@ -117,7 +117,7 @@ def _is_copy(lab: Lab, name: str) -> bool:
     return any(one.shape == value.shape and torch.equal(one, value) for one in others)
 
 
-@unit("cut-off-weights", unless=["term-without-gradient"])
+@finds("cut-off-weights", unless=["term-without-gradient"])
 def cut_off_weights(lab: Lab) -> str | None:
     first = lab.first
     nodes, needed = first.graph.weights, first.end.ancestors()
@@ -135,7 +135,7 @@ def cut_off_weights(lab: Lab) -> str | None:
     )
 
 
-@unit("unused-weights", unless=["cut-off-weights"])
+@finds("unused-weights", unless=["cut-off-weights"])
 def unused_weights(lab: Lab) -> str | None:
     first = lab.first
     nodes, needed = first.graph.weights, first.end.ancestors()
@@ -152,11 +152,11 @@ def unused_weights(lab: Lab) -> str | None:
         lab.notes.append(f"{listed(excused)} got no gradient in {len(lab.trial.losses)} steps.")
     if not (names := [name for name in names if name not in excused and not _is_copy(lab, name)]):
         return None
-    run = next((nodes[lab.weights[name]] for name in names if lab.weights[name] in nodes), None)
+    use = next((nodes[lab.weights[name]] for name in names if lab.weights[name] in nodes), None)
     what = (
-        f"They are used in {run.place}, but the result is thrown away or leaves the graph, as "
+        f"They are used in {use.place}, but the result is thrown away or leaves the graph, as "
         "through .item() or NumPy."
-        if run
+        if use
         else "The forward pass never uses them: is a layer skipped, or another called in its place?"
     )
     if first.comparisons and not first.main.predicted.features:
@@ -181,7 +181,7 @@ def _in_library(lab: Lab, name: str) -> bool:
     return False
 
 
-@unit("identical-units")
+@finds("identical-units")
 def identical_units(lab: Lab) -> str | None:
     trial = lab.trial
     matrices = {k: lab.start.value_of(w) for k, w in lab.weights.items() if w.ndim > 1}
@@ -206,7 +206,7 @@ def _waits_for_its_case(weight: Tensor, seen: Pass) -> bool:
     return any(one.op == "where" and one.parents[0].is_data for one in users)
 
 
-@unit("zero-gradients", unless=["identical-units", "dead-units", "saturated-units", "loss-input"])
+@finds("zero-gradients", unless=["identical-units", "dead-units", "saturated-units", "loss-input"])
 def zero_gradients(lab: Lab) -> str | None:
     trial, awake = lab.trial, lab.awake
     idle = trial.reached - trial.pushed

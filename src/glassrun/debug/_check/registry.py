@@ -1,7 +1,9 @@
-"""The list of checks. A check is a function of the lab that returns a message if it finds a fault.
+"""The list of checks, and the order in which they run.
 
-@unit("constant-labels", unless=["sorted-data"])
-def constant_labels(lab): ...
+A check is a function of the lab that returns a message if it finds a fault:
+
+    @finds("constant-labels", unless=["sorted-data"])
+    def constant_labels(lab): ...
 """
 
 import importlib
@@ -16,62 +18,62 @@ from glassrun.debug._check.report import Finding, Level, Report
 if TYPE_CHECKING:
     from glassrun.debug._check.lab import Lab
 
-Check = Callable[["Lab"], str | None]
+Function = Callable[["Lab"], str | None]
 # Nothing that the model computes can be trusted after one of these.
-BROKEN = ("failing-step", "not-finite")
+_BROKEN = ("failing-step", "not-finite")
 
 
 class NotRun(Exception):
     """The check does not apply, or cannot be made. The message says why."""
 
 
-class Unit(NamedTuple):
-    run: Check
+class Check(NamedTuple):
+    run: Function
     level: Level
     unless: Sequence[str]
 
 
-_units: dict[str, Unit] = {}
+_checks: dict[str, Check] = {}
 
 
-def unit(
+def finds(
     name: str, *, level: Level = "error", unless: Sequence[str] = ()
-) -> Callable[[Check], Check]:
+) -> Callable[[Function], Function]:
     """`unless` names the checks whose finding would explain this one's, and so replaces it."""
 
-    def register(run: Check) -> Check:
-        _units[name] = Unit(run, level, [*unless, *(() if name in BROKEN else BROKEN)])
+    def register(run: Function) -> Function:
+        _checks[name] = Check(run, level, [*unless, *(() if name in _BROKEN else _BROKEN)])
         return run
 
     return register
 
 
-def all_units() -> dict[str, Unit]:
+def all_checks() -> dict[str, Check]:
     package = importlib.import_module("glassrun.debug._check.checks")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
-    return _units
+    return _checks
 
 
-def run_units(lab: "Lab", waive: Collection[str]) -> Report:
-    report, units = Report(notes=lab.notes), all_units()
+def run_checks(lab: "Lab", waive: Collection[str]) -> Report:
+    report, checks = Report(notes=lab.notes), all_checks()
     causes: dict[str, str | None] = {}
 
     def cause_of(name: str) -> str | None:
         """Run the check once, and name the finding that it made or gave way to."""
         if name not in causes:
-            causes[name] = next(filter(None, map(cause_of, units[name].unless)), None)
+            causes[name] = next(filter(None, map(cause_of, checks[name].unless)), None)
             if causes[name]:
                 report.not_run[name] = f"mend {causes[name]} first"
             elif message := attempt(name):
-                finding = Finding(name, units[name].level, message)
+                finding = Finding(name, checks[name].level, message)
                 (report.waived if name in waive else report.findings).append(finding)
                 causes[name] = None if name in waive else name
         return causes[name]
 
     def attempt(name: str) -> str | None:
         try:
-            if not (message := units[name].run(lab)):
+            if not (message := checks[name].run(lab)):
                 report.passed.append(name)
             return message
         except NotRun as reason:
@@ -80,7 +82,7 @@ def run_units(lab: "Lab", waive: Collection[str]) -> Report:
             report.not_run[name] = f"the experiment raised {described(error)}"
         return None
 
-    for name in units:
+    for name in checks:
         cause_of(name)
     report.findings.sort(key=lambda finding: finding.level)
     return report
