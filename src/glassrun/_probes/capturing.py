@@ -11,16 +11,17 @@ from torch import Tensor, nn
 
 from glassrun._probes.recording import listening, map_tensors
 from glassrun._torch import private
+from glassrun._torch.modules import plain_name
 from glassrun._util.errors import GlassrunError, unknown_name, warn
 
 MAX_BYTES = 2**30
 
 
 class Capture(dict[str, list[Any]]):
-    """For each name, one value for every time that its line ran.
+    """A dict from each captured name to a list, with one value for every time that its line ran.
 
-    A value is a tensor or, for a module's output, tuples and dicts of tensors. `gradients` has
-    the same layout, with None wherever no gradient arrived.
+    A value is a tensor or, for a module's output, tuples and dicts of tensors. The attribute
+    `gradients` is a dict of the same layout, with None wherever no gradient arrived.
     """
 
     def __init__(self) -> None:
@@ -35,7 +36,7 @@ class Capture(dict[str, list[Any]]):
         raise unknown_name("captured name", name, self)
 
     def stack(self, name: str, *, dim: int = 0) -> Any:
-        """The values of `name` joined along a new axis, time."""
+        """Stack the values of `name` along a new axis `dim`, in the order in which they came."""
         try:
             return _stacked(self[name], dim)
         except (RuntimeError, TypeError) as error:
@@ -65,8 +66,9 @@ def capture(
             model(inputs)
         seen["blocks.0.scores"]  # a list of tensors
 
-    With no pattern, everything is collected. With `gradients`, a backward pass inside the block
-    fills `seen.gradients`. The copies may hold `max_bytes` in all.
+    With no pattern, everything is collected. With `gradients=True`, a backward pass inside the
+    block fills `seen.gradients`. If the copies grow beyond `max_bytes` in all, an error names the
+    largest. Pass None as the model to capture the probes of plain functions.
     """
     collector = Collector(model, patterns or ["*"], gradients=gradients, max_bytes=max_bytes)
     with collector.collecting():
@@ -77,7 +79,7 @@ def capture(
 def module_paths(model: nn.Module) -> dict[nn.Module, str]:
     """Each module's dotted path, leaving out the wrappers that `torch.compile` adds."""
     return {
-        module: ".".join(part for part in path.split(".") if part != "_orig_mod")
+        module: plain_name(path)
         for path, module in model.named_modules()
         if "_orig_mod" not in dict(module.named_children())
     }
@@ -119,7 +121,7 @@ class Collector:
         self.seen._module_paths = set(self.paths.values()) - {""}
         self.offers: Counter[str] = Counter()  # kept or not
         self.outlines: dict[str, Any] = {}  # of each name's first value
-        self._bytes: dict[str, int] = defaultdict(int)
+        self._bytes: Counter[str] = Counter()
         self._total_bytes = 0
         # By the id of a copy, where its gradient belongs: an index into the name's list.
         self._places: dict[int, int] = {}
@@ -208,8 +210,9 @@ class Collector:
             self._cleanup.callback(handle.remove)
         # An in-place write drops a view's hooks, and many layers return a view of a fresh tensor.
         base, version = private.member(tensor, "_base"), _version(tensor)
-        whole = base is not None and base.numel() == tensor.numel() and tensor.is_contiguous()
-        if whole and base is not None and not base.is_leaf and base.is_contiguous():
+        if base is None or base.is_leaf or base.numel() != tensor.numel():
+            return
+        if tensor.is_contiguous() and base.is_contiguous():
             alias = base.detach()  # shares the version counter, and makes no reference cycle
             base.register_hook(lambda grad: keep(grad) if _version(alias) > version else None)
 
@@ -229,7 +232,7 @@ class Collector:
         self._bytes[name] += size
         self._total_bytes += size
         if self._total_bytes > self.max_bytes:
-            largest = sorted(self._bytes.items(), key=lambda item: -item[1])[:3]
+            largest = self._bytes.most_common(3)
             raise GlassrunError(
                 f"The capture has passed its limit of {self.max_bytes:,} bytes. The largest are "
                 f"{', '.join(f'{name} ({size:,})' for name, size in largest)}. "

@@ -25,15 +25,16 @@ class _Clock:
 
 clock = _Clock()
 _steps_of_weights: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+_handles: weakref.WeakKeyDictionary[nn.Module, tuple[Any, ...]] = weakref.WeakKeyDictionary()
 
 
 def step_number() -> int:
-    """In a loss or a model: the step being taken, from 1.
+    """The number of the training step that is being taken, from 1. Call it in a loss or a model.
 
         weight = min(1.0, glassrun.step_number() / 1000)
 
-    In a hook, in evaluation and after `Run.load` it is the step of the weights. Compiled code
-    gets a tensor with no axes, so that a new step needs no new compilation.
+    In a hook, in evaluation and after `Run.load`, it is the last step that the weights have taken.
+    Compiled code gets the number as a tensor with no axes, so that it is not recompiled each step.
     """
     clock.was_read = True
     return clock.tensor if torch.compiler.is_dynamo_compiling() else clock.number  # type: ignore[return-value]
@@ -77,10 +78,9 @@ def stamp(model: nn.Module, number: int | None, *, reads_it: bool = False) -> No
         )
 
 
-_handles: weakref.WeakKeyDictionary[nn.Module, tuple[Any, ...]] = weakref.WeakKeyDictionary()
-
-
 class _OwnStep:
+    """Hooks that set the clock while one model runs."""
+
     def __init__(self, number: int) -> None:
         self.number = self.outer = number
 

@@ -41,7 +41,7 @@ def attention_layers(recipe: Any, model: nn.Module, text: str, patterns: list[st
     task = recipe._task
     if (vocabulary := getattr(task, "vocabulary", None)) is None:
         raise GlassrunError(
-            f"Only a text model reads a sentence, and {recipe.data.name!r} is none."
+            f"Only a text model reads a sentence, and {recipe.data.name!r} is not a text problem."
         )
     ids, eos = vocabulary.encode(text), vocabulary.eos_id
     most = min(_MOST_TOKENS, task.context)
@@ -52,7 +52,7 @@ def attention_layers(recipe: Any, model: nn.Module, text: str, patterns: list[st
     with evaluating(model):
         if "inputs" in recipe.data.kind.feature_names():
             source = [*ids, eos]
-            start = start_of(model, vocabulary.eos_id)
+            start = start_of(model, eos)
             tokens = [start, *task.generate(model, [[start]], sources=[source])[0]][:most]
         arguments = [[tokens], *([[source], [len(source)]] if source else [])]
         with collector.collecting():

@@ -44,8 +44,12 @@ def fork(
 
         fork(trainer, "runs/b", step=1233, skip_examples=[17, 905]).run()
 
-    It trains with the settings of the Trainer that it is given. The skips are stored, and hold
-    for every trainer of the new directory. Asking for the same fork again gives its Trainer.
+    `run` is a Trainer, built as for training, or the Run of a registered model. The fork trains
+    with the settings of that Trainer, so build it with another learning rate, say, to try one.
+
+    `skip_examples` are left out of every later batch, and `skip_steps` make no update. Both are
+    stored in `run_dir`, so they still hold when the fork is resumed. If `run_dir` already holds
+    this very fork, nothing is copied and its Trainer is returned.
     """
     trainer, parent = trainer_of(run), store_of(run)
     processes = join_processes(pick_device(trainer.device))
@@ -86,8 +90,8 @@ def fork(
             _check_fit(child, staged, config)
             _write(replay, staged, edit, config)
             # Links would touch the files, which the parent's readers take for edits.
-            for folder in own_data:
-                shutil.copytree(parent.path / folder, staged.path / folder)
+            for data in own_data:
+                shutil.copytree(parent.path / data, staged.path / data)
             _publish(staged.path, target)
 
         processes.on_first(finish)

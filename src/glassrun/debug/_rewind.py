@@ -16,26 +16,31 @@ from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import globals_preserved, seed_globals, step_seed
 from glassrun.debug._examples import sources_of
 from glassrun.debug._replay.replay import Subject, replaying, trainer_of
-from glassrun.debug._shown import Result
+from glassrun.debug._shown import Result, first_few
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Moment(Result):
-    """A step of a run. `model` is as it entered the step, in training mode, and is yours to keep.
-
-    `sources` names each row's source, if the data is a `Mixture`.
-    `exact` says whether every replayed step matched the journal, and is None if there was none.
-    """
+    """One step of a run, as `rewind` found it again."""
 
     step: int
+    """The step's number, counted from 1."""
     model: nn.Module
+    """The model as it entered the step, in training mode. You may keep it and change it."""
     batch: Any
+    """The step's batch, as the loss was given it."""
     examples: list[int] | None
+    """Each row's index in the reader's source, or None if the data is not an `InputReader`."""
     sources: list[str] | None
+    """The name of each row's source, if the data is a `Mixture`."""
     loss: float
+    """The step's loss in the replay."""
     gradient_norm: float
+    """The norm of the step's gradients in the replay."""
     exact: bool | None
+    """Whether every replayed step matched the run's journal, or None if that is not known."""
     notes: list[str]
+    """Anything that casts doubt on the replay."""
     _seed: int
     _precision: Precision
     _was_skipped: bool
@@ -51,25 +56,25 @@ class Moment(Result):
     def _lines(self) -> list[str]:
         figures = f"loss {self.loss:.6g}, gradient norm {self.gradient_norm:.6g}"
         examples = self.examples or []
-        more = f" and {len(examples) - 16} more" * (len(examples) > 16)
         counts = [f"{count} from {name}" for name, count in Counter(self.sources).most_common()]
         return [
             f"Step {self.step}: {figures}." + " The replay matches the journal." * bool(self.exact),
             *["The run made no update in this step."] * self._was_skipped,
-            *[f"Examples: {', '.join(map(str, examples[:16]))}{more}"] * bool(examples),
+            *[f"Examples: {first_few(examples, 16)}"] * bool(examples),
             *[f"Sources: {', '.join(counts)}"] * bool(counts),
             *self.notes,
         ]
 
 
 def rewind(run: Subject, step: int) -> Moment:
-    """Replay a run from its nearest checkpoint up to `step`, which counts from 1.
+    """Go back to a step of a run, and return its model, batch and loss.
 
         moment = rewind(trainer, 1234)
         with capture(moment.model, "blocks.*") as seen, moment.seeded():
             loss(moment.model, moment.batch)
 
-    `run` is a Trainer, built as for training, or the Run of a registered model.
+    `run` is a Trainer, built as for training, or the Run of a registered model. `step` counts
+    from 1. The run is replayed from its nearest checkpoint, and its directory is left as it is.
     """
     trainer = trainer_of(run)
     with replaying(trainer, join_processes(pick_device(trainer.device))) as replay:

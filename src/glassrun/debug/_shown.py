@@ -39,6 +39,12 @@ class Result:
         return render("plain.html", text=repr(self))
 
 
+def first_few(numbers: list[int], most: int) -> str:
+    """`3, 7 and 12 more`."""
+    rest = f" and {len(numbers) - most} more" if len(numbers) > most else ""
+    return ", ".join(map(str, numbers[:most])) + rest
+
+
 def spans(numbers: list[int]) -> str:
     """`3,7-9`, as `--skip-steps` and `--skip-examples` take them."""
     ordered, present = sorted(set(numbers)), set(numbers)

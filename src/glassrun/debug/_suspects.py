@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from glassrun._distributed.processes import ALONE
@@ -15,6 +14,7 @@ from glassrun._experiments.assembly import RecipeTrainer
 from glassrun._experiments.options import TrainOptions
 from glassrun._experiments.problems import mixed
 from glassrun._input.reader import InputReader, Share
+from glassrun._torch.devices import CPU
 from glassrun._training.program import Program
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError
@@ -28,24 +28,30 @@ _PARTS, _FEWEST_SHOWN, _MOST_SHOWN = 5, 6, 24
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Suspects(Result):
-    """Every training example, the likeliest to be mislabelled first.
-
-    For a classifier a score runs from 0 to 1, and is over 0.5 where the model prefers another
-    class to the label. For any other loss it is the example's loss, and there are no `labels`.
-    `sources` names each example's source, if the data is a `Mixture`.
-    """
+    """Every training example, the likeliest to be mislabelled first. The lists share that order."""
 
     examples: list[int]
+    """Each example's index in the reader's source."""
     sources: list[str] | None
+    """The name of each example's source, if the data is a `Mixture`."""
     scores: list[float]
+    """For a classifier, 0 to 1, and over 0.5 if the model prefers another class. Else the loss."""
     labels: list[str] | None
+    """The class that each example is labelled with, or None if the model is no classifier."""
     preferred: list[str] | None
+    """The class that the model prefers for each example, or None if it is no classifier."""
     steps: list[int]
+    """The steps whose weights were asked."""
     summary: str
+    """What was found, in a sentence or two."""
     _shown: list[Example]
 
     def _lines(self) -> list[str]:
-        return [self.summary, "", *(line for one in self._shown[:10] for line in one.lines(False))]
+        return [
+            self.summary,
+            "",
+            *(line for one in self._shown[:10] for line in one.lines(sketch=False)),
+        ]
 
     def _repr_html_(self) -> str:
         return render("suspects.html", suspects=self)
@@ -54,7 +60,11 @@ class Suspects(Result):
 def suspects(run: Subject) -> Suspects:
     """Rank the training examples by how firmly the model disagreed with their labels.
 
-    A model ends by learning wrong labels too, so it is asked at four points of its training.
+        print(suspects(trainer))
+
+    `run` is a Trainer, built as for training, or the Run of a registered model. Given time, a
+    model memorises wrong labels too, so its opinions at four points of training are averaged.
+    If the loss is not a classifier's, the examples are ranked by their loss.
     """
     with replaying(run) as replay:
         return rank_examples(replay)
@@ -87,21 +97,10 @@ def rank_examples(replay: Replay) -> Suspects:
         summary += f" Before them are the {broken:,} for which the model gives NaN."
     order = np.argsort(-np.nan_to_num(scores, nan=np.inf), kind="stable").tolist()
     disputed = np.count_nonzero(~(scores <= 0.5)) if names else count
-    shown = []
-    for number, share in zip(
-        order[: np.clip(disputed, _FEWEST_SHOWN, _MOST_SHOWN)],
-        _shares_of(reader, order),
-        strict=False,
-    ):
-        remark = f"loss {scores[number]:.4g}"
-        if np.isnan(scores[number]):
-            remark = "the model gives NaN"
-        elif names and scores[number] <= 0.5:
-            remark = f"labelled {names[0][number]}, which the model doubts ({scores[number]:.2f})"
-        elif names:
-            label, preferred = names[0][number], names[1][number]
-            remark = f"labelled {label}, and the model prefers {preferred} ({scores[number]:.2f})"
-        shown.append(viewer.show(share, 0, remark))
+    shown, first = [], order[: np.clip(disputed, _FEWEST_SHOWN, _MOST_SHOWN)]
+    for number, share in zip(first, _shares_of(reader, first), strict=True):
+        classes = [each[number] for each in names or ()]
+        shown.append(viewer.show(share, 0, _remark(scores[number], *classes)))
     return Suspects(
         examples=order,
         sources=sources_of(replay.trainer, order),
@@ -112,6 +111,15 @@ def rank_examples(replay: Replay) -> Suspects:
         summary=summary,
         _shown=shown,
     )
+
+
+def _remark(score: float, label: str | None = None, preferred: str | None = None) -> str:
+    if np.isnan(score):
+        return "the model gives NaN"
+    if label is None:
+        return f"loss {score:.4g}"
+    opinion = "which the model doubts" if score <= 0.5 else f"and the model prefers {preferred}"
+    return f"labelled {label}, {opinion} ({score:.2f})"
 
 
 def _plain_reader(trainer: Trainer) -> InputReader:
@@ -131,9 +139,9 @@ def _plain_reader(trainer: Trainer) -> InputReader:
 
 
 def _steps_to_ask(replay: Replay) -> list[int]:
-    """After each fifth but the first, when the model knows too little.
+    """The end of each fifth of the run but the first, after which the model knows too little.
 
-    A checkpoint that is near saves a replay.
+    A checkpoint near such a step takes its place, which saves a replay.
     """
     last = replay.check_step(replay.last)
     kept, steps = [step for step in replay.starts() if 0 < step <= last], set()
@@ -167,4 +175,4 @@ def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
 
 def _shares_of(reader: InputReader, examples: list[int]) -> Iterator[Share]:
     jobs = ((0, np.array([number]), np.zeros(1, np.int64)) for number in examples)
-    return reader._deliver(jobs, reader.seed or 0, ALONE, torch.device("cpu"))
+    return reader._deliver(jobs, reader.seed or 0, ALONE, CPU)

@@ -11,17 +11,21 @@ from glassrun.debug._explain.episodes import spikes_of
 from glassrun.debug._explain.verdict import Explanation, Inquiry, hardest
 from glassrun.debug._measure import row_figures
 from glassrun.debug._replay.replay import Replay, Subject, journal_of, replaying, store_of
-from glassrun.debug._shown import spans
+from glassrun.debug._shown import first_few
 
 _MOST_SPIKES_LISTED = 20
+_STEPS_AFTER = 20  # Enough to see where a spike ends
 
 
 def explain(run: Subject, step: int | None = None) -> Explanation:
-    """Say what caused the run's highest spike, or the one at `step`, and how to avoid it.
+    """Say what caused a spike in a run's loss, and how to avoid it.
 
         print(explain(trainer))
 
-    It replays the steps around the spike without the suspects, and with the rate held.
+    `run` is a Trainer, built as for training, or the Run of a registered model. The highest spike
+    is explained, unless you pass a `step`. To test each possible cause, the steps around the spike
+    are replayed: once without the examples that look unusual, and once with the learning rate or
+    the optimizer's moments held as they were before. The run directory is left as it is.
     """
     journal = journal_of(store := store_of(run))
     spikes, notes = spikes_of(store, journal), []
@@ -34,23 +38,18 @@ def explain(run: Subject, step: int | None = None) -> Explanation:
         return Explanation(step=None, cause="none", summary=f"{summary} steps.", notes=notes)
     with replaying(run) as replay:
         if step is None:
-            spike = max(spikes, key=lambda one: one.rise)
+            step = max(spikes, key=lambda one: one.rise).step
         else:
             step = replay.check_step(step)
             spikes = spikes_of(store, journal := _filled_around(replay, step))
-        if around := [one for one in spikes if step and one.step <= step <= one.last]:
-            (spike,) = around
-        if step is None or around:
+        if spike := next((one for one in spikes if one.step <= step <= one.last), None):
             found = explain_spike(replay, spike, spikes)
         else:
             found = _ordinary(replay, step, float(journal["loss"][step - 1]))
-    found.step, found.spikes = step or found.step, [one.step for one in spikes]
-    if others := [one.step for one in spikes if found.cause == "none" or one != spike]:
-        listed = spans(others[:_MOST_SPIKES_LISTED]).replace(",", ", ")
-        more = f" and {len(others) - _MOST_SPIKES_LISTED} more" * (
-            len(others) > _MOST_SPIKES_LISTED
-        )
-        notes.append(f"The loss {'also ' * (found.cause != 'none')}spikes at {listed}{more}.")
+    found.step, found.spikes = step, [one.step for one in spikes]
+    if others := [one.step for one in spikes if one is not spike]:
+        listed = first_few(others, _MOST_SPIKES_LISTED)
+        notes.append(f"The loss {'also ' if spike else ''}spikes at {listed}.")
     found.notes = notes + replay.notes()
     return found
 
@@ -72,9 +71,9 @@ def unrecorded(journal: Entries) -> str | None:
 def _filled_around(replay: Replay, step: int) -> Entries:
     """What the journal lacks near a step is found again by replaying."""
     journal, first = replay.journal.copy(), max(0, step - 1 - NOISE_STEPS)
-    if not journal["step"][first : step + 20].all():
+    if not journal["step"][first : step + _STEPS_AFTER].all():
         replay.seek(first)
-        while replay.number < min(replay.last, step + 20):
+        while replay.number < min(replay.last, step + _STEPS_AFTER):
             number, loss, norm, rate, *rest = row_of(replay.advance(), replay.program)
             figures = map(float, (loss, norm, rate))
             journal[number - 1] = entries_of([(number, *figures, *rest)])[0]

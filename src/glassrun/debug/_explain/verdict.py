@@ -11,7 +11,7 @@ from glassrun._util.errors import GlassrunError
 from glassrun.debug._commands import command_for
 from glassrun.debug._examples import Example, Viewer
 from glassrun.debug._explain.suspicion import OddBatch, odd_batches
-from glassrun.debug._explain.trials import RAISED, Course, Trials
+from glassrun.debug._explain.trials import RAISED, Trials
 from glassrun.debug._measure import Figures
 from glassrun.debug._replay.replay import Replay
 from glassrun.debug._shown import Result, render, spans
@@ -27,16 +27,24 @@ _MOST_SHOWN, _MOST_SKETCHED, _ORDINARY_BATCHES = 12, 3, 6
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Explanation(Result):
-    """`examples` are those to blame, and `spikes` the first step of each of the run's spikes."""
+    """What `explain` found out about one step. Print it to read everything."""
 
     step: int | None
+    """The step that was explained, or None if the run has no spike."""
     cause: Cause
+    """`"data"`, `"state"` (the weights, optimizer or learning rate), `"both"` or `"none"`."""
     examples: list[int] = field(default_factory=list)
+    """The numbers of the examples to blame."""
     spikes: list[int] = field(default_factory=list)
+    """The first step of each of the run's spikes."""
     summary: str
+    """What happened and why, in a sentence or two."""
     evidence: list[str] = field(default_factory=list)
+    """What each experiment showed."""
     command: str | None = None
+    """A `glassrun fork` command that goes on from before the spike."""
     notes: list[str] = field(default_factory=list)
+    """Other spikes, and anything that casts doubt on the replay."""
     _advice: str = ""
     _caption: str = ""
     _shown: list[Example] = field(default_factory=list)
@@ -64,13 +72,15 @@ def _remark(figures: Figures) -> str:
 
 
 class Inquiry:
+    """The experiments on one spike. None starts before the step `not_before`."""
+
     def __init__(self, replay: Replay, spike: Spike, not_before: int) -> None:
         self.replay, self.spike, self.evidence = replay, spike, list[str]()
         self.trials = Trials(replay, spike, not_before)
         self.course, self.figures = self.trials.as_it_was()
         self._check_that_it_recurs()
         replay.seek(self.trials.calm)
-        self.odd = self._odd_batches(self.course)
+        self.odd = self._odd_batches()
         self.rows = {step: batch.rows for step, batch in self.odd.items() if batch.rows}
         self.times = self.course.times_usual_rate()
         self.raised = [step for step, times in self.times.items() if times > RAISED]
@@ -107,7 +117,7 @@ class Inquiry:
         happened = f"the loss left its level of {spike.level:.4g} and {reached}"
         if np.isinf(spike.peak) and np.isfinite(list(self.course.losses.values())).all():
             happened = "the gradient was not finite"
-        advice, flags = self._remedy(cause, examples)
+        advice, flags = self._remedy(cause, blamed, examples)
         store = self.replay.store
         return Explanation(
             step=spike.step,
@@ -132,8 +142,8 @@ class Inquiry:
                 f"{fidelity.difference()} Give it the code and data that it had."
             )
 
-    def _odd_batches(self, course: Course) -> dict[int, OddBatch]:
-        margin = max(self.spike.limit - self.spike.level, 1e-12)
+    def _odd_batches(self) -> dict[int, OddBatch]:
+        course, margin = self.course, max(self.spike.limit - self.spike.level, 1e-12)
         usual_norm = np.median(list(course.norms.values())[:_ORDINARY_BATCHES])
         doubtful = {
             step: share
@@ -200,9 +210,10 @@ class Inquiry:
         self.evidence.append(f"{change}, {reach}: the spike {'is gone' if is_cured else 'stays'}.")
         return is_cured
 
-    def _remedy(self, cause: Cause, examples: list[int]) -> tuple[str, list[object]]:
-        """A fork that has been tried, over the steps of the spike."""
-        blamed = {} if cause == "state" else self.odd
+    def _remedy(
+        self, cause: Cause, blamed: dict[int, OddBatch], examples: list[int]
+    ) -> tuple[str, list[object]]:
+        """Advice, and the flags of a fork. Skips are tried before they are said to help."""
         rows = {step: one.rows for step, one in blamed.items() if one.rows and examples}
         steps = blamed.keys() - rows.keys()
         if cause != "data" and self.raised:

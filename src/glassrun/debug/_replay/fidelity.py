@@ -28,6 +28,8 @@ WITHOUT_REPLAY = (
 
 
 class Fidelity:
+    """`parted` says how the first step that missed the journal's figures did so."""
+
     def __init__(self) -> None:
         self.parted: str | None = None
         self.unchecked: list[int] = []

@@ -66,7 +66,7 @@ def trainer_of(run: Subject) -> Trainer:
 
 def journal_of(store: Store) -> Entries:
     """An entry for every step that the run is known to have tried, the one that stopped it too."""
-    store.read_config()
+    store.read_config()  # It raises if there is no run.
     journal = read_journal(store.path, max(store.checkpoints.steps(), default=0))
     if any((store.path / "nonfinite").glob(f"{len(journal) + 1:08}*")):
         journal = read_journal(store.path, len(journal) + 1)
@@ -89,7 +89,7 @@ class Nowhere:
 
 @contextmanager
 def replaying(run: Subject, processes: Processes = ALONE) -> Iterator["Replay"]:
-    """Leaving says, once, whatever casts doubt on the replay."""
+    """A replay of `run`. Whatever casts doubt on it is reported once, when the block ends."""
     trainer = trainer_of(run)
     with ExitStack() as cleanup:
         # Training has given its notices and warnings already.
@@ -102,7 +102,10 @@ def replaying(run: Subject, processes: Processes = ALONE) -> Iterator["Replay"]:
         cleanup.enter_context(globals_preserved(pick_device(trainer.device)))
         yield (replay := Replay(trainer, processes, cleanup))
     for note in replay.notes():
-        log.info(note) if note == _FROM_0_1 else warn(note)
+        if note == _FROM_0_1:
+            log.info(note)
+        else:
+            warn(note)
 
 
 class Replay:

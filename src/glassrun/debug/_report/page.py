@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,15 +19,16 @@ from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
 from glassrun._util.files import read_json
 from glassrun.debug._check.checking import check
+from glassrun.debug._check.report import Report
 from glassrun.debug._commands import command_for
 from glassrun.debug._explain.episodes import spikes_of
 from glassrun.debug._explain.explain import explain_spike, unrecorded
 from glassrun.debug._explain.verdict import Explanation
 from glassrun.debug._replay.replay import Subject, journal_of, replaying, store_of, trainer_of
 from glassrun.debug._report.curves import packed_curves
-from glassrun.debug._report.results import results_of
+from glassrun.debug._report.results import Results, results_of
 from glassrun.debug._shown import render, spans
-from glassrun.debug._suspects import rank_examples
+from glassrun.debug._suspects import Suspects, rank_examples
 
 _MOST_EXPLAINED, _MOST_MARKED, _MOST_EVALUATIONS, _MOST_SETTINGS = 5, 200, 500, 1500
 _STEP = "STEP-OF-THE-POINT"
@@ -38,9 +39,9 @@ class _Inquiries:
     """The parts that take running the model."""
 
     explanations: list[Explanation] = field(default_factory=list)
-    check: Any = None
-    suspects: Any = None
-    results: Any = None
+    check: Report | None = None
+    suspects: Suspects | None = None
+    results: Results | None = None
     notes: list[str] = field(default_factory=list)
 
     def attempt(self, part: str, job: Callable[..., Any], *arguments: Any) -> Any:
@@ -51,6 +52,12 @@ class _Inquiries:
         except Exception as error:  # The user's own code runs here, on input that is new to it.
             self.notes.append(f"Left out: {part}. It failed with {error!r}.")
         return None
+
+
+class _Verdict(NamedTuple):
+    mood: str  # A class in the style sheet
+    headline: str
+    lines: list[str]
 
 
 def report_page(run: Subject, *, quick: bool = False) -> str:
@@ -138,7 +145,7 @@ def _events(history: History) -> list[tuple[int, str, str]]:
     return events[-_MOST_MARKED:]
 
 
-def _verdict(store: Store, journal: Entries, spikes: list[Spike], found: _Inquiries) -> Any:
+def _verdict(store: Store, journal: Entries, spikes: list[Spike], found: _Inquiries) -> _Verdict:
     steps = store.checkpoints.steps()
     ending = steps and read_json(store.checkpoints.path(steps[-1]) / STATE)["finished"]
     if ending and steps[-1] == len(journal):
@@ -167,18 +174,15 @@ def _verdict(store: Store, journal: Entries, spikes: list[Spike], found: _Inquir
     if findings := found.check and found.check.findings:
         troubles.append(f"the check has {len(findings)} finding{'s' * (len(findings) > 1)}")
     if troubles:
-        return {
-            "mood": "trouble",
-            "headline": f"Look closer: {' and '.join(troubles)}.",
-            "lines": lines,
-        }
+        return _Verdict("trouble", f"Look closer: {' and '.join(troubles)}.", lines)
     if not len(losses):
-        return {"mood": "unknown", "headline": "This run has no journal to judge.", "lines": lines}
+        return _Verdict("unknown", "This run has no journal to judge.", lines)
     clean = ", and the check finds nothing wrong" * bool(found.check)
-    return {"mood": "calm", "headline": f"The loss has no spike{clean}.", "lines": lines}
+    return _Verdict("calm", f"The loss has no spike{clean}.", lines)
 
 
 def _ends(losses: Any) -> tuple[float, float]:
+    """The typical loss at the start of the run, and at its end."""
     count = max(1, min(50, len(losses) // 20))
     return float(np.nanmedian(losses[: min(count, 5)])), float(np.nanmedian(losses[-count:]))
 
