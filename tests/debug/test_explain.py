@@ -1,4 +1,6 @@
+import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -87,10 +89,12 @@ def test_without_a_journal_a_step_can_still_be_explained(tmp_path):
         assert explain(trainer, 63).examples == [1000]
 
 
-def test_a_scripts_spike_is_explained_and_the_last_line_avoids_it(tmp_path, cli, spawn):
+def test_a_scripts_spike_is_explained_and_the_last_line_avoids_it(tmp_path, cli, monkeypatch):
     script, run_dir = tmp_path / "my train.py", tmp_path / "a; b"
     script.write_text(troubled.SCRIPT.format(tests=str(Path(toys.__file__).parent)))
-    assert spawn(script, "--run_dir", run_dir).wait() == 0
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", [str(script), "--run_dir", str(run_dir)])
+    runpy.run_path(str(script), run_name="__main__")
     assert "Give the command that script" in cli("explain", "--run-dir", run_dir, status=1).stderr
     command = shlex.split(cli("explain", script, "--run_dir", run_dir).stdout.splitlines()[-1])
     cli(*command[1:])

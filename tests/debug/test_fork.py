@@ -70,20 +70,17 @@ def test_a_fork_takes_changed_settings_from_its_step_on(parent, tmp_path):
     assert journal["loss"][7] == pytest.approx(parent[1][8][0], rel=1e-7)
 
 
-@pytest.mark.parametrize(
-    ("edits", "message"),
-    [
+def test_bad_edits_are_refused_and_leave_nothing(parent, tmp_path):
+    for edits, message in [
         ({"step": 21}, "from 0 to 20"),
         ({"step": 5, "skip_steps": [5]}, "too late to skip step 5"),
         ({"step": 5, "skip_examples": [101]}, "from 0 to 100"),
         ({"step": 5, "skip_examples": "12"}, "whole numbers"),
         ({"step": 5, "skip_steps": range(6, 10**15)}, "at most 1,000,000"),
-    ],
-)
-def test_bad_edits_are_refused_and_leave_nothing(parent, tmp_path, edits, message):
-    with pytest.raises(GlassrunError, match=message):
-        fork(parent[0], tmp_path / "child", **edits)
-    assert [path.name for path in tmp_path.iterdir()] == ["parent"]
+    ]:
+        with pytest.raises(GlassrunError, match=message):
+            fork(parent[0], tmp_path / "child", **edits)
+        assert [path.name for path in tmp_path.iterdir()] == ["parent"]
 
 
 def test_only_the_same_fork_may_be_there_already(parent, tmp_path):

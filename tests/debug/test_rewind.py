@@ -9,6 +9,7 @@ import pytest
 import torch
 import toys
 import troubled
+from ranks import forks, on_processes
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 from troubled import adam, assert_relived, lived
@@ -18,6 +19,7 @@ from glassrun import GlassrunError, GlassrunWarning, Schedule, every
 from glassrun._runs.journal import ENTRY, read_journal
 from glassrun._runs.retention import Earlier
 from glassrun.debug import rewind
+from glassrun.debug._report.page import report_page
 
 
 class Shaker:
@@ -177,10 +179,10 @@ def trained(tmp_path):
     return trainer
 
 
-@pytest.mark.parametrize("step", [0, -1, 11, 10**30])
-def test_a_step_out_of_range_is_refused(trained, step):
-    with pytest.raises(GlassrunError, match="from 1 to 10"):
-        rewind(trained, step)
+def test_a_step_out_of_range_is_refused(trained):
+    for step in (0, -1, 11, 10**30):
+        with pytest.raises(GlassrunError, match="from 1 to 10"):
+            rewind(trained, step)
 
 
 def test_a_scripts_run_needs_its_trainer(trained):
@@ -221,6 +223,8 @@ def test_a_run_of_release_0_1_replays_with_a_note(tmp_path):
     last = run.steps[-1]
     moment = rewind(run, last)
     assert moment.exact is None and "cannot be verified" in str(moment)
+    assert glassrun.debug.diff(run, run).step is None
+    assert "no journal to judge" in report_page(run, quick=True)
     # Another processor may round otherwise than the one that stored the run.
     child = glassrun.debug.fork(run, tmp_path / "fork", step=last - 1).run()
     torch.testing.assert_close(toys.weights(child.path), toys.weights(run.path), atol=1e-4, rtol=0)
@@ -238,26 +242,14 @@ def test_a_registered_run_replays_under_its_earlier_hparams(tmp_path, cli):
     assert "matches the journal" in shown.stderr and "layers.0: [" in shown.stdout
 
 
-PROCESSES = """
-import sys, toys, troubled
-trainer = toys.trainer(sys.argv[1], toys.noisy_net, save_every=4)
-troubled.assert_relived(trainer, troubled.lived(trainer), [3, 7])
-"""
+def train_and_rewind(rank, run_dir):
+    trainer = toys.trainer(run_dir, toys.noisy_net, save_every=4)
+    assert_relived(trainer, lived(trainer), [3, 7])
 
 
-def test_several_processes_relive_their_run_and_one_says_that_it_cannot(
-    tmp_path, spawn, monkeypatch
-):
-    with monkeypatch.context() as patch:
-        patch.setenv("GLASSRUN_RENDEZVOUS", f"file://{tmp_path}/meet")
-        patch.setenv("WORLD_SIZE", "2")
-        started = []
-        for rank in "01":
-            patch.setenv("RANK", rank)
-            started.append(spawn("-c", PROCESSES, tmp_path / "run", cwd=Path(toys.__file__).parent))
-    for process in started:
-        errors = process.communicate(timeout=200)[1]
-        assert process.returncode == 0, errors
+@forks
+def test_several_processes_relive_their_run_and_one_says_that_it_cannot(tmp_path):
+    on_processes(2, train_and_rewind, tmp_path / "run")
     with pytest.warns(GlassrunWarning, match="another number of processes"):
         moment = rewind(toys.trainer(tmp_path / "run", toys.noisy_net), 5)
     toys.assert_identical(dict(moment.model.state_dict()), toys.weights(tmp_path / "run", 4))

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+from ranks import forks, on_processes
 from torch import nn
 
 import glassrun
@@ -53,10 +55,12 @@ def test_the_scan_sees_each_way_in(source):
 
 
 def test_private_parts_are_reached_through_one_module():
+    sources = {path: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
+    del sources[Path(private.__file__)]
     found = {
-        str(path.relative_to(PACKAGE)): names
-        for path in PACKAGE.rglob("*.py")
-        if path != Path(private.__file__) and (names := private_names(path.read_text("utf-8")))
+        path: names
+        for path, source in sources.items()
+        if "torch" in source and (names := private_names(source))
     }
     assert found == {}
 
@@ -146,19 +150,19 @@ def test_the_finite_check(either_way, value):
     assert private.all_finite([])
 
 
-def test_broadcast_gives_every_process_the_tensors_of_the_first(spawn, tmp_path):
-    script = """
-import sys, torch, torch.distributed as dist
-from glassrun._torch import private
-rank = int(sys.argv[1])
-dist.init_process_group("gloo", sys.argv[2], rank=rank, world_size=2)
-for find in (private._find, lambda path: None):
-    private._find = find
-    turned = (torch.arange(4.0).view(2, 2) + 10 * rank).T.requires_grad_()
-    private.broadcast([turned, count := torch.tensor(7 + rank)])
-    print(turned.tolist(), int(count))
-dist.destroy_process_group()
-"""
-    for process in [spawn("-c", script, rank, (tmp_path / "meet").as_uri()) for rank in (0, 1)]:
-        out, err = process.communicate(timeout=300)
-        assert out.splitlines()[-2:] == ["[[0.0, 2.0], [1.0, 3.0]] 7"] * 2, err
+def broadcast_either_way(rank, meeting):
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=2)
+    received = []
+    for find in (private._find, lambda path: None):
+        private._find = find
+        turned = (torch.arange(4.0).view(2, 2) + 10 * rank).T.requires_grad_()
+        private.broadcast([turned, count := torch.tensor(7 + rank)])
+        received.append((turned.tolist(), int(count)))
+    dist.destroy_process_group()
+    return received
+
+
+@forks
+def test_broadcast_gives_every_process_the_tensors_of_the_first(tmp_path):
+    for received in on_processes(2, broadcast_either_way, (tmp_path / "meet").as_uri()):
+        assert received == [([[0, 2], [1, 3]], 7)] * 2
