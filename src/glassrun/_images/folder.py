@@ -20,7 +20,7 @@ from glassrun.records import Feature
 from glassrun.records._images import decode_image, image_shape
 
 Shape = tuple[int, int, int]
-_UNREAD_SUFFIXES = {
+_UNREAD_SUFFIXES = (
     ".heic",
     ".heif",
     ".jxl",
@@ -31,7 +31,7 @@ _UNREAD_SUFFIXES = {
     ".cr2",
     ".nef",
     ".arw",
-}
+)
 _DARK = 16
 _LARGEST_KEPT, _LARGEST_UNCOMPRESSED = 128, 256
 
@@ -169,13 +169,8 @@ class ImageFolderProblem(OwnData):
         if loose:
             warn(f"Left out the images that are in no class ({len(loose):,}), first {loose[0]}.")
         classes = {file.relative_to(folder).parts[0] for file, name in files if name}
-        if (
-            empty := [
-                one.name for one in visible(folder) if one.is_dir() and one.name not in classes
-            ]
-            if classes
-            else []
-        ):
+        empty = [one.name for one in visible(folder) if one.is_dir() and one.name not in classes]
+        if classes and empty:
             warn(f"These folders in {folder} hold no image, and are no class: {first_few(empty)}.")
         if brightest < _DARK:
             warn(

@@ -1,6 +1,8 @@
 """A digest of a source's rows, by which a resume notices other data."""
 
+import itertools
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from glassrun._torch.devices import CPU
 from glassrun._torch.digests import content_digest
 from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._util.order import permute
+from glassrun.records import Records
 
 _MOST_ROWS, _MOST_BYTES, _MOST_SECONDS = 4096, 16 << 20, 0.5
 
@@ -35,9 +38,16 @@ def _digest(source: Any, earlier: str | None, parts: int) -> str | None:
     deadline = time.monotonic() + _MOST_SECONDS / parts
     with globals_preserved():
         seed_globals(0, CPU)
-        for index in permute(0, len(source), np.arange(count)).tolist():
-            digest, added = content_digest(source[index], start=digest)
+        for row in _rows(source, permute(0, len(source), np.arange(count)).tolist()):
+            digest, added = content_digest(row, start=digest)
             size, read = size + added, read + 1
             if not earlier and (size > _MOST_BYTES / parts or time.monotonic() > deadline):
                 break
     return f"{read}:{digest:08x}"
+
+
+def _rows(source: Any, indices: list[int]) -> Iterator[Any]:
+    if not isinstance(source, Records):
+        return map(source.__getitem__, indices)
+    reads = (source.__getitems__(indices[at : at + 32]) for at in range(0, len(indices), 32))
+    return itertools.chain.from_iterable(reads)

@@ -52,11 +52,11 @@ def describe(options: Options, program: Program, earlier: Mapping[str, Any]) -> 
     }
     config = {"format": RUN_FORMAT, **options._config(settings), "rows": rows, "versions": versions}
     config["definition"] = definition.describe(program)
-    as_stored: dict[str, Any] = json.loads(json.dumps(config, default=_plain))
+    as_stored: dict[str, Any] = json.loads(json.dumps(config, default=json_default))
     return as_stored
 
 
-def _plain(value: Any) -> Any:
+def json_default(value: Any) -> Any:
     if isinstance(value, timedelta):
         return f"{value.total_seconds():g}s"
     return value.tolist() if hasattr(value, "tolist") else str(value)

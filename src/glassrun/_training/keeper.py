@@ -118,7 +118,7 @@ class Keeper:
     def prepare_saving(self) -> None:
         """Call it once the optimizers have made their state."""
         left_out = self._left_out.names()
-        self.saver.prepare(_files_of(self.state.state_dict(), left_out))
+        self.saver.prepare(checkpoint_trees(self.state.state_dict(), left_out))
 
     def save(self, ending: int = 0, processes: Processes | None = None) -> None:
         if ending or not self.is_saved:
@@ -139,8 +139,8 @@ class Keeper:
         )
         position = program.feed.state_after(state.number)
         own = {"data": position, "last_step": last, "structure": program.structure}
-        files = _files_of(whole, left_out["left_out"])
-        files[PARTS] = _from_each(processes, whole["parts"] | own)
+        files = checkpoint_trees(whole, left_out["left_out"])
+        files[PARTS] = from_each_process(processes, whole["parts"] | own)
         summary = {
             "step": state.number,
             "seconds": program.stopping.elapsed,
@@ -214,11 +214,8 @@ class Keeper:
     def _resume(self, checkpoint: Checkpoint, earlier: Mapping[str, Any]) -> None:
         stopping = self.program.stopping
         self._last = restoring.restore(self.program, checkpoint, earlier)
-        ended, number, most = (
-            checkpoint.state["finished"],
-            self.state.number,
-            stopping.steps or math.inf,
-        )
+        ended, number = checkpoint.state["finished"], self.state.number
+        most = stopping.steps or math.inf
         if ended:
             self._last = None
             stopping.reopen()
@@ -280,7 +277,7 @@ class Keeper:
             self.store.mirror.push_soon()
 
 
-def _files_of(state: Mapping[str, Any], left_out: list[str]) -> dict[str, Any]:
+def checkpoint_trees(state: Mapping[str, Any], left_out: list[str]) -> dict[str, Any]:
     omitted = set(left_out)
     return {
         MODEL: {name: one for name, one in state["model"].items() if name not in omitted},
@@ -289,7 +286,7 @@ def _files_of(state: Mapping[str, Any], left_out: list[str]) -> dict[str, Any]:
     }
 
 
-def _from_each(processes: Processes, parts: Mapping[str, Any]) -> dict[str, list[Any]]:
+def from_each_process(processes: Processes, parts: Mapping[str, Any]) -> dict[str, list[Any]]:
     """Each part's state on each process. Only what differs from the first's is sent."""
     if processes.size == 1:
         return {name: [state] for name, state in parts.items()}

@@ -82,10 +82,9 @@ class Schedulers:
 
 def _merged(then: Any, now: Any, last: Any) -> Any:
     """The `last` state, with the settings that the user has changed between `then` and `now`."""
-    if all(isinstance(side, dict) for side in (then, now, last)) and then.keys() == now.keys():
+    sides = then, now, last
+    if all(isinstance(side, dict) for side in sides) and then.keys() == now.keys():
         return {k: _merged(then[k], now[k], v) if k in now else v for k, v in last.items()}
-    if all(isinstance(side, list) for side in (then, now, last)) and len(then) == len(now) == len(
-        last
-    ):
+    if all(isinstance(side, list) for side in sides) and len(then) == len(now) == len(last):
         return list(map(_merged, then, now, last))
     return last if repr(then) == repr(now) else now

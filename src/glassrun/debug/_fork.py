@@ -21,7 +21,7 @@ from glassrun._runs.retention import Earlier, link_or_copy
 from glassrun._runs.run import data_places
 from glassrun._runs.store import Store
 from glassrun._torch.devices import pick_device
-from glassrun._training.config import _plain
+from glassrun._training.config import json_default
 from glassrun._training.program import assemble
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError, option
@@ -77,7 +77,7 @@ def fork(
         _check_skips(edit, trainer)
         replay.seek(edit.after)
         # What a resume must keep, a fork may change, so long as the weights still fit.
-        config |= {"hparams": json.loads(json.dumps(child.hparams, default=_plain))}
+        config |= {"hparams": json.loads(json.dumps(child.hparams, default=json_default))}
         config |= {"trainer": config["trainer"] | {"seed": child.seed}}
         staged, folder = Store(staging_of(target.path)), None
         if not processes.rank:

@@ -58,7 +58,7 @@ class EventWriter:
 
     def _get_file_writer(self) -> FileWriter:
         """Private in torch, and yet Lightning calls it."""
-        return FileWriter(self)
+        return self.file_writer
 
     @property
     def file_writer(self) -> FileWriter:

@@ -9,7 +9,7 @@ from glassrun._runs.checkpoints import CONFIG, PARTS, write_checkpoint
 from glassrun._runs.tensor_files import file_chunks, pack
 from glassrun._torch.clock import clock
 from glassrun._training.attributes import settings_in
-from glassrun._training.keeper import _files_of, _from_each
+from glassrun._training.keeper import checkpoint_trees, from_each_process
 from glassrun._training.program import Program
 
 
@@ -19,7 +19,7 @@ def write_snapshot(
     """Every process must call it, and one that gives no `folder` only sends its own parts."""
     state, whole = program.state, program.state.state_dict()
     own = {"data": program.feed.state_after(state.number), "structure": program.structure}
-    parts = _from_each(program.engine.forward.processes, whole["parts"] | own)
+    parts = from_each_process(program.engine.forward.processes, whole["parts"] | own)
     if folder is None:
         return
     summary: dict[str, Any] = {
@@ -31,7 +31,7 @@ def write_snapshot(
         "reads_step": clock.was_read,
         "left_out": [],
     }
-    trees = _files_of(whole, []) | {PARTS: parts}
+    trees = checkpoint_trees(whole, []) | {PARTS: parts}
     files = {name: file_chunks(pack(tree)) for name, tree in trees.items()}
     files[CONFIG] = iter([json.dumps(config, indent=2).encode()])
     write_checkpoint(folder, summary, files)
