@@ -4,6 +4,7 @@ import io
 import pytest
 
 from glassrun import GlassrunError, read_lines
+from glassrun._datasets.lines import lines_of
 
 LINES = ["größe 語 🙂", "", "one\u2028line\x85still\x0cone\rline", " last "]
 
@@ -60,3 +61,15 @@ def test_text_that_is_not_utf8_is_read_with_a_notice_or_as_told(tmp_path, caplog
     assert list(read_lines(io.BytesIO("да".encode("cp1251")), encoding="cp1251")) == ["да"]
     with pytest.raises(GlassrunError, match="Unknown encoding 'zip'"):
         list(read_lines(tmp_path / "late", encoding="zip"))
+
+
+def test_utf16_without_its_mark_is_named_when_the_mark_is_needed():
+    with pytest.raises(GlassrunError, match="line 1, is not UTF-16 text"):
+        list(read_lines(io.BytesIO("words\n".encode("utf-16-le")), encoding="utf-16"))
+
+
+def test_a_line_past_the_limit_is_refused():
+    lines = lines_of(io.BytesIO(b"1234\r12345\n"), None, any_ending=True, longest=4)
+    assert next(lines) == "1234"
+    with pytest.raises(GlassrunError, match="line 2, is past the limit"):
+        next(lines)

@@ -1,7 +1,6 @@
 """The one opener of text, for tables and corpora alike: unpacks, decodes and cuts into lines."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -10,7 +9,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,12 +23,13 @@ _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZi
 
 
 def read_lines(source: StrPath | BinaryIO, *, encoding: str | None = None) -> Iterator[str]:
-    """Stream the lines of a file or binary stream, without their endings.
+    """Yield the lines of a text file or binary stream, without their line endings.
 
-    It may be packed with gzip, bzip2, xz or zip. Without `encoding` it is read as UTF-8, UTF-16,
-    UTF-32 or Windows-1252, with a notice unless it is UTF-8. Only LF and CRLF end a line, so that
-    a Unicode separator inside a sentence cannot shift parallel files. A lone CR ends a line only
-    in a file with no LF at all.
+    The source may be compressed with gzip, bzip2, xz or zip. Without `encoding`, it is read as
+    UTF-8, UTF-16, UTF-32 or Windows-1252, and a notice says so unless it is UTF-8.
+
+    Only LF and CRLF end a line, so a Unicode line separator inside a sentence cannot put two
+    parallel files out of step. A lone CR ends a line only in a file that has no LF at all.
     """
     return lines_of(source, encoding)
 
@@ -43,14 +43,14 @@ def lines_of(
 ) -> Iterator[str]:
     """With `any_ending`, every CR ends a line too. A line past `longest` characters is refused."""
     with _unpacked(source) as (stream, name, seekable):
-        encoding = encoding or _assumed_encoding(stream, name, seekable)
-        for line in _split(stream, name, encoding, any_ending, longest):
-            # Files joined with `cat` keep their byte-order marks in the middle.
-            yield line.removeprefix("\ufeff").rstrip("\r")
+        encoding = encoding or _detected_encoding(_sample(stream, seekable), name)
+        with _decoded(stream, encoding, newline=None if any_ending else "\n") as text:
+            yield from _checked_lines(text, name, longest)
 
 
 @contextmanager
 def _unpacked(source: StrPath | BinaryIO) -> Iterator[tuple[Any, str, bool]]:
+    """The content, its name, and whether it can seek: a gzip stream always claims that it can."""
     with ExitStack() as stack:
         stream: Any = source
         if isinstance(source, str | os.PathLike):
@@ -87,19 +87,22 @@ def _only_member(archive: zipfile.ZipFile, name: str) -> Any:
         raise GlassrunError(f"{name} cannot be unpacked: {error}.") from None
 
 
-def _assumed_encoding(stream: Any, name: str, seekable: bool) -> str:
+def _sample(stream: Any, seekable: bool) -> bytes:
+    """The first block that is not plain ASCII, since the first accent may be on the last line."""
+    if not seekable:
+        return bytes(stream.peek(_BLOCK))
+    start = stream.tell()
+    blocks = iter(lambda: stream.read(_BLOCK) + stream.readline(_BLOCK), b"")
+    sample = next((block for block in blocks if not block.isascii() or 0 in block), b"")
+    stream.seek(start)
+    return bytes(sample)
+
+
+def _detected_encoding(sample: bytes, name: str) -> str:
     import chardet
 
-    # The first accent may come on the last line, and ASCII before it tells nothing.
-    start = stream.tell() if seekable else 0
-    blocks = iter(lambda: stream.read(_BLOCK) + stream.readline(_BLOCK), b"")
-    telling = (
-        b for b in (blocks if seekable else [stream.peek(_BLOCK)]) if not b.isascii() or 0 in b
-    )
-    found = chardet.detect(next(telling, b""), include_encodings=_ENCODINGS, compat_names=False)
-    if seekable:
-        stream.seek(start)
-    encoding = found["encoding"] or "utf-8"  # Binary data, which decoding then names.
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # chardet takes text with control codes for binary.
     if not encoding.startswith("utf-8"):
         log.info(
             f"{name} is not UTF-8, and is read as {encoding}. If that is wrong, give "
@@ -108,48 +111,48 @@ def _assumed_encoding(stream: Any, name: str, seekable: bool) -> str:
     return encoding
 
 
-def _split(
-    stream: Any, name: str, encoding: str, any_ending: bool, longest: int | None
-) -> Iterator[str]:
+@contextmanager
+def _decoded(stream: Any, encoding: str, newline: str | None) -> Iterator[io.TextIOWrapper]:
     try:
-        "".encode(encoding)
-        decoder: Any = codecs.getincrementaldecoder(encoding)()
+        text = io.TextIOWrapper(stream, encoding, newline=newline)
     except LookupError:
         raise GlassrunError(
             f"Unknown encoding {encoding!r}. Give one such as utf-8, cp1251 or shift_jis."
         ) from None
-    if any_ending:
-        decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
-    unfinished: list[str] = []
-    count, length, block = 0, 0, b"start"
-    while block:
-        block = stream.read1(_BLOCK)
-        try:
-            text = decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            count += error.object[: error.start].decode(encoding, "ignore").count("\n")
-            raise GlassrunError(
-                f"{name}, line {count + 1}, is not {encoding.upper()} text: found the byte "
-                f"0x{error.object[error.start]:02x}. Give its {option('encoding')}, or "
-                "save it as UTF-8."
-            ) from None
-        if "\0" in text:
-            count += text.partition("\0")[0].count("\n")
-            raise GlassrunError(f"{name}, line {count + 1}, holds a NUL byte: it is not text.")
-        *ended, rest = text.split("\n")
-        length = len(rest) + length * (not ended)
-        if longest and length > longest:
-            raise GlassrunError(
-                f"{name}, line {count + 1}, is past the limit of {longest >> 20} MB a line."
-            )
-        if ended:
-            ended[0] = "".join([*unfinished, ended[0]])
-            unfinished.clear()
-            count += len(ended)
-            yield from ended
-        unfinished.append(rest)
-    if last := "".join(unfinished).removeprefix("\ufeff"):
-        yield from [last] if count else last.removesuffix("\r").split("\r")
+    try:
+        yield text
+    finally:
+        with suppress(ValueError):  # The caller has closed the stream already.
+            text.detach()  # Otherwise the wrapper would close it.
+
+
+def _checked_lines(text: io.TextIOWrapper, name: str, longest: int | None) -> Iterator[str]:
+    number = 1
+    try:
+        # Files joined with `cat` keep their byte-order marks in the middle.
+        while line := text.readline(longest + 1 if longest else -1).removeprefix("\ufeff"):
+            if "\0" in line:
+                raise GlassrunError(f"{name}, line {number}, holds a NUL byte: it is not text.")
+            if line[-1] == "\n":
+                yield line.rstrip("\r\n")
+            elif longest and len(line) >= longest:
+                raise GlassrunError(
+                    f"{name}, line {number}, is past the limit of {longest >> 20} MB a line."
+                )
+            elif number == 1:
+                yield from line.removesuffix("\r").split("\r")
+            else:
+                yield line.rstrip("\r")
+            number += 1
+    except UnicodeError as error:
+        cause = str(error)
+        if isinstance(error, UnicodeDecodeError):
+            number += error.object[: error.start].decode(text.encoding, "ignore").count("\n")
+            cause = f"found the byte 0x{error.object[error.start]:02x}"
+        raise GlassrunError(
+            f"{name}, line {number}, is not {text.encoding.upper()} text: {cause}. "
+            f"Give its {option('encoding')}, or save it as UTF-8."
+        ) from None
 
 
 def first_bytes(path: Path) -> bytes:
