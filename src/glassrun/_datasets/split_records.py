@@ -1,7 +1,8 @@
 """The records of one split, of one problem or of several, opened only when they are read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,9 @@ class Part:
 def opened(parts: Sequence[Part], features: Mapping[str, Feature]) -> Records:
     records = Records([path for part in parts for path in part.paths], features)
     if len(records) != sum(part.size for part in parts):
-        for part in parts if parts[1:] else ():
-            opened([part], features)
+        if len(parts) > 1:
+            for part in parts:  # Alone, the one that has changed raises under its own name.
+                opened([part], features)
         raise GlassrunError(
             f"The split {parts[0].split!r} in {parts[0].folder} holds {len(records)} examples, and "
             f"datagen left {parts[0].size}. Its files have changed: run datagen again."
@@ -41,30 +43,44 @@ def problem_key(features: Mapping[str, Feature]) -> str:
 
 
 class SplitRecords(Records):
-    """In a run of several problems, each example also holds its problem's number.
+    """Records that know their size and features without opening their files.
 
-    Opening reads an index of every record, which a language model never needs.
+    Opening reads an index of every record, which a language model never needs. In a run of
+    several problems, each example also holds its problem's number.
     """
 
     def __init__(self, parts: Sequence[Part], features: Mapping[str, Feature]) -> None:
-        self._parts, self._ends = parts, np.cumsum([part.size for part in parts])
-        self.paths, self.features = [path for part in parts for path in part.paths], dict(features)
+        self._parts = parts
+        self._ends = np.cumsum([part.size for part in parts])
+        self.paths = [path for part in parts for path in part.paths]
+        self.features = dict(features)
+        self.skipped = 0
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_parts" not in vars(self) or "skipped" in vars(self):
-            raise AttributeError(name)
-        vars(self).update(vars(opened(self._parts, self.features)))
-        return getattr(self, name)
+    @cached_property
+    def _opened(self) -> Records:
+        return opened(self._parts, self.features)
 
     def __len__(self) -> int:
         return int(self._ends[-1])
 
-    def batch(self, indices: ArrayLike) -> dict[str, Any]:
-        return super().batch(indices) | problem_column(self, indices)
-
     def __getitems__(self, indices: ArrayLike) -> list[dict[str, Any]]:
-        examples, column = super().__getitems__(indices), problem_column(self, indices).items()
+        examples, column = self._opened.__getitems__(indices), problem_column(self, indices).items()
         return [one | {k: v[row] for k, v in column} for row, one in enumerate(examples)]
+
+    def batch(self, indices: ArrayLike) -> dict[str, Any]:
+        return self._opened.batch(indices) | problem_column(self, indices)
+
+    def raw(self, index: int) -> bytes:
+        return self._opened.raw(index)
+
+    def lengths(self, name: str) -> Indices:
+        return self._opened.lengths(name)
+
+    def locate(self, index: int) -> tuple[str, int]:
+        return self._opened.locate(index)
+
+    def _sweep(self, most: int) -> Iterator[Indices]:
+        return self._opened._sweep(most)
 
 
 def by_problem(records: Records) -> dict[str, Records]:
