@@ -80,3 +80,8 @@ def test_rows_of_zeros_and_ones_can_be_several_classes(make, tmp_path):
     assert (type(info.kind).__name__, info.kind.classes) == ("MultiLabel", ("0", "1", "2"))
     with pytest.raises(GlassrunError, match="names 2 arrays"):
         make(ArraysProblem(source=tmp_path / "a.npz", label="y,z"))
+
+
+def test_a_split_may_store_its_labels_in_a_narrower_type(npz):
+    contents = {"x_train": X, "y_train": Y * 150, "x_test": X[:2], "y_test": np.uint8([150, 0])}
+    assert [row["y"] for row in npz(contents)[1]["eval"]] == [1, 0]

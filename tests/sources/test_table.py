@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -20,9 +21,12 @@ from glassrun import (
     MultiLabel,
     Regression,
     Unlabelled,
+    datagen,
 )
+from glassrun._datasets.info import Dataset
 from glassrun._tables import cells
 from glassrun._tables.problem import TableProblem
+from glassrun._tables.rows import read_rows
 from glassrun._tables.table import Table
 
 ROWS = [
@@ -102,9 +106,17 @@ def test_a_table_becomes_a_split_classification_problem(table):
     assert table(CLEAN, seed=1)[0].fingerprint != info.fingerprint
 
 
+@pytest.fixture(scope="module")
+def clean_fingerprint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clean")
+    (folder / "t.csv").write_bytes(CLEAN.encode())
+    datagen(problem := TableProblem(source=folder / "t.csv", label="sold"), folder)
+    return Dataset(folder, problem.name).info.fingerprint
+
+
 @pytest.mark.parametrize("way", SAVED_AS)
-def test_files_as_people_save_them_give_the_same_data(table, way):
-    assert table(SAVED_AS[way])[0].fingerprint == table(CLEAN)[0].fingerprint
+def test_files_as_people_save_them_give_the_same_data(table, way, clean_fingerprint):
+    assert table(SAVED_AS[way])[0].fingerprint == clean_fingerprint
 
 
 def test_the_size_of_chunks_does_not_matter(table, monkeypatch):
@@ -188,6 +200,14 @@ def test_new_rows_are_read_by_stored_features(tmp_path):
     }
     with pytest.raises(GlassrunError, match="lacks the column 'city'"):
         next(Table(tmp_path / "new").batches({"city": Feature("string")}))
+
+
+@pytest.mark.parametrize("number", [float, np.float32, Decimal])
+def test_a_programs_numbers_are_read_whatever_the_decimal_mark(number):
+    features = {"size": Feature("float32"), "zone": Feature("string")}
+    kind = Unlabelled(("size", "zone"), categories={"zone": ("3", "4")})
+    batch = read_rows([{"size": number("1.125"), "zone": np.float32(3)}], 0, features, kind, ",")
+    assert (batch["size"].tolist(), batch["zone"].tolist()) == ([1.125], ["3"])
 
 
 def rows_of(header, row):
@@ -310,11 +330,13 @@ def test_tags_are_noticed_and_read(table):
     with pytest.warns(GlassrunWarning, match=r"list of tags.*tags.*'\|'"):
         table(rows_of("a,sold", lambda n: f"{n},{tags[n % 3]}"))
     lists = [["cat"], ["dog"], ["dog", "cat"], []]
-    for content in (
-        rows_of("a,sold", lambda n: f"{n},{tags[n % 4]}"),
-        json.dumps([{"a": n, "sold": lists[n % 4]} for n in range(40)]),
+    listed = json.dumps([{"a": n, "sold": lists[n % 4]} for n in range(40)])
+    for content, separator in (
+        (rows_of("a,sold", lambda n: f"{n},{tags[n % 4]}"), "|"),
+        (listed, "|"),
+        (listed, ","),
     ):
-        info, splits = table(content, tags="|")
+        info, splits = table(content, tags=separator)
         assert info.kind == MultiLabel("a", "sold", ("cat", "dog"))
         assert everything(splits, "sold")[:4] == [[1, 0], [0, 1], [1, 1], [0, 0]]
 

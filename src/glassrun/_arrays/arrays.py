@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +57,7 @@ class Arrays:
                 "Write one with numpy.savez(path, x=inputs, y=labels)."
             ) from None
 
-    def rows(self, names: Mapping[str, Any]) -> int:
+    def rows(self, names: Collection[str]) -> int:
         """The length that the named arrays share."""
         for name in names:
             if name not in self.headers:
@@ -143,7 +143,7 @@ class ArraysProblem(OwnColumns):
         for split, arrays in [*self._arrays.items()]:
             if label and label not in arrays.headers and set(names) <= arrays.headers.keys():
                 self._leave_out(split, self._arrays)
-        stored = dict.fromkeys([*names, *filter(None, [label])])
+        stored = [*names, label] if label else names
         self._sizes = {split: one.rows(stored) for split, one in self._arrays.items()}
         self._stored = {name: _feature_of(train.headers[name]) for name in stored}
         inputs = {name: self._stored[name] for name in names}
@@ -176,10 +176,11 @@ class ArraysProblem(OwnColumns):
     def _has_several_classes(self, label: str) -> bool:
         """Rows of 0s and 1s that are not one-hot."""
         wanted = self.task == "classification" or (self._for_fit and self.task is None)
-        if not wanted or len(self._stored[label].shape) != 1:
-            several = False
-        else:
-            several = all(np.isin(rows, (0, 1)).all() for rows in self._labels(label, "train"))
+        several = (
+            wanted
+            and len(self._stored[label].shape) == 1
+            and all(np.isin(rows, (0, 1)).all() for rows in self._labels(label, "train"))
+        )
         if self.task == "classification" and not several:
             raise GlassrunError(f"{label!r} has several values in a row, and not only 0 and 1.")
         return several

@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 
 from glassrun._arrays.arrays import is_channels_first
-from glassrun._datasets.columns import MAX_CATEGORIES, MAX_CLASSES, OwnColumns, Tally, examples
+from glassrun._datasets.columns import (
+    MAX_CATEGORIES,
+    MAX_CLASSES,
+    OwnColumns,
+    examples,
+    tallied,
+)
 from glassrun._datasets.kinds import Batch
 from glassrun._datasets.rounding import watch_rounding
 from glassrun._datasets.split_names import find_splits
@@ -28,7 +34,8 @@ _SAMPLE = 200
 class TFRecordsProblem(OwnColumns):
     """Your own TFRecord files, those of TFDS and easy-tensorflow among them.
 
-    The names of the files tell the splits. `shape` is that of one input stored flat.
+    Words in the files' names, such as train and test, say which split each belongs to. If an
+    input is stored flat, give its `shape`.
     """
 
     source: Path | str | tuple[str, ...]  # type: ignore[assignment]
@@ -46,13 +53,10 @@ class TFRecordsProblem(OwnColumns):
         label, names = self._choose_one("feature", train.features)
         inputs = self._choose_inputs(train, names)
         target, classes = self._describe_label(train, label) if label else (Feature("int64"), None)
-        self._stratify(self._all(label, target) if label and classes else None)
+        self._stratify(self._training_labels(label, target) if label and classes else None)
 
         texts = {name: feature for name, feature in inputs.items() if feature.dtype == "bytes"}
-        tallies = {name: Tally(MAX_CATEGORIES) for name in texts}
-        for batch in self._batches("train", texts) if texts else ():
-            for name, tally in tallies.items():
-                tally.add(batch[name])
+        tallies = tallied(self._batches("train", texts), texts, MAX_CATEGORIES) if texts else {}
         categories = self._categories(tallies, ())
         inputs = {n: one for n, one in inputs.items() if n not in texts or n in categories}
         first = len(inputs) == 1 and is_channels_first(next(iter(inputs.values())).shape)
@@ -159,10 +163,10 @@ class TFRecordsProblem(OwnColumns):
                 self._leave_out(split, self._files)
         if feature.shape:
             return feature, None
-        tallies = {split: Tally(MAX_CLASSES) for split in self.splits}
-        for split, tally in tallies.items():
-            for batch in self._batches(split, {label: feature}):
-                tally.add(batch[label])
+        tallies = {
+            split: tallied(self._batches(split, {label: feature}), [label], MAX_CLASSES)[label]
+            for split in self.splits
+        }
         self._leave_out_withheld(tallies, self._files)
         # TFDS keeps the names of the classes beside its shards.
         names = Path(train.paths[0]).with_name(f"{label.replace('/', '-')}.labels.txt")
@@ -178,7 +182,7 @@ class TFRecordsProblem(OwnColumns):
             )
         return feature, [*range(int(classes[-1]) + 1)]
 
-    def _all(self, label: str, feature: Feature) -> Any:
+    def _training_labels(self, label: str, feature: Feature) -> Any:
         chunks = one_feature(Records(self._files["train"], {label: feature}), label)
         return np.concatenate([values for _, values in chunks])
 
@@ -187,9 +191,8 @@ class TFRecordsProblem(OwnColumns):
         return self._select(split, records.batches(1024, seed=None), len(records))
 
     def existing(self, split: str) -> list[str] | None:
-        copied = self._for_fit or (
-            self._holds_out and split != "test"
-        )  # A fitted run holds its data.
+        # A run that `fit` made holds its own data.
+        copied = self._for_fit or (self._holds_out and split != "test")
         return None if copied else self._files[split]
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:

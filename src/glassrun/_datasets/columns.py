@@ -42,6 +42,14 @@ class Tally:
         return not self.overflowed and len(self.counts) <= max(10, 0.8 * self.counts.total())
 
 
+def tallied(batches: Iterable[Batch], names: Collection[str], limit: int) -> dict[str, Tally]:
+    tallies = {name: Tally(limit) for name in names}
+    for batch in batches:
+        for name, tally in tallies.items():
+            tally.add(batch[name])
+    return tallies
+
+
 def joined(labels: Mapping[str, Tally]) -> Tally:
     total = Tally(MAX_CLASSES)
     for tally in labels.values():
@@ -86,15 +94,14 @@ class OwnColumns(OwnData):
             raise GlassrunError(f"Name the {what} to predict with {option('label')}: {shown}.")
         left_out = {*labels, *self._named(what, self.ignore, names)}
         inputs = self._named(what, self.inputs, names) or names
-        return labels * (self.task != "unlabelled"), [n for n in inputs if n not in left_out]
+        return [] if self.task == "unlabelled" else labels, [n for n in inputs if n not in left_out]
 
     def _choose_one(self, what: str, names: Collection[str]) -> tuple[str | None, list[str]]:
         labels, inputs = self._choose(what, names)
         if len(labels) > 1:
             raise GlassrunError(
-                f"{option('label')} names {len(labels)} {what}s, and this source takes "
-                "one. Store the "
-                f"targets side by side in one {what}."
+                f"{option('label')} names {len(labels)} {what}s, and this source takes one. "
+                f"Store the targets side by side in one {what}."
             )
         return next(iter(labels), None), inputs
 
@@ -164,8 +171,7 @@ class OwnColumns(OwnData):
             else:
                 warn(
                     f"{name!r} is left out: its text seldom repeats, or has more than "
-                    f"{MAX_CATEGORIES:,} values. Pass {option('ignore', name)} to silence "
-                    "this."
+                    f"{MAX_CATEGORIES:,} values. Pass {option('ignore', name)} to silence this."
                 )
         return categories
 
@@ -186,10 +192,8 @@ class OwnColumns(OwnData):
         self.features = {**inputs, **({label: label_feature} if label else {})}
         names = tuple(inputs) if len(inputs) > 1 else next(iter(inputs))
         if label is None:
-            self.kind, said = (
-                Unlabelled(names, **options),
-                f"No label (name one with {option('label')})",
-            )
+            self.kind = Unlabelled(names, **options)
+            said = f"No label (name one with {option('label')})"
         elif classes is None:
             self.kind = Regression(names, label, targets=tuple(targets), **options)
             otherwise = f" (or pass {option('task', 'classification')})"
@@ -232,4 +236,6 @@ def examples(batches: Iterable[Batch]) -> Iterator[dict[str, Any]]:
 
 
 def class_positions(values: NDArray[Any], classes: Sequence[Any]) -> NDArray[np.int64]:
-    return np.searchsorted(np.array(classes, values.dtype), values).astype(np.int64)
+    # The classes are those of all splits, and need not fit the type in which this one is stored.
+    known = np.array(classes, object if values.dtype == object else None)
+    return np.searchsorted(known, values).astype(np.int64)

@@ -24,15 +24,15 @@ from glassrun._util.files import StrPath, atomic_file
 _PAUSES = (1.0, 3.0, 9.0)
 _TIMEOUT = 30.0
 _CHUNK = 1 << 16
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TEMPORARY_STATUSES = (408, 429, 500, 502, 503, 504)
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
 
 
 def download(url: str, folder: StrPath, *, checksum: str) -> Path:
     """Fetch `url` into `folder`, unless it is there already, and return the file.
 
-    `checksum` is "md5:HEX" or "sha256:HEX". The file gets its name only once it matches. A
-    broken or corrupt transfer is tried four times in all.
+    `checksum` is "md5:HEX" or "sha256:HEX". The file appears in `folder` only once it matches
+    the checksum. A transfer that breaks off or does not match is tried up to four times.
     """
     if not re.fullmatch(r"md5:[0-9a-f]{32}|sha256:[0-9a-f]{64}", checksum := checksum.lower()):
         raise GlassrunError(
@@ -58,7 +58,7 @@ def download(url: str, folder: StrPath, *, checksum: str) -> Path:
             return path
         except (OSError, http.client.HTTPException) as error:
             refused = isinstance(error, urllib.error.HTTPError) and (
-                error.code not in _PASSING_STATUSES
+                error.code not in _TEMPORARY_STATUSES
             )
             if refused or not pauses:
                 raise GlassrunError(
@@ -70,10 +70,8 @@ def download(url: str, folder: StrPath, *, checksum: str) -> Path:
 
 
 def _checksum_of(path: Path, algorithm: str) -> str:
-    digest = hashlib.new(algorithm, usedforsecurity=False)
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            digest.update(chunk)
+        digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
     return f"{algorithm}:{digest.hexdigest()}"
 
 

@@ -13,9 +13,10 @@ Mask = NDArray[np.bool_]
 
 def stratified(classes: NDArray[Any], fraction: float, key: int) -> Mask:
     """The same share of every class. Each keeps at least one example for training."""
-    size, (_, of_row, counts) = len(classes), _levels(classes)
+    size = len(classes)
+    of_row, counts = _levels(classes)
     if classes.ndim > 1:  # Of several labels most combinations may be rare, so those go together.
-        _, of_row, counts = _levels(np.where(counts[of_row] < 1 / fraction, -1, of_row))
+        of_row, counts = _levels(np.where(counts[of_row] < 1 / fraction, -1, of_row))
     order = np.lexsort((permute(key, size, np.arange(size)), of_row))
     # Rounding the running total, not each class, keeps the whole at its share.
     wanted = np.diff(np.round(counts.cumsum() * fraction), prepend=0)
@@ -31,7 +32,7 @@ def stratified(classes: NDArray[Any], fraction: float, key: int) -> Mask:
 
 def grouped(groups: NDArray[Any], name: str, fraction: float, key: int) -> Mask:
     """Whole groups, chosen by chance."""
-    _, of_row, counts = _levels(groups)
+    of_row, counts = _levels(groups)
     return _last(permute(key, len(counts), np.arange(len(counts)))[of_row], name, fraction)
 
 
@@ -43,14 +44,15 @@ def latest(times: NDArray[Any], name: str, fraction: float) -> Mask:
 
 
 def _last(ranks: NDArray[Any], name: str, fraction: float) -> Mask:
-    _, of_row, counts = _levels(ranks)
+    of_row, counts = _levels(ranks)
     if len(counts) < 2:
         raise GlassrunError(f"{name!r} has one value, so it cannot split the data.")
     last_kept = np.abs(counts.cumsum()[:-1] - (1 - fraction) * len(ranks)).argmin()
     return np.asarray(of_row > last_kept)
 
 
-def _levels(values: NDArray[Any]) -> tuple[Any, NDArray[np.int64], NDArray[np.int64]]:
+def _levels(values: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each row's place among the distinct values, and how many rows have each of those."""
     axis = 0 if values.ndim > 1 else None
-    levels, of_row, counts = np.unique(values, return_inverse=True, return_counts=True, axis=axis)
-    return levels, of_row.reshape(-1), counts
+    _, of_row, counts = np.unique(values, return_inverse=True, return_counts=True, axis=axis)
+    return of_row.reshape(-1), counts

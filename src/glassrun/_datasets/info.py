@@ -20,11 +20,12 @@ _OF_THE_FILES = {"files", "shard_bytes", "sources", "sources_digest", "definitio
 
 @dataclass(frozen=True, kw_only=True)
 class DataInfo:
-    """All that a model needs to know of its data. A run keeps a copy.
+    """The description of a finished data set, from which a model is built. A run keeps a copy.
 
-    `mean` and `std` come from the training split, one for each column of a vector or channel of
-    an image. `fingerprint` covers the examples; `schema_fingerprint` covers only what gives them
-    meaning: the features, the kind and the assets.
+    `sizes` gives the number of examples in each split. `mean` and `std` are measured on the
+    training split, with one value for each column of a vector or each channel of an image.
+    `fingerprint` changes when the examples do. `schema_fingerprint` changes only with what gives
+    them their meaning: the features, the kind and the assets.
     """
 
     name: str

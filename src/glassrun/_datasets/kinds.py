@@ -22,9 +22,11 @@ Batch = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Kind:
-    """A frozen dataclass of numbers, text and tuples. A run stores it under its class's name.
+    """The base class of what a problem asks of a model, such as `Classification`.
 
-    `register_task` joins it to the `Task` that brings its loss, metrics, prediction and export.
+    To add a kind, write a subclass that is a frozen dataclass of numbers, text and tuples. A run
+    stores its fields under the class's name. Then use `register_task` to join it to the `Task`
+    that supplies its loss, metrics, prediction and export.
     """
 
     _by_name: ClassVar[dict[str, type["Kind"]]] = {}
@@ -46,7 +48,7 @@ class Kind:
                 raise unknown_name("feature", name, features)
 
     def output_shape(self, features: Mapping[str, Feature]) -> tuple[int, ...] | None:
-        """What a model gives for one example, if that is one array of a fixed shape."""
+        """The shape of the model's output for one example, or None if it is not fixed."""
         return None
 
     def _arrays(self) -> "ArrayKind | None":
@@ -84,11 +86,15 @@ class Kind:
 class ArrayKind(Kind):
     """A kind whose model takes one array for each example.
 
-    One input feature reaches the model as stored. Several are flattened and joined into one
-    float32 vector. There, a feature named in `categories` is its value's position in that list
-    (-1 if unseen), one in `dates` is its parts, and one in `texts` is its length: a model reads
-    the words through `Recipe.extra_inputs`. `channels_first` turns stored [channels, height,
-    width] images channels-last.
+    If `inputs` names one feature, the model gets that feature as it is stored. If it names several,
+    they are flattened and joined into one float32 vector. Some features become numbers first:
+
+    - One in `categories` becomes its value's position in that list, or -1 if it is not listed.
+    - One in `dates` becomes several numbers, such as the hour and the weekday.
+    - One in `texts` becomes its length. A model reads the words through `Recipe.extra_inputs`.
+
+    Set `channels_first` if images are stored as [channels, height, width]. The model always gets
+    them with the channels last.
     """
 
     inputs: str | tuple[str, ...]
@@ -110,7 +116,7 @@ class ArrayKind(Kind):
 
     @property
     def input_key(self) -> str:
-        """Where an arranged batch holds the model's input."""
+        """The key of the model's input in the batches that a recipe's loss receives."""
         as_stored = isinstance(self.inputs, str) and not self.texts
         return str(self.inputs) if as_stored else "inputs"
 
@@ -171,7 +177,7 @@ class ArrayKind(Kind):
 
 @dataclass(frozen=True)
 class Unlabelled(ArrayKind):
-    """Inputs alone, for models that bring their own loss."""
+    """Examples with no label, for a model that defines its own loss, such as an autoencoder."""
 
 
 def positions(values: NDArray[Any], names: Sequence[str]) -> NDArray[np.int64]:

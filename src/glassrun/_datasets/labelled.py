@@ -66,7 +66,7 @@ class LabelledKind(ArrayKind):
 class Classification(LabelledKind):
     """One class for each example. `classes` is their number, or their names in order.
 
-    The label is stored as a class's position, or as its name.
+    The feature `label` holds either the class's position, counted from 0, or its name.
     """
 
     classes: int | tuple[str, ...]
@@ -149,7 +149,10 @@ class MultiLabel(LabelledKind):
 
 @dataclass(frozen=True)
 class Regression(LabelledKind):
-    """A number, or an array of numbers, for each example. `targets` names those of a vector."""
+    """A number, or an array of numbers, for each example.
+
+    If the label is a vector, `targets` may give a name to each of its entries.
+    """
 
     _: KW_ONLY
     targets: tuple[str, ...] = field(default=(), metadata=ADDED)

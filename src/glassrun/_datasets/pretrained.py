@@ -10,9 +10,10 @@ _WANTED = ["*.json", "model*.safetensors", "vocab.txt", "merges.txt", "*.model"]
 
 
 def download_pretrained(name: StrPath) -> Path:
-    """The folder of a model in Hugging Face's layout: `name` itself, or the hub's copy of it.
+    """Return the folder of a pretrained model, downloading it from the Hugging Face hub if needed.
 
-    A copy that is already here is used without the network. Code and pickles are never fetched.
+    `name` is a model on the hub, such as owner/model, or a local folder in the same layout. An
+    earlier download is used without the network. Code and pickles are never fetched.
     """
     folder = Path(name)
     if not folder.is_dir():

@@ -12,7 +12,7 @@ from glassrun.records import Feature
 
 
 class Problem:
-    """Says what the examples hold, and yields them.
+    """The definition of a data set: subclass it, describe the features, and yield the examples.
 
         class Points(Problem):
             features = {"x": Feature("float32", (4,))}
@@ -21,8 +21,10 @@ class Problem:
                 for row in np.load(f"{split}.npy"):
                     yield {"x": row}
 
-    `name` defaults to the class's name in snake case. `kind` brings a default loss and metrics.
-    The arguments of a registered problem's constructor are its flags in `glassrun datagen`.
+    Pass an instance to `datagen`, which calls `generate` for each of `splits` and stores the
+    examples. `name` is the data's folder, and defaults to the class's name in snake case. Set
+    `kind`, such as `Classification`, to get a default loss and metrics. If the problem is
+    registered, the arguments of its constructor become flags of `glassrun datagen`.
     """
 
     name: str
@@ -36,15 +38,17 @@ class Problem:
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
     def prepare(self, assets: Path) -> None:
-        """Runs once, before `features`, `kind` and `splits` are read: download, scan, count.
+        """Override this to download or scan the data, and to set `features`, `kind` or `splits`.
 
-        Files written into `assets`, such as vocabularies, stay with the data and with each run.
+        It runs once, before those are read. Files that it writes into the folder `assets`, such as
+        a vocabulary, are kept with the data and copied into each run.
         """
 
     def prepare_with(self, problems: Sequence["Problem"]) -> None:
-        """Runs before any `prepare`, when datagen is given several problems that define it.
+        """Override this to share something, such as a vocabulary, with other problems.
 
-        Here they can agree on what they share, such as a vocabulary. They are remade together.
+        When one call of `datagen` is given several problems that override it, it is called on each
+        before any `prepare`, with all of them as `problems`. If one changes, all are made again.
         """
 
     def generate(self, split: str) -> Iterable[Mapping[str, Any]]:
@@ -52,7 +56,7 @@ class Problem:
         raise NotImplementedError(f"{type(self).__name__} must define generate(self, split).")
 
     def existing(self, split: str) -> Sequence[StrPath] | None:
-        """TFRecord files that already hold the split. They are used in place."""
+        """Override this to return TFRecord files that hold the split. They are not copied."""
         return None
 
     def _records(self, split: str) -> Iterable[Mapping[str, Any] | bytes]:
@@ -64,7 +68,7 @@ P = TypeVar("P", bound=type[Problem])
 
 
 def register_problem(name: str, *aliases: str) -> Callable[[P], P]:
-    """Name a Problem class for `--problem`. Its data is stored under `name`."""
+    """A class decorator that names a `Problem` for `--problem`. Its data goes under `name`."""
 
     def register(problem: P) -> P:
         problem.name = name

@@ -25,10 +25,11 @@ def split_named_in(name: str) -> tuple[str | None, str]:
 
 
 def find_splits(paths: Iterable[P]) -> dict[str | None, list[P]]:
-    """Group paths under "train", "eval" and "test", by a word in each name or else in a folder's.
+    """Sort paths into the splits "train", "eval" and "test", by words such as train, val and dev.
 
-    Folders that all the paths share do not count. Paths that name no split go under None. If
-    none is named for training, names mean nothing, and all go under "train".
+    A word in the file's name counts first, and then one in its folders, except the folders that
+    all the paths share. Paths that name no split are listed under None. If no path is named for
+    training, all of them are listed under "train".
     """
     paths = list(paths)
     parts = [PurePath(path).parts for path in paths]

@@ -36,10 +36,10 @@ class OwnData(Problem):
     stratify: bool = field(default=False, metadata=ADDED)
     """Hold out the same share of every class."""
 
-    # `fit` sets this. It must not choose on a test split, and it has models for every column.
+    # `fit` sets these three. It must not choose a model on the test split, and it can use text.
     _for_fit = False
-    _sizes_eval = False  # by the amount of data, in place of `eval_fraction`
-    _usual_side = 64  # of pictures that must be fitted to one size
+    _sizes_eval = False  # Whether the amount of data, and not `eval_fraction`, sizes that split
+    _usual_side = 64  # The default side of pictures that must be fitted to one size
 
     def _given_splits(self, found: Mapping[str, T], flagged: Mapping[str, T]) -> dict[str, T]:
         """Those `found` in the source, and those of the flags. Sets `splits`."""
@@ -102,7 +102,7 @@ class OwnData(Problem):
             self._held = hold_out.stratified(classes, self._share(len(classes)), self._split_key())
 
     def _share(self, size: int) -> float:
-        """Sized by the data, it is a fifth of a little, a tenth of more, and at most 20,000."""
+        """The share to hold out. Sized by the data, it falls from a fifth to 20,000 examples."""
         sized = min(0.2, max(0.1, 500 / size), 20_000 / size)
         return sized if self._sizes_eval else self.eval_fraction
 

@@ -6,8 +6,8 @@ import itertools
 import json
 import re
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,14 +26,14 @@ _LONGEST_JSON = 512 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """What a file may not show of itself."""
+    """How to read a file, where its content alone does not tell."""
 
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     no_header: bool = False
     sheet: str | None = None
-    lists: Collection[str] = ()
-    """The columns whose lists stay one cell, joined by |."""
+    lists: Mapping[str, str] = field(default_factory=dict)
+    """The columns whose lists stay one cell, each with the text that joins their items."""
 
 
 class Cells:
@@ -47,8 +47,9 @@ class Cells:
 
     def __iter__(self) -> Iterator[Chunk]:
         for chunk in self._chunks():
-            if len((chunk := chunk.only((chunk.kinds != Cell.EMPTY).any(axis=0))).rows):
-                yield chunk
+            filled = (chunk.kinds != Cell.EMPTY).any(axis=0)
+            if filled.any():
+                yield chunk.only(filled)
 
     def _chunks(self) -> Iterator[Chunk]:
         with self.path.open("rb") as file:
@@ -140,10 +141,10 @@ class Cells:
                 raise GlassrunError(f"{self.path}, row {number}: {row!r:.40} is no JSON object.")
             rows[number] = dict(flatten("", row, self._dialect.lists))
             if len(rows) >= min(5000, _rows_at_once(len(rows[number]))):
-                yield chunk_of_objects(rows)
+                yield _chunk_of_objects(rows)
                 rows = {}
         if rows:
-            yield chunk_of_objects(rows)
+            yield _chunk_of_objects(rows)
 
     def _parquet(self) -> Iterator[Chunk]:
         try:
@@ -177,15 +178,15 @@ def _is_workbook(path: Path) -> bool:
         raise GlassrunError(f"{path} is a damaged workbook or zip archive: {error}.") from None
 
 
-def chunk_of_objects(rows: dict[int, dict[str, Any]]) -> Chunk:
+def _chunk_of_objects(rows: dict[int, dict[str, Any]]) -> Chunk:
     names = list(dict.fromkeys(itertools.chain.from_iterable(rows.values())))
     return Chunk.of(names, rows, ((row.get(name) for row in rows.values()) for name in names))
 
 
-def flatten(name: str, value: Any, lists: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
+def flatten(name: str, value: Any, lists: Mapping[str, str] = {}) -> Iterator[tuple[str, Any]]:
     """Nested values become columns such as size.width and vector.0."""
     if isinstance(value, list) and name in lists:
-        yield name, "|".join(map(str, value))
+        yield name, lists[name].join(map(str, value))
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from flatten(f"{name}.{key}" if name else str(key).strip(), item, lists)

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from glassrun._datasets.columns import MISSING
 from glassrun._util.errors import GlassrunError, option, warn
@@ -21,21 +21,10 @@ class Header(NamedTuple):
 
 
 def find_header(path: Path, lines: list[str], known: str | None, no_header: bool) -> Header:
-    """The delimiter is the one that gives most rows one width; the header, the first such."""
-    hint = re.fullmatch(r'"?sep=(.)"?\n', lines[0])
-    readings: list[Any] = []
-    for delimiter in hint[1] if hint else known or "\t;,|":
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [([cell.strip() for cell in row], reader.line_num) for row in reader]
-        except csv.Error:
-            continue
-        rows = [(row, line) for row, line in rows[bool(hint) :] if any(row)]
-        width, count = (Counter(len(row) for row, _ in rows).most_common(1) or [(0, 0)])[0]
-        readings.append((count * (width > 1), -len(readings), delimiter, width, rows))
-    if not readings or not max(readings)[-1]:
-        raise GlassrunError(f"{path} has no rows that can be read. Check its quotes.")
-    *_, delimiter, width, rows = max(readings)
+    """The header is the first row that is as wide as most others, and is no title."""
+    hint = re.fullmatch(r'"?sep=(.)"?\n', lines[0])  # Excel's way to name the delimiter
+    delimiters = hint[1] if hint else known or "\t;,|"
+    delimiter, width, rows = _best_reading(path, lines, delimiters, skip=int(bool(hint)))
     if no_header:
         width = max(width, len(rows[0][0]))
         return Header([f"column_{n}" for n in range(1, width + 1)], int(bool(hint)), delimiter)
@@ -63,6 +52,27 @@ def find_header(path: Path, lines: list[str], known: str | None, no_header: bool
     return Header(header, header_line, delimiter)
 
 
+def _best_reading(
+    path: Path, lines: list[str], delimiters: str, skip: int
+) -> tuple[str, int, list[Row]]:
+    """The first delimiter that gives the most rows one width, with that width and the rows."""
+    best: tuple[str, int, list[Row]] = "", 0, []
+    most = -1
+    for delimiter in delimiters:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        try:
+            rows = [([cell.strip() for cell in row], reader.line_num) for row in reader]
+        except csv.Error:
+            continue
+        rows = [(row, line) for row, line in rows[skip:] if any(row)]
+        width, count = (Counter(len(row) for row, _ in rows).most_common(1) or [(0, 0)])[0]
+        if (agreeing := count if width > 1 else 0) > most:
+            best, most = (delimiter, width, rows), agreeing
+    if not best[2]:
+        raise GlassrunError(f"{path} has no rows that can be read. Check its quotes.")
+    return best
+
+
 def _check_unlike_data(path: Path, header: list[str], line: int, rows: list[Row]) -> None:
     """A row of data has numbers above the numbers, and words that come again below."""
     below = [row for row, n in rows if n > line and len(row) == len(header) and row != header]
@@ -72,7 +82,8 @@ def _check_unlike_data(path: Path, header: list[str], line: int, rows: list[Row]
         if numeric and name.lower() not in MISSING and not _NUMBER.fullmatch(name):
             return
         numbers += numeric and bool(name)
-        again += [name] * (bool(name) and not numeric and name in cells)
+        if name and not numeric and name in cells:
+            again.append(name)
     if again:
         message = (
             f"{path}, row {line}: it looks like data, not like the names of the columns, since "

@@ -47,21 +47,22 @@ def read_label(problem: "TableProblem", tables: Tables, names: list[str]) -> Lab
             problem._leave_out(split, tables)
     if problem.tags:
         return _tags(tables, names[0], problem.tags)
-    _keep_labelled(tables, names, ())
+    _keep_labelled(tables, names, Cell.EMPTY)
     numeric = [name for name in names if problem._is_numeric(tables["train"], name)]
-    _keep_labelled(tables, (), numeric)
+    # Among words, NA may be a class. Among numbers it is a missing label.
+    _keep_labelled(tables, numeric, Cell.MISSING)
     if len(names) > 1:
         return _several(problem, tables, names, numeric)
     return _one(problem, tables, names[0], bool(numeric))
 
 
-def _keep_labelled(tables: Tables, names: Sequence[str], numeric: Sequence[str]) -> None:
-    """Among words, NA may be a class. Among numbers it is a missing label."""
+def _keep_labelled(tables: Tables, names: Sequence[str], absent: Cell) -> None:
+    """Leave out the rows in which one of these columns is empty or `absent`."""
     for table in tables.values():
-        table.require([*names, *numeric])
+        table.require(names)
         kept = np.ones(len(table), bool)
-        for name in (*names, *numeric):
-            kept &= table.kinds(name) > (Cell.MISSING if name in numeric else Cell.EMPTY)
+        for name in names:
+            kept &= table.kinds(name) > absent
         if not kept.any():
             raise GlassrunError(f"{table.path} has no row with a value for every label.")
         if not kept.all():

@@ -10,7 +10,7 @@ import numpy as np
 
 from glassrun._datasets import hold_out
 from glassrun._datasets.added import ADDED
-from glassrun._datasets.columns import MAX_CATEGORIES, OwnColumns, Tally, examples
+from glassrun._datasets.columns import MAX_CATEGORIES, OwnColumns, Tally, examples, tallied
 from glassrun._datasets.dates import Date
 from glassrun._datasets.kinds import Batch
 from glassrun._datasets.rounding import watch_rounding
@@ -32,7 +32,8 @@ _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id)|.*[a-z](Id|ID)|Unnamed: 0")
 class TableProblem(OwnColumns):
     """Your own table: CSV, TSV, a workbook, JSON or Parquet.
 
-    Columns of text become categories, unless `text` names them, and dates become their parts.
+    A column of words becomes categories, unless `text` names it. A column of dates becomes
+    several numbers, such as the hour and the weekday.
     """
 
     categorical: tuple[str, ...] = ()
@@ -105,14 +106,13 @@ class TableProblem(OwnColumns):
     def _open_tables(self) -> dict[str, Table]:
         source = Path(self.source)
         paths = self._split_paths(visible(source) if source.is_dir() else ())
+        labels = [self.label] if self.label else ["label", "labels"]
         dialect = Dialect(
             decimal=self.decimal,
             encoding=self.encoding,
             no_header=self.no_header,
             sheet=self.sheet,
-            lists=[self.label]
-            if self.tags and self.label
-            else ["label", "labels"] * bool(self.tags),
+            lists=dict.fromkeys(labels, self.tags) if self.tags else {},
         )
         tables = {split: Table(path, dialect) for split, path in paths.items()}
         for table in tables.values():
@@ -179,15 +179,15 @@ class TableProblem(OwnColumns):
 
     def _day_first(self, table: Table, name: str) -> bool:
         """By the column's own dates, then the option, then the other columns' dates."""
+        if self.date_order:
+            return table.day_first(name, self.date_order == "dmy")
         shown = {
             kind == Cell.DAY_FIRST
             for kind in (Cell.DAY_FIRST, Cell.MONTH_FIRST)
             if any(one.counts[kind] and one.dates == one.filled for one in table.columns.values())
         }
-        if self.date_order or len(shown) == 1:
-            return table.day_first(
-                name, self.date_order == "dmy" if self.date_order else shown.pop()
-            )
+        if len(shown) == 1:
+            return table.day_first(name, shown.pop())
         unsure = table.columns[name].first_of(Cell.EITHER_FIRST)
         if (
             unsure
@@ -218,10 +218,8 @@ class TableProblem(OwnColumns):
     def _sort_words(self, texts: list[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
         """Each column of words becomes categories or text, or is left out."""
         worded = [name for name, one in self._inputs.items() if one is TEXT and name not in texts]
-        tallies = {name: Tally(MAX_CATEGORIES) for name in worded}
-        for batch in self._batches("train", dict.fromkeys(worded, TEXT)) if worded else ():
-            for name, tally in tallies.items():
-                tally.add(batch[name])
+        batches = self._batches("train", dict.fromkeys(worded, TEXT)) if worded else ()
+        tallies = tallied(batches, worded, MAX_CATEGORIES)
         usable = [name for name, tally in tallies.items() if tally.looks_like_categories()]
         # Other models cannot read text, so datagen takes it unasked only if there is nothing else.
         alone = not usable and len(worded) == len(self._inputs)

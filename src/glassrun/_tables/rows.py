@@ -1,6 +1,7 @@
 """Rows that a program gives as dicts, read as the cells of a table are."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -68,11 +69,15 @@ def _text(value: Any, row: int, name: str, kind: ArrayKind, decimal: str | None)
     if value is None or str(value) in _MISSING:
         return ""
     if known := kind.categories.get(name):  # A program may hold the category 3 as 3.0.
-        whole = isinstance(value, float) and value.is_integer() and str(value) not in known
+        whole = (
+            isinstance(value, float | np.floating)
+            and value.is_integer()
+            and str(value) not in known
+        )
         return str(int(value) if whole else value)
     if isinstance(value, bool | np.bool_) and name not in kind.texts:
         return str(int(value))
-    return str(value).replace(".", decimal or ".") if isinstance(value, float) else str(value)
+    return str(value).replace(".", decimal or ".") if isinstance(value, Number) else str(value)
 
 
 def _refuse(chunk: Chunk, name: str, wrong: NDArray[np.bool_], cause: str) -> None:

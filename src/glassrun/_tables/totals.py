@@ -17,7 +17,8 @@ _MOST_COLUMNS = 20
 
 def leave_out_totals(table: Table) -> None:
     """The last row goes if it holds the sums of the rest. One that only says so is named."""
-    (chunk,), size = deque(table.chunks(), 1), len(table)
+    (chunk,) = deque(table.chunks(), maxlen=1)
+    size = len(table)
     cells = {name: chunk.column(name)[0][-1].as_py() for name in chunk.names}
     # A column of categories may well have one that is called "total".
     says_so = any(
