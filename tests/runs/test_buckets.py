@@ -6,7 +6,6 @@ import threading
 import time
 from pathlib import Path
 
-import fsspec
 import pytest
 import torch
 import toys
@@ -28,15 +27,26 @@ def failing(tmp_path_factory):
         yield share
 
 
-@pytest.fixture
-def url(failing, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def _quick_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("GLASSRUN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(mirror, "_PAUSES_BETWEEN_ATTEMPTS", (0.01,) * 3)
     monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.2)
     monkeypatch.chdir(tmp_path)
-    failing.write_text("0")
-    yield f"s3://runs/{tmp_path.name}"
-    assert not list(tmp_path.glob("s3*"))
+    yield
+    assert not [*tmp_path.glob("s3*"), *tmp_path.glob("file*")]
+
+
+@pytest.fixture
+def url(request, tmp_path):
+    """A folder behind fsspec, which is far quicker, unless the test is marked `on_s3`."""
+    if not hasattr(request, "param"):
+        return f"file:///{tmp_path.as_posix().lstrip('/')}/bucket"
+    request.getfixturevalue("failing").write_text("0")
+    return f"s3://runs/{tmp_path.name}"
+
+
+on_s3 = pytest.mark.parametrize("url", ["s3"], indirect=True)
 
 
 def new_machine():
@@ -57,6 +67,7 @@ def assert_as_if_local(url, steps=10):
     toys.assert_identical(toys.weights(url), toys.weights("local"))
 
 
+@on_s3
 def test_a_new_machine_resumes_from_the_bucket_alone(url):
     trainer(url, steps=5).run()
     new_machine()
@@ -77,6 +88,7 @@ def test_a_run_in_a_bucket_is_rewound_on_a_new_machine(url):
     assert glassrun.debug.rewind(trainer(url), 4).loss == losses[3]
 
 
+@on_s3
 def test_the_commands_take_urls(cli, url):
     cli("datagen", "--problem=linear", "--data-dir", f"{url}/data")
     new_machine()
@@ -99,6 +111,15 @@ def test_the_commands_take_urls(cli, url):
         ("compare", url),
     ):
         assert f"{url}" in (message := cli(*refused, status=1).stderr) and "is a URL" in message
+
+
+def test_checkpoints_are_sent_from_a_cache_that_has_no_hard_links(url, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    trainer(url).run()
+    assert "checkpoints/00000010/model.safetensors" in listed(url)
 
 
 def die_at_request(url, fatal):
@@ -127,7 +148,8 @@ def test_a_kill_between_any_two_requests_leaves_a_whole_checkpoint(url):
         pass
     steps.close()
     for fatal in range(100):
-        fsspec.filesystem("s3").copy(f"{url}/start/", run := f"{url}/{fatal}", recursive=True)
+        shutil.copytree("bucket/start", f"bucket/{fatal}")
+        run = f"{url}/{fatal}"
         child = multiprocessing.get_context("fork").Process(
             target=die_at_request, args=(run, fatal)
         )
@@ -141,6 +163,7 @@ def test_a_kill_between_any_two_requests_leaves_a_whole_checkpoint(url):
     assert 8 < fatal < 99
 
 
+@on_s3
 def test_training_goes_on_through_an_outage_and_through_errors(url, failing, monkeypatch, capsys):
     monkeypatch.setattr(mirror, "_PAUSES_BETWEEN_ATTEMPTS", (0.01,) * 50)
     for step in trainer(url).iterate():
@@ -151,7 +174,9 @@ def test_training_goes_on_through_an_outage_and_through_errors(url, failing, mon
     assert_as_if_local(url)
 
 
-def test_a_run_that_could_not_be_sent_is_sent_by_the_next_command(url, failing):
+@on_s3
+def test_a_run_that_could_not_be_sent_is_sent_by_the_next_command(url, failing, monkeypatch):
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)  # Its own retries pause for seconds.
     with pytest.raises(GlassrunError, match="Cannot reach s3://runs.*safe in"):
         for _ in trainer(url).iterate():
             failing.write_text("1")
@@ -162,6 +187,7 @@ def test_a_run_that_could_not_be_sent_is_sent_by_the_next_command(url, failing):
     assert_as_if_local(url)
 
 
+@on_s3
 def test_a_second_trainer_is_refused_and_one_that_was_replaced_stops(url, monkeypatch):
     first = trainer(url, steps=10**6).iterate()
     next(first)
@@ -244,5 +270,5 @@ def test_a_fit_keeps_its_data_in_the_bucket(cli, url):
     options = {"model": "linear", "train_steps": 1, "check": False}
     other = glassrun.train(data_dir=f"{url}/data", run_dir="other", **options)
     assert other.config["problem"] == "table"
-    fsspec.filesystem("s3").get(url, "fetched", recursive=True)
+    shutil.copytree("bucket", "fetched")
     assert Path(Run("fetched").records().paths[0]).is_relative_to(Path.cwd() / "fetched")

@@ -5,6 +5,7 @@ its buckets by what the first step did. Here the buckets follow from the weights
 in this pass alone, so thawing, alternating optimizers and resuming need nothing more.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,10 +35,7 @@ class GradientSums:
     def as_they_arrive(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for index, bucket in enumerate(self._buckets):
-
-                def arrived(weight: Tensor, index: int = index) -> None:
-                    self._arrived(index, weight)
-
+                arrived = functools.partial(self._arrived, index)
                 for weight in bucket:
                     hooks.enter_context(weight.register_post_accumulate_grad_hook(arrived))
             yield
@@ -75,7 +73,8 @@ def _buckets(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             bucket, size = [], 0
         bucket.append(weight)
         size += weight.nbytes
-    yield from [bucket] if bucket else []
+    if bucket:
+        yield bucket
 
 
 def _layout(weight: Tensor) -> int:

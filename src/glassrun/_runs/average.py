@@ -25,10 +25,11 @@ _OF_THE_MODEL = (
 def average_checkpoints(
     run: Run, steps: Sequence[int] | None = None, *, name: str = "average"
 ) -> Path:
-    """Write the mean of the weights at `steps` (default: all retained) as `checkpoints/name`.
+    """Average the weights of a run's checkpoints, and return the folder of the new checkpoint.
 
-    `Run.load(step=name)` and `--checkpoint name` then accept it. Weights that are not floating
-    point, such as counters, are the newest checkpoint's.
+    `steps` defaults to all that the run has kept. Load the result with `Run.load(step=name)` or
+    `--checkpoint name`. Tensors that are not floating point, such as counters, are taken from the
+    newest of the checkpoints.
     """
     if not re.fullmatch(r"[A-Za-z][\w-]*", name) or name in ("latest", "best"):
         raise GlassrunError(
@@ -47,9 +48,8 @@ def average_checkpoints(
                 mean, value = means.get(key, value.double()), value.double()
                 means[key] = torch.where(mean == value, mean, mean + (value - mean) / count)
     weights = newest | {key: mean.to(newest[key].dtype) for key, mean in means.items()}
-    checkpoints = run._store.checkpoints
-    target = checkpoints.folder / name
-    kept = {name: state[name] for name in _OF_THE_MODEL if name in state}
+    target = run._store.checkpoints.folder / name
+    kept = {key: state[key] for key in _OF_THE_MODEL if key in state}
     write_checkpoint(target, {**kept, "average_of": steps}, {MODEL: file_chunks(pack(weights))})
     run._store.publish()
     return target

@@ -10,6 +10,7 @@ from torch import nn
 
 from glassrun._distributed import meta
 from glassrun._distributed.parallel import Forward
+from glassrun._distributed.processes import ALONE
 from glassrun._runs.checkpoints import MODEL, Checkpoint
 from glassrun._runs.tensor_files import stored_shapes
 from glassrun._runs.weights import left_out_sources, load_weights, take_fitting
@@ -65,17 +66,14 @@ def fill(
 ) -> Rebuildable:
     """Give a constructed model its weights, and its place: on `device`, sharded if `forward` is."""
     sharding = forward if forward and forward.sharded else None
+    processes = forward.processes if forward else ALONE
     saved = origin.checkpoint
     # Format 1 has no digests, so its left-out weights are made as they first were.
     afresh = not saved or (saved.state["left_out"] and "left_out_digests" not in saved.state)
     warm = origin.warm_start() if afresh and origin.warm_start else None
     if on_meta := is_on_meta(model):
         _materialise(model, origin.seed, saved or warm, device or CPU, sharding)
-    if (
-        forward
-        and forward.processes.size > 1
-        and any(map(nn.parameter.is_lazy, model.parameters()))
-    ):
+    if processes.size > 1 and any(map(nn.parameter.is_lazy, model.parameters())):
         raise GlassrunError(
             "Several processes cannot share a lazy module's weights before they exist. Call the "
             "model once on an example, in the function that builds it."
@@ -90,8 +88,8 @@ def fill(
     same = {k for k, now in _frozen_signatures(model).items() if as_built.get(k) == now}
     if device is not None and not sharding:
         model.to(device)
-    if forward and forward.processes.size > 1 and not on_meta:
-        group = forward.processes.host_group if sharding else None
+    if processes.size > 1 and not on_meta:
+        group = processes.host_group if sharding else None
         private.broadcast([*model.parameters(), *model.buffers()], group)
     if sharding and not on_meta:
         sharding.shard(device or CPU)

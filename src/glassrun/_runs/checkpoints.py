@@ -152,7 +152,10 @@ class Checkpoints:
         """Finish a replacement that a kill cut short between its two renames."""
         for replaced in self.folder.glob(f".*{_REPLACED}"):
             folder = self.folder / replaced.name[1:].removesuffix(_REPLACED)
-            shutil.rmtree(replaced) if folder.exists() else replaced.rename(folder)
+            if folder.exists():
+                shutil.rmtree(replaced)
+            else:
+                replaced.rename(folder)
 
     def remove(self, checkpoints: Iterable[Path]) -> None:
         for path in checkpoints:

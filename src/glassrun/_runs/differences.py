@@ -7,7 +7,12 @@ from glassrun._util.settings import flattened
 
 # These say where a run is and how it was started, which is no part of what it computes.
 _INCIDENTAL = (
-    *("data_dir", "options.", "trainer.resume", "trainer.check", "definition.command", "format"),
+    "data_dir",
+    "options.",
+    "trainer.resume",
+    "trainer.check",
+    "definition.command",
+    "format",
 )
 
 

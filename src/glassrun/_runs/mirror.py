@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 
 from glassrun._util.buckets import Bucket, Copy
 from glassrun._util.errors import GlassrunError, log
-from glassrun._util.files import TEMPORARY_SUFFIX
+from glassrun._util.files import TEMPORARY_SUFFIX, link_or_copy
 from glassrun._util.locks import Lease, ProcessLock, holding
 
 STATE = "state.json"
@@ -41,11 +41,8 @@ class Mirror:
 
     def __init__(self, url: str, *, training: bool) -> None:
         self._copy = Copy(url, "training" if training else "reading")
-        self._bucket, self.path, self.url = (
-            self._copy.bucket,
-            self._copy.path,
-            self._copy.bucket.url,
-        )
+        self._bucket, self.path = self._copy.bucket, self._copy.path
+        self.url = self._bucket.url
         self.lease = Lease(
             lambda: self._bucket.read(_LEASE), lambda b: self._bucket.write(_LEASE, b)
         )
@@ -107,8 +104,9 @@ class Mirror:
                 return self.push(as_trainer=True)
             except OSError as error:
                 cause = error
-                log.warning(f"{error}. Trying again in {pause} s.") if pause else None
-                time.sleep(pause)
+                if pause:
+                    log.warning(f"{error}. Trying again in {pause} s.")
+                    time.sleep(pause)
         raise GlassrunError(
             f"{cause}. The run is safe in {self.path}. Run the same command again on this machine, "
             "and it is sent."
@@ -152,11 +150,11 @@ class Mirror:
             old = json.loads(self._bucket.read(f"{prefix}/{STATE}") or b"")["checksums"]
         stored = []
         for name, checksum in checksums.items():
-            stored += [name, f"{name}~{checksum}"]
+            replacement = f"{name}~{checksum}"
+            stored += [name, replacement]
             if old.get(name) != checksum and (source / name).exists():
-                self._bucket.upload(
-                    f"{prefix}/{stored[-1] if name in old else name}", source / name
-                )
+                target = replacement if name in old else name
+                self._bucket.upload(f"{prefix}/{target}", source / name)
         return stored
 
     def _send_checkpoint(self, folder: Path) -> bool:
@@ -166,10 +164,12 @@ class Mirror:
         try:
             try:
                 state = (folder / STATE).read_bytes()
-                shutil.copytree(folder, held, copy_function=os.link)
+                shutil.copytree(folder, held, copy_function=link_or_copy)
                 if (folder / STATE).read_bytes() != state:
                     return False
             except (FileNotFoundError, shutil.Error):
+                if (folder / STATE).exists():  # It was not pruned, so it is still to be sent.
+                    raise
                 return False
             prefix = folder.relative_to(self.path).as_posix()
             stored = self.send_files(folder, held, json.loads(state)["checksums"])

@@ -8,7 +8,7 @@ from pathlib import Path
 from glassrun._runs.checkpoints import STATE, Checkpoints
 from glassrun._runs.journal import read_journal
 from glassrun._runs.spikes import LEVEL_STEPS, find_spikes
-from glassrun._util.files import DamagedFileError, read_json
+from glassrun._util.files import DamagedFileError, link_or_copy, read_json
 
 EARLIER = "earlier"
 _MOST_BESIDES_SPIKES = 6
@@ -78,10 +78,3 @@ def _is_all_here(checkpoint: Path) -> bool:
 
 def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.iterdir())
-
-
-def link_or_copy(source: str, target: str) -> None:
-    try:
-        Path(target).hardlink_to(source)
-    except OSError:  # Another file system, or one without links.
-        shutil.copyfile(source, target)

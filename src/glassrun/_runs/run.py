@@ -21,7 +21,8 @@ from glassrun._runs.checkpoints import (
     verified,
 )
 from glassrun._runs.mirror import OWN_DATA, location_of, mirror_of
-from glassrun._runs.store import Monitor, Store, checkpoint_folder
+from glassrun._runs.monitor import Monitor
+from glassrun._runs.store import Store, checkpoint_folder
 from glassrun._runs.weights import load_fitting, read_weights
 from glassrun._torch.clock import stamp
 from glassrun._torch.modules import named_modules
@@ -35,14 +36,16 @@ Which = int | StrPath | None
 
 
 class Run:
-    """A trained run, wherever its directory now is.
+    """A run directory, opened to load its model or read its data. It may have been moved.
 
         model = Run("runs/points").load(net)
 
-    A `step` is a number, "latest", "best", or the name or path of a checkpoint
-    folder, such as `glassrun average` writes. The default is "latest", or for a run that
-    `fit` made, "best". In a run of several problems, `problem` says which one the model is
-    loaded for, and whose records are given.
+    Where a method takes a `step`, give a step's number, "latest", "best", or the name or path of
+    a checkpoint folder, such as `glassrun average` writes. The default is "latest", except in a
+    run that `fit` made, where it is "best".
+
+    If the run trained on several problems, `problem` chooses the one that the loaded model is to
+    solve, and whose examples `records` returns.
     """
 
     def __init__(self, run_dir: StrPath, *, problem: str | None = None) -> None:
@@ -79,44 +82,44 @@ class Run:
 
     def _folder(self, step: Which) -> Path:
         checkpoints = self._fresh()
-        found: int | None = None
-        if step is None and "fit" in self.config:
-            with suppress(GlassrunError):  # Nothing has been evaluated yet.
-                return self.checkpoint("best")
-        if step in (None, "latest"):
-            newest = checkpoints.newest_sound(only=(MODEL, AVERAGE))
-            found = newest and newest.state["step"]
-        elif step == "best":
+        if step == "best" or (step is None and "fit" in self.config):
             settings = self.config["trainer"]
-            found = self._store.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
+            best = self._store.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
+            if best is not None:
+                return checkpoints.path(best)
+        if step in (None, "latest"):
+            if newest := checkpoints.newest_sound(only=(MODEL, AVERAGE)):
+                return newest.folder
         elif str(step).isdigit():
-            found = int(str(step)) if checkpoints.path(int(str(step))).is_dir() else None
-        else:
+            if (folder := checkpoints.path(int(str(step)))).is_dir():
+                return folder
+        elif step != "best":
             for folder in (checkpoints.folder / str(step), checkpoint_folder(str(step))):
                 if (folder / STATE).is_file():
                     self._check_meaning(folder)
                     return folder
-        if found is None:
-            if step == "best" and self.steps:
-                raise GlassrunError(
-                    f"{self._store.location} has no best checkpoint: none has been evaluated."
-                )
-            named = sorted(
-                path.parent.name for path in checkpoints.folder.glob(f"[A-Za-z]*/{STATE}")
-            )
-            raise GlassrunError(
-                f"{self._store.location} has no checkpoint {step or 'yet'}."
-                + f" It has the steps {self.steps}." * bool(self.steps)
-                + f" Its averages are {named}." * bool(named)
-            )
-        return checkpoints.path(found)
+        raise self._no_checkpoint(step)
+
+    def _no_checkpoint(self, step: Which) -> GlassrunError:
+        location, checkpoints = self._store.location, self._store.checkpoints
+        steps = checkpoints.steps()
+        if step == "best" and steps:
+            return GlassrunError(f"{location} has no best checkpoint: none has been evaluated.")
+        named = sorted(path.parent.name for path in checkpoints.folder.glob(f"[A-Za-z]*/{STATE}"))
+        return GlassrunError(
+            f"{location} has no checkpoint {'yet' if step is None else step}."
+            + f" It has the steps {steps}." * bool(steps)
+            + f" Its averages are {named}." * bool(named)
+        )
 
     def load(
         self, model: ModelSource | None = None, *, step: Which = None, averaged: bool = True
     ) -> nn.Module:
         """The model with a checkpoint's weights, in evaluation mode.
 
-        A run with `ema` gives its averaged weights, unless `averaged` is false.
+        `model` is the module that was trained, or a function that builds it. A run of a registered
+        model needs neither. If the run has `ema`, the moving average of the weights is loaded,
+        unless `averaged` is false.
         """
         folder, state = saved = verified(self._folder(step), only=(MODEL, AVERAGE))
         self._warn_of_doubts(state)
@@ -135,7 +138,7 @@ class Run:
         return module.eval()
 
     def trainer(self, **options: Any) -> "glassrun.Trainer":
-        """The trainer of a registered model, as `glassrun.train` would make it to go on.
+        """The trainer of a registered model, as `glassrun.train` would make it to resume.
 
         `options` are those of `glassrun.train`, such as `hparams={"train_steps": 5000}`.
         """
@@ -143,7 +146,7 @@ class Run:
 
     @functools.cached_property
     def data(self) -> DataInfo:
-        """The run's own copy of what datagen knew about its data."""
+        """The description of the data that the run trained on, from the run's own copy."""
         self._need_recipe()
         remedy = f"Copy {Path(self.config['data_dir'], self.config['problem'], MANIFEST)} over it."
         return read_info(self._store.assets / MANIFEST, self._store.assets, remedy)[0]

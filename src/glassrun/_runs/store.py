@@ -5,7 +5,6 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,8 @@ from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints, staging_
 from glassrun._runs.history import HISTORY
 from glassrun._runs.journal import JOURNAL
 from glassrun._runs.mirror import OWN_DATA, Mirror, location_of, taken_over
+from glassrun._runs.monitor import Monitor
 from glassrun._runs.retention import EARLIER
-from glassrun._util.direction import lower_is_better
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import (
     TEMPORARY_SUFFIX,
@@ -31,33 +30,6 @@ from glassrun._util.files import (
 from glassrun._util.locks import ProcessLock, SharedLock
 
 _WRITTEN = re.compile(r"events\.out\.tfevents\.|\d{8,}[.-]")
-
-
-@dataclass(frozen=True)
-class Monitor:
-    """The metric that makes a checkpoint the best: `accuracy`, `eval/accuracy`, `min:eval/wer`."""
-
-    hook: str
-    metric: str
-    sign: int
-
-    @staticmethod
-    def parse(text: str, hooks: Iterable[str] = ()) -> "Monitor":
-        direction, _, name = text.partition(":") if text[:4] in ("min:", "max:") else ("", "", text)
-        hook, slash, metric = name.partition("/")
-        if not slash or hook not in ("eval", *hooks):
-            hook, metric = "eval", name
-        lower = direction == "min" or (not direction and lower_is_better(metric))
-        return Monitor(hook, metric, -1 if lower else 1)
-
-    def merit(self, results: Mapping[str, Any]) -> float:
-        """Greater for better results, and least for none."""
-        value = results.get(self.metric)
-        return -math.inf if value is None or math.isnan(value) else float(self.sign * value)
-
-    def best(self, results: Mapping[int, Mapping[str, Any]]) -> int | None:
-        best = max(results, key=lambda step: self.merit(results[step]), default=None)
-        return None if best is None or self.merit(results[best]) == -math.inf else best
 
 
 class Store:
@@ -119,6 +91,7 @@ class Store:
             self.read_config()
         for name in () if self.exists() else ("assets", "checkpoints", "train", *folders):
             taken = self.path / name
+            # Another trainer may have begun the run since the last look.
             if taken.exists() and (taken.is_file() or any(taken.iterdir())) and not self.exists():
                 raise GlassrunError(
                     f"{self.location} is not a run directory, and {taken} holds files that a run "
@@ -249,9 +222,8 @@ class Store:
         own = [
             path for folder in written for path in folder.rglob("*") if _WRITTEN.match(path.name)
         ]
-        for path in filter(
-            Path.is_file, [*own, *self.path.glob("events.out.tfevents.*"), self.tracking]
-        ):
+        own += [*self.path.glob("events.out.tfevents.*"), self.tracking]
+        for path in filter(Path.is_file, own):
             path.unlink()
 
 

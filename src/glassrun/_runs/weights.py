@@ -38,9 +38,8 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Load a whole model from a checkpoint, or refuse one that is another."""
     folder, state = checkpoint
     weights = read_weights(folder / MODEL, model)
-    if unfit := {
-        k: why for k, why in _misfits(model, weights).items() if k not in state["left_out"]
-    }:
+    unfit = {k: why for k, why in _misfits(model, weights).items() if k not in state["left_out"]}
+    if unfit:
         raise GlassrunError(
             f"The model differs from the one in {folder}:\n{_listed(unfit)}\n"
             "Use the model that was trained, or start a new run from this one with warm_start."
@@ -78,13 +77,12 @@ def left_out_sources(checkpoint: Checkpoint) -> Iterator[Path]:
     """The checkpoints that may hold what this one leaves out."""
     folder, state = checkpoint
     for far, near in state.get("left_out_from", ()):
-        for source in dict.fromkeys(
-            [Path(folder.resolve().parents[1], near).resolve(), checkpoint_folder(far)]
-        ):
+        beside = Path(folder.resolve().parents[1], near).resolve()
+        for source in dict.fromkeys([beside, checkpoint_folder(far)]):
             # That run may have gone on and pruned it. Weights that it keeps frozen are still there.
             siblings = Checkpoints(source.parent)
             candidates = (source, *map(siblings.path, siblings.steps()[-1:]))
-            for found in [one for one in candidates if (one / STATE).is_file()][:1]:
+            if found := next((one for one in candidates if (one / STATE).is_file()), None):
                 yield verified(found, (MODEL,)).folder if mirror_of(found) else found
 
 

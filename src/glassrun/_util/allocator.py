@@ -7,12 +7,12 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 
 def keep_freed_memory() -> None:
-    """Or else each large tensor's pages go back to the system, and the next step faults them in."""
+    """Keep a freed tensor's pages, so that the next step need not fault them in again."""
     _set({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1})
 
 
 def return_freed_memory() -> None:
-    """Or else lasting tensors settle in the gaps that larger, passing ones left, and pin them."""
+    """Give freed pages back at once, so that small, lasting tensors cannot pin large gaps."""
     _set({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**17, _TRIM_THRESHOLD: 2**17})
 
 

@@ -29,11 +29,11 @@ if log.level == logging.NOTSET:
 
 
 class GlassrunError(ValueError):
-    """Input that glassrun cannot use. The message names the cause and the likely mend."""
+    """Raised for input that glassrun cannot use. The message says why, and how to correct it."""
 
 
 class GlassrunWarning(UserWarning):
-    """The job goes on, but not quite as asked."""
+    """Warns that glassrun goes on, but perhaps not in the way that you meant."""
 
 
 def warn(message: str) -> None:

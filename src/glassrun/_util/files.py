@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import shutil
 import sys
 import threading
 from collections.abc import Iterator
@@ -119,3 +120,10 @@ def check_format(path: Path, found: object, newest: int) -> None:
             f"{path} has format {found}, and this glassrun reads formats up to {newest}. "
             "Upgrade glassrun to open it."
         )
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        Path(target).hardlink_to(source)
+    except OSError:  # Another file system, or one without links.
+        shutil.copyfile(source, target)
