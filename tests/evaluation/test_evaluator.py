@@ -1,3 +1,4 @@
+import functools
 import json
 import threading
 import time
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 import glassrun
 from glassrun import Evaluator, GlassrunError, GlassrunWarning, InputReader, Run, every, supervised
+from glassrun._evaluation.evaluator import describe
 from glassrun.summary import read_scalars
 
 
@@ -73,6 +75,16 @@ def test_regression_metrics_hold_far_from_zero(batch_size):
             [0, 1, 0, 1],
         ),
         (functional.cross_entropy, [[2.0, 0], [0, 2], [1, 0], [1, 0], [1, 0]], [0, 1, 0, -100, 1]),
+        (
+            functools.partial(functional.cross_entropy, reduction="mean"),
+            [[2.0, 0], [0, 2], [1, 0], [1, 0], [1, 0]],
+            [0, 1, 0, -100, 1],
+        ),
+        (
+            nn.KLDivLoss(reduction="batchmean"),
+            [[2.0, 0], [0, 2], [1, 0], [1, 0]],
+            [[1.0, 0], [0, 1], [1, 0], [0, 1]],
+        ),
         (nn.NLLLoss(ignore_index=2), [[2.0, 0], [0, 2], [1, 0], [1, 0], [1, 0]], [0, 1, 0, 2, 1]),
     ],
 )
@@ -87,6 +99,15 @@ def test_each_form_of_label_scores_as_one_whole_batch_does(criterion, outputs, t
 def test_a_criterion_that_sums_is_refused():
     with pytest.raises(GlassrunError, match="reduction='sum'"):
         supervised(nn.MSELoss(reduction="sum"))
+
+
+def test_a_label_may_be_several_tensors():
+    loss = supervised(lambda outputs, bounds: outputs.clamp(*bounds).mean())
+    assert loss(nn.Identity(), (torch.zeros(3), (torch.ones(3), 2 * torch.ones(3))))["loss"] == 1
+
+
+def test_a_class_called_examples_is_not_printed_as_a_problem():
+    assert "\n" not in describe("eval", 1, {"examples": 9, "loss": 0.5, "recall/examples": 1.0})
 
 
 def test_entries_that_are_no_metrics_are_ignored():
@@ -206,3 +227,16 @@ def test_a_run_from_python_says_that_it_needs_its_model(tmp_path):
         run.load()
     with pytest.raises(GlassrunError, match=r"no checkpoint 3. It has the steps \[10\]"):
         run.load(toys.plain_net, step=3)
+    with pytest.raises(GlassrunError, match="no checkpoint 0"):
+        run.checkpoint(0)
+
+
+def test_a_fits_damaged_results_do_not_make_its_latest_checkpoint_the_best(tmp_path):
+    run = toys.trainer(tmp_path, save_every=5).run()
+    run.config["fit"] = {}
+    assert run.checkpoint().name == "00000010"
+    run._store.write_results("eval", 5, {"loss": 1.0})
+    assert run.checkpoint().name == "00000005"
+    (tmp_path / "eval/00000005.json").write_text("{")
+    with pytest.raises(GlassrunError, match="00000005.json is damaged"):
+        run.checkpoint()

@@ -33,7 +33,9 @@ class ProblemsEvaluator(Evaluator):
             results, own = one._score(model, processes, is_interrupted)
             found.append(results)
             named |= {f"{name}/{key}": value for key, value in results.items()}
-            metrics |= {f"{name}/{tag}": _Of(name, tag, metric) for tag, metric in own.items()}
+            metrics |= {
+                f"{name}/{tag}": _OfProblem(name, tag, metric) for tag, metric in own.items()
+            }
         overall: Results = {}
         for key in (key for key in found[0] if all(key in results for results in found)):
             overall[key] = sum(results[key] for results in found)
@@ -45,7 +47,7 @@ class ProblemsEvaluator(Evaluator):
 
 
 @dataclass(frozen=True)
-class _Of(Metric):
+class _OfProblem(Metric):
     problem: str
     tag: str
     metric: Metric

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import KW_ONLY, dataclass, replace
@@ -21,17 +20,17 @@ from glassrun._evaluation.losses import (
     usual_mistakes_named,
 )
 from glassrun._evaluation.metrics import Mean, Metric, computed, merged
+from glassrun._evaluation.watching import load_unless_gone, unscored_steps, wait_for_checkpoint
 from glassrun._input.feeds import check_batches, shares_once
 from glassrun._runs.building import ModelSource
-from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
 from glassrun._torch.clock import at_step, step_of
 from glassrun._torch.devices import Precision, autocast, device_of, resolve_precision
 from glassrun._torch.modules import GradientsOnDemand, evaluating, state_preserved
 from glassrun._torch.seeding import globals_preserved, seed_globals
-from glassrun._util.errors import GlassrunError, log, warn
-from glassrun._util.files import DamagedFileError, StrPath, read_json
+from glassrun._util.errors import GlassrunError, log
+from glassrun._util.files import StrPath
 from glassrun._util.locks import ProcessLock
 from glassrun._util.order import derive_seed
 from glassrun._util.settings import check_fields
@@ -53,14 +52,14 @@ class _Occasion(Protocol):
 
 @dataclass(eq=False)
 class Evaluator:
-    """Merges what `loss(model, batch)` returns over all of `data`.
+    """Scores a model on all of `data`, with the loss and metrics of `loss(model, batch)`.
 
         held_out = Evaluator(loss, InputReader(records, batch_size=256))
         held_out.run(model)                    # {"examples": ..., "loss": ...}
         hooks = {"eval": every(500, held_out)}
         held_out.watch("runs/points", net)     # in a process of its own
 
-    Results that `max_batches` cuts short are marked `"partial"`.
+    If `max_batches` stops it before the end of the data, the results hold `"partial": True`.
     """
 
     loss: Loss
@@ -79,7 +78,7 @@ class Evaluator:
         return self._score(model, ALONE)[0]
 
     def __call__(self, step: _Occasion) -> Results:
-        """As a hook, share the work among the run's processes, and write under the hook's name."""
+        """Run as a hook. The processes share the work, and results go under the hook's name."""
         with step.averaged() as model, state_preserved(model):
             results, metrics = self._score(model, step._processes, step._is_interrupted)
         step._record(results, metrics)
@@ -94,37 +93,24 @@ class Evaluator:
         device: str | torch.device | None = None,
         on_result: Callable[[Results], None] | None = None,
     ) -> list[Results]:
-        """Score each of a run's checkpoints once, until its trainer has ended or died."""
-        directory, passed = Store(run_dir), set[int]()
-        scored: list[Results] = []
-        wait_for_checkpoint(directory)
+        """Score each checkpoint of a run as it appears, and return the results when training ends.
+
+        Call it in a process beside the trainer, which need not have started yet. `model` is as in
+        `Run.load`. The results are written to the run's folder `name`, and are passed to
+        `on_result` or else printed. A checkpoint that an earlier `watch` scored is skipped.
+        """
+        wait_for_checkpoint(Store(run_dir))
         run = Run(run_dir)
         (run.path / name).mkdir(exist_ok=True)
+        scored: list[Results] = []
         with ExitStack() as cleanup:
             lock = ProcessLock(run.path / name / ".lock")
             cleanup.callback(lock.release)
             if not lock.acquire():
                 raise GlassrunError(f"Another evaluator is already writing {run.path / name}.")
-            writer, announced, waiting = None, False, list[int]()
-            while True:
-                training = directory.has_trainer()  # Asked first, so no last checkpoint is missed.
-                if not waiting:
-                    new = [step for step in reversed(run.steps) if step not in passed]
-                    waiting = [
-                        n for n in new if not directory.sound_results(name, n).get("watched")
-                    ]
-                    passed.update(new)
-                if not waiting:
-                    if not training:
-                        _report_end(run)
-                        return scored
-                    if not announced:
-                        log.info(f"Waiting for the next checkpoint in {run.path}")
-                    announced = True
-                    _pause(directory)
-                    continue
-                step, announced = waiting.pop(), False
-                if (loaded := _load_unless_gone(run, model, step)) is None:
+            writer = None
+            for step in unscored_steps(run, name):
+                if (loaded := load_unless_gone(run, model, step)) is None:
                     continue
                 model = loaded if device is None else loaded.to(device)
                 results, metrics = self._score(model, ALONE)
@@ -135,10 +121,14 @@ class Evaluator:
                 summarize(writer, step, metrics)
                 writer.flush()
                 scored.append({"step": step, **results})
-                directory.write_results(name, step, {**scored[-1], "watched": True})
+                run._store.write_results(name, step, {**scored[-1], "watched": True})
                 with suppress(OSError):  # What a bucket misses goes with the next results.
-                    directory.publish()
-                on_result(scored[-1]) if on_result else log.info(describe(name, step, results))
+                    run._store.publish()
+                if on_result:
+                    on_result(scored[-1])
+                else:
+                    log.info(describe(name, step, results))
+        return scored
 
     def _score(
         self, model: nn.Module, processes: Processes, is_interrupted: Callable[[], bool] = bool
@@ -166,19 +156,20 @@ class Evaluator:
             partial = not interrupted and next(shares, None) is not None
         if processes.any([interrupted])[0]:
             raise Interrupted
-        parts, metrics = processes.gather((metrics, examples, partial)), {}
-        for part in parts:
-            metrics = merged(metrics, part[0])
-        if not (examples := sum(part[1] for part in parts)):
+        parts, counts, cuts = zip(*processes.gather((metrics, examples, partial)), strict=True)
+        metrics, examples = functools.reduce(merged, parts), sum(counts)
+        if not examples:
             raise GlassrunError("The data to evaluate on yields no batches.")
-        marks = {"partial": True} if any(part[2] for part in parts) else {}
+        marks = {"partial": True} if any(cuts) else {}
         return {"examples": examples, **computed(metrics), **marks}, metrics
 
 
 def describe(name: str, step: int, results: Mapping[str, Any]) -> str:
     """One line, without the results for each class, and then one for each of several problems."""
     lines = [f"{name} at step {step}: {_figures(results)}"]
-    for start in (key.removesuffix("examples") for key in results if key.endswith("/examples")):
+    # A class may be called "examples" too, and its precision is no count.
+    counts = (k for k, v in results.items() if k.endswith("/examples") and isinstance(v, int))
+    for start in (key.removesuffix("examples") for key in counts):
         own = {k.removeprefix(start): v for k, v in results.items() if k.startswith(start)}
         lines.append(f"  {start[:-1]}: {_figures(own)}")
     return "\n".join(lines)
@@ -192,49 +183,6 @@ def _figures(results: Mapping[str, Any]) -> str:
     ]
     extent = f"{'partial: ' * ('partial' in results)}{results['examples']} examples"
     return f"{'  '.join(values)}  ({extent})"
-
-
-def wait_for_checkpoint(directory: Store) -> None:
-    if not directory.exists():
-        log.info(f"Waiting for training to start in {directory.path}")
-    while not directory.exists():
-        _pause(directory)
-    if not directory.checkpoints.steps():
-        log.info(f"Waiting for the first checkpoint in {directory.path}")
-    while directory.has_trainer() and not directory.checkpoints.steps():
-        _pause(directory)
-    if not directory.checkpoints.steps():
-        raise GlassrunError(f"The trainer of {directory.path} died before its first checkpoint.")
-
-
-def _pause(store: Store) -> None:
-    time.sleep(store.poll_seconds)
-    store.refresh()
-
-
-def _load_unless_gone(run: Run, model: ModelSource | None, step: int) -> nn.Module | None:
-    try:
-        return run.load(model, step=step)
-    except (GlassrunError, OSError, RuntimeError) as error:
-        if step not in run.steps:
-            log.info(f"The checkpoint of step {step} was pruned before it could be scored.")
-        elif isinstance(error, OSError) and run._store.mirror:
-            warn(f"{error}. The checkpoint of step {step} is not scored.")
-        elif isinstance(error, DamagedFileError):
-            warn(f"{error} It is not scored.")
-        else:
-            raise
-        return None
-
-
-def _report_end(run: Run) -> None:
-    try:
-        finished = read_json(run._store.checkpoints.path(run.steps[-1]) / STATE)["finished"]
-    except (OSError, GlassrunError, IndexError):  # Damaged, or pruned by a trainer that came back.
-        finished = None
-    log.info(
-        "Training has ended." if finished else "The trainer died or was stopped before the end."
-    )
 
 
 def _on_host(metric: Metric) -> Metric:

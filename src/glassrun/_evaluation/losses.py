@@ -8,12 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from glassrun._evaluation.metrics import (
-    Mean,
-    Metric,
-    TorchMetric,
-    is_torchmetric,
-)
+from glassrun._evaluation.metrics import Mean, Metric, TorchMetric, is_torchmetric
 from glassrun._torch.nested import cloned
 from glassrun._util.errors import GlassrunError
 

@@ -13,15 +13,19 @@ from torch import Tensor
 
 
 class Metric(ABC):
-    """What some examples contribute to a metric. A loss may return these beside `"loss"`."""
+    """The base class of metrics that stay exact when they are computed batch by batch.
+
+    An instance holds what one batch contributes. A loss returns it in a mapping, beside `"loss"`.
+    An `Evaluator` then merges those of all batches, and calls `compute` on the result.
+    """
 
     @abstractmethod
     def merge(self, other: Self) -> Self:
-        """The value for the examples of both."""
+        """Return the metric for the examples of both `self` and `other`."""
 
     @abstractmethod
     def compute(self) -> float | Tensor | Mapping[str, float]:
-        """The metric, or several by name."""
+        """Return the final value, or a mapping from names to several values."""
 
     def picture(self) -> NDArray[np.uint8] | None:
         """A [height, width, 3] picture for TensorBoard, if the metric has one."""
@@ -30,7 +34,11 @@ class Metric(ABC):
 
 @dataclass(frozen=True)
 class Mean(Metric):
-    """A sum and its number of terms, such as a loss over the tokens that are not padding."""
+    """A mean that is kept as its `total` and its `count`, so that batches are weighted correctly.
+
+    Return one from a loss that averages over something other than examples, such as the tokens
+    that are not padding.
+    """
 
     total: Tensor | float
     count: Tensor | float

@@ -33,14 +33,17 @@ def supervised(
     metrics: Sequence[str] | Mapping[str, Any] = (),
     classes: Sequence[str] | None = None,
 ) -> Loss:
-    """The loss `criterion(model(inputs), label)`, with its shapes checked.
+    """Make a loss for `Trainer` or `Evaluator` that computes `criterion(model(inputs), label)`.
 
         supervised(F.cross_entropy, inputs="image", label="label", metrics=["accuracy", "top_5"])
 
-    A batch that is a pair, or has just two features, needs no names. `metrics` lists accuracy,
-    top_K, confusion, f1, f1_micro, auc, average_precision, mse, rmse, mae or r2, or maps names to
-    torchmetrics objects or to functions of outputs and targets. `classes` names the classes of
-    the confusion matrix.
+    `inputs` and `label` name features of the batch. Leave them out if the batch is a pair, or has
+    just two features of which one is called label, target or y. A label whose shape does not fit
+    the model's outputs is refused.
+
+    `metrics` is a list of names: accuracy, top_K, confusion, f1, f1_micro, auc, average_precision,
+    mse, rmse, mae or r2. It may also map names of your own to torchmetrics objects, or to
+    functions of the outputs and targets. `classes` names the classes of the confusion matrix.
     """
     score = scoring(criterion, metrics, classes)
 
@@ -68,7 +71,8 @@ def scoring(
     late = {k for k, v in named.items() if isinstance(v, str) and v in ONLY_IN_EVALUATION}
 
     def score(outputs: Any, targets: Any, training: bool, label: str | int) -> dict[str, Any]:
-        shapes_differ = isinstance(outputs, Tensor) and outputs.shape != targets.shape
+        are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
+        shapes_differ = are_tensors and outputs.shape != targets.shape
         if shapes_differ and (title.startswith(_ELEMENTWISE) or outputs.numel() == targets.numel()):
             raise _mismatch(label, outputs, targets, "Reshape the outputs to match.")
         if isinstance(targets, Tensor):
@@ -76,7 +80,7 @@ def scoring(
         try:
             result = {"loss": counted(outputs, targets)}
         except (IndexError, RuntimeError, ValueError) as error:
-            if not isinstance(outputs, Tensor) or isinstance(error, torch.OutOfMemoryError):
+            if not are_tensors or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise _mismatch(label, outputs, targets, str(error)) from error
         for name, function in functions.items():
@@ -141,17 +145,18 @@ def _counting(criterion: Any) -> Callable[[Any, Any], Any]:
 
     Where that is not the number of rows it becomes a Mean, so that no batch size changes it.
     """
-    if getattr(criterion, "reduction", "mean") != "mean":
+    if getattr(criterion, "reduction", "mean") not in ("mean", "batchmean"):
         raise GlassrunError(
             f"The criterion has reduction={criterion.reduction!r}, and a loss is a mean over the "
             "batch. Use reduction='mean', or write a loss that returns Mean(total, count)."
         )
-    functions = (functional.cross_entropy, functional.nll_loss)
+    function = getattr(criterion, "func", criterion)
+    averages = _option(criterion, "reduction", "mean") == "mean"
     if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss):
         summing: Any = copy.copy(criterion)  # It shares the criterion's buffers.
         summing.reduction = "sum"
-    elif getattr(criterion, "func", criterion) in functions and not _option(criterion, "reduction"):
-
+    elif averages and function in (functional.cross_entropy, functional.nll_loss):
+        # Not a partial, which would copy the weights before they have moved to the device.
         def summing(outputs: Tensor, targets: Tensor) -> Any:
             return criterion(outputs, targets, reduction="sum")
     else:
