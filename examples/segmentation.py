@@ -65,8 +65,8 @@ class SegmentationTask(glassrun.Task):
     def results(self, outputs, top):
         return {"mask": outputs["logits"].argmax(1).numpy()}
 
-    def settings(self, model):
-        return super().settings(model) | {"class_names": self.kind.classes}
+    def export_settings(self, model):
+        return super().export_settings(model) | {"class_names": self.kind.classes}
 
 
 @glassrun.register_problem("shapes")

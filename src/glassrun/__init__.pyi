@@ -35,7 +35,7 @@ from ._input.reader import InputReader as InputReader
 from ._probes.capturing import capture as capture
 from ._probes.recording import probe as probe
 from ._recipes.dnc import DNC as DNC
-from ._recipes.dnc.stories import QuestionAnswering as QuestionAnswering
+from ._recipes.dnc.stories import StoryQuestions as StoryQuestions
 from ._runs.average import average_checkpoints as average_checkpoints
 from ._runs.run import Run as Run
 from ._serving.export import export as export

@@ -157,7 +157,7 @@ def test_it_learns_both_tasks_and_answers_typed_stories(run, cli, tmp_path):
 
 
 def test_slips_in_a_typed_story_are_explained(run, cli, tmp_path, monkeypatch):
-    respond = run.recipe()._task.responder(run.load())
+    respond = run.recipe()._task.decoder(run.load())
     with pytest.warns(GlassrunWarning, match="never saw 'ambled'"):
         respond([STORY.replace("strolled", "ambled")])
     with pytest.raises(GlassrunError, match="has 10 words, and this model reads at most 6"):
@@ -167,6 +167,12 @@ def test_slips_in_a_typed_story_are_explained(run, cli, tmp_path, monkeypatch):
         monkeypatch.setattr("sys.stdin", typed)
         said = cli("decode", "--run-dir", run.path, "--interactive")
     assert said.stdout == "\npark\n" and "whole story on one line" in said.stderr
+
+
+def test_a_line_that_cannot_be_answered_stops_no_other(run, cli, tmp_path):
+    (tmp_path / "typed").write_text(f"{STORY}\nWhich room has John?\n{STORY}\n")
+    said = cli("decode", "--run-dir", run.path, "--input", tmp_path / "typed")
+    assert said.stdout == "park\n\npark\n" and "Line 2 is left blank" in said.stderr
 
 
 def test_what_does_not_apply_is_refused(run, data, cli, tmp_path):

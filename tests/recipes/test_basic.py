@@ -45,7 +45,7 @@ def train(cli, tmp_path):
             glassrun.datagen(problem, tmp_path)
         names = ("--problem", getattr(problem, "name", problem), "--model", model)
         folders = ("--data-dir", tmp_path, "--run-dir", tmp_path / "run")
-        result = cli("train", *names, *folders, "--hparams", hparams, status=status)
+        result = cli("train", *names, *folders, "--hparams", hparams, "--no-check", status=status)
         if status:
             return result.stderr
         scores = json.loads(cli("eval", "--run-dir", tmp_path / "run", "--json").stdout)

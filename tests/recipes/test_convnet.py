@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -61,6 +62,12 @@ def test_any_size_and_number_of_channels_trains_and_predicts(shape, hparams):
     model(augmented(convnet, images)).sum().backward()
     assert all(one.grad.isfinite().all() for one in model.parameters() if one.requires_grad)
     assert model.eval()(images).shape == (4, 3)
+
+
+def test_any_kind_with_classes_gets_a_logit_for_each():
+    convnet = recipe((8, 8, 3))
+    data = dataclasses.replace(convnet.data, kind=glassrun.MultiLabel("image", "label", "ab"))
+    assert ConvNet(convnet.hparams, data).build()(pictures(4, 8, 8, 3)).shape == (4, 2)
 
 
 def test_whitened_patches_are_uncorrelated_with_unit_variance():
@@ -142,7 +149,17 @@ def test_each_set_learns_digits_from_the_command_line(cli, tmp_path, name, overr
     data, run = ("--problem", "digits", "--data-dir", tmp_path), ("--run-dir", tmp_path / "run")
     cli("datagen", *data)
     hparams = ("--hparams", f"{overrides},flip=false,batch_size=64,train_steps=100")
-    cli("train", *data, *run, "--model", "convnet", "--hparams-set", name, *hparams)
+    cli(
+        "train",
+        *data,
+        *run,
+        "--model",
+        "convnet",
+        "--hparams-set",
+        name,
+        *hparams,
+        "--eval-every=0",
+    )
     assert json.loads(cli("eval", *run, "--json").stdout)["accuracy"] > 0.6
     if name != "convnet_classic":
         fitted = glassrun.Run(tmp_path / "run").load().whiten.filters

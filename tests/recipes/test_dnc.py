@@ -200,7 +200,7 @@ def test_only_the_answers_count_towards_the_metrics():
         "targets": torch.tensor([[[0, 0], [1, 1]], [[1, 1], [0, 0]], [[0, 1], [1, 1]]]),
         "mask": torch.tensor([[0, 1], [0, 1], [1, 1]]),
     }
-    recipe = SimpleNamespace(data=SimpleNamespace(kind=Copy.kind))
+    recipe = SimpleNamespace(_reads_stories=False)
     metrics = DNCRecipe.loss(recipe, lambda inputs: inputs + 1, batch)
     assert metrics["exact_match"].compute() == pytest.approx(1 / 3)
     assert metrics["bit_errors"].compute() == pytest.approx((0 + 2 + 1) / 3)

@@ -16,7 +16,7 @@ def test_a_kind_in_one_file_trains_evaluates_predicts_and_exports(cli, spawn, tm
     own, run = ("--import", EXAMPLE), ("--run-dir", tmp_path / "run")
     data = ("--problem=shapes", "--data-dir", tmp_path / "data")
     cli("datagen", *own, *data)
-    cli("train", *own, *data, *run, "--model=pixel_net", "--train-steps=150")
+    cli("train", *own, *data, *run, "--model=pixel_net", "--train-steps=150", "--eval-every=75")
     results = json.loads(cli("eval", *own, *run, "--json", "--checkpoint=best").stdout)
     assert results["mean_iou"] > 0.85
 

@@ -154,7 +154,7 @@ class Run:
         recipe: type[glassrun.Recipe] = names.find("model", self.config["model"])
         stored = recipe._stored(self.config["hparams"], self.data)
         if self._problems[1:]:
-            stored._task._problems, stored._task._problem = self._problems, self._problem
+            stored._task._choose_problem(self._problems, self._problem)
         return stored
 
     def records(self, split: str = "eval", data_dir: StrPath | None = None) -> Records:

@@ -20,29 +20,36 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 @dataclass(frozen=True, kw_only=True)
 class HParams:
-    """A model adds its own in a subclass that is also a frozen, keyword-only dataclass.
+    """The settings that every registered model has.
 
-    `muon` gives the hidden matrices and filters to Muon, at `muon_learning_rate`, and the rest to
-    AdamW. With neither `train_steps` nor `epochs`, a run takes 1,000 steps. `class_weights`
-    gives each class's weight in the loss; `balanced` makes all classes count alike.
+    To add a model's own, derive a class that is also `@dataclass(frozen=True, kw_only=True)`, and
+    name it as the recipe's `hparams_class`. The attributes that `Trainer` or `Schedule` also has,
+    such as `clip_norm` and `hold`, are passed on to them.
     """
 
     batch_size: PositiveInt = 64
+    """The examples in a step. For models of text it counts tokens."""
     eval_batch_size: Steering[PositiveInt | None] = None
     train_steps: Steering[PositiveInt | None] = None
+    """The length of training. With neither this nor `epochs`, a run takes 1,000 steps."""
     epochs: Steering[PositiveFloat | None] = None
     optimizer: Literal["adamw", "adam", "sgd", "adadelta", "muon"] = "adamw"
+    """`muon` gives the hidden matrices and filters to Muon, and the other weights to AdamW."""
     learning_rate: Steering[NonNegativeFloat] = 1e-3
     muon_learning_rate: Steering[NonNegativeFloat] = 0.02
     momentum: Steering[Fraction] = 0.9
+    """The momentum of SGD or Muon, or else Adam's first beta."""
     beta2: Steering[Fraction] = 0.999
     weight_decay: Steering[NonNegativeFloat] = 0.0
+    """It applies to matrices and filters, and not to biases or gains."""
     schedule: Steering[Decay] = "constant"
+    """How the learning rate decays: `constant`, `linear`, `cosine` or `inverse_sqrt`."""
     warmup_steps: Steering[NonNegativeInt] = 0
     hold: Steering[Fraction] = 0.0
     clip_norm: Steering[PositiveFloat | None] = None
     label_smoothing: Fraction = 0.0
     class_weights: Literal["balanced"] | tuple[PositiveFloat, ...] | None = None
+    """Each class's weight in the loss. `balanced` makes all classes count alike."""
     ema: Steering[Annotated[float, Field(gt=0, lt=1)] | None] = None
     microbatches: Steering[PositiveInt] = 1
     precision: Steering[Precision] = "auto"

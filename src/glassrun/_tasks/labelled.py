@@ -32,7 +32,7 @@ class _Constant:
         return self.value
 
 
-class LabelledTask(Task):
+class _LabelledTask(Task):
     """A criterion between the model's outputs and the label."""
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
@@ -60,17 +60,15 @@ class LabelledTask(Task):
         raise NotImplementedError
 
 
-class _ClassesTask(LabelledTask):
-    def settings(self, model: nn.Module) -> dict[str, Any]:
-        return super().settings(model) | {"class_names": self.kind.class_names}
+class _ClassesTask(_LabelledTask):
+    def export_settings(self, model: nn.Module) -> dict[str, Any]:
+        return super().export_settings(model) | {"class_names": self.kind.class_names}
 
     def results(self, outputs: Mapping[str, Tensor], top: int) -> Batch:
         others = super().results({k: v for k, v in outputs.items() if k != "logits"}, top)
-        return (
-            self._choices(outputs["logits"].float(), top) | others
-            if "logits" in outputs
-            else others
-        )
+        if "logits" not in outputs:
+            return others
+        return self._choices(outputs["logits"].float(), top) | others
 
     def _choices(self, logits: Tensor, top: int) -> Batch:
         raise NotImplementedError
@@ -88,8 +86,10 @@ class _ClassesTask(LabelledTask):
 
     def _weights(self, balanced: Callable[[Tensor], Tensor]) -> Tensor | None:
         given, names = self.hparams.class_weights, self.kind.class_names
-        if given is None or given == "balanced":
-            return balanced(self._counts()) if given else None
+        if given is None:
+            return None
+        if given == "balanced":
+            return balanced(self._counts())
         if len(given) != len(names):
             raise GlassrunError(
                 f"The hparam 'class_weights' has {len(given)} values, and there are {len(names)} "
@@ -172,7 +172,7 @@ class _MultiLabelTask(_ClassesTask):
 
 
 @register_task(Regression)
-class _RegressionTask(LabelledTask):
+class _RegressionTask(_LabelledTask):
     output_name = "value"
 
     def _criterion(self, training: bool) -> Callable[[Tensor, Tensor], Any]:
@@ -208,7 +208,6 @@ class _RegressionTask(LabelledTask):
         values = columns.pop("value")
         return {f"value.{k}": values[:, at] for at, k in enumerate(self.kind.targets)} | columns
 
-    def settings(self, model: nn.Module) -> dict[str, Any]:
-        return super().settings(model) | (
-            {"targets": self.kind.targets} if self.kind.targets else {}
-        )
+    def export_settings(self, model: nn.Module) -> dict[str, Any]:
+        targets = {"targets": self.kind.targets} if self.kind.targets else {}
+        return super().export_settings(model) | targets

@@ -4,19 +4,18 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 from torch import Tensor, nn
 
 from glassrun._datasets.info import DataInfo
 from glassrun._datasets.kinds import Batch, Kind
-from glassrun._datasets.split_records import problem_key
 from glassrun._input.reader import InputReader
 from glassrun._tasks import arrays
+from glassrun._tasks.choice import ProblemChoice
 from glassrun._tasks.hparams import HParams
 from glassrun._torch.nested import tensors_in
 from glassrun._training.hooks import Hook, Periodic
 from glassrun._training.watchers import SampleImages
-from glassrun._util.errors import GlassrunError, option, which_problem
+from glassrun._util.errors import GlassrunError, option
 from glassrun._util.order import Indices
 from glassrun.records import Feature, Records
 
@@ -26,20 +25,23 @@ KEYWORD = "model:"
 
 
 class Task:
-    """What a kind brings to every model. For an `ArrayKind`, only `loss` has no default.
+    """The code behind a `Kind`: how its examples are batched, scored, predicted and exported.
 
-    @register_task(Segmentation)
-    class SegmentationTask(Task):
-        def loss(self, model, batch):
-            return cross_entropy(self.forward(model, batch), batch[self.kind.mask].long())
+        @register_task(Segmentation)
+        class SegmentationTask(Task):
+            def loss(self, model, batch):
+                return cross_entropy(self.forward(model, batch), batch[self.kind.mask].long())
+
+    For an `ArrayKind` you need only write `loss`. A task has the run's `hparams`, its `data` (a
+    `DataInfo`) and that data's `kind` as attributes.
     """
 
     monitor = "loss"
-    """The evaluation metric that makes a checkpoint the best."""
-    evaluation_cost = 0.5
-    """The time to evaluate a batch, in training steps."""
+    """The evaluation metric that picks the best checkpoint."""
     output_name = "output"
     """The name of the model's first output, in `outputs` and in an exported file."""
+    _evaluation_cost = 0.5  # The time to evaluate a batch, in training steps
+    _searches = False  # Whether `decoder` is a search over tokens, which takes `DecodeOptions`
     # The rows, and the share of each free length, at which an export is checked.
     _checked_sizes: tuple[tuple[int, float], ...] = ((1, 1.0), (EXAMPLE_ROWS, 0.5))
 
@@ -48,32 +50,33 @@ class Task:
         self.kind: Any = data.kind
         self._arrays = data.kind._arrays() if data.kind else None
         self._extra_inputs: Callable[[Batch], Batch] = lambda stored: {}
-        # Those of a run that has several, and the one that it was opened for.
-        self._problems: Sequence[str] = ()
-        self._problem: str | None = None
+        self._choice = ProblemChoice()
 
     # Training and evaluation
 
     def reader(self, records: Records, training: bool) -> InputReader:
+        """Make the reader of a split's batches, for training or for evaluation."""
         source = _Arranged(records, self._arrange) if self._arrays else records
         return InputReader(source, batch_size=self.batch_size(training))
 
     def batch_size(self, training: bool) -> int:
+        """The hparam `batch_size`, or in evaluation `eval_batch_size` if that is set."""
         return (None if training else self.hparams.eval_batch_size) or self.hparams.batch_size
 
     def forward(self, model: nn.Module, batch: Mapping[str, Any]) -> Any:
-        """Call the model on a batch of the default reader."""
+        """Call the model on a batch from the default reader, with any keyword arguments."""
         keywords = {k.removeprefix(KEYWORD): v for k, v in batch.items() if k.startswith(KEYWORD)}
         return model(batch[self.kind.input_key], **keywords)
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        """The loss, or a mapping of it and the metrics."""
+        """Return a batch's loss, or a mapping that holds it as "loss" beside any metrics."""
         raise GlassrunError(
             f"The problem {self.data.name!r} has no labels, so it brings no loss. Use a model "
             "that has its own, such as autoencoder, or give the problem a `kind` that has a task."
         )
 
     def hooks(self) -> Mapping[str, Hook | Periodic]:
+        """Hooks by name, which every model of this kind runs while it trains."""
         return {}
 
     # Prediction
@@ -88,19 +91,22 @@ class Task:
         return {name: self.data.features[name] for name in self._arrays.input_names}
 
     def model_inputs(self, stored: Batch) -> Batch:
-        """From a batch of those features, the model's first argument and then its keywords."""
+        """Turn a batch of stored features into the model's first argument and its keywords."""
         if self._arrays is None:
             return {name: stored[name] for name in self.input_features()}
         first = {self._arrays.input_key: self._arrays.model_input(stored)}
-        return first | self._extra_inputs(self._with_problem(stored))
+        return first | self._keywords(stored)
 
     def outputs(self, model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The model's outputs by name. An export traces this method."""
+        """Call the model on `model_inputs`, and name its outputs. An export traces this."""
         first, *others = inputs
         return self._call(model, [inputs[first]], {name: inputs[name] for name in others})
 
     def results(self, outputs: Mapping[str, Tensor], top: int) -> Batch:
-        """The columns that `predict` writes, from a batch of `outputs` on the CPU."""
+        """Turn a batch of `outputs`, on the CPU, into the columns that `predict` writes.
+
+        `top` is the number of likeliest classes that the user asked for.
+        """
         columns: Batch = {}
         for name, values in outputs.items():
             if name == "reconstruction" and self._arrays:
@@ -109,33 +115,37 @@ class Task:
                 columns[name] = values.numpy()
         return columns
 
-    def responder(self, model: nn.Module) -> Callable[[list[str]], list[str]] | None:
-        """For `decode` and `serve`, if the model answers text: from lines to their answers."""
+    def decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]] | None:
+        """If the model answers text, return a function from a list of lines to their answers.
+
+        The commands `decode` and `serve` use it. It raises `GlassrunError` for a line that it
+        cannot answer.
+        """
         return None
 
     # Export
 
-    def example(self, model: nn.Module, length: int | None) -> Batch:
-        """Made-up `model_inputs` to trace and check with, since the data may be gone by then."""
+    def example_inputs(self, model: nn.Module, length: int | None) -> Batch:
+        """Make up a batch of `model_inputs`, with which an export is traced and checked.
+
+        The real data may be gone by then. `length` is the fixed length asked for, if any.
+        """
         if self._arrays is None:
             return {}
         stored, rows = arrays.made_up(self._arrays, self.data, EXAMPLE_ROWS, length)
-        return {self._arrays.input_key: rows, **self._extra_inputs(self._with_problem(stored))}
+        return {self._arrays.input_key: rows, **self._keywords(stored)}
 
-    def settings(self, model: nn.Module) -> dict[str, Any]:
-        """What an exported file says of its input and output, as JSON values."""
+    def export_settings(self, model: nn.Module) -> dict[str, Any]:
+        """JSON values that an exported file stores, to describe its input and output."""
         if self._arrays is None:
             return {}
         return {"columns": self._arrays.input_names, "categories": dict(self._arrays.categories)}
 
-    def _with_problem(self, stored: Batch) -> Batch:
-        """New input, with the entry by which training batches tell each row's problem."""
-        if not self._problems:
-            return stored
-        key, rows = problem_key(self.data.features), len(next(iter(stored.values())))
-        if self._problem is None:
-            return _Untold(stored, key, self._problems)
-        return stored | {key: np.full(rows, self._problems.index(self._problem), np.int64)}
+    def _keywords(self, stored: Batch) -> Batch:
+        return self._extra_inputs(self._choice.added_to(stored, self.data.features))
+
+    def _choose_problem(self, names: Sequence[str], chosen: str | None) -> None:
+        self._choice = ProblemChoice(names, chosen)
 
     def _tell_problem(self, model: nn.Module) -> None:
         """For a loaded model whose input does not come through `model_inputs`."""
@@ -178,26 +188,12 @@ class Task:
         names = self._arrays.input_names if self._arrays else ()
         return any(self.data.features[name].shape[:1] == (None,) for name in names[:1])
 
-    def _decode_in(self, precision: Any) -> None:
+    def _search_in(self, precision: Any, *, evaluating: bool = False) -> None:
+        """Use this precision to search for text, or refuse it if no search would be made."""
         raise GlassrunError(
             f"{option('precision')} applies to a search for text, and a model of "
-            f"{self.data.name!r} makes none. Leave it out."
+            f"{self.data.name!r} makes none{' in evaluation' * evaluating}. Leave it out."
         )
-
-    def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]] | None:
-        """For a model that writes text: from lines to its answers."""
-        return self.responder(model)
-
-
-class _Untold(dict[str, Any]):
-    """Only a model that asks for the problem needs to be told it."""
-
-    def __init__(self, stored: Batch, key: str, problems: Sequence[str]) -> None:
-        super().__init__(stored)
-        self._key, self._problems = key, problems
-
-    def __missing__(self, name: str) -> Any:
-        raise which_problem(self._problems) if name == self._key else KeyError(name)
 
 
 _tasks: dict[type, type[Task]] = {object: Task}
@@ -205,7 +201,7 @@ T = TypeVar("T", bound=type[Task])
 
 
 def register_task(kind: type[Kind]) -> Callable[[T], T]:
-    """Make a `Task` the one of a kind, and of the kinds that derive from it."""
+    """A class decorator that joins a `Task` to `kind`, and to the kinds derived from it."""
     if not (isinstance(kind, type) and issubclass(kind, Kind)):
         raise GlassrunError(f"register_task takes a class derived from Kind, not {kind!r:.60}.")
 

@@ -44,27 +44,19 @@ def model_arguments(batch: Mapping[str, Tensor]) -> list[Tensor]:
     return [batch[name] for name in ("tokens", "inputs", "inputs_length") if name in batch]
 
 
-def _context_length(hparams: HParams) -> int:
-    return int(getattr(hparams, "max_length", 256))
-
-
-def give_context(model: nn.Module, hparams: HParams) -> None:
-    """Keep decoding within the length of training, for a model that states no `context`."""
-    if not hasattr(model, "context"):
-        vars(model)["context"] = _context_length(hparams)
-
-
 class _TextTask(Task):
     """`batch_size` counts tokens, and every mean is over tokens."""
 
     output_name = "logits"
+    _searches = True
+    _searches_to_evaluate = False
     _checked_sizes = (*Task._checked_sizes, (1, 0.0))  # Generation starts from one token.
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         super().__init__(hparams, data)
-        self.context = _context_length(hparams)
-        # By problem, from the split that was given a reader last: the held-out one, if any.
-        self.samples: dict[str, Any] = {}
+        self.context = int(getattr(hparams, "max_length", 256))
+        # What `sample_lines` starts from, by problem: the split that was given a reader last.
+        self._sampled: dict[str, Any] = {}
         self._options = DecodeOptions()
 
     @functools.cached_property
@@ -102,14 +94,15 @@ class _TextTask(Task):
     def outputs(self, model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._named(model(*inputs.values()), model)
 
-    def example(self, model: nn.Module, length: int | None) -> Batch:
-        give_context(model, self.hparams)
+    def example_inputs(self, model: nn.Module, length: int | None) -> Batch:
+        self._give_context(model)
         context: Any = model.context
         time = length or min(context or _MOST_EXAMPLE_TOKENS, _MOST_EXAMPLE_TOKENS)
         random = np.random.default_rng(0)
         return {"tokens": random.integers(len(self.vocabulary), size=(EXAMPLE_ROWS, time))}
 
-    def settings(self, model: nn.Module) -> dict[str, Any]:
+    def export_settings(self, model: nn.Module) -> dict[str, Any]:
+        self._give_context(model)
         reserved = {name: getattr(self.vocabulary, name) for name in ("eos_id", "pad_id", "unk_id")}
         vocabulary = read_json(self.data.assets / FILE_NAME) | reserved
         return {"vocabulary": vocabulary, "context": model.context}
@@ -117,11 +110,18 @@ class _TextTask(Task):
     def _lengths_vary(self) -> bool:
         return True
 
-    def _decode_in(self, precision: Any) -> None:
+    def _search_in(self, precision: Any, *, evaluating: bool = False) -> None:
+        if evaluating and not self._searches_to_evaluate:
+            super()._search_in(precision, evaluating=True)
         self._options = DecodeOptions(precision=precision)
 
-    def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
-        give_context(model, self.hparams)
+    def _give_context(self, model: nn.Module) -> None:
+        """Keep decoding within the length of training, for a model that states no `context`."""
+        if not hasattr(model, "context"):
+            vars(model)["context"] = self.context
+
+    def decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
+        self._give_context(model)
         search = functools.partial(decode, model, self.vocabulary, options=self._options)
         return lambda lines: [best.text for (best,) in search(lines)]
 
@@ -130,7 +130,7 @@ class _TextTask(Task):
 
     def generate(self, model: nn.Module, prompts: list[list[int]], **more: Any) -> list[list[int]]:
         eos, banned = self.vocabulary.eos_id, never_generated(self.vocabulary)
-        give_context(model, self.hparams)
+        self._give_context(model)
         return [best.ids for (best,) in generate(model, prompts, eos_id=eos, banned=banned, **more)]
 
     def _write_samples(self, step: Step) -> None:
@@ -143,7 +143,7 @@ class _TextTask(Task):
 
 @register_task(LanguageModelling)
 class _LanguageModellingTask(_TextTask):
-    evaluation_cost = 1  # Its windows overlap by half, and it scores the whole vocabulary.
+    _evaluation_cost = 1  # Its windows overlap by half, and it scores the whole vocabulary.
 
     def reader(self, records: Records, training: bool) -> InputReader:
         parts, rows = by_problem(records), max(1, self.batch_size(training) // self.context)
@@ -151,13 +151,13 @@ class _LanguageModellingTask(_TextTask):
             name: Windows(own, self.vocabulary, self.context, training)
             for name, own in (parts or {"": records}).items()
         }
-        self.samples |= each
+        self._sampled |= each
         source = Mixture(each, whole_batches=not training, key=None) if parts else each[""]
         return InputReader(source, batch_size=rows, transform=_shift_by_epoch if training else None)
 
     def sample_lines(self, model: nn.Module) -> list[str]:
         eos = self.vocabulary.eos_id
-        prompts = [prompt for one in self.samples.values() for prompt in _line_starts(one, eos)]
+        prompts = [prompt for one in self._sampled.values() for prompt in _line_starts(one, eos)]
         options = DecodeOptions(temperature=1, top_p=0.9)
         found = self.generate(model, [[eos, *prompt] for prompt in prompts], options=options)
         return [self.vocabulary.decode(a + b) for a, b in zip(prompts, found, strict=True)]
@@ -182,10 +182,11 @@ def _shift_by_epoch(batch: Mapping[str, Tensor], context: BatchContext) -> dict[
 
 @register_task(TextToText)
 class _TextToTextTask(_TextTask):
-    evaluation_cost = 3  # It includes a beam search.
+    _evaluation_cost = 3
+    _searches_to_evaluate = True
 
     def reader(self, records: Records, training: bool) -> InputReader:
-        self.samples |= by_problem(records) or {"": records}
+        self._sampled |= by_problem(records) or {"": records}
         source = Pairs(records, self.vocabulary)
         return InputReader(source, batch_tokens=self.batch_size(training), max_length=self.context)
 
@@ -193,8 +194,8 @@ class _TextToTextTask(_TextTask):
         metrics = super().loss(model, batch)
         return metrics if model.training else metrics | self._decoded_metrics(model, batch)
 
-    def example(self, model: nn.Module, length: int | None) -> Batch:
-        arrays, random = super().example(model, length), np.random.default_rng(1)
+    def example_inputs(self, model: nn.Module, length: int | None) -> Batch:
+        arrays, random = super().example_inputs(model, length), np.random.default_rng(1)
         time = length or max(2, arrays["tokens"].shape[1] - 1)
         return arrays | {
             "inputs": random.integers(len(self.vocabulary), size=(EXAMPLE_ROWS, time)),
@@ -203,40 +204,32 @@ class _TextToTextTask(_TextTask):
 
     def sample_lines(self, model: nn.Module) -> list[str]:
         text, lines = self.vocabulary.decode, []
-        for name, records in self.samples.items():
+        for name, records in self._sampled.items():
             first_lines = itertools.islice(stored_rows(records, "inputs"), _SAMPLES)
             sources = [row[: self.context] for row in first_lines]
             starts = Pairs(records, self.vocabulary).batch(np.arange(len(sources)))["tokens"][:, :1]
-            lines += [f"{name}:"] * bool(name)
-            for a, b in zip(
-                sources, self.generate(model, starts.tolist(), sources=sources), strict=True
-            ):
-                lines += [f"input:  {text(a)}", f"output: {text(b)}", ""]
+            answers = self.generate(model, starts.tolist(), sources=sources)
+            if name:
+                lines.append(f"{name}:")
+            for source, answer in zip(sources, answers, strict=True):
+                lines += [f"input:  {text(source)}", f"output: {text(answer)}", ""]
         return lines
 
-    def settings(self, model: nn.Module) -> dict[str, Any]:
-        start = {"start_id": start_of(model, self.vocabulary.eos_id)} if self._problems else {}
-        return super().settings(model) | start
+    def export_settings(self, model: nn.Module) -> dict[str, Any]:
+        start = {"start_id": start_of(model, self.vocabulary.eos_id)} if self._choice.names else {}
+        return super().export_settings(model) | start
 
-    def _decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
+    def decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
         # So that a server says at its start that it lacks the problem.
         start_of(model, self.vocabulary.eos_id)
-        return super()._decoder(model)
+        return super().decoder(model)
 
     def _tell_problem(self, model: nn.Module) -> None:
-        starts = dict(zip(self._problems, start_ids(self.vocabulary).tolist(), strict=False))
-        give_start(model, starts[self._problem] if self._problem else tuple(starts))
+        (names, chosen), starts = self._choice, start_ids(self.vocabulary)
+        give_start(model, int(starts[names.index(chosen)]) if chosen else names)
 
     def _decoded_metrics(self, model: nn.Module, batch: Any) -> dict[str, Mean | Bleu]:
-        sources, targets = (
-            [
-                row[:n]
-                for row, n in zip(
-                    batch[name].tolist(), batch[f"{name}_length"].tolist(), strict=True
-                )
-            ]
-            for name in ("inputs", "targets")
-        )
+        sources, targets = _unpadded(batch, "inputs"), _unpadded(batch, "targets")
         vocabulary = self.vocabulary
         starts = batch["tokens"][:, :1].tolist()
         # CTranslate2 is built for one problem at a time.
@@ -250,3 +243,8 @@ class _TextToTextTask(_TextTask):
             references = [line.replace(unknown, "\ufffd") for line in references]
         same = sum(map(str.__eq__, answers, references))
         return {"exact_match": Mean(same, len(answers)), **bleu(answers, references)}
+
+
+def _unpadded(batch: Mapping[str, Tensor], name: str) -> list[list[int]]:
+    rows, lengths = batch[name].tolist(), batch[f"{name}_length"].tolist()
+    return [row[:length] for row, length in zip(rows, lengths, strict=True)]

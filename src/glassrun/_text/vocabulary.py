@@ -70,8 +70,7 @@ class Vocabulary:
         """
         if unit not in (*_PLAIN, "subwords"):
             raise unknown_name("unit of text", unit, [*_PLAIN, "subwords"])
-        if isinstance(lines, str):
-            raise GlassrunError("Expected lines of text, but found one string. Put it in a list.")
+        refuse_one_string(lines)
         least = _BYTES_AND_RESERVED if unit in ("bytes", "subwords") else 4
         if size is not None and size < least:
             raise GlassrunError(f"A vocabulary of {unit} needs a size of {least} or more: {size}.")
@@ -139,9 +138,8 @@ class Vocabulary:
     def encode_lines(
         self, lines: Iterable[str], *, unknown: Counter[str] | None = None
     ) -> Iterator[list[int]]:
-        """What `encode` gives for each line. Subwords are found in batches, on all cores."""
-        if isinstance(lines, str):
-            raise GlassrunError("Expected lines of text, but found one string. Put it in a list.")
+        """Encode each line, as `encode` does. For subwords this uses all the cores."""
+        refuse_one_string(lines)
         if self.unit not in ("subwords", "pretrained"):
             return (self.encode(line, unknown=unknown) for line in lines)
         return _one_batch_ahead(self._encode_batch, lines)
@@ -206,6 +204,12 @@ class _Pretrained(Vocabulary):
     def _stored(self) -> dict[str, Any]:
         stored = {"unit": self.unit, "source": self._source, "eos_id": self.eos_id}
         return {"format": _PRETRAINED_FORMAT, **stored, "tokenizer": self._json}
+
+
+def refuse_one_string(lines: object) -> None:
+    """Its characters would pass for lines."""
+    if isinstance(lines, str):
+        raise GlassrunError("Expected lines of text, but found one string. Put it in a list.")
 
 
 def _one_batch_ahead(

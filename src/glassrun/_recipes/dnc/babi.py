@@ -20,7 +20,7 @@ from glassrun import (
 )
 from glassrun._recipes.dnc.stories import (
     NAMES_FILE,
-    QuestionAnswering,
+    StoryQuestions,
     as_features,
     padded,
     words_of,
@@ -68,7 +68,7 @@ class Babi(Problem):
     tmp_dir: Path | None = None
     """Where the archive is downloaded to."""
     encoding: str | None = field(default=None, metadata={"added": True})
-    """Such as cp1251. Default: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """The text encoding, such as cp1251. Default: UTF-8, UTF-16, UTF-32 or Windows-1252."""
     splits = ("train", "eval", "test")
 
     def _chosen_tasks(self) -> tuple[int, ...]:
@@ -113,7 +113,7 @@ class Babi(Problem):
 
         lines = distinct_lines(self._stories)
         self._widths = [max(len(line[part].split()) for line in lines) for part in (0, 1)]
-        self.kind = QuestionAnswering(tasks)
+        self.kind = StoryQuestions(tasks)
         self.features = {
             "facts": Feature("int64", (None, self._widths[0])),
             "questions": Feature("int64", (None, self._widths[0])),

@@ -23,8 +23,11 @@ _MOST_TIME_STEPS = 10_000
 @dataclass(kw_only=True)
 class _BitProblem(Problem):
     bits: int = 5
+    """The bits in each vector."""
     min_length: int = 1
+    """The fewest vectors, or items, in a sequence."""
     max_length: int = 10
+    """The most vectors, or items, in a sequence."""
     train_examples: int = 20_000
     eval_examples: int = 1000
     seed: int = 0
@@ -95,6 +98,7 @@ class CopySeries(Copy):
     """Copy several sequences in turn, which a small memory can do only by reusing its slots."""
 
     copies: int = 4
+    """The sequences in each example."""
     min_length: int = 5
     max_length: int = 5
 
@@ -135,6 +139,7 @@ class AssociativeRecall(_BitProblem):
     min_length: int = 2
     max_length: int = 6
     item_length: int = 3
+    """The vectors in each item."""
 
     markers = 2
 

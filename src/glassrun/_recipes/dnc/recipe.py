@@ -19,13 +19,19 @@ from glassrun import (
     register_model,
 )
 from glassrun._recipes.dnc.model import DNC
-from glassrun._recipes.dnc.stories import QuestionAnswering
 from glassrun._recipes.dnc.story_model import StoryDNC
 from glassrun._recipes.dnc.story_task import StoryTask
 
 
 @dataclass(frozen=True, kw_only=True)
 class DNCHParams(HParams):
+    """Those from `controller` to `compile_cell` are the options of `glassrun.DNC`.
+
+    For stories, `batch_size` counts time steps, and a question is read for `question_steps` of
+    them. `task_repeats` says how often each task's stories come in an epoch, from task 1 on.
+    `rename` augments each story by exchanging its people, places and things.
+    """
+
     controller: Literal["lstm", "feedforward"] = "lstm"
     hidden_size: int = 64
     slots: int = 32
@@ -37,7 +43,6 @@ class DNCHParams(HParams):
     addressing: Literal["links", "age"] = "links"
     residual: bool = False
     compile_cell: bool = False
-    # For stories, where `batch_size` counts time steps.
     question_steps: PositiveInt = 3
     task_repeats: tuple[PositiveInt, ...] = ()
     rename: bool = False
@@ -58,14 +63,18 @@ class DNCRecipe(Recipe):
     hparams_class = DNCHParams
 
     @property
+    def _reads_stories(self) -> bool:
+        return self.data.kind is not None and "facts" in self.data.kind.feature_names()
+
+    @property
     def monitor(self) -> str:
-        return StoryTask.monitor if isinstance(self.data.kind, QuestionAnswering) else "loss"
+        return StoryTask.monitor if self._reads_stories else "loss"
 
     def build(self) -> nn.Module:
         names = inspect.getfullargspec(DNC.__init__).kwonlyargs
         options = {name: getattr(self.hparams, name) for name in names}
         shapes = {name: feature.shape for name, feature in self.data.features.items()}
-        if isinstance(self.data.kind, QuestionAnswering):
+        if self._reads_stories:
             words, answer_words = (shapes[name][1] or 0 for name in ("facts", "answers"))
             vocabulary = len(Vocabulary.load(self.data.assets))
             return StoryDNC(vocabulary, words, answer_words, self.hparams.question_steps, **options)
@@ -78,7 +87,7 @@ class DNCRecipe(Recipe):
         return DNC(*sizes, **options)
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        if isinstance(self.data.kind, QuestionAnswering):
+        if self._reads_stories:
             return super().loss(model, batch)
         logits = model(probe("inputs", batch["inputs"]))
         targets, mask = batch["targets"].to(logits.dtype), batch["mask"][..., None].bool()

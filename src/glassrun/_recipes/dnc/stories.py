@@ -15,7 +15,7 @@ NAMES_FILE = "names.json"
 
 
 @dataclass(frozen=True)
-class QuestionAnswering(Kind):
+class StoryQuestions(Kind):
     """Read a story in order, and answer each question in it from what came before.
 
     The features `facts`, `questions` and `answers` are each `[sentences, words]`, as ids of the

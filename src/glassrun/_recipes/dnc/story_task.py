@@ -27,7 +27,7 @@ from glassrun import (
     Vocabulary,
     register_task,
 )
-from glassrun._recipes.dnc.stories import NAMES_FILE, QuestionAnswering, as_features, words_of
+from glassrun._recipes.dnc.stories import NAMES_FILE, StoryQuestions, as_features, words_of
 from glassrun.records import Records
 
 Arrays = dict[str, NDArray[Any]]
@@ -35,7 +35,7 @@ _INPUTS = ("facts", "questions", "times")
 _ONE_LINE = "Put a whole story on one line, as in 'Mary went to the garden. Where is Mary?'"
 
 
-@register_task(QuestionAnswering)
+@register_task(StoryQuestions)
 class StoryTask(Task):
     monitor = "mean_error"
     hparams: Any
@@ -75,7 +75,7 @@ class StoryTask(Task):
     def input_features(self) -> dict[str, Feature]:
         raise GlassrunError("This model answers stories. Use `glassrun decode` or `serve`.")
 
-    def responder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
+    def decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
         return lambda lines: [self._answer(model, line) for line in lines]
 
     @torch.no_grad()

@@ -11,7 +11,6 @@ from torch import nn
 
 from glassrun import (
     BatchContext,
-    Classification,
     DataInfo,
     GlassrunError,
     HParams,
@@ -31,7 +30,12 @@ _Scale = Annotated[float, Field(ge=0.5, le=1)]
 
 @dataclass(frozen=True, kw_only=True)
 class ConvNetHParams(HParams):
-    """`scales` shrinks the images of the first epochs, one factor for each, to save time."""
+    """`widths` gives each block's channels, and `views` (1, 2 or 6) how many mirrored and
+    shifted copies of an image are averaged in evaluation.
+
+    `crop`, `shift` (in pixels), `flip`, `brightness` and `contrast` augment the training images.
+    `scales` shrinks the images of the first epochs, one factor for each, to save time.
+    """
 
     network: Literal["whitened", "classic"] = "whitened"
     widths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (32, 96, 128)
@@ -71,13 +75,13 @@ class ConvNet(Recipe):
 
     def __init__(self, hparams: ConvNetHParams, data: DataInfo) -> None:
         super().__init__(hparams, data)
-        if not isinstance(data.kind, Classification) or len(data.input_shape) not in (2, 3):
+        if not hasattr(data.kind, "class_names") or len(data.input_shape) not in (2, 3):
             raise GlassrunError(
                 "The model convnet classifies images of shape [height, width, channels], but the "
                 f"problem {data.name!r} is of the kind {type(data.kind).__name__}, with inputs of "
                 f"shape {list(data.input_shape)}. The model mlp takes any fixed shape."
             )
-        self._kind = data.kind
+        self._kind: Any = data.kind
 
     def build(self) -> nn.Module:
         hparams, classes = self.hparams, len(self._kind.class_names)

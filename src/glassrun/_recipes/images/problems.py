@@ -50,15 +50,14 @@ class Digits(Problem):
 
 @dataclass(kw_only=True)
 class PublishedImages(Problem):
-    """A data set that is published as training files and test files.
-
-    It is read from `source`, an archive or a folder, or else downloaded into `tmp_dir`. The split
-    `eval` is the test set. With `holdout` it is that many training images instead, for tuning.
-    """
+    """A data set that is published as training files and test files."""
 
     source: Path | None = None
+    """The published archive, or a folder with its files. Default: download it."""
     tmp_dir: Path | None = None
+    """Where the download goes. Default: ~/.cache/glassrun."""
     holdout: int = 0
+    """Use this many training images as the split eval, in place of the test set."""
 
     address: ClassVar[str]
     md5s: ClassVar[dict[str, str]]

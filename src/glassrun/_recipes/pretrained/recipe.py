@@ -38,17 +38,17 @@ _HEAD_RATE = 0.003
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedHParams(TableHParams):
-    """`pretrained` is a name on the hub, or a folder. By default it follows from the data.
+    """`pretrained` is a model's name on the hub, or a folder. The default suits the data.
 
-    With `tuning` lora or whole, the head first trains alone for `head_steps` on frozen features,
-    so that a random head does not spoil the encoder.
+    `tuning` says how the encoder trains: `frozen`, `lora` or `whole`. With the last two, the head
+    first trains alone for `head_steps`, so that a random head does not spoil the encoder, and
+    `encoder_learning_rate` defaults to 3e-4 for `lora` and 3e-5 for `whole`.
     """
 
     pretrained: str | None = None
     tuning: loading.Tuning = "frozen"
     lora_rank: PositiveInt = 8
     encoder_learning_rate: NonNegativeFloat | None = None
-    """Default: 3e-4 with LoRA, and 3e-5 whole."""
     head_steps: NonNegativeInt = 300
     max_length: PositiveInt = 256
     image_size: PositiveInt | None = None

@@ -19,7 +19,11 @@ _MOST_SAMPLED_ROWS, _MOST_SAMPLED_VALUES = 100_000, 20_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class TableHParams(HParams):
-    """By default each number gets one bin for every 100 training rows, from 4 to 128."""
+    """`members` is the number of networks in the ensemble, which share most of their weights.
+
+    Each numeric column is cut into `bins`: by default one for every 100 training rows, from 4
+    to 128.
+    """
 
     members: PositiveInt = 8
     hidden_sizes: tuple[PositiveInt, ...] = (128, 128)
@@ -52,9 +56,9 @@ class TableRecipe(Recipe):
         return {"ngrams": ngram_ids(stored, self.kind.texts)} if self.kind.texts else {}
 
     def initialize(self, model: Any, records: Records) -> None:
-        model.fit(self.kind, self.sample(records))
+        model.fit(self.kind, self._sample(records))
 
-    def sample(self, records: Records) -> Iterator[Mapping[str, Any]]:
+    def _sample(self, records: Records) -> Iterator[Mapping[str, Any]]:
         most = min(_MOST_SAMPLED_ROWS, _MOST_SAMPLED_VALUES // math.prod(self.data.input_shape))
         rows = np.linspace(0, len(records) - 1, min(len(records), max(1000, most)), dtype=np.int64)
         return map(records.batch, np.array_split(rows, math.ceil(len(rows) / 1024)))

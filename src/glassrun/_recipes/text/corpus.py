@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from glassrun import Feature, GlassrunError, LanguageModelling, Problem, TextToText, Vocabulary
+from glassrun import Feature, GlassrunError, Problem, Vocabulary
 
 log = logging.getLogger("glassrun")
 
@@ -23,10 +23,12 @@ class Corpus(Problem):
     """A problem whose examples are lines of text. A subclass gives `locate` and `read`."""
 
     vocabulary: str = "subwords"
-    """words, characters, bytes, subwords, a vocabulary's file, or a pretrained model."""
+    """Learn one of words, characters, bytes or subwords, or name a file, run or pretrained
+    model whose vocabulary to use."""
     vocab_size: int | None = None
+    """The most tokens to keep. Default: 8,192 subwords, or all words or characters."""
     encoding: str | None = field(default=None, metadata={"added": True})
-    """Such as cp1251 or shift_jis. Default: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """The text encoding, such as cp1251. Default: UTF-8, UTF-16, UTF-32 or Windows-1252."""
     _shared: Vocabulary | None = field(default=None, init=False, repr=False)
 
     def locate(self) -> Iterable[str]:
@@ -58,7 +60,7 @@ class Corpus(Problem):
         self._vocabulary.save(assets)
 
     def _survey(self) -> None:
-        assert isinstance(self.kind, LanguageModelling | TextToText)
+        assert self.kind is not None
         self.features = dict.fromkeys(self.kind.feature_names(), IDS)
         found = set(self.locate())
         self.splits = ("train", "eval", "test") if "test" in found else ("train", "eval")

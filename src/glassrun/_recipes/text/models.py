@@ -11,6 +11,7 @@ from torch import nn
 from glassrun import (
     GlassrunError,
     HParams,
+    Kind,
     LanguageModelling,
     Mean,
     Recipe,
@@ -51,15 +52,15 @@ class LSTMHParams(TextHParams):
 
 
 class TextRecipe(Recipe):
-    kind: type = LanguageModelling
+    kind: Kind = LanguageModelling()
 
     def network(self, size: int, **options: Any) -> TokenModel:
         raise NotImplementedError
 
     def build(self) -> nn.Module:
-        if not isinstance(self.data.kind, self.kind):
+        if not self.data.kind or self.data.kind.feature_names() != self.kind.feature_names():
             raise GlassrunError(
-                f"This model needs a problem of the kind {self.kind.__name__}, and "
+                f"This model needs a problem of the kind {type(self.kind).__name__}, and "
                 f"{self.data.name!r} is {type(self.data.kind).__name__}. attention_lm and lstm_lm "
                 "model language, and transformer turns text into text."
             )
@@ -119,7 +120,7 @@ class TransformerRecipe(TextRecipe):
     """An encoder-decoder Transformer, for translation and other text to text."""
 
     hparams_class = AttentionHParams
-    kind = TextToText
+    kind = TextToText()
 
     def network(self, size: int, **options: Any) -> TokenModel:
         return Transformer(size, self.stack(), self.stack(reads_source=True), **options)
@@ -142,6 +143,7 @@ _MUON = AttentionHParams(
 
 
 def _register(name: str, model: str, base: AttentionHParams, shape: str, **changes: Any) -> None:
+    """`shape` is layers/hidden size/filter size/heads."""
     names = ("num_hidden_layers", "hidden_size", "filter_size", "num_heads")
     sizes: dict[str, Any] = dict(zip(names, map(int, shape.split("/")), strict=True))
     register_hparams(name, model, dataclasses.replace(base, **sizes, **changes))

@@ -50,6 +50,7 @@ class Translate(Corpus):
 
     source: Path
     target: Path | None = None
+    """The file whose lines are the answers to those of --source."""
     eval_source: Path | None = None
     eval_target: Path | None = None
     test_source: Path | None = None

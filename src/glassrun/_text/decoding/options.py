@@ -29,10 +29,15 @@ class DecodeOptions:
     alpha: float = 0.6
     """Hypotheses are ranked by log p / ((5 + length) / 6) ** alpha."""
     n_best: int = 1
+    """The number of results for each line, best first."""
     temperature: float | None = None
+    """Sampling divides the logits by this. 0 turns sampling off."""
     top_k: int = 0
+    """Sample among only this many of the likeliest tokens. 0 is all of them."""
     top_p: float = 1.0
+    """Sample among the fewest tokens whose probabilities add up to this."""
     seed: int = 0
+    """Seeds sampling."""
     max_new_tokens: int | None = None
     """The most tokens to generate. Default: the length of the source plus `extra_length`."""
     extra_length: int = 100

@@ -16,7 +16,7 @@ from glassrun._text.decoding.model import context_of, inferring, logits_in, pad,
 from glassrun._text.decoding.options import DecodeOptions, given_or_default
 from glassrun._text.decoding.search import Hypothesis, Search
 from glassrun._text.starts import start_of
-from glassrun._text.vocabulary import Vocabulary
+from glassrun._text.vocabulary import Vocabulary, refuse_one_string
 from glassrun._torch.devices import device_of
 from glassrun._util.errors import GlassrunError, warn
 
@@ -110,7 +110,7 @@ def score(
 
     A model that reads a source takes `(source, target)` pairs, and scores the targets.
     """
-    DecodeOptions(batch_size=batch_size)
+    batch_size = DecodeOptions(batch_size=batch_size).batch_size
     reader, eos = _Reader(model, vocabulary), vocabulary.eos_id
     for chunk in chunks_of(lines, batch_size * _BATCHES_AHEAD):
         pieces, counts = [], []
@@ -205,8 +205,7 @@ class _Reader:
 
 
 def chunks_of(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
-    if isinstance(items, str):
-        raise GlassrunError("Expected lines of text, but found one string. Put it in a list.")
+    refuse_one_string(items)
     stream = iter(items)
     while chunk := list(itertools.islice(stream, size)):
         yield chunk
