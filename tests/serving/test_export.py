@@ -16,11 +16,10 @@ from torch import nn
 import glassrun
 from glassrun import GlassrunError, Run, Vocabulary, export
 from glassrun._arrays.arrays import ArraysProblem
-from glassrun._experiments import registry
 from glassrun._serving.export import formats
 from glassrun._text.tasks import model_arguments
 from glassrun._torch import private
-from glassrun._util.names import entries
+from glassrun._util.names import entries, find
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -54,7 +53,7 @@ def make_problem(name, folder):
         "translate": {**text, "target": lines, "eval_target": lines},
         "copy": {"train_examples": 16, "eval_examples": 4, "max_length": 1},
     }
-    return registry.problem(name)(**options.get(name, {}))
+    return find("problem", name)(**options.get(name, {}))
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +124,7 @@ def test_safetensors_holds_the_weights_and_the_settings_that_rebuild_the_model(t
     run, path = trained(name), trained(name, "safetensors")
     with safe_open(path, "pt") as file:
         settings = json.loads(file.metadata()["glassrun"])
-    recipe = registry.model(settings["model"])
+    recipe = find("model", settings["model"])
     model = recipe(recipe.hparams_class(**settings["hparams"]), run.data).build()
     model.load_state_dict(load_file(path))
     torch.testing.assert_close(model.state_dict(), run.load().state_dict(), rtol=0, atol=0)
@@ -193,8 +192,8 @@ def test_the_dnc_refuses_a_free_length_with_the_reason_and_takes_a_fixed_one(
 
 
 def test_a_pytorch_that_unrolls_an_lstm_exports_it_for_one_length(trained, tmp_path, monkeypatch):
-    find, run, path = private._find, trained("lstm_lm"), tmp_path / "model.pt2"
-    monkeypatch.setattr(private, "_find", lambda part: None if "_patches" in part else find(part))
+    real, run, path = private._find, trained("lstm_lm"), tmp_path / "model.pt2"
+    monkeypatch.setattr(private, "_find", lambda part: None if "_patches" in part else real(part))
     with pytest.raises(GlassrunError, match=r"LSTM or GRU .* PyTorch 2.11 .* one fixed length"):
         export(run, path)
     export(run, path, length=3)

@@ -17,9 +17,9 @@ from torch import nn
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning, predict
 from glassrun._arrays.arrays import ArraysProblem
-from glassrun._experiments import registry
 from glassrun._serving.predict import writing
 from glassrun._tables import cells
+from glassrun._util.names import find
 from glassrun.records import RecordWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
@@ -33,14 +33,12 @@ def table(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):
-    return train(
-        tmp_path_factory.mktemp("digits"), registry.problem("digits")(), "linear", steps=60
-    )
+    return train(tmp_path_factory.mktemp("digits"), find("problem", "digits")(), "linear", steps=60)
 
 
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory):
-    problem = registry.problem("linear")()
+    problem = find("problem", "linear")()
     return train(tmp_path_factory.mktemp("plane"), problem, "linear", steps=100, learning_rate=0.1)
 
 

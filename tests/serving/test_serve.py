@@ -21,12 +21,12 @@ from PIL import Image
 from quick_runs import FORMULA, TOWNS, people, train
 
 import glassrun
-from glassrun._experiments import registry
 from glassrun._serving.serve import app
 from glassrun._serving.serve.answers import answers_of
 from glassrun._serving.serve.batching import Batcher
 from glassrun._serving.sources import task_of
 from glassrun._tables.rows import FieldError
+from glassrun._util.names import find
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
 ROW = {"age": 30, "town": "Rome", "income": 1.5}
@@ -135,6 +135,7 @@ def test_the_documented_example_is_a_request_that_works(client):
     assert example["inputs"][0].keys() == ROW.keys()
     assert client.post("/predict", json=example).status_code == 200
     assert [client.get(path).status_code for path in ("/", "/docs", "/health")] == [200] * 3
+    assert "https://" not in client.get("/docs").text  # It must work without the internet.
 
 
 def test_a_full_queue_refuses_at_once_and_health_still_answers(table, monkeypatch):
@@ -172,7 +173,7 @@ def test_waiting_requests_share_a_call_and_a_bad_one_fails_alone():
 
 
 def test_a_picture_is_fitted_as_predict_fits_it(tmp_path):
-    run = train(tmp_path, registry.problem("digits")(), "linear", steps=30)
+    run = train(tmp_path, find("problem", "digits")(), "linear", steps=30)
     pixels = run.records()[0]["image"]
     Image.fromarray(pixels[..., 0]).resize((40, 32)).save(tmp_path / "digit.tga")
     with client_of(run) as client:
@@ -191,7 +192,7 @@ def test_a_picture_is_fitted_as_predict_fits_it(tmp_path):
 
 def test_a_model_of_text_answers_as_decode_does(cli, tmp_path):
     (tmp_path / "lines").write_text("a b c d\n" * 60)
-    problem = registry.problem("text")(source=tmp_path / "lines", vocabulary="words")
+    problem = find("problem", "text")(source=tmp_path / "lines", vocabulary="words")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "max_length": 8, "batch_size": 64}
     run = train(tmp_path, problem, "lstm_lm", steps=40, learning_rate=0.05, **sizes)
     (tmp_path / "prompts").write_text("a\nb c\n")
@@ -211,6 +212,7 @@ const found = async (selector) => {
 (await found("input[list]")).value = "Rome";
 (await found("button")).click();
 const shown = [await found("#fields"), (await found("td")).closest("table")];
+shown.push(await found("#request"));
 document.querySelector("pre").textContent = shown.map((one) => one.textContent).join("|");
 </script>"""
 
@@ -239,6 +241,7 @@ def test_the_page_predicts_in_a_browser_and_shows_names_as_text(tmp_path):
         finally:
             server.should_exit = True
     assert "<pre>&lt;b&gt;agetownincome|class&lt;i&gt;yesprobability0.9" in page
+    assert f"|POST {url.removesuffix('driver')}predict" in page
 
 
 def test_an_upload_in_a_form_is_told_what_to_send(client):

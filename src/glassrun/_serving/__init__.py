@@ -1,1 +1,1 @@
-"""Using a trained model: predicting and exporting."""
+"""Using a trained model: predicting, exporting and serving."""

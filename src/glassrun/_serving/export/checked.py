@@ -47,9 +47,10 @@ def export(
         export(Run("runs/digits"), "digits.onnx")
         export(model, "model.pt2", example=inputs)
 
-    A module needs an `example` batch: a tensor, or a tuple of its arguments. `free_length` leaves
-    their second axis free, as the first always is. A run's lengths are free, unless `length`
-    fixes them.
+    The export takes any batch size. That of a run also takes sequences of any length, unless
+    `length` fixes one. A plain module needs an `example` batch, which is a tensor or a tuple of
+    its arguments, and `free_length` lets their second axis vary too. By default the `format`
+    follows the suffix of `path`; "huggingface" and "ctranslate2" write folders.
     """
     path, length = Path(path), checked("argument", "length", length, PositiveInt | None)
     name = format or path.suffix.removeprefix(".").lower()

@@ -85,7 +85,7 @@ def given_example(example: Any, free_length: bool) -> Example:
 
 
 def made_up_example(task: Task, model: nn.Module, length: int | None) -> Example | None:
-    if not (arrays := task.example(model, length)):
+    if not (arrays := task.example_inputs(model, length)):
         return None
     first, *others = arrays
     if task._lengths_vary():
@@ -106,7 +106,12 @@ def run_settings(run: Run, task: Task, model: nn.Module, step: Which) -> dict[st
     settings = {name: run.config[name] for name in ("problem", "model", "hparams")}
     settings["problem"] = run._problem or settings["problem"]
     number = read_json(run.checkpoint(step) / STATE)["step"]
-    return {**settings, "step": number, "data": info_to_json(run.data), **task.settings(model)}
+    return {
+        **settings,
+        "step": number,
+        "data": info_to_json(run.data),
+        **task.export_settings(model),
+    }
 
 
 def shapes(tensors: Sequence[Tensor]) -> str:

@@ -15,25 +15,25 @@ from glassrun._arrays.arrays import Arrays
 from glassrun._datasets.kinds import ArrayKind, Batch, Unlabelled
 from glassrun._datasets.lines import read_lines
 from glassrun._images.folder import ImageFolder
+from glassrun._serving.predict.file_types import holds_records, refuse_remote_file
 from glassrun._tables.cells import Dialect
 from glassrun._tables.rows import FieldError, field_of, read_rows
 from glassrun._tables.table import Table
 from glassrun._tasks.tasks import Task
 from glassrun._util.errors import GlassrunError, lacking, unknown_name
 from glassrun.records import Feature, Records
-from glassrun.records._column import HEADER
 from glassrun.records._files import is_url
-from glassrun.records._kernel import kernel
 
 # The model's features, and the columns that are passed through to its results.
 Pairs = Iterator[tuple[Batch, Batch]]
 _TEXT = ("string", "bytes")
-_TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet"}
 _ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """Reads the model's `features`, and beside them the columns to `keep` in the results."""
+
     features: Mapping[str, Feature]
     layout: ArrayKind
     keep: Sequence[str]
@@ -42,14 +42,13 @@ class Inputs:
     @classmethod
     def of(cls, task: Task, keep: Sequence[str] = (), dialect: Dialect | None = None) -> Self:
         features = task.input_features()
-        for name in (name for name, feature in features.items() if None in feature.shape):
+        if varying := [name for name, feature in features.items() if None in feature.shape]:
             raise GlassrunError(
-                f"The input {name!r} varies in length, so its results fit no table. In Python, "
-                "pass the module and an array of one length: predict(run.load(), array)."
+                f"The input {varying[0]!r} varies in length, so its results fit no table. In "
+                "Python, pass the module and an array of one length: predict(run.load(), array)."
             )
-        return cls(
-            features, task._arrays or Unlabelled(tuple(features)), keep, dialect or Dialect()
-        )
+        layout = task._arrays or Unlabelled(tuple(features))
+        return cls(features, layout, keep, dialect or Dialect())
 
     def read(self, source: Any) -> Pairs:
         if isinstance(source, Mapping) and all(
@@ -130,11 +129,8 @@ class Inputs:
         feature = self.features[name]
         try:
             array = np.array([value])
-            array = (
-                array.astype(float)
-                if array.dtype == object and feature.dtype not in _TEXT
-                else array
-            )
+            if array.dtype == object and feature.dtype not in _TEXT:
+                array = array.astype(float)  # None becomes NaN.
             return _fit("The input", name, array, feature)
         except (ValueError, TypeError, OverflowError):
             cause = f"it must be an array of {feature.dtype} with the shape {list(feature.shape)}."
@@ -152,11 +148,8 @@ class Inputs:
     def of_pixels(self, pixels: NDArray[np.uint8]) -> Batch:
         ((name, feature),) = self.features.items()
         shape: Any = feature.shape
-        return {
-            name: (np.moveaxis(pixels, -1, 1) if self.layout.channels_first else pixels).reshape(
-                -1, *shape
-            )
-        }
+        stored = np.moveaxis(pixels, -1, 1) if self.layout.channels_first else pixels
+        return {name: stored.reshape(-1, *shape)}
 
     def _images(self, path: Path, images: ImageFolder) -> Pairs:
         name, feature = next(iter(self.features.items()))
@@ -263,22 +256,4 @@ def _fit(place: object, name: str, values: NDArray[Any], feature: Feature) -> ND
     raise GlassrunError(
         f"{place}: the model takes {name!r} as {feature.dtype}, which cannot hold these values "
         f"of dtype {values.dtype}. Give them as the training data had them, not scaled."
-    )
-
-
-def refuse_remote_file(url: str) -> None:
-    """A URL is read as records, unless its name shows that it holds something else."""
-    suffixes = {suffix.lower() for suffix in Path(url.partition("?")[0]).suffixes}
-    others = {*_TABLE_SUFFIXES, ".xlsx", ".xls", ".ods", ".npz", ".npy", ".jpg", ".jpeg", ".png"}
-    if suffixes & others and ".tfrecord" not in url:
-        raise GlassrunError(f"Only TFRecords are read from a URL. Download {url} first.")
-
-
-def holds_records(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(HEADER)
-    compressed = start[:2] in (b"\x1f\x8b", b"x\x01", b"x\x9c", b"x\xda")
-    named_as_table = bool(_TABLE_SUFFIXES & {suffix.lower() for suffix in path.suffixes})
-    return kernel.find_header(start) == 0 or (
-        (compressed or ".tfrecord" in path.name) and not named_as_table
     )

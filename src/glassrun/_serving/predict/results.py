@@ -46,9 +46,12 @@ def predict(
         for batch in predict(Run("runs/pets"), "photos/"):
             print(batch["file"], batch["class"], batch["probability"])
 
-    `inputs` is a path, a list of dicts or of texts, an array, or a mapping of arrays. A module
-    takes an array as it is, or anything else with the features and kind of `data`. It stays on
-    its device unless given one.
+    `inputs` is a path, a list of dicts or of texts, an array, or a mapping of arrays. `top` is
+    how many of the likeliest classes to give, and `keep_columns` names input columns to copy into
+    the results. `decimal`, `encoding`, `no_header` and `sheet` say how to read a table.
+
+    In place of a `Run` you may pass a module, which stays on its device unless you give one. It
+    takes an array as it is. For any other input, pass its problem as `data`.
     """
     top = checked("argument", "top", top, PositiveInt)
     batch_size = checked("argument", "batch_size", batch_size, PositiveInt)

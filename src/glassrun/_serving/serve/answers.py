@@ -110,5 +110,5 @@ Answers = Predictions | Continuations
 
 
 def answers_of(model: nn.Module, task: Task, top: int) -> Answers:
-    decoder = task._decoder(model)
+    decoder = task.decoder(model)
     return Predictions(model, task, top) if decoder is None else Continuations(decoder)

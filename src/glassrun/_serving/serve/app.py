@@ -35,7 +35,8 @@ class _RefusalError(Exception):
 
 
 def create_app(answers: Answers, batcher: Batcher, about: Mapping[str, Any]) -> FastAPI:
-    app = FastAPI(title="glassrun", version=glassrun.__version__, redoc_url=None)
+    # FastAPI's own pages fetch their viewers from the internet, and are blank without it.
+    app = FastAPI(title="glassrun", version=glassrun.__version__, docs_url=None, redoc_url=None)
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     open_requests = 0
 
@@ -64,6 +65,7 @@ def create_app(answers: Answers, batcher: Batcher, about: Mapping[str, Any]) -> 
         return {"status": "ok", **about}
 
     @app.get("/", include_in_schema=False)
+    @app.get("/docs", include_in_schema=False)
     async def try_it() -> HTMLResponse:
         return HTMLResponse(page)
 

@@ -34,9 +34,10 @@ def serve(
     device: str | torch.device | None = None,
     precision: str | None = None,
 ) -> None:
-    """Answer `POST /predict` with a run's model. SIGTERM or Ctrl-C ends it, once all is answered.
+    """Serve a run's model over HTTP, at `POST /predict`, until SIGTERM or Ctrl-C.
 
     Requests that arrive together share one call of the model, of up to `batch_size` inputs.
+    `step` chooses the checkpoint, and `top` is how many of the likeliest classes to give.
     `precision` is that of `DecodeOptions`, for a model that writes text.
     """
     if not isinstance(run, Run):
@@ -50,7 +51,7 @@ def serve(
 
     folder, task = run.checkpoint(step), task_of(run)
     if precision:
-        task._decode_in(precision)
+        task._search_in(precision)
     answers = answers_of(run.load(step=folder).to(pick_device(device)), task, top)
     about = {"model": run.config["model"], "step": read_json(folder / STATE)["step"]}
     with ExitStack() as cleanup:
