@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
+import toys
 from PIL import Image
 
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning
-from glassrun._experiments.fit import fitting, plans
+from glassrun._experiments.fit import fitting, plans, scores
 from glassrun._training import trainer
 from glassrun.records import RecordWriter
 
@@ -191,6 +192,21 @@ def test_a_fit_starts_afresh_when_told_to_but_not_under_a_trainer(tmp_path):
     assert run.data.kind.class_names == ("Oslo", "Rome") and run.steps[-1] == 2
     (scored,) = (run.path / "eval_test").glob("*.json")
     assert json.loads(scored.read_text())["examples"] == 25
+
+
+def test_a_fit_writes_no_data_under_a_trainer_that_has_yet_to_save(tmp_path):
+    with closing(toys.trainer(tmp_path / "run", save_every=1000).iterate()) as steps:
+        next(steps)
+        before = set((tmp_path / "run").iterdir())
+        with pytest.raises(GlassrunError, match="Another trainer"):
+            glassrun.fit(houses(tmp_path / "a.csv"), label="sold", run_dir=tmp_path / "run")
+        assert set((tmp_path / "run").iterdir()) == before
+
+
+def test_scores_that_are_not_finite_are_no_better_than_a_guess():
+    results, guess = {"loss": None, "rmse/a": None, "examples": 9}, {"loss": 1.0, "rmse/a": 1.0}
+    assert not scores._is_better(results, guess)
+    assert len(scores._table("validation", results, guess)) == 1
 
 
 def test_what_is_no_file_or_model_is_named(tmp_path):

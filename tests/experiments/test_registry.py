@@ -1,8 +1,8 @@
 import pytest
 
 import glassrun
-from glassrun._experiments import registry
 from glassrun._util import names
+from glassrun._util.names import find
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +22,8 @@ def test_a_users_name_wins_over_a_shipped_one_with_a_warning():
     glassrun.register_problem("table")(Rows)
     glassrun.register_hparams("convnet_quick", "mlp", own_set)
     with pytest.warns(glassrun.GlassrunWarning, match="in place of") as warned:
-        assert registry.model("mlp") is Own
-        assert registry.problem("table") is Rows
-        assert registry.hparams_set("convnet_quick") == ("mlp", own_set)
+        assert find("model", "mlp") is Own
+        assert find("problem", "table") is Rows
+        assert find("hparams set", "convnet_quick") == ("mlp", own_set)
     assert len(warned) == 3
-    assert registry.model("linear").__name__ == "Linear"
+    assert find("model", "linear").__name__ == "Linear"

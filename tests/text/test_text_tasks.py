@@ -12,12 +12,12 @@ from torch import nn
 
 from glassrun import Evaluator, GlassrunError, GlassrunWarning, Vocabulary, datagen, score
 from glassrun._datasets.info import Dataset
-from glassrun._experiments import registry
 from glassrun._recipes.text.problems import Text, Translate
 from glassrun._serving.export.formats import recurrent_layers_as_loops
 from glassrun._tasks.hparams import with_overrides
 from glassrun._text.metrics import bleu
 from glassrun._text.tasks import model_arguments
+from glassrun._util.names import find
 
 RANDOM = random.Random(0)
 LINES = [" ".join(RANDOM.choices("abcdef", k=length % 13 + 1)) for length in range(18)]
@@ -36,7 +36,7 @@ def setup(tmp_path_factory):
 
     def build(name, problem=None, **overrides):
         dataset = Dataset(folder, problem or ("translate" if name == "transformer" else "text"))
-        recipe = registry.model(name)
+        recipe = find("model", name)
         small = {"hidden_size": 16, "num_hidden_layers": 1, "max_length": 8}
         recipe = recipe(with_overrides(recipe.hparams_class(), small | overrides), dataset.info)
         torch.manual_seed(0)

@@ -1,7 +1,6 @@
 """Turns names, as the command line gives them, into a Trainer."""
 
 import dataclasses
-import math
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -14,29 +13,23 @@ import glassrun
 from glassrun._datasets.info import MANIFEST, DataInfo, info_to_json
 from glassrun._datasets.several import Datasets
 from glassrun._datasets.split_records import by_problem
-from glassrun._experiments.options import MIXING, TrainOptions
-from glassrun._experiments.problems import evaluator_of, mixed, named_problems
+from glassrun._experiments.options import DEFAULT_STEPS, MIXING, TrainOptions
+from glassrun._experiments.problems import mixed, named_problems
+from glassrun._experiments.watching import check_monitor, evaluation_period, hooks_of
 from glassrun._input.mixture import Mixture
-from glassrun._input.reader import InputReader
-from glassrun._runs.building import construct
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run, data_places
-from glassrun._runs.store import Monitor, Store, checkpoint_folder
+from glassrun._runs.store import Store, checkpoint_folder
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._torch.devices import pick_device
-from glassrun._torch.modules import is_on_meta
-from glassrun._training.hooks import Hook, Periodic, every
-from glassrun._training.probe_summaries import ProbeSummaries
 from glassrun._training.schedules import Schedule
 from glassrun._training.trainer import Trainer
-from glassrun._training.watchers import Histograms, Profile
-from glassrun._util.errors import GlassrunError, option, unknown_name, warn
+from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import StrPath, atomic_file, read_json, write_json
 from glassrun._util.names import find
 from glassrun._util.settings import AtResume, marked, parse_overrides
 from glassrun.records import Records
 
-_DEFAULT_STEPS = 1000
 HPARAMS_WITH_FLAGS = ("seed", "train_steps", "epochs")
 
 
@@ -100,9 +93,9 @@ def train(
 
         run = train(problem="digits", model="mlp", data_dir="data", run_dir="runs/digits")
 
-    `problem` may name several, which one model then learns together.
-    `hparams` override the set's. `options` are the command's other flags, as in `eval_every=100`.
-    What is not given comes from the run, if there is one.
+    `problem` may be a list of names, which one model then learns together. `hparams` overrides
+    the values of `hparams_set`, or the model's defaults. Pass the command's other flags as
+    keywords, such as `eval_every=100`. At a resume, whatever you leave out comes from the run.
     """
     names = {"problem": problem, "model": model, "hparams_set": hparams_set, "data_dir": data_dir}
     return trainer_by_name(run_dir, hparams=hparams, **names, **options).run()
@@ -159,15 +152,18 @@ def recipe_trainer(
     problems = named_problems(problem or stored.get("problems") or stored.get("problem"), data_dir)
     if data_dir is None:
         raise GlassrunError(f"Missing {option('data_dir')}: the folder that datagen wrote.")
-    for name in (name for name in MIXING if options.get(name) is not None and not problems[1:]):
-        raise GlassrunError(f"{option(name)} needs several problems: {option('problem', 'a,b')}.")
+    several = len(problems) > 1
+    for name in MIXING:
+        if options.get(name) is not None and not several:
+            example = option("problem", "a,b")
+            raise GlassrunError(f"{option(name)} needs several problems: {example}.")
     dataset, fit = Datasets(data_dir, problems), fit or stored.get("fit")
     if is_blank or stored.get("data", {}).get("fingerprint") != dataset.info.fingerprint:
         info = dataset.pooled_info()
     else:
         # The run's assets are the data's, and whatever its model has added. A problem that joins
         # later must not move the means that the model was built with.
-        info = Run(run_dir).data if problems[1:] else dataset.info
+        info = Run(run_dir).data if several else dataset.info
         info = dataclasses.replace(info, assets=store.assets, sizes=dataset.info.sizes)
     chosen = TrainOptions.layered(stored.get("options", {}), options)
     recipe = find("model", model)(hparams, info)
@@ -175,11 +171,11 @@ def recipe_trainer(
     records = dataset.records("train")
     reader = mixed(recipe._training_reader(records), records, chosen)
 
-    steps = hparams.train_steps or (None if hparams.epochs or chosen.seconds else _DEFAULT_STEPS)
+    steps = hparams.train_steps or (None if hparams.epochs or chosen.seconds else DEFAULT_STEPS)
     if chosen.eval_every is None:
-        chosen = dataclasses.replace(chosen, eval_every=_evaluation_period(recipe, reader, steps))
+        chosen = dataclasses.replace(chosen, eval_every=evaluation_period(recipe, reader, steps))
     if chosen.monitor and chosen.monitor != recipe.monitor and "eval" in dataset.info.sizes:
-        _check_monitor(recipe, dataset, chosen.monitor)
+        check_monitor(recipe, dataset, chosen.monitor)
     places = data_places(data_dir, store.path)
     shared = ("seed", "epochs", "clip_norm", "ema", "microbatches", "precision", "compile")
     return RecipeTrainer(
@@ -192,12 +188,12 @@ def recipe_trainer(
         update=recipe.update,
         scheduler=recipe.scheduler,
         schedule=Schedule(hparams.schedule, warmup=hparams.warmup_steps, hold=hparams.hold),
-        hooks=_hooks(recipe, dataset, chosen, from_the_start=bool(fit)),
+        hooks=hooks_of(recipe, dataset, chosen, from_the_start=bool(fit)),
         hparams=asdict(hparams),
         recipe=recipe,
         dataset=dataset,
         names={"problem": problems[0], "model": model, **places, "options": chosen.stored()}
-        | ({"problems": problems} if problems[1:] else {})
+        | ({"problems": problems} if several else {})
         | ({"fit": fit} if fit else {}),
         **{name: getattr(hparams, name) for name in shared},
         **{"monitor": recipe.monitor, **chosen.for_trainer()},
@@ -228,15 +224,6 @@ def resolve_hparams(
     return model, with_overrides(base, overrides)
 
 
-def _evaluation_period(recipe: "glassrun.Recipe", reader: InputReader, steps: int | None) -> int:
-    """At most 20 evaluations, and no more than cost about a twentieth of the training."""
-    sizes, steps_per_epoch = recipe.data.sizes, reader._steps_per_epoch()
-    cost = recipe._task.evaluation_cost * steps_per_epoch * sizes.get("eval", 0) / sizes["train"]
-    epochs = recipe.hparams.epochs
-    total = steps or (epochs * steps_per_epoch if epochs else 20 * _DEFAULT_STEPS)
-    return 10 * math.ceil(max(total / 20, 20 * cost) / 10)
-
-
 def _warn_of_other_numbering(source: Path, data: DataInfo) -> None:
     """Weights can fit in shape, and still stand for other tokens or classes."""
     run_dir = source.resolve().parents[1] if (source / STATE).is_file() else source
@@ -247,45 +234,3 @@ def _warn_of_other_numbering(source: Path, data: DataInfo) -> None:
             "are taken by position, whatever token or class they stood for. To keep a "
             f"vocabulary, make the data with {option('vocabulary', str(run_dir))}."
         )
-
-
-def _check_monitor(recipe: "glassrun.Recipe", dataset: Datasets, text: str) -> None:
-    """Only the loss knows its metrics, and the first evaluation may be hours away."""
-    metric = Monitor.parse(text, map(results_folder, dataset.info.sizes)).metric
-    evaluator = evaluator_of(recipe, dataset.records("eval"), max_batches=1)
-    model = construct(recipe.build, recipe.hparams.seed)
-    if is_on_meta(model):  # It may be too large to run here.
-        return
-    if metric not in (results := evaluator.run(model)):
-        raise unknown_name("metric to monitor", metric, results.keys() - {"examples", "partial"})
-
-
-def _hooks(
-    recipe: "glassrun.Recipe", dataset: Datasets, options: TrainOptions, *, from_the_start: bool
-) -> dict[str, Any]:
-    hooks: dict[str, Hook | Periodic] = {}
-    period = options.period
-    evaluation = period("eval_every")
-    splits = options.eval_splits or ["eval"] * ("eval" in dataset.info.sizes)
-    for split in splits if evaluation else ():
-        evaluator = evaluator_of(recipe, dataset.records(split), options.eval_steps)
-        hooks[results_folder(split)] = Periodic(evaluation, evaluator, at_first_step=from_the_start)
-    watching = evaluation or _DEFAULT_STEPS
-    others: dict[str, Hook | Periodic] = dict(recipe.hooks())
-    if samples := recipe._task._samples():
-        others.setdefault("samples", samples)
-    if options.probe:
-        # Also at the first step, so that a pattern that matches nothing fails at once.
-        probes = ProbeSummaries(*options.probe)
-        others["probes"] = Periodic(period("probe_every") or watching, probes, at_first_step=True)
-    for name, hook in (("histograms", Histograms()), ("profile", Profile())):
-        if period(f"{name}_every"):
-            others[name] = every(period(f"{name}_every"), hook)
-    return hooks | {
-        k: v if isinstance(v, Periodic) else every(watching, v) for k, v in others.items()
-    }
-
-
-def results_folder(split: str) -> str:
-    """Where a split's results go. `train/` belongs to the trainer."""
-    return "eval" if split == "eval" else f"eval_{split}"

@@ -16,7 +16,8 @@ from glassrun._util.files import StrPath
 from glassrun._util.settings import AtResume, check_fields, marked, parse_period
 
 Period = int | str | timedelta
-MIXING = ("weights", "temperature")
+DEFAULT_STEPS = 1000
+MIXING = ("weights", "mixture_temperature")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,7 @@ class TrainOptions:
     """The flags of `glassrun train`. None leaves one to the run, or else to its default."""
 
     weights: str | Sequence[float] | Mapping[str, float] | None = None
-    temperature: PositiveFloat | None = None
+    mixture_temperature: PositiveFloat | None = None
     seconds: PositiveFloat | None = None
     tolerance: PositiveFloat | None = None
     patience: PositiveInt | None = None

@@ -55,7 +55,7 @@ def mixed(reader: InputReader, records: Records, options: TrainOptions) -> Input
             "This model cannot learn several problems: its reader makes other examples out of the "
             "records, so nothing tells which problem each belongs to."
         )
-    mixture._weigh(_by_name(options.weights, mixture), options.temperature)
+    mixture._weigh(_by_name(options.weights, mixture), options.mixture_temperature)
     return dataclasses.replace(reader, source=mixture)
 
 

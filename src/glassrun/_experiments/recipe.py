@@ -12,29 +12,34 @@ import glassrun._tasks.labelled
 import glassrun._text.tasks  # noqa: F401  (the two register the tasks of the shipped kinds)
 from glassrun._datasets.info import DataInfo
 from glassrun._experiments.assembly import trainer_by_name
+from glassrun._experiments.optimizers import default_optimizer
 from glassrun._input.reader import BatchContext, InputReader
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._tasks.tasks import default_task
 from glassrun._training.hooks import Hook, Periodic
-from glassrun._training.muon import Muon
 from glassrun._training.trainer import Trainer
 from glassrun.records import Records
 
 
 class Recipe:
-    """Builds a plain module from `self.hparams` and `self.data`. The rest has defaults.
+    """A model that can be trained by name, and rebuilt from its run directory.
 
-    @register_model("wide")
-    class Wide(Recipe):
-        def build(self):
-            return nn.Linear(self.data.input_shape[0], len(self.data.kind.class_names))
+        @register_model("wide")
+        class Wide(Recipe):
+            def build(self):
+                return nn.Linear(self.data.input_shape[0], len(self.data.kind.class_names))
+
+    You need only write `build`. `self.hparams` holds the settings, and `self.data` is the
+    `DataInfo` of the training data.
     """
 
     hparams_class: ClassVar[type[HParams]] = HParams
+    """The dataclass of this model's settings, with their defaults."""
     hparams: Any
-    # Either may be a method, which is then the Trainer's option of that name.
     update: Any = None
+    """Define it as a method to give the `Trainer` an update rule."""
     scheduler: Any = None
+    """Define it as a method to give the `Trainer` its `scheduler`."""
     device: torch.device | None = None
     """Where the run will train. `initialize` gets its model before that is moved there."""
 
@@ -49,10 +54,11 @@ class Recipe:
 
     @property
     def monitor(self) -> str:
-        """The evaluation metric that makes a checkpoint the best."""
+        """The evaluation metric that picks the best checkpoint."""
         return self._task.monitor if type(self).loss is Recipe.loss else "loss"
 
     def build(self) -> nn.Module:
+        """Return a new, untrained module."""
         raise NotImplementedError(f"{type(self).__name__} must define build(self).")
 
     def extra_inputs(self, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,13 +72,14 @@ class Recipe:
         """Set weights from the training data, before a fresh run's first step."""
 
     def save_assets(self, folder: Path) -> None:
-        """Write what `build` needs into a new run, where `self.data.assets` then finds it."""
+        """Write any files that `build` needs. The run keeps them, in `self.data.assets`."""
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         """The loss and metrics, in training and in evaluation. The default is the kind's."""
         return self._task.loss(model, batch)
 
     def reader(self, records: Records, training: bool) -> InputReader:
+        """Make the reader of a split's batches. The default is the kind's."""
         return self._task.reader(records, training)
 
     def transform(self, batch: Any, context: BatchContext) -> Any:
@@ -84,29 +91,8 @@ class Recipe:
         return self._task.hooks()
 
     def optimizer(self, model: nn.Module) -> Any:
-        hparams = self.hparams
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
-        hidden = _hidden_matrices(model, self.data) if hparams.optimizer == "muon" else []
-        hidden_ids = set(map(id, hidden))
-        rest = [weight for weight in weights if id(weight) not in hidden_ids]
-        # Decay would pull biases and gains towards a zero that means nothing for them.
-        groups = [
-            {"params": chosen, "weight_decay": decay}
-            for decay, is_matrix in ((hparams.weight_decay, True), (0.0, False))
-            if (chosen := [weight for weight in rest if (weight.ndim > 1) == is_matrix])
-        ]
-        rate, momentum = hparams.learning_rate, hparams.momentum
-        if hparams.optimizer == "sgd":
-            return torch.optim.SGD(groups, rate, momentum, nesterov=momentum > 0)
-        if hparams.optimizer == "adadelta":
-            return torch.optim.Adadelta(groups, rate, rho=0.95)
-        adam = torch.optim.Adam if hparams.optimizer == "adam" else torch.optim.AdamW
-        beta1 = 0.9 if hidden else momentum
-        optimizers: list[Any] = [adam(groups, rate, (beta1, hparams.beta2), fused=True)]
-        if hidden:
-            rate, decay = hparams.muon_learning_rate, hparams.weight_decay
-            optimizers.append(Muon(hidden, lr=rate, momentum=momentum, weight_decay=decay))
-        return optimizers
+        """Make the optimizer, or a list of them. The default follows the hparam `optimizer`."""
+        return default_optimizer(model, self.hparams, self.data)
 
     def _training_reader(self, records: Records) -> InputReader:
         reader = self.reader(records, True)
@@ -121,17 +107,3 @@ class Recipe:
     def _trainer(run_dir: str, options: Mapping[str, Any]) -> Trainer:
         """A run knows its model only by name, and comes to its trainer through this."""
         return trainer_by_name(run_dir, **options)
-
-
-def _hidden_matrices(model: nn.Module, data: DataInfo) -> list[nn.Parameter]:
-    """Every trained matrix and filter but the embeddings and the output layer."""
-    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    sizes = {len(getattr(data.kind, "class_names", ()))}
-    sizes |= {max((one.num_embeddings for one in embeddings), default=0)}
-    widths = {one.embedding_dim for one in embeddings}
-    # Where the model multiplies by its embeddings itself, the last layer only leads up to them.
-    heads = [one for one in layers if embeddings and one.out_features in sizes - widths]
-    heads = heads or [one for one in layers[-1:] if one.out_features not in widths - sizes]
-    outer = {id(module.weight) for module in (*embeddings, *heads[-1:])}
-    return [w for w in model.parameters() if w.ndim > 1 and w.requires_grad and id(w) not in outer]

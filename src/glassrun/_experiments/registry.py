@@ -1,19 +1,18 @@
-"""Problems, models and hparams sets by name."""
+"""Gives names to models and hparams sets."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
-from glassrun._datasets.problem import Problem
 from glassrun._experiments.recipe import Recipe
 from glassrun._tasks.hparams import HParams
 from glassrun._util.errors import GlassrunError
-from glassrun._util.names import add, find
+from glassrun._util.names import add
 
 R = TypeVar("R", bound=type[Recipe])
 
 
 def register_model(name: str) -> Callable[[R], R]:
-    """Name a Recipe class for `--model`."""
+    """A class decorator that gives a `Recipe` the name by which `--model` finds it."""
 
     def register(recipe: R) -> R:
         if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
@@ -25,20 +24,5 @@ def register_model(name: str) -> Callable[[R], R]:
 
 
 def register_hparams(name: str, model: str, hparams: HParams) -> None:
-    """Name a model's settings for `--hparams-set`."""
+    """Give some settings of `model` the name by which `--hparams-set` finds them."""
     add("hparams set", name, (model, hparams))
-
-
-def problem(name: str) -> type[Problem]:
-    found: type[Problem] = find("problem", name)
-    return found
-
-
-def model(name: str) -> type[Recipe]:
-    found: type[Recipe] = find("model", name)
-    return found
-
-
-def hparams_set(name: str) -> tuple[str, HParams]:
-    found: tuple[str, HParams] = find("hparams set", name)
-    return found

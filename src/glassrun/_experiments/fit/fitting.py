@@ -4,7 +4,6 @@ import json
 import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from glassrun._images.folder import ImageFolder
 from glassrun._images.pictures import is_picture
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
-from glassrun._serving.predict.inputs import holds_records, refuse_remote_file
+from glassrun._serving.predict.file_types import holds_records, refuse_remote_file
 from glassrun._torch.devices import pick_device
 from glassrun._training.options import Resume
 from glassrun._util import names
@@ -43,23 +42,37 @@ def fit(
     seconds: float | None = None,
     hparams: Mapping[str, Any] | str = "",
     device: str | torch.device | None = None,
+    resume: Resume = "auto",
     **options: Any,
 ) -> Run:
-    """Train a model that suits a table, a folder of images, arrays or records.
+    """Choose a model for a table, a folder of images, arrays or records, and train it.
 
         run = fit("customers.csv", label="churned", run_dir="runs/churn")
 
-    `pretrained` is a model on the Hugging Face hub, a folder, or "none". `hparams` override what
-    is chosen, and `options` are those of the source's problem, such as `ignore="id"`. Calling it
-    again resumes. The run's best weights are the ones that `load`, `predict` and `serve` use.
+    `label` is the column to predict, or a list of them. `pretrained` is a model on the Hugging
+    Face hub, a folder, or "none" to train from scratch. `seconds` is roughly the most time to
+    take, and `hparams` overrides the chosen settings. Other keywords go to the problem that reads
+    the source, such as `ignore="id"`.
+
+    Calling it again resumes, and `resume="restart"` deletes the run and starts afresh. `load`,
+    `predict` and `serve` use the run's best weights.
     """
-    asked = {"label": label, "pretrained": pretrained, "seconds": seconds, "hparams": hparams}
-    run = fitted(source, run_dir, device=device, options=options, **asked)  # type: ignore[arg-type]
+    run = fit_without_summary(
+        source,
+        run_dir,
+        label=label,
+        pretrained=pretrained,
+        seconds=seconds,
+        hparams=hparams,
+        device=device,
+        resume=resume,
+        options=options,
+    )
     log.info(summary(run, device))
     return run
 
 
-def fitted(
+def fit_without_summary(
     source: StrPath,
     run_dir: StrPath,
     *,
@@ -68,53 +81,36 @@ def fitted(
     seconds: float | None,
     hparams: Mapping[str, Any] | str,
     device: str | torch.device | None,
+    resume: str,
     options: Mapping[str, Any],
 ) -> Run:
     started, store = time.monotonic(), Store(run_dir)
     seconds = checked("argument", "seconds", seconds, PositiveFloat | None)
+    resume = checked("argument", "resume", resume, Resume)
     overrides = parse_overrides(hparams) if isinstance(hparams, str) else dict(hparams)
     if not isinstance(source, str | os.PathLike):
         raise GlassrunError(
             f"fit reads a file or a folder, and was given a {type(source).__name__}. Save it "
             "first, with DataFrame.to_parquet or numpy.savez."
         )
-    options = dict(options)
-    resume = checked("argument", "resume", options.pop("resume", "auto"), Resume)
     if label is not None:
-        several = isinstance(label, list | tuple)
-        options = {**options, "label": ",".join(map(str, label)) if several else str(label)}
+        labels = label if isinstance(label, list | tuple) else [label]
+        options = {**options, "label": ",".join(map(str, labels))}
     place = str(source) if is_url(str(source)) else str(Path(source).resolve())
     asked = {"source": place, "pretrained": pretrained, **options}
     asked = json.loads(json.dumps(asked, default=str))
-    if store.exists() and resume == "restart":
-        # This refuses a run that has a trainer, before its data is replaced.
-        with ExitStack() as cleanup:
-            cleanup.callback((claimed := Store(run_dir, training=True)).release)
-            claimed.claim(())
-    elif store.exists() and store.checkpoints.steps():
-        _check_same_request(Run(run_dir), asked)
+
+    if store.exists() and resume != "restart" and store.checkpoints.steps():
+        _check_same_request(run := Run(run_dir), asked)
         limits = {"device": device, "seconds": seconds, "resume": resume}
-        if seconds == Run(run_dir).config["fit"]["seconds"]:
+        if seconds == run.config["fit"]["seconds"]:
             del limits["seconds"]  # The run has what was left of them after datagen.
         return _train(recipe_trainer(run_dir, overrides=overrides, options=limits))
+    if store.exists():
+        _refuse_if_training(run_dir)
 
-    name = problem_of(source)
-    if name == "image_folder" and store.path.resolve().is_relative_to(place):
-        raise GlassrunError(f"{run_dir} would be a class of {source}. Put the run elsewhere.")
-    if name == "image_folder" and label is not None:
-        raise GlassrunError(f"A picture's class is its folder's name. Leave out {option('label')}.")
-    from_scratch = str(pretrained).lower() == "none" and pretrained is not None
-    problem = construct(
-        "option",
-        names.find("problem", name),
-        {"source": str(source), **options},
-    )
-    problem._for_fit, problem._sizes_eval = True, "eval_fraction" not in options
-    if not from_scratch:
-        problem._usual_side = plans.PICTURE_SIDES[0]
-    sizes = {split: len(records) for split, records in datagen(problem, store.own_data).items()}
-    log.info(", ".join(f"{split}: {size:,} examples" for split, size in sizes.items()) + ".")
-
+    from_scratch = pretrained is not None and str(pretrained).lower() == "none"
+    name = _make_data(source, store, options, from_scratch)
     left = seconds and max(seconds - (time.monotonic() - started), seconds / 2)
     wishes = plans.Wishes(
         pretrained=None if pretrained is None or from_scratch else str(pretrained),
@@ -140,6 +136,33 @@ def fitted(
         fit={"asked": asked, "seconds": seconds, "tuning": overrides.get("tuning")},
     )
     return _train(trainer)
+
+
+def _refuse_if_training(run_dir: StrPath) -> None:
+    """Our own trainer would refuse too, but only after the other's data had been replaced."""
+    store = Store(run_dir, training=True)
+    try:
+        store.claim(())
+    finally:
+        store.release()
+
+
+def _make_data(
+    source: StrPath, store: Store, options: Mapping[str, Any], from_scratch: bool
+) -> str:
+    """Write the data into the run, and return its problem's name."""
+    name = problem_of(source)
+    if name == "image_folder" and store.path.resolve().is_relative_to(Path(source).resolve()):
+        raise GlassrunError(f"{store.path} would be a class of {source}. Put the run elsewhere.")
+    if name == "image_folder" and "label" in options:
+        raise GlassrunError(f"A picture's class is its folder's name. Leave out {option('label')}.")
+    problem = construct("option", names.find("problem", name), {"source": str(source), **options})
+    problem._for_fit, problem._sizes_eval = True, "eval_fraction" not in options
+    if not from_scratch:
+        problem._usual_side = plans.PICTURE_SIDES[0]
+    splits = datagen(problem, store.own_data)
+    log.info(", ".join(f"{split}: {len(one):,} examples" for split, one in splits.items()) + ".")
+    return name
 
 
 def _train(trainer: RecipeTrainer) -> Run:

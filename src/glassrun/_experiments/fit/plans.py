@@ -29,6 +29,8 @@ _FEWEST_TO_JUDGE_TUNING = 200
 
 @dataclass(frozen=True, kw_only=True)
 class Wishes:
+    """What the user asked of `fit`."""
+
     pretrained: str | None
     from_scratch: bool
     seconds: float | None
@@ -64,7 +66,7 @@ def choose(dataset: Dataset, wishes: Wishes) -> Plan:
             "or put pictures in a folder for each class."
         )
     shape, stored = data.input_shape, data.features[kind.input_names[0]]
-    pictures = stored.dtype == "uint8" and len(shape) > 1 and shape[2:] in ((), (1,), (3,), (4,))
+    pictures = stored.dtype == "uint8" and _channels(shape) in (1, 3, 4)
     if wishes.pretrained and not (kind.texts or pictures):
         raise GlassrunError(
             f"{wishes.pretrained} has nothing to read: the data has no text and no uint8 pictures. "
@@ -78,14 +80,20 @@ def choose(dataset: Dataset, wishes: Wishes) -> Plan:
         del plan.hparams["train_steps"]
     plan.hparams |= wishes.hparams
     # With many classes, the loss turns upwards long before accuracy stops rising.
-    if (
-        len(data.class_counts) > 10
-        and data.sizes["eval"] >= 500
-        and not data.features[kind.label].shape
-    ):
+    if _has_one_class(data) and len(data.class_counts) > 10 and data.sizes["eval"] >= 500:
         plan.options["monitor"] = "accuracy"
     plan.options = {"monitor": "loss", "keep": 1, "log_every": 50, **plan.options}
     return plan
+
+
+def _channels(shape: tuple[int, ...]) -> int:
+    """Of a picture with this shape, or 0 if no picture has it."""
+    return (*shape, 1)[2] if len(shape) in (2, 3) else 0
+
+
+def _has_one_class(data: DataInfo) -> bool:
+    kind: Any = data.kind
+    return bool(data.class_counts) and not data.features[kind.label].shape
 
 
 def _until_no_better(data: DataInfo, wishes: Wishes, model: str, reason: str) -> Plan:
@@ -104,12 +112,10 @@ def _until_no_better(data: DataInfo, wishes: Wishes, model: str, reason: str) ->
 
 
 def _from_scratch(data: DataInfo, wishes: Wishes) -> Plan:
-    kind: Any = data.kind
     shape = data.input_shape
     if len(shape) == 1:
         return _until_no_better(data, wishes, "table_net", "The model is table_net.")
-    one_class = bool(data.class_counts) and not data.features[kind.label].shape
-    if not (one_class and len(shape) in (2, 3) and min(shape[:2]) >= 8 and shape[2:] < (5,)):
+    if not (_has_one_class(data) and 1 <= _channels(shape) <= 4 and min(shape[:2]) >= 8):
         return _until_no_better(data, wishes, "mlp", "The model is mlp.")
     rows, pixels = data.sizes["train"], shape[0] * shape[1]
     affordable = wishes.operations / (64 * pixels * 3e5)
@@ -120,7 +126,7 @@ def _from_scratch(data: DataInfo, wishes: Wishes) -> Plan:
         "train_steps": steps,
         "widths": (32, 64) if small else (32, 128, 192),
         "shift": 0 if small else 2,
-        "flip": shape[2:] == (3,),  # Grey pictures are often of writing.
+        "flip": _channels(shape) == 3,  # Grey pictures are often of writing.
     }
     reason = f"The model is convnet, from scratch, for {steps:,} steps."
     return Plan("convnet", reason, hparams, {"eval_every": max(10, steps // 10)})
@@ -151,7 +157,7 @@ def _for_pictures(data: DataInfo, wishes: Wishes) -> Plan | None:
     useful = [side for side in PICTURE_SIDES if side <= 4 * stored]
     side = next((one for one in useful if reading(one) <= wishes.operations / 2), PICTURE_SIDES[-1])
     # Small grey pictures are unlike photographs, and many small ones are enough to learn from.
-    unsuited = (stored <= 32 and data.input_shape[2:] < (3,)) or stored < 28
+    unsuited = (stored <= 32 and _channels(data.input_shape) == 1) or stored < 28
     if not wishes.pretrained and (
         unsuited or (stored <= 64 and reading(side) > 2 * wishes.operations)
     ):

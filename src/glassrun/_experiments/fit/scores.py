@@ -1,6 +1,5 @@
 """What `fit` says at its end: the scores beside those of a constant guess, and what to do next."""
 
-import math
 import os
 import shlex
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ from torch import nn
 
 from glassrun._datasets.statistics import one_feature
 from glassrun._evaluation.evaluator import Evaluator
-from glassrun._experiments.assembly import results_folder
+from glassrun._experiments.watching import results_folder
 from glassrun._input.reader import InputReader
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run
@@ -29,31 +28,35 @@ def summary(run: Run, device: str | torch.device | None) -> str:
     lines = [f"The best weights are those of step {step:,}. Other commands use them."]
     if run.config["hparams"].get("tuning", "frozen") != "frozen" and step == 1:
         lines[0] += " They are the frozen encoder's."
-    last = read_json(run._folder("latest") / STATE)
-    cut_short = step == last["step"] and last["seconds"] >= (
-        run.config["trainer"]["seconds"] or math.inf
-    )
-    more_time = f"It was still improving when the time ran out, so raise {option('seconds')}."
-    lines += [more_time] * cut_short
+    last, limit = read_json(run._folder("latest") / STATE), run.config["trainer"]["seconds"]
+    advice = "Check the label and the inputs."
+    if limit and step == last["step"] and last["seconds"] >= limit:
+        advice = f"It was still improving when the time ran out, so raise {option('seconds')}."
+        lines.append(advice)
     for split, title in (("eval", "validation"), ("test", "test")):
         if split in run.data.sizes:
             results, trivial = _results(run, split, step, device), _trivial_results(run, split)
-            names = [name for name in _SHOWN if results.get(name) is not None]
-            names += [name for name in results if name.startswith("rmse/")][:20]
-            heading = f"{title} ({results['examples']:,} examples)"
-            width = max(map(len, [heading, *names])) + 2
-            lines += ["", f"{heading:{width + 2}}{'model':>10}{'constant guess':>16}"]
-            lines += [
-                f"  {n:{width}}{_shown(results[n]):>10}{_shown(trivial[n]):>16}" for n in names
-            ]
-            if (
-                split == "eval"
-                and not (results["loss"] or 0) < trivial["loss"]
-                and not (results.get("accuracy", 0) > trivial.get("accuracy", 0))
-            ):
-                advice = more_time if cut_short else "Check the label and the inputs."
+            lines += ["", *_table(title, results, trivial)]
+            if split == "eval" and not _is_better(results, trivial):
                 warn(f"The model is no better than a constant guess. {advice}")
     return "\n".join([*lines, "", "Next:", *(f"  {line}" for line in _next_steps(run))])
+
+
+def _is_better(results: Mapping[str, Any], trivial: Mapping[str, Any]) -> bool:
+    """A stored result that was not finite is None."""
+    lower_loss = results["loss"] is not None and results["loss"] < trivial["loss"]
+    return bool(lower_loss or (results.get("accuracy") or 0) > trivial.get("accuracy", 0))
+
+
+def _table(title: str, results: Mapping[str, Any], trivial: Mapping[str, Any]) -> list[str]:
+    per_target = [name for name in results if name.startswith("rmse/")][:20]
+    names = [name for name in (*_SHOWN, *per_target) if results.get(name) is not None]
+    heading = f"{title} ({results['examples']:,} examples)"
+    width = max(map(len, [heading, *names])) + 2
+    return [
+        f"{heading:{width + 2}}{'model':>10}{'constant guess':>16}",
+        *(f"  {n:{width}}{_shown(results[n]):>10}{_shown(trivial[n]):>16}" for n in names),
+    ]
 
 
 def _shown(value: float) -> str:

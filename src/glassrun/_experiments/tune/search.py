@@ -13,6 +13,7 @@ import torch
 from pydantic import PositiveInt
 
 from glassrun._experiments.assembly import RecipeTrainer
+from glassrun._experiments.options import MIXING
 from glassrun._experiments.tune.ranges import Range, Written, read_range, spelled
 from glassrun._experiments.tune.sweep import Sweep, Trial
 from glassrun._runs.store import Monitor, Store
@@ -58,7 +59,10 @@ def tune(
 
         best = tune(trainer, {"rate": "1e-4..1e-1:log", "width": [32, 64]}, sweep_dir="sweep")
 
-    `trials` is the number in all: calling it again resumes, and several workers share them.
+    A range is a list of choices, or an interval written "LOW..HIGH" or "LOW..HIGH:log". `trials`
+    is the total for the sweep: calling it again resumes, and several workers share them. With
+    `prune`, poor trials stop early. `storage` is a database's URL, for workers on several
+    machines, and `study` is the sweep's name there.
     """
     trials = checked("argument", "trials", trials, PositiveInt)
     if not ranges:
@@ -110,6 +114,7 @@ def _settings(trainer: Trainer, space: Mapping[str, Range]) -> dict[str, str]:
     settings = {name: getattr(trainer, name) for name in ("monitor", "steps", "epochs", "seconds")}
     if isinstance(trainer, RecipeTrainer):
         settings |= {name: trainer.names[name] for name in ("problem", "model")}
+        settings |= {f"option {name}": trainer.names["options"].get(name) for name in MIXING}
         settings["data"] = ",".join(trainer.dataset.fingerprints().values())
     return {
         name: spelled(value) for name, value in {**settings, **trainer.hparams, **space}.items()
@@ -120,7 +125,7 @@ def _run_trial(
     make_trainer: MakeTrainer, values: dict[str, Any], run_dir: Path, trial: Trial, prune: bool
 ) -> tuple[str, float | None, str]:
     """The outcome, the value, and a few words on them."""
-    directory, started = Store(run_dir), False
+    store, started = Store(run_dir), False
     try:
         trainer = make_trainer(dict(values), run_dir)
         monitor, trainer.run_dir = _monitor_of(trainer), run_dir
@@ -131,7 +136,7 @@ def _run_trial(
         with closing(trainer.iterate()) as steps:
             for step in steps:
                 started = True
-                if results := directory.read_results(monitor.hook, step.number):
+                if results := store.read_results(monitor.hook, step.number):
                     _judge(trial, step, monitor.sign * monitor.merit(results), prune)
     except NonFiniteError as error:
         return "diverged", None, str(error).splitlines()[0]
