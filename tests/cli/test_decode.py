@@ -20,7 +20,10 @@ SMALL = "hidden_size=32,filter_size=64,num_hidden_layers=1,dropout=0,embedding_d
 def trained(folder, datagen, train):
     data = ["--data_dir", str(folder / "data")]
     run = ["--output_dir", str(folder / "run")]
-    for arguments in (["datagen", *data, *datagen], ["train", *data, *run, *train.split()]):
+    for arguments in (
+        ["datagen", *data, *datagen],
+        ["train", "--no-check", *data, *run, *train.split()],
+    ):
         with pytest.raises(SystemExit, match="0"):
             main(arguments)
     return folder / "run"
@@ -123,8 +126,9 @@ def test_a_text_run_resumes_exactly_and_its_average_decodes(cli, tmp_path, name)
         (tmp_path / "story.txt").write_text(STORY * 10)
         cli("datagen", *data, "--source", tmp_path / "story.txt", "--vocabulary=words")
     hparams = "--hparams=hidden_size=16,batch_size=48,max_length=12"
+    hparams += ",num_hidden_layers=1,filter_size=16" * (name != "lstm_lm_base")
     train = ("train", *data, "--hparams-set", name, hparams, "--train-steps=14", "--eval-every=0")
-    cli(*train, "--save-every=5", "--run-dir", tmp_path / "whole")
+    cli(*train, "--no-check", "--save-every=5", "--run-dir", tmp_path / "whole")
     shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
     for step in (10, 14):
         shutil.rmtree(Run(tmp_path / "resumed").checkpoint(step))
@@ -237,6 +241,7 @@ def test_a_warm_start_warns_of_another_vocabulary(cli, language_model, tmp_path)
     (tmp_path / "other.txt").write_text(STORY.upper() * 20)
     data = ("--problem=text", "--data-dir", tmp_path / "data")
     train = ("train", *data, "--model=attention_lm", "--hparams", SMALL, "--train-steps=1")
+    train += ("--no-check", "--eval-every=0")
     for name, vocabulary in {"other": "words", "same": language_model}.items():
         cli("datagen", *data, "--source", tmp_path / "other.txt", "--vocabulary", vocabulary)
         notices = cli(*train, "--run-dir", tmp_path / name, "--warm-start", language_model).stderr
@@ -248,7 +253,7 @@ def test_a_checkpoint_of_another_vocabulary_of_the_same_size_is_refused(language
     other = trained(
         tmp_path,
         ["--problem=text", "--source", str(tmp_path / "story.txt"), "--vocabulary=words"],
-        f"--hparams_set=attention_lm_quick --train_steps=1 --no-check --hparams={SMALL}",
+        f"--hparams_set=attention_lm_quick --train_steps=1 --eval_every=0 --hparams={SMALL}",
     )
     with pytest.raises(GlassrunError, match="another vocabulary"):
         Run(language_model).load(step=Run(other).checkpoint())

@@ -17,7 +17,7 @@ def run(tmp_path_factory):
     data = ["--problem", "copy", "--data-dir", str(folder / "data")]
     sizes = ["--max-length", "2", "--train-examples", "1000", "--eval-examples", "40"]
     settings = ["--hparams-set", "dnc_copy", "--hparams", "slots=3,eval_batch_size=16"]
-    watching = ["--train-steps", "200", "--eval-every", "100", "--probe", "*_gate"]
+    watching = ["--train-steps", "200", "--eval-every", "100", "--probe", "*_gate", "--no-check"]
     for arguments in (["datagen", *sizes], ["train", "--run-dir", folder, *settings, *watching]):
         with pytest.raises(SystemExit, match="^0$"):
             main([*map(str, arguments), *data])
@@ -37,9 +37,14 @@ def test_train_sends_probes_to_tensorboard(run):
 @pytest.mark.parametrize("problem", ["copy_series", "repeat_copy", "associative_recall"])
 def test_each_other_problem_trains_with_its_own_set(cli, tmp_path, problem):
     data = ["--problem", problem, "--data-dir", tmp_path / "data"]
-    cli("datagen", *data, "--train-examples", 16, "--eval-examples", 4)
+    short = {"copy_series": "--copies=2", "repeat_copy": "--max-repeats=1"}.get(
+        problem, "--item-length=1"
+    )
+    sizes = ["--train-examples=16", "--eval-examples=4", "--min-length=2", "--max-length=2", short]
+    cli("datagen", *data, *sizes)
     settings = ["--hparams-set", f"dnc_{problem}", "--hparams", "compile_cell=false,train_steps=2"]
-    assert "exact_match" in cli("train", *data, *settings, "--run-dir", tmp_path / "run").stderr
+    said = cli("train", *data, *settings, "--no-check", "--run-dir", tmp_path / "run")
+    assert "exact_match" in said.stderr
 
 
 def test_with_no_pattern_it_lists_what_can_be_probed(cli, run):

@@ -64,6 +64,8 @@ def test_each_problem_is_evaluated_by_itself(run, cli):
     curves = read_scalars(run.path)
     assert curves["eval"][f"{REVERSE}/loss"].values[-1] == pytest.approx(alone["loss"], rel=1e-4)
     assert f"mixture_epoch/{COPY}" in curves["train"] and run.checkpoint("best").is_dir()
+    compared = cli("compare", run.path).stdout
+    assert f"{COPY}/loss" in compared and "mixture_" not in compared
 
 
 def test_decode_score_and_export_are_told_which_problem_is_meant(run, cli):
@@ -143,7 +145,7 @@ def test_problems_join_and_weights_change_at_a_resume(data, cli):
     all_three = ("--problem", f"{COPY},{REVERSE},{SORT}")
     assert "2 weights for the 3 problems" in cli(*resume, 16, *all_three, status=1).stderr
     cli(*resume, 16, *all_three, "--weights", f"{SORT}=1,{COPY}=0,{REVERSE}=0")
-    assert "Changed mixture.weights" in cli(*resume, 40, "--temperature", 2).stderr
+    assert "Changed mixture.weights" in cli(*resume, 40, "--mixture-temperature", 2).stderr
     shares = read_scalars("run")["train"][f"mixture_share/{REVERSE}"].values
     assert shares[:3].tolist() == [1, 1, 0] and shares[3:].mean() == pytest.approx(1 / 3, abs=0.1)
     moments = [debug.rewind(Run("run"), step) for step in (3, 10, 14)]
@@ -154,6 +156,16 @@ def test_problems_join_and_weights_change_at_a_resume(data, cli):
         assert "has read the sources" in cli(*resume, 50, "--problem", fewer, status=1).stderr
     child = debug.fork(Run("run"), "child", step=30).run()
     toys.assert_identical(toys.weights(child.path), toys.weights("run"))
+
+
+def test_tune_weighs_the_problems_and_keeps_to_those_weights(cli):
+    glassrun.datagen([Signs(name="plain"), Signs(name="flipped")], "data")
+    flags = ("--problem=plain,flipped", "--model=linear", "--data-dir=data", "--train-steps=1")
+    tune = ("tune", "--sweep-dir=sweep", "--trials=1")
+    said = cli(*tune, *flags, "--range=learning_rate=0.01..0.1", "--weights=0,1")
+    assert "--weights 0,1" in said.stdout and cli(*tune).stdout == said.stdout
+    assert set(debug.rewind(Run("sweep/trial-0000"), 1).sources) == {"flipped"}
+    assert "weights: 0,1 -> 1,1" in cli(*tune, "--weights=1,1", status=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def launch(spawn, tmp_path):
         (tmp_path / "recipe.py").write_text(RECIPE.format(trouble=trouble))
         (tmp_path / "my files").mkdir()
         flags = ["--problem=linear", "--model=troubled", "--processes=2", "--eval-every=0"]
+        flags.append("--no-check")
         places = [
             "--import",
             tmp_path / "recipe.py",

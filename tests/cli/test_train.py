@@ -13,7 +13,7 @@ from boards import open_board
 
 import glassrun
 from glassrun import Run
-from glassrun._experiments import registry
+from glassrun._util.names import find
 from glassrun.summary import read_events, read_scalars
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /proc")
@@ -23,7 +23,7 @@ posix = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /pr
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     for name in ("digits", "linear"):
-        glassrun.datagen(registry.problem(name)(), folder)
+        glassrun.datagen(find("problem", name)(), folder)
     return folder
 
 
@@ -33,6 +33,7 @@ def train(data, tmp_path):
         "train",
         "--problem=digits",
         "--model=mlp",
+        "--no-check",
         "--data-dir",
         data,
         "--run-dir",
@@ -58,7 +59,7 @@ def test_eval_prints_one_flat_object_for_every_example(cli, train, tmp_path, dat
 def test_a_run_finds_data_that_moved_with_it_and_passes_over_other_data(cli, tmp_path):
     def make(project, examples):
         data = ("--problem=copy", "--data-dir", tmp_path / project / "data")
-        cli("datagen", *data, "--train-examples=8", f"--eval-examples={examples}")
+        cli("datagen", *data, "--max-length=1", "--train-examples=8", f"--eval-examples={examples}")
         return data
 
     def examples(project):
@@ -69,6 +70,7 @@ def test_a_run_finds_data_that_moved_with_it_and_passes_over_other_data(cli, tmp
         "train",
         *make("first", 3),
         "--model=dnc",
+        "--no-check",
         "--train-steps=1",
         "--run-dir",
         tmp_path / "first/run",

@@ -1,7 +1,8 @@
 """The Typer app that each command module adds itself to, and the flags that they share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -9,9 +10,11 @@ import typer
 
 import glassrun
 from glassrun._util.files import local_path
+from glassrun._util.signals import Interrupted
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MAY_BE_URLS = ("run_dir", "data_dir", "warm_start")
+_EX_TEMPFAIL = 75
 
 
 class _App(typer.Typer):
@@ -72,11 +75,12 @@ DataDir = Annotated[
 Checkpoint = Annotated[
     str | None,
     typer.Option(
-        help="latest, best, a step, an average or a folder. Default: latest, or after fit, best."
+        help="Which weights: latest, best, a step, an average's name or a folder. Default: latest, "
+        "or best for a run that fit made."
     ),
 ]
 Device = Annotated[
-    str | None, typer.Option(help="cpu, cuda, cuda:1, mps. Default: the fastest present.")
+    str | None, typer.Option(help="Such as cpu, cuda:1 or mps. Default: the fastest present.")
 ]
 Imports = Annotated[
     list[str] | None,
@@ -87,30 +91,54 @@ Imports = Annotated[
 ProblemName = Annotated[
     str | None,
     typer.Option(
-        "--problem", "--problems", help="One, or several as a,b. See `glassrun list problems`."
+        "--problem", "--problems", help="A name from `glassrun list problems`, or several as a,b."
     ),
 ]
 WhichProblem = Annotated[
-    str | None, typer.Option("--problem", "--problems", help="Which, in a run of several problems.")
+    str | None,
+    typer.Option(
+        "--problem", "--problems", help="The problem that is meant, if the run has several."
+    ),
 ]
 DecodePrecision = Annotated[
     str | None,
-    typer.Option("--precision", help="int8 or float32: search for text with CTranslate2."),
+    typer.Option("--precision", help="Generate text with CTranslate2, in int8 or float32."),
 ]
-ModelName = Annotated[str | None, typer.Option("--model", help="See `glassrun list models`.")]
+ModelName = Annotated[
+    str | None, typer.Option("--model", help="A name from `glassrun list models`.")
+]
 HParamsSet = Annotated[
-    str | None, typer.Option("--hparams-set", help="See `glassrun list hparams`.")
+    str | None, typer.Option("--hparams-set", help="A name from `glassrun list hparams`.")
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Option("--hparams", help="Overrides, as 'a=1,b=[2,3]'.")
+    list[str] | None, typer.Option("--hparams", help="Set some hparams, as in 'a=1,b=[2,3]'.")
 ]
 TrainingData = Annotated[
     Path | None,
     typer.Option("--data-dir", "--input-data-dir", help="The folder that datagen wrote."),
 ]
 TrainSteps = Annotated[
-    int | None, typer.Option("--train-steps", "--max-steps", help="The number of steps in all.")
+    int | None,
+    typer.Option("--train-steps", "--max-steps", help="The step at which training ends."),
 ]
 
-# EX_TEMPFAIL: the run is saved, and the same command will carry it on.
-REQUEUE_STATUS = 75
+Weights = Annotated[
+    str | None,
+    typer.Option(
+        help="Several problems' shares of the examples: 3,1 or a=3,b=1. Default: by size."
+    ),
+]
+MixtureTemperature = Annotated[
+    float | None,
+    typer.Option(help="In place of --weights, weigh each problem by size ** (1 / this)."),
+]
+Encoding = Annotated[str | None, typer.Option(help="The input's text encoding, such as cp1251.")]
+
+
+@contextmanager
+def requeue_if_interrupted() -> Iterator[None]:
+    """The run is saved, and a scheduler that starts the same command again will carry it on."""
+    try:
+        yield
+    except Interrupted:
+        raise typer.Exit(_EX_TEMPFAIL) from None

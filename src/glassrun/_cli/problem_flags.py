@@ -5,8 +5,10 @@ import inspect
 import itertools
 import textwrap
 import typing
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
+
+import typer
 
 from glassrun._util.errors import GlassrunError, unknown_name
 
@@ -46,7 +48,8 @@ def by_problem(name: str, given: Any, problems: Collection[str]) -> Any:
     return {problem: own if own[1:] else own[0] for problem, own in found.items()}
 
 
-def refuse_unknown(options: Mapping[str, Any], problem: Any, own_flags: Iterable[str]) -> None:
+def refuse_unknown(options: Mapping[str, Any], problem: Any, context: typer.Context) -> None:
+    own_flags = [one.opts[0] for one in context.command.params if one.opts[0].startswith("--")]
     accepted = inspect.signature(problem).parameters
     for name in options.keys() - accepted.keys():
         flags = {*map(flag_of, accepted), *own_flags} - {flag_of(name)}
@@ -56,9 +59,7 @@ def refuse_unknown(options: Mapping[str, Any], problem: Any, own_flags: Iterable
 def explained(problem: type) -> str:
     """The problem's docstring, and each flag with the string below its field."""
     notes = {k: v for cls in reversed(problem.__mro__) for k, v in field_notes(cls).items()}
-    about = inspect.cleandoc(problem.__doc__ or "")
-    # A dataclass without a docstring makes one up.
-    lines = [] if not about or about.startswith(f"{problem.__name__}(") else [about, ""]
+    lines = [about, ""] if (about := docstring_of(problem)) else []
     for name, parameter in inspect.signature(problem).parameters.items():
         default, note = parameter.default, notes.get(name, "")
         if default is parameter.empty:
@@ -68,6 +69,12 @@ def explained(problem: type) -> str:
         lines.append(f"  {flag_of(name)} {'|'.join(_choices(parameter.annotation))}".rstrip())
         lines += textwrap.wrap(note.strip(), 80, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)
+
+
+def docstring_of(cls: type) -> str:
+    """A dataclass without a docstring makes one up, which does not count."""
+    text = inspect.cleandoc(cls.__doc__ or "")
+    return "" if text.startswith(f"{cls.__name__}(") else text
 
 
 def _choices(annotation: Any) -> list[str]:

@@ -17,11 +17,6 @@ class _TakenOver(BaseException):
     """No Exception, so that the script's own `except` lets it through."""
 
 
-def as_typed(command_line: Sequence[str], last: Sequence[str]) -> list[str]:
-    """The `last` arguments, a script's own, before `--a_b` was respelled as `--a-b`."""
-    return list(command_line[len(command_line) - len(last) :])
-
-
 def at_trainer_of(script: Path, arguments: Sequence[str], job: Callable[[Trainer], T]) -> T:
     """The job runs inside the script, where its open files and temporary folders still exist."""
     if not script.is_file():

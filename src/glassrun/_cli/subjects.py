@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Context, Option
 
+from glassrun._cli.problem_flags import flag_of
 from glassrun._util.errors import GlassrunError
 
 T = TypeVar("T")
@@ -14,18 +15,19 @@ T = TypeVar("T")
 TAKES_A_SCRIPT = {"allow_interspersed_args": False}
 Script = Annotated[
     list[str] | None,
-    Argument(metavar="[SCRIPT [ITS ARGUMENTS]]", help="The script that trains the run."),
+    Argument(metavar="[SCRIPT [ITS ARGUMENTS]]", help="A script that starts the run's Trainer."),
 ]
 OptionalRunDir = Annotated[
     Path | None,
-    Option("--run-dir", "--output-dir", "--logdir", help="With a script, in place of its own."),
+    Option(
+        "--run-dir", "--output-dir", "--logdir", help="The run directory. It overrides a script's."
+    ),
 ]
 
 
 def script_of(context: Context, script: Sequence[str] | None) -> list[str]:
-    from glassrun._cli.scripts import as_typed
-
-    return as_typed(context.obj, script or ())
+    """The script and its own arguments, as they were before `--a_b` was respelled as `--a-b`."""
+    return list(context.obj[-len(script) :]) if script else []
 
 
 def on_run(
@@ -50,8 +52,8 @@ def on_run(
         return job(run.trainer(**changes) if changes else run)
     device = changes.pop("device", None)
     for name in changes:
-        flag = name.replace("_", "-")
-        raise GlassrunError(f"--{flag} is for a registered model. Change the script instead.")
+        flag = flag_of(name)
+        raise GlassrunError(f"{flag} is for a registered model. Change the script instead.")
 
     def with_trainer(trainer: Any) -> T:
         trainer = copy.copy(trainer)

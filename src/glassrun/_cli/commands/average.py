@@ -11,9 +11,11 @@ from glassrun._util.errors import GlassrunError, log
 @app.command()
 def average(
     run_dir: RunDir,
-    last: Annotated[int | None, Option(min=1, help="The newest N. Default: all retained.")] = None,
+    last: Annotated[
+        int | None, Option(min=1, help="Average this many of the newest. Default: all.")
+    ] = None,
     step: Annotated[list[int] | None, Option(help="A step to include. Repeatable.")] = None,
-    name: Annotated[str, Option(help="What --checkpoint will call the result.")] = "average",
+    name: Annotated[str, Option(help="The result's name, for --checkpoint.")] = "average",
 ) -> None:
     """Average checkpoints into one that every command accepts."""
     from glassrun._runs.average import average_checkpoints

@@ -9,32 +9,30 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from glassrun._cli.app import DataDir, Device, Imports, Overrides, app
+from glassrun._cli.subjects import TAKES_A_SCRIPT, Script, script_of
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(context_settings=TAKES_A_SCRIPT)
 def check(
     context: typer.Context,
-    script: Annotated[
-        list[str] | None,
-        Argument(metavar="[SCRIPT [ITS ARGUMENTS]]", help="A script that starts a Trainer."),
-    ] = None,
+    script: Script = None,
     run_dir: Annotated[Path | None, Option(help="The run of a registered model.")] = None,
     hparams: Overrides = None,
     data_dir: DataDir = None,
     imports: Imports = None,
     device: Device = None,
     waive: Annotated[
-        list[str] | None, Option(help="Set aside the finding of this name. Repeatable.")
+        list[str] | None, Option(help="Ignore the finding of this name. Repeatable.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Look for silent bugs in a training program. Exits with 1 if it finds an error."""
     import glassrun
     from glassrun._cli.runs import open_run
-    from glassrun._cli.scripts import as_typed, at_trainer_of
+    from glassrun._cli.scripts import at_trainer_of
     from glassrun._util.errors import GlassrunError
 
     if bool(script) == bool(run_dir):
@@ -48,7 +46,7 @@ def check(
             changes = {"hparams": ",".join(hparams or ()), "data_dir": data_dir, "device": device}
             report = job(open_run(run_dir, imports).trainer(**changes))
         else:
-            path, *arguments = as_typed(context.obj, script or ())
+            path, *arguments = script_of(context, script)
             report = at_trainer_of(Path(path), arguments, job)
     print(json.dumps(dataclasses.asdict(report), indent=2) if as_json else report)
     if any(finding.level == "error" for finding in report.findings):

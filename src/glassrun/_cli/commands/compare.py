@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 # What the trainer logs about itself, or for each class, would bury the results.
 _DETAIL = re.compile(
-    r"train/(learning_rate.*|gradient_norm|examples_per_second|data_wait_share|loss_scale|probes/.*)"
+    r"train/(learning_rate.*|gradient_norm|examples_per_second|data_wait_share|loss_scale"
+    r"|device_memory_gib|(probes|mixture_share|mixture_epoch)/.*)"
     r"|.+/(precision|recall)/.+"
 )
 _MOST_SETTINGS = 30
@@ -27,7 +28,7 @@ _MOST_SETTINGS = 30
 def compare(
     logdirs: Annotated[list[Path], typer.Argument(help="Runs, or folders of runs.")],
     tag: Annotated[
-        list[str] | None, typer.Option(help="Only this metric; * is any text. Repeatable.")
+        list[str] | None, typer.Option(help="Only this metric. * matches any text. Repeatable.")
     ] = None,
     minimize: Annotated[
         list[str] | None, typer.Option(help="A metric whose best value is its lowest.")
@@ -99,11 +100,11 @@ def _grid(runs: "dict[str, ComparedRun]", every_metric: bool) -> list[list[str]]
     trials = [path for path in runs if Path(path, "trial.json").is_file()]
     outcomes = {path: read_json(Path(path, "trial.json"))["outcome"] for path in trials}
     return [
-        ["run", *["outcome"][: len(trials)], *hparams, *(" ".join(one) for one in columns)],
+        ["run", *(["outcome"] if trials else []), *hparams, *(" ".join(one) for one in columns)],
         *(
             [
                 path,
-                *[outcomes.get(path, "-")][: len(trials)],
+                *([outcomes.get(path, "-")] if trials else []),
                 *(_cell(run.hparams.get(name), 15) for name in hparams),
                 *(_cell(getattr(run.metrics.get(name), which, None), 5) for name, which in columns),
             ]
@@ -113,9 +114,9 @@ def _grid(runs: "dict[str, ComparedRun]", every_metric: bool) -> list[list[str]]
 
 
 def _cell(value: Any, digits: int) -> str:
-    return (
-        "-" if value is None else f"{value:.{digits}g}" if isinstance(value, float) else str(value)
-    )
+    if value is None:
+        return "-"
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
 
 
 def _transposed(grid: list[list[str]]) -> list[list[str]]:

@@ -16,15 +16,13 @@ from glassrun._cli.problem_flags import (
 )
 from glassrun._util.errors import GlassrunError
 
-_OWN_FLAGS = ("--problem", "--data-dir", "--source", "--tmp-dir", "--force", "--import")
-
 
 @app.command(context_settings=TAKES_FURTHER_FLAGS, add_help_option=False)
 def datagen(
     context: typer.Context,
     problem: ProblemName = None,
     data_dir: Annotated[
-        Path | None, Option("--data-dir", "--output-data-dir", help="Where to write.")
+        Path | None, Option("--data-dir", "--output-data-dir", help="The folder to write to.")
     ] = None,
     source: Annotated[
         list[str] | None, Option("--source", "--input-data-dir", help="The raw file or folder.")
@@ -33,7 +31,7 @@ def datagen(
     force: Annotated[bool, Option("--force", help="Remake data that is up to date.")] = False,
     imports: Imports = None,
     wants_help: Annotated[
-        bool, Option("--help", "-h", help="Show this, or with --problem that problem's flags.")
+        bool, Option("--help", "-h", help="Show this help, or the flags of the given --problem.")
     ] = False,
 ) -> None:
     """Write a problem's examples as TFRecord shards.
@@ -69,7 +67,7 @@ def datagen(
     if tmp_dir is not None and "tmp_dir" in accepted:
         options["tmp_dir"] = tmp_dir
     unknown = {name: value for name, value in options.items() if name not in accepted}
-    refuse_unknown(unknown, next(iter(classes.values())), _OWN_FLAGS)
+    refuse_unknown(unknown, next(iter(classes.values())), context)
     if len(classes) > 1:
         options = {name: by_problem(name, value, classes) for name, value in options.items()}
     splits = write(constructed(classes, options), data_dir, force=force)

@@ -2,23 +2,24 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from glassrun._cli.app import (
     Checkpoint,
     DataDir,
     DecodePrecision,
     Device,
+    Encoding,
     Imports,
     RunDir,
     WhichProblem,
     app,
 )
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, warn
 
 
 @app.command()
@@ -26,65 +27,78 @@ def decode(
     run_dir: RunDir,
     source: Annotated[
         Path | None,
-        typer.Option("--input", "--decode-from-file", help="Default: standard input."),
+        Option("--input", "--decode-from-file", help="A file of lines. Default: standard input."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "--decode-to-file", help="Default: standard output.")
+        Path | None,
+        Option("--output", "--decode-to-file", help="The file to write. Default: standard output."),
     ] = None,
     interactive: Annotated[
         bool,
-        typer.Option("--interactive", "--decode-interactive", help="Answer each line at once."),
+        Option("--interactive", "--decode-interactive", help="Answer each line as it is typed."),
     ] = False,
-    split: Annotated[str | None, typer.Option(help="Decode this split of the run's data.")] = None,
+    split: Annotated[str | None, Option(help="Decode this split of the run's data.")] = None,
     samples: Annotated[
         int | None,
-        typer.Option(
-            "--samples", "--num-samples", min=1, help="Sample this many lines with no prompt."
-        ),
+        Option("--samples", "--num-samples", min=1, help="Sample this many lines with no prompt."),
     ] = None,
     beam_size: Annotated[
         int | None,
-        typer.Option("--beam-size", "--decode-beam-size", help="Default: 4 to translate, else 1."),
+        Option(
+            "--beam-size",
+            "--decode-beam-size",
+            help="Default: 4 for text to text, 1 for a language model.",
+        ),
     ] = None,
     alpha: Annotated[
         float | None,
-        typer.Option("--alpha", "--decode-alpha", help="Length penalty. Default: 0.6."),
+        Option("--alpha", "--decode-alpha", help="Length penalty. Default: 0.6."),
     ] = None,
-    n_best: Annotated[int | None, typer.Option(help="Results a line, between tabs.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="Sample. 0 does not.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Sample from this much mass.")] = None,
-    seed: Annotated[int | None, typer.Option(help="For sampling. Default: 0.")] = None,
+    n_best: Annotated[
+        int | None, Option(help="Give this many results a line, with tabs between.")
+    ] = None,
+    temperature: Annotated[
+        float | None, Option(help="Sample at this temperature. 0 turns sampling off.")
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(help="Sample from this many of the likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        Option(help="Sample from the likeliest tokens that add up to this probability."),
+    ] = None,
+    seed: Annotated[int | None, Option(help="The seed for sampling. Default: 0.")] = None,
     max_new_tokens: Annotated[
-        int | None, typer.Option(help="The most new tokens. Default: 100 more than the source.")
+        int | None, Option(help="The most new tokens. Default: 100 more than the source.")
     ] = None,
     batch_size: Annotated[
         int | None,
-        typer.Option("--batch-size", "--decode-batch-size", help="Lines at once. Default: 32."),
+        Option("--batch-size", "--decode-batch-size", help="Lines decoded together. Default: 32."),
     ] = None,
     decode_hparams: Annotated[
-        list[str] | None, typer.Option(help="The same, as 'beam_size=4,alpha=1'.")
+        list[str] | None, Option(help="These options in one flag, as in 'beam_size=4,alpha=1'.")
     ] = None,
-    scores: Annotated[
-        bool, typer.Option("--scores", help="Follow each result with its score.")
-    ] = False,
-    encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1251.")] = None,
+    scores: Annotated[bool, Option("--scores", help="Follow each result with its score.")] = False,
+    encoding: Encoding = None,
     checkpoint: Checkpoint = None,
     data_dir: DataDir = None,
     device: Device = None,
     problem: WhichProblem = None,
     precision: DecodePrecision = None,
-    model_name: Annotated[str | None, typer.Option("--model", help="Must be the run's.")] = None,
-    hparams_set: Annotated[str | None, typer.Option(help="Must be for the run's model.")] = None,
+    model_name: Annotated[
+        str | None, Option("--model", help="Optional. It must be the run's model.")
+    ] = None,
+    hparams_set: Annotated[
+        str | None, Option(help="Optional. It must be for the run's model.")
+    ] = None,
     imports: Imports = None,
 ) -> None:
-    """Continue, translate or answer each line. One line out for each line in."""
+    """Continue, translate or answer lines of text. Each gives one line of output."""
     from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, vocabulary_of
     from glassrun._text import decoding
     from glassrun._text.decoding.model import reads_source
-    from glassrun._text.decoding.text import chunks_of
     from glassrun._text.sources import stored_rows
     from glassrun._torch.devices import pick_device
     from glassrun._util.settings import construct, parse_overrides
@@ -107,36 +121,26 @@ def decode(
     run = open_run(run_dir, imports, problem)
     _check_names(run, model_name, hparams_set)
     model = run.load(step=checkpoint).to(pick_device(device))
-    if respond := run.recipe()._task.responder(model):
+    typed = () if samples or split else input_lines(source, encoding)
+    lines = _prompting(typed) if interactive else typed
+    if (vocabulary := vocabulary_of(run, model)) is None:
         if settings.keys() - {"batch_size"} or split or scores:
             raise GlassrunError(
                 f"{run_dir} gives each line one answer, and neither searches nor samples. Of the "
                 "flags for decoding it takes --input, --interactive, --output and --batch-size."
             )
-        typed = input_lines(source, encoding)
-        if interactive:
-            write_lines(_patiently(respond, _prompting(typed)), output)
-        else:
-            chunks = chunks_of(typed, options.batch_size)
-            write_lines(itertools.chain.from_iterable(map(respond, chunks)), output)
+        decoder = run.recipe()._task.decoder(model)
+        write_lines(_answers(decoder, lines, options.batch_size), output)
         return
-    vocabulary = vocabulary_of(run, model)
     translates = reads_source(model)
     if samples and translates:
         raise GlassrunError("--samples needs a language model. Give this one lines with --input.")
-    lines: Iterator[str]
     if samples:
         lines = itertools.repeat("", samples)
     elif split:
         # A language model is given the first half of each line.
         rows = stored_rows(run.records(split, data_dir), "inputs" if translates else "targets")
         lines = (vocabulary.decode(row if translates else row[: len(row) // 2]) for row in rows)
-    else:
-        lines = (
-            _prompting(input_lines(None, encoding))
-            if interactive
-            else input_lines(source, encoding)
-        )
 
     def as_line(results: list[Any]) -> str:
         if options.n_best == 1 and not scores:
@@ -160,17 +164,26 @@ def _check_names(run: Any, model: str | None, hparams_set: str | None) -> None:
         )
 
 
-def _patiently(respond: Callable[[list[str]], list[str]], lines: Iterator[str]) -> Iterator[str]:
-    """A slip in typing does not end the conversation."""
-    for line in lines:
+def _answers(decoder: Any, lines: Iterable[str], batch_size: int) -> Iterator[str]:
+    """A line that cannot be answered gets a warning and a blank, and the rest go on."""
+    from glassrun._text.decoding.text import chunks_of
+
+    def alone(number: int, line: str) -> list[str]:
         try:
-            yield from respond([line])
+            return list(decoder([line]))
         except GlassrunError as error:
-            print(error, file=sys.stderr)
-            yield ""
+            warn(f"Line {number} is left blank. {error}")
+            return [""]
+
+    for chunk in chunks_of(enumerate(lines, 1), batch_size):
+        try:
+            yield from decoder([line for _, line in chunk])
+        except GlassrunError:
+            for number, line in chunk:
+                yield from alone(number, line)
 
 
-def _prompting(lines: Iterator[str]) -> Iterator[str]:
+def _prompting(lines: Iterable[str]) -> Iterator[str]:
     end = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
     print(f"Type a line and press Enter. {end} ends.\n> ", end="", file=sys.stderr, flush=True)
     for line in lines:

@@ -43,8 +43,8 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
         cleanup.enter_context(_evaluator_watching(run_dir))
         for _ in steps:
             pass
-    directory = Store(run_dir)
-    results = directory.read_results("eval", directory.checkpoints.steps()[-1])
+    store = Store(run_dir)
+    results = store.read_results("eval", store.checkpoints.steps()[-1])
     print(f"Accuracy on {results['examples']} held-out digits: {results['accuracy']:.2%}")
     if importlib.util.find_spec("uplot"):
         (page := run_dir / "report.html").write_text(report_page(Run(run_dir)), encoding="utf-8")

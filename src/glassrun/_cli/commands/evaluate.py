@@ -25,7 +25,7 @@ def evaluate(
     watch: Annotated[bool, Option("--watch", help="Score each checkpoint as it appears.")] = False,
     split: Annotated[str, Option(help="The split to score.")] = "eval",
     checkpoint: Checkpoint = None,
-    as_json: Annotated[bool, Option("--json", help="One JSON object for each result.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print each result as a JSON object.")] = False,
     batch_size: Annotated[int | None, Option(min=1, help="Default: the run's own.")] = None,
     data_dir: DataDir = None,
     device: Device = None,
@@ -34,11 +34,10 @@ def evaluate(
     imports: Imports = None,
 ) -> None:
     """Score a run on every example of a split."""
-    from glassrun import LanguageModelling
     from glassrun._cli.runs import open_run
     from glassrun._evaluation.evaluator import Evaluator, describe, wait_for_checkpoint
-    from glassrun._experiments.assembly import results_folder
     from glassrun._experiments.problems import evaluator_of
+    from glassrun._experiments.watching import results_folder
     from glassrun._runs.checkpoints import STATE
     from glassrun._runs.store import Store, strict_json
     from glassrun._tasks.hparams import with_overrides
@@ -50,25 +49,20 @@ def evaluate(
         text = describe(split, results["step"], results)
         print(json.dumps(strict_json(results)) if as_json else text, flush=True)
 
-    directory, name, chosen = Store(run_dir), results_folder(split), pick_device(device)
+    store, name, chosen = Store(run_dir), results_folder(split), pick_device(device)
     if watch and problem:
         raise GlassrunError("--watch scores each of the run's problems. Leave out --problem.")
     if watch and precision:
         raise GlassrunError("--watch stores the model's own results. Leave out --precision.")
     if watch:
-        wait_for_checkpoint(directory)
+        wait_for_checkpoint(store)
     run = open_run(run_dir, imports, problem)
     recipe = run.recipe()
     if batch_size:
         hparams = with_overrides(recipe.hparams, {"eval_batch_size": batch_size})
         recipe = type(recipe)(hparams, run.data)
-    if precision and isinstance(run.data.kind, LanguageModelling):
-        raise GlassrunError(
-            "--precision applies to a search for text, and a language model is evaluated without "
-            "one. Leave it out."
-        )
     if precision:
-        recipe._task._decode_in(precision)
+        recipe._task._search_in(precision, evaluating=True)
     records = run.records(split, data_dir)
     if problem:
         evaluator = Evaluator(recipe.loss, recipe.reader(records, False))
@@ -81,9 +75,10 @@ def evaluate(
     step = read_json(folder / STATE)["step"]
     results = {"step": step, **evaluator.run(run.load(step=folder).to(chosen))}
     show(results)
-    own = not (data_dir or problem or precision) and folder == directory.checkpoints.path(step)
-    stored = directory.sound_results(name, step)
+    # Only the checkpoint's plain results belong in the run.
+    own = not (data_dir or problem or precision) and folder == store.checkpoints.path(step)
+    stored = store.sound_results(name, step)
     if own and (not stored or "partial" in stored):
         with suppress(OSError):  # A run may be read-only.
-            directory.write_results(name, step, results)
-            directory.publish()
+            store.write_results(name, step, results)
+            store.publish()

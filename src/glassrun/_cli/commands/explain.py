@@ -14,7 +14,9 @@ def explain(
     context: Context,
     script: Script = None,
     run_dir: OptionalRunDir = None,
-    step: Annotated[int | None, Option(help="Default: the highest spike.")] = None,
+    step: Annotated[
+        int | None, Option(help="The step to explain. Default: the highest spike.")
+    ] = None,
     data_dir: DataDir = None,
     device: Device = None,
     imports: Imports = None,

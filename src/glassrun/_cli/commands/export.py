@@ -16,8 +16,8 @@ def export(
         str | None,
         Option(
             "--format",
-            help="safetensors, pt2 or onnx, by default from the suffix. As a folder, huggingface "
-            "or ctranslate2.",
+            help="safetensors, pt2 or onnx write a file, and huggingface or ctranslate2 a folder. "
+            "Default: the suffix of --output.",
         ),
     ] = None,
     checkpoint: Checkpoint = None,
@@ -27,14 +27,12 @@ def export(
     problem: WhichProblem = None,
     imports: Imports = None,
 ) -> None:
-    """Write a run's model as one file, checked against the model itself."""
+    """Write a run's model for use without glassrun, and check that the two agree."""
     from glassrun._cli.runs import open_run
     from glassrun._serving.export import export as write
 
     options: dict[str, Any] = {"format": file_format, "step": checkpoint, "length": length}
     difference = write(open_run(run_dir, imports, problem), output, **options)
-    size = (
-        sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
-        / 1e6
-    )
+    files = output.iterdir() if output.is_dir() else [output]
+    size = sum(file.stat().st_size for file in files) / 1e6
     print(f"Wrote {output} ({size:.3g} MB). It agrees with the model within {difference:.1g}.")

@@ -6,20 +6,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from glassrun._cli.app import REQUEUE_STATUS, Device, Overrides, RunDir, app
+from glassrun._cli.app import Device, Overrides, RunDir, app, requeue_if_interrupted
 from glassrun._cli.problem_flags import TAKES_FURTHER_FLAGS, further_flags, refuse_unknown
 from glassrun._util.allocator import keep_freed_memory
 from glassrun._util.errors import GlassrunError
-
-_OWN_FLAGS = (
-    "--run-dir",
-    "--label",
-    "--pretrained",
-    "--seconds",
-    "--hparams",
-    "--device",
-    "--resume",
-)
 
 
 @app.command(context_settings=TAKES_FURTHER_FLAGS)
@@ -32,15 +22,15 @@ def fit(
     ] = None,
     pretrained: Annotated[
         str | None,
-        Option(help="A Hugging Face model or a folder, for text or images. none: from scratch."),
+        Option(help="For text or images: a Hugging Face model, its folder, or the word none."),
     ] = None,
     seconds: Annotated[
-        float | None, Option(help="About the most time to take. Default: by the data's size.")
+        float | None, Option(help="A rough limit on the time. Default: it suits the data's size.")
     ] = None,
     hparams: Overrides = None,
     device: Device = None,
     resume: Annotated[
-        str, Option(help="auto, never, or restart, which deletes the run and starts afresh.")
+        str, Option(help="If the run exists, auto resumes, never refuses, and restart deletes it.")
     ] = "auto",
 ) -> None:
     """Train a model that suits your data, and say how good it is. The same command resumes.
@@ -48,19 +38,18 @@ def fit(
     After SOURCE it takes the flags of the source's problem too, such as --ignore and --no-header.
     `glassrun datagen --problem table --help` explains them.
     """
-    from glassrun._experiments.fit.fitting import fitted, problem_of
+    from glassrun._experiments.fit.fitting import fit_without_summary, problem_of
     from glassrun._experiments.fit.scores import summary
     from glassrun._util.names import find
-    from glassrun._util.signals import Interrupted
 
     if source.startswith("--"):
         raise GlassrunError(f"Give the source first, and {source} after it.")
     options = further_flags(context.args, "Give one source, and test data with --test-source.")
     if options and Path(source).exists():
-        refuse_unknown(options, find("problem", problem_of(source)), _OWN_FLAGS)
+        refuse_unknown(options, find("problem", problem_of(source)), context)
     keep_freed_memory()
-    try:
-        run = fitted(
+    with requeue_if_interrupted():
+        run = fit_without_summary(
             source,
             run_dir,
             label=label or None,
@@ -68,8 +57,7 @@ def fit(
             seconds=seconds,
             hparams=",".join(hparams or ()),
             device=device,
-            options={**options, "resume": resume},
+            resume=resume,
+            options=options,
         )
-    except Interrupted:
-        raise typer.Exit(REQUEUE_STATUS) from None
     print(summary(run, device))

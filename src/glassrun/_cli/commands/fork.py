@@ -5,11 +5,18 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-import typer
 from typer import Context, Option
 
 import glassrun
-from glassrun._cli.app import REQUEUE_STATUS, DataDir, Device, Imports, Overrides, TrainSteps, app
+from glassrun._cli.app import (
+    DataDir,
+    Device,
+    Imports,
+    Overrides,
+    TrainSteps,
+    app,
+    requeue_if_interrupted,
+)
 from glassrun._cli.subjects import TAKES_A_SCRIPT, OptionalRunDir, Script, on_run, script_of
 from glassrun._util.errors import GlassrunError
 
@@ -21,8 +28,10 @@ def fork(
     output: Annotated[str, Option(help="The new run directory.")],
     script: Script = None,
     run_dir: OptionalRunDir = None,
-    skip_examples: Annotated[str, Option(help="Leave these out from now on, as 17,905.")] = "",
-    skip_steps: Annotated[str, Option(help="Make no update in these steps, as 120-125.")] = "",
+    skip_examples: Annotated[
+        str, Option(help="Examples to leave out, by number, as in 17,905.")
+    ] = "",
+    skip_steps: Annotated[str, Option(help="Make no update in these steps, as in 120-125.")] = "",
     hparams: Overrides = None,
     train_steps: TrainSteps = None,
     data_dir: DataDir = None,
@@ -30,21 +39,16 @@ def fork(
     imports: Imports = None,
 ) -> None:
     """Train on from any step, in a new directory. The same command again resumes."""
-    from glassrun._util.signals import Interrupted
 
-    examples, steps = (
-        _numbers("--skip-examples", skip_examples),
-        _numbers("--skip-steps", skip_steps),
-    )
+    examples = _numbers("--skip-examples", skip_examples)
+    steps = _numbers("--skip-steps", skip_steps)
 
     def job(run: Any) -> None:
         glassrun.debug.fork(run, output, step=step, skip_examples=examples, skip_steps=steps).run()
 
     changes = {"hparams": ",".join(hparams or ()), "train_steps": train_steps, "data_dir": data_dir}
-    try:
+    with requeue_if_interrupted():
         on_run(job, run_dir, script_of(context, script), imports, device=device, **changes)
-    except Interrupted:
-        raise typer.Exit(REQUEUE_STATUS) from None
 
 
 def _numbers(flag: str, text: str) -> Iterator[int]:

@@ -13,7 +13,8 @@ _SECTIONS = {"problems": "problem", "models": "model", "hparams": "hparams set"}
 @app.command("list")
 def list_names(
     what: Annotated[
-        str | None, Argument(help="problems, models or hparams; or a model or set, for its values.")
+        str | None,
+        Argument(help="problems, models or hparams. A model's or set's name shows its values."),
     ] = None,
     imports: Imports = None,
 ) -> None:
@@ -41,16 +42,12 @@ def list_names(
 def _summary(title: str, name: str, entry: Any) -> str:
     import inspect
 
-    from glassrun._cli.problem_flags import flag_of
+    from glassrun._cli.problem_flags import docstring_of, flag_of
 
     if title == "hparams":
         return f"for the model {entry[0]}"
     if title == "problems" and entry.name != name:
         return f"another name for {entry.name}"
-    text = (entry.__doc__ or "").strip().partition("\n")[0]
-    if text.startswith(f"{entry.__name__}("):  # A dataclass without a docstring makes one up.
-        text = ""
-    flags = (
-        " ".join(map(flag_of, inspect.signature(entry).parameters)) if title == "problems" else ""
-    )
-    return f"{text} [{flags}]" if flags else text
+    text = docstring_of(entry).partition("\n")[0]
+    flags = inspect.signature(entry).parameters if title == "problems" else ()
+    return f"{text} [{' '.join(map(flag_of, flags))}]" if flags else text

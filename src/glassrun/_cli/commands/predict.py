@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, WhichProblem, app
+from glassrun._cli.app import Checkpoint, Device, Encoding, Imports, RunDir, WhichProblem, app
 from glassrun._util.errors import GlassrunError, unknown_name
 
 
@@ -15,22 +15,28 @@ def predict(
     source: Annotated[
         str, Option("--input", help="A table, an image or a folder of them, arrays, or TFRecords.")
     ],
-    output: Annotated[Path | None, Option(help="Default: standard output.")] = None,
+    output: Annotated[
+        Path | None, Option(help="The file to write. Default: standard output.")
+    ] = None,
     file_format: Annotated[
         str | None, Option("--format", help="csv or jsonl. Default: by the suffix, or csv.")
     ] = None,
     top: Annotated[int, Option(min=1, help="How many of the likeliest classes to write.")] = 1,
     keep_column: Annotated[
-        list[str] | None, Option(help="Copy this column, such as an id. Repeatable.")
+        list[str] | None,
+        Option(help="Copy this column, such as an id, to the results. Repeatable."),
     ] = None,
     decimal: Annotated[
         str | None, Option(help="The decimal mark, where a table does not show it.")
     ] = None,
-    encoding: Annotated[str | None, Option(help="A table's, such as cp1251.")] = None,
+    encoding: Encoding = None,
     no_header: Annotated[
-        bool, Option("--no-header", help="The columns are column_1, column_2 and so on.")
+        bool,
+        Option("--no-header", help="The first row is data. Columns are named column_1 and so on."),
     ] = False,
-    sheet: Annotated[str | None, Option(help="A workbook's. Default: the largest.")] = None,
+    sheet: Annotated[
+        str | None, Option(help="The sheet of a workbook. Default: the largest.")
+    ] = None,
     batch_size: Annotated[int, Option(min=1, help="Examples in one call of the model.")] = 256,
     checkpoint: Checkpoint = None,
     device: Device = None,

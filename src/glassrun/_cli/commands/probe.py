@@ -17,12 +17,14 @@ def probe(
     patterns: Annotated[
         list[str] | None,
         Argument(
-            help="Globs over probes and module paths. None: list them. With --step, a script and "
-            "its arguments may follow, after --."
+            help="Names of probes or modules, in which * matches any text. Leave them out to list "
+            "all. With --step, a script and its arguments may follow, after --."
         ),
     ] = None,
     output: Annotated[Path | None, Option(help="A folder for .npz files and pictures.")] = None,
-    time: Annotated[int | None, Option(help="Keep only this run of each line, from 0.")] = None,
+    time: Annotated[
+        int | None, Option(help="Of a probe that fires several times, show only this one, from 0.")
+    ] = None,
     step: Annotated[
         int | None, Option(help="Rewind to this step of training, and take its own batch.")
     ] = None,
@@ -31,7 +33,9 @@ def probe(
     ] = None,
     split: Annotated[str, Option(help="The split to take the batch from.")] = "eval",
     example: Annotated[int, Option(min=0, help="The batch's first example.")] = 0,
-    batch_size: Annotated[int, Option(min=1, help="At most the run's own.")] = 1,
+    batch_size: Annotated[
+        int, Option(min=1, help="Examples to take, up to the run's batch size.")
+    ] = 1,
     checkpoint: Checkpoint = None,
     data_dir: DataDir = None,
     device: Device = None,

@@ -15,9 +15,9 @@ def report(
     context: Context,
     script: Script = None,
     run_dir: OptionalRunDir = None,
-    output: Annotated[Path | None, Option(help="Default: report.html.")] = None,
+    output: Annotated[Path | None, Option(help="The file to write. Default: report.html.")] = None,
     quick: Annotated[
-        bool, Option("--quick", help="Only what is recorded. The model is not run.")
+        bool, Option("--quick", help="Show what was recorded, without running the model.")
     ] = False,
     data_dir: DataDir = None,
     device: Device = None,

@@ -33,13 +33,15 @@ class Format(StrEnum):
 def scalars(
     logdir: Annotated[Path, typer.Argument(help="A log directory or an event file.")],
     tag: Annotated[
-        list[str] | None, typer.Option(help="Only this tag; * is any text. Repeatable.")
+        list[str] | None, typer.Option(help="Only this tag. * matches any text. Repeatable.")
     ] = None,
     format: Annotated[
         Format | None, typer.Option(help="Default: plot on a terminal, otherwise csv.")
     ] = None,
-    purge: Annotated[bool, typer.Option(help="Drop what a restart superseded.")] = True,
-    follow: Annotated[bool, typer.Option(help="Keep up with a live run, until Ctrl-C.")] = False,
+    purge: Annotated[
+        bool, typer.Option(help="Leave out values that a resume has replaced.")
+    ] = True,
+    follow: Annotated[bool, typer.Option(help="Keep showing new values, until Ctrl-C.")] = False,
 ) -> None:
     """Print every scalar as CSV or JSON lines, or draw the curves in the terminal."""
     from glassrun.summary import read_events

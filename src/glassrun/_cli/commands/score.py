@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glassrun._cli.app import Checkpoint, Device, Imports, RunDir, WhichProblem, app
+from glassrun._cli.app import Checkpoint, Device, Encoding, Imports, RunDir, WhichProblem, app
 from glassrun._util.errors import GlassrunError
 
 
@@ -18,15 +18,25 @@ def score(
     source: Annotated[
         Path | None,
         typer.Option(
-            "--input", "--score-file", help="Lines, or source-tab-target. Default: standard input."
+            "--input",
+            "--score-file",
+            help="A file of lines, or of sources and targets with a tab between. "
+            "Default: standard input.",
         ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "--decode-to-file", help="Default: standard output.")
+        Path | None,
+        typer.Option(
+            "--output", "--decode-to-file", help="The file to write. Default: standard output."
+        ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
-    batch_size: Annotated[int, typer.Option(min=1, help="Lines at once.")] = 32,
-    encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1251.")] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a JSON object for each line.")
+    ] = False,
+    batch_size: Annotated[
+        int, typer.Option(min=1, help="The lines in one call of the model.")
+    ] = 32,
+    encoding: Encoding = None,
     checkpoint: Checkpoint = None,
     device: Device = None,
     problem: WhichProblem = None,
@@ -35,14 +45,17 @@ def score(
     """Print each line's natural log-probability, perplexity and number of tokens."""
     from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
-    from glassrun._cli.text import input_lines, text_model
+    from glassrun._cli.text import input_lines, vocabulary_of
     from glassrun._text import decoding
     from glassrun._text.decoding.model import reads_source
     from glassrun._text.decoding.text import Scored
+    from glassrun._torch.devices import pick_device
 
     check_output(output, source, run_dir)
     run = open_run(run_dir, imports, problem)
-    model, vocabulary = text_model(run, checkpoint, device)
+    model = run.load(step=checkpoint).to(pick_device(device))
+    if (vocabulary := vocabulary_of(run, model)) is None:
+        raise GlassrunError(f"{run.path} only answers questions. Use `glassrun decode`.")
     lines: Any = input_lines(source, encoding)
     if reads_source(model):
         lines = (_pair(line, number, source) for number, line in enumerate(lines, 1))

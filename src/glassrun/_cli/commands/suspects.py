@@ -25,13 +25,15 @@ def suspects(
     from glassrun._cli.output import check_output, write_lines
     from glassrun.debug._replay.replay import store_of
 
+    words = script_of(context, script)
+
     def job(run: Any) -> None:
-        check_output(output, None, store_of(run).path)
+        check_output(output, Path(words[0]) if words else None, store_of(run).path)
         print(found := glassrun.debug.suspects(run))
         if output:
             write_lines(_table(found), output)
 
-    on_run(job, run_dir, script_of(context, script), imports, data_dir=data_dir, device=device)
+    on_run(job, run_dir, words, imports, data_dir=data_dir, device=device)
 
 
 def _table(found: Any) -> Iterator[str]:

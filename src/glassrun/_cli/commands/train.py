@@ -11,24 +11,26 @@ import typer
 from typer import Option
 
 from glassrun._cli.app import (
-    REQUEUE_STATUS,
     Device,
     HParamsSet,
     Imports,
+    MixtureTemperature,
     ModelName,
     Overrides,
     ProblemName,
     RunDir,
     TrainingData,
     TrainSteps,
+    Weights,
     app,
+    requeue_if_interrupted,
 )
 from glassrun._util.allocator import keep_freed_memory
 
 _stop = partial(Option, rich_help_panel="When to stop")
 _watch = partial(Option, rich_help_panel="What to watch")
 _keep = partial(Option, rich_help_panel="What to keep")
-_PERIOD = "Steps (500) or a time (30s, 5m)."
+_PERIOD = "as steps (500) or a time (30s, 5m)."
 
 
 @app.command()
@@ -40,80 +42,103 @@ def train(
     hparams_set: HParamsSet = None,
     hparams: Overrides = None,
     data_dir: TrainingData = None,
-    weights: Annotated[
-        str | None,
-        Option(help="Several problems' shares of the examples: 3,1 or a=3,b=1. Default: by size."),
-    ] = None,
-    temperature: Annotated[
-        float | None, Option(help="Or weigh each problem by its size to the power of 1 / this.")
-    ] = None,
+    weights: Weights = None,
+    mixture_temperature: MixtureTemperature = None,
     imports: Imports = None,
-    seed: Annotated[int | None, Option("--seed", "--random-seed", help="The hparam seed.")] = None,
+    seed: Annotated[
+        int | None, Option("--seed", "--random-seed", help="Sets the hparam seed.")
+    ] = None,
     train_steps: TrainSteps = None,
-    epochs: Annotated[float | None, _stop(help="Passes over the data.")] = None,
-    seconds: Annotated[float | None, _stop(help="Training time in all.")] = None,
+    epochs: Annotated[
+        float | None, _stop(help="Stop after this many passes over the data.")
+    ] = None,
+    seconds: Annotated[
+        float | None, _stop(help="Stop after this much training time in all.")
+    ] = None,
     tolerance: Annotated[
-        float | None, _stop(help="Stop when the mean loss of 50 steps moves by less.")
+        float | None, _stop(help="Stop when the mean loss of 50 steps changes by less than this.")
     ] = None,
     patience: Annotated[
         int | None, _stop(help="Stop after this many evaluations without a new best.")
     ] = None,
-    monitor: Annotated[str | None, _stop(help="The metric that decides the best.")] = None,
+    monitor: Annotated[str | None, _stop(help="The metric that picks the best checkpoint.")] = None,
     nonfinite: Annotated[
-        str | None, _stop(help="At a NaN: stop (default), skip or ignore.")
+        str | None,
+        _stop(help="What to do at a step that is not finite: stop (default), skip or ignore."),
     ] = None,
-    log_every: Annotated[int | None, _watch(help="Steps. Default: 10.")] = None,
+    log_every: Annotated[int | None, _watch(help="Log every this many steps. Default: 10.")] = None,
     eval_every: Annotated[
-        str | None, _watch("--eval-every", "--local-eval-frequency", help=f"{_PERIOD} 0: never.")
+        str | None,
+        _watch(
+            "--eval-every",
+            "--local-eval-frequency",
+            help=f"How often to evaluate, {_PERIOD} 0 is never.",
+        ),
     ] = None,
     eval_steps: Annotated[
-        int | None, _watch(min=1, help="Cap each inline evaluation's batches.")
+        int | None, _watch(min=1, help="The most batches in an evaluation during training.")
     ] = None,
     eval_splits: Annotated[
-        list[str] | None, _watch("--eval-split", help="Default: eval. Repeatable.")
+        list[str] | None,
+        _watch("--eval-split", help="A split to evaluate. Default: eval. Repeatable."),
     ] = None,
-    histograms_every: Annotated[str | None, _watch(help="Of weights and gradients.")] = None,
-    profile_every: Annotated[str | None, _watch(help="Trace five steps.")] = None,
-    probe: Annotated[list[str] | None, _watch(help="Send matching tensors to TensorBoard.")] = None,
-    probe_every: Annotated[str | None, _watch(help="Default: at each evaluation.")] = None,
+    histograms_every: Annotated[
+        str | None, _watch(help="How often to log histograms of weights and gradients.")
+    ] = None,
+    profile_every: Annotated[str | None, _watch(help="How often to profile five steps.")] = None,
+    probe: Annotated[
+        list[str] | None, _watch(help="Log the probes or modules that match this pattern.")
+    ] = None,
+    probe_every: Annotated[
+        str | None, _watch(help="How often to log --probe. Default: at each evaluation.")
+    ] = None,
     check: Annotated[bool, _watch(help="Look for silent bugs before a fresh run.")] = True,
     tensorboard: Annotated[
-        bool, _watch("--tensorboard", help="Serve the dashboards meanwhile.")
+        bool, _watch("--tensorboard", help="Serve TensorBoard during training.")
     ] = False,
     tracker: Annotated[
         str | None, _watch(help="Send settings and curves to mlflow or wandb too.")
     ] = None,
-    save_every: Annotated[str | None, _keep(help=f"{_PERIOD} Default: 5m.")] = None,
+    save_every: Annotated[
+        str | None, _keep(help=f"How often to save, {_PERIOD} Default: 5m.")
+    ] = None,
     keep: Annotated[
         int | None,
         _keep(
             "--keep",
             "--keep-checkpoint-max",
-            help="Checkpoints besides the best. Default: 3. 0: all.",
+            help="How many recent checkpoints to keep, besides the best. Default: 3. 0 keeps all.",
         ),
     ] = None,
     earlier_gb: Annotated[
-        float | None, _keep(help="Disk for older checkpoints to rewind from. Default: 2. 0: none.")
+        float | None, _keep(help="Gigabytes for older checkpoints, to rewind from. Default: 2.")
     ] = None,
     save_frozen: Annotated[
         bool | None, _keep(help="Whether checkpoints hold frozen weights.")
     ] = None,
     resume: Annotated[
-        str | None, _keep(help="auto (default), never, or restart: delete the run.")
+        str | None,
+        _keep(help="If the run exists, auto (default) resumes, never refuses, restart deletes it."),
     ] = None,
     warm_start: Annotated[
-        Path | None, _keep("--warm-start", "--warm-start-from", help="Take weights from this run.")
+        Path | None,
+        _keep("--warm-start", "--warm-start-from", help="Start from this run's weights."),
     ] = None,
-    processes: Annotated[int, Option(min=1, help="Local processes.")] = 1,
-    parallel: Annotated[str | None, Option(help="ddp (default) or fsdp.")] = None,
+    processes: Annotated[
+        int, Option(min=1, help="Train in this many processes on this machine.")
+    ] = 1,
+    parallel: Annotated[
+        str | None,
+        Option(help="How processes share the model: ddp (default) copies it, fsdp shards it."),
+    ] = None,
     recompute: Annotated[
         bool | None, Option(help="Save memory by running each block again in the backward pass.")
     ] = None,
     deterministic: Annotated[
-        bool | None, Option(help="Use only kernels that repeat exactly, as a GPU's may not.")
+        bool | None, Option(help="Use only kernels whose results repeat exactly, also on a GPU.")
     ] = None,
     cudnn_benchmark: Annotated[
-        bool | None, Option(help="Let cuDNN time its convolutions, for inputs of few shapes.")
+        bool | None, Option(help="Let cuDNN pick the fastest convolutions. It suits fixed shapes.")
     ] = None,
     device: Device = None,
 ) -> None:
@@ -125,7 +150,6 @@ def train(
     from glassrun._experiments.options import TrainOptions
     from glassrun._runs.store import Store
     from glassrun._util.names import import_user_code
-    from glassrun._util.signals import Interrupted
 
     if RENDEZVOUS_VARIABLE in os.environ:
         end_with_parent()
@@ -148,7 +172,5 @@ def train(
         if processes > 1 and "WORLD_SIZE" not in os.environ:
             raise typer.Exit(launch(context.obj, processes))
         keep_freed_memory()
-        try:
+        with requeue_if_interrupted():
             trainer.run()
-        except Interrupted:
-            raise typer.Exit(REQUEUE_STATUS) from None

@@ -11,17 +11,20 @@ import typer
 from typer import Option
 
 from glassrun._cli.app import (
-    REQUEUE_STATUS,
     Device,
     HParamsSet,
     Imports,
+    MixtureTemperature,
     ModelName,
     Overrides,
     ProblemName,
     TrainingData,
     TrainSteps,
+    Weights,
     app,
+    requeue_if_interrupted,
 )
+from glassrun._cli.problem_flags import flag_of
 from glassrun._util.errors import GlassrunError, log
 from glassrun._util.files import read_json, url_in, write_json
 
@@ -30,6 +33,7 @@ _FLAGS = "sweep.json"
 _STORED = (
     *("ranges", "problem", "model", "hparams_set", "hparams", "data_dir", "trials", "train_steps"),
     *("epochs", "monitor", "eval_every", "eval_steps", "prune", "search_seed", "study"),
+    *("weights", "mixture_temperature"),
 )
 
 
@@ -48,15 +52,23 @@ def tune(
     hparams_set: HParamsSet = None,
     hparams: Overrides = None,
     data_dir: TrainingData = None,
+    weights: Weights = None,
+    mixture_temperature: MixtureTemperature = None,
     imports: Imports = None,
     trials: Annotated[int, Option(min=1, help="The number of trials in all.")] = 20,
     train_steps: TrainSteps = None,
-    epochs: Annotated[float | None, Option(help="Passes over the data.")] = None,
-    monitor: Annotated[str | None, Option(help="The metric that decides the best.")] = None,
-    eval_every: Annotated[str | None, Option(help="Steps (500) or a time (30s, 5m).")] = None,
-    eval_steps: Annotated[int | None, Option(min=1, help="Cap each evaluation's batches.")] = None,
+    epochs: Annotated[float | None, Option(help="Each trial's passes over the data.")] = None,
+    monitor: Annotated[str | None, Option(help="The metric that trials are judged by.")] = None,
+    eval_every: Annotated[
+        str | None, Option(help="How often to evaluate, as steps (500) or a time (30s, 5m).")
+    ] = None,
+    eval_steps: Annotated[
+        int | None, Option(min=1, help="The most batches in an evaluation.")
+    ] = None,
     prune: Annotated[bool, Option(help="Whether to stop poor trials early.")] = True,
-    search_seed: Annotated[int, Option(help="Training has its own, the hparam seed.")] = 0,
+    search_seed: Annotated[
+        int, Option(help="Seeds the search. The hparam seed seeds training.")
+    ] = 0,
     storage: Annotated[
         str | None,
         Option(envvar="GLASSRUN_STORAGE", help="A database URL. Default: SQLite, in the folder."),
@@ -66,10 +78,9 @@ def tune(
     ] = None,
     device: Device = None,
 ) -> None:
-    """Search ranges of hparams. Run again, or with --sweep-dir alone, it resumes or joins in."""
-    flags = context.params | {
-        "data_dir": data_dir and (url_in(data_dir) or str(data_dir.absolute()))
-    }
+    """Search ranges of hparams. The same command again, or --sweep-dir alone, resumes."""
+    place = data_dir and (url_in(data_dir) or str(data_dir.absolute()))
+    flags = context.params | {"data_dir": place}
     if not ranges:
         flags |= {k: v for k, v in _stored_flags(sweep_dir).items() if _is_default(context, k)}
     _search(sweep_dir, flags, imports or [])
@@ -93,7 +104,7 @@ def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> No
     from glassrun._torch.devices import pick_device
     from glassrun._util.names import import_user_code
     from glassrun._util.settings import parse_overrides
-    from glassrun._util.signals import Interrupted, StopSignals
+    from glassrun._util.signals import StopSignals
 
     def given(*names: str) -> dict[str, Any]:
         return {name: flags[name] for name in names if flags[name] is not None}
@@ -110,14 +121,13 @@ def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> No
     for name in fixed.keys() & space.keys():
         raise GlassrunError(f"The hparam {name!r} has both a value and a --range. Leave one out.")
     names = given("problem", "model", "hparams_set", "data_dir")
-    options = given("monitor", "eval_every", "eval_steps", "device")
+    options = given(
+        "weights", "mixture_temperature", "monitor", "eval_every", "eval_steps", "device"
+    )
     pick_device(flags["device"])  # A device that is not there fails now, and not in every trial.
-    try:
-        with StopSignals(at_once=True):
-            how = given("trials", "prune", "search_seed", "storage", "study")
-            best = search.tune(make_trainer, space, sweep_dir=sweep_dir, **how)
-    except Interrupted:
-        raise typer.Exit(REQUEUE_STATUS) from None
+    how = given("trials", "prune", "search_seed", "storage", "study")
+    with requeue_if_interrupted(), StopSignals(at_once=True):
+        best = search.tune(make_trainer, space, sweep_dir=sweep_dir, **how)
     values = ",".join(f"{k}={spelled(value)}" for k, value in (fixed | best.hparams).items())
     again = {"hparams": values, "run_dir": sweep_dir / f"best-{best.number:04}"}
     print(f"The best is trial {best.number}, with {best.metric} {best.value:.5g}: {best.run_dir}")
@@ -127,6 +137,6 @@ def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> No
 
 def _train_command(flags: Mapping[str, Any], imports: list[str]) -> str:
     pairs = [*(("import", target) for target in imports), *flags.items()]
-    words = [word for name, value in pairs for word in (f"--{name.replace('_', '-')}", str(value))]
+    words = [word for name, value in pairs for word in (flag_of(name), str(value))]
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     return join(["glassrun", "train", *words])
