@@ -53,8 +53,10 @@ def datagen(
     may call this at once: the first does the work, and the others wait for it.
     """
     problems = chosen(problem, options)
-    sharing = [one for one in problems if type(one).prepare_with is not Problem.prepare_with]
-    alone = [[one] for one in problems if type(one).prepare_with is Problem.prepare_with]
+    sharing = [
+        one for one in problems if type(one).prepare_together is not Problem.prepare_together
+    ]
+    alone = [[one] for one in problems if type(one).prepare_together is Problem.prepare_together]
     folders: dict[str, Path] = {}
     for group in filter(None, [sharing, *alone]):
         folders |= _make(group, data_dir, force, shard_bytes, several=len(problems) > 1)
@@ -103,7 +105,7 @@ def _make(
             making = {"making": uuid.uuid4().hex} if company else {}
             with flags_as_options(flags):
                 for one in group if company else ():
-                    one.prepare_with(group)
+                    one.prepare_together(group)
                 for one in group:
                     definition = definitions[one.name]
                     try:

@@ -44,7 +44,7 @@ class Problem:
         a vocabulary, are kept with the data and copied into each run.
         """
 
-    def prepare_with(self, problems: Sequence["Problem"]) -> None:
+    def prepare_together(self, problems: Sequence["Problem"]) -> None:
         """Override this to share something, such as a vocabulary, with other problems.
 
         When one call of `datagen` is given several problems that override it, it is called on each
