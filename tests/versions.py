@@ -19,9 +19,10 @@ UV = [sys.executable, "-m", "uv", "--quiet"]
 
 
 def floors():
-    """The least version of each dependency that states one, those of the extras included."""
+    """The least version of each dependency that states one, users' extras included."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    extras = project["optional-dependencies"]
+    groups = [project["dependencies"], *(extras[name] for name in extras if name != "test")]
     stated = (re.match(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)", one) for group in groups for one in group)
     return dict(match.groups() for match in stated if match)
 

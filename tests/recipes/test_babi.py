@@ -283,8 +283,8 @@ def test_the_compiled_cell_gives_the_same_gradients_at_any_batch_size(monkeypatc
         ]
         torch.testing.assert_close(*gradients)
         assert models[1].compile_cell
-    # One graph writes and one only reads. An older PyTorch first makes each for one size.
-    assert counter.frame_count in ((2,) if torch.__version__ >= "2.13" else (2, 4))
+    # One graph writes and one only reads. An older PyTorch may first make each for one size.
+    assert 2 <= counter.frame_count <= (2 if torch.__version__ >= "2.13" else 4)
     torch.compiler.reset()
 
 
