@@ -43,9 +43,13 @@ def prepare(which, folder):
             (folder / f"lib/python{PYTHONS[which]}/site-packages/libstdcxx.pth").write_text(load)
     elif not python.exists():
         run(*UV, "venv", f"--python={PYTHONS[which]}", folder)
-    (folder / "floors.txt").write_text("".join(f"{name}=={pin}\n" for name, pin in pins.items()))
-    choice = f"--constraint={folder / 'floors.txt'}" if pins else "--upgrade"
-    run(*UV, "pip", "install", f"--python={python}", choice, "--editable=.[test]")
+    choice = ["--upgrade"]
+    if pins:
+        (folder / "floors.txt").write_text("".join(f"{k}=={pin}\n" for k, pin in pins.items()))
+        # No release of datasets, which only the tests use, admits this fsspec with this pyarrow.
+        (folder / "forced.txt").write_text(f"fsspec[http]=={pins['fsspec']}\n")
+        choice = [f"--constraint={folder / 'floors.txt'}", f"--override={folder / 'forced.txt'}"]
+    run(*UV, "pip", "install", f"--python={python}", *choice, "--editable=.[test]")
     return python
 
 
