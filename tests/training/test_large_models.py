@@ -193,5 +193,12 @@ def growth_while_training(rank, folder):
 
 @forks
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
-def test_none_of_four_processes_grows_by_the_size_of_the_weights(tmp_path):
-    assert max(on_processes(4, growth_while_training, tmp_path)) < 1
+def test_none_of_four_processes_grows_by_the_size_of_the_weights(spawn, tmp_path):
+    # Forked from here, they would fill the gaps that earlier tests have left in the heap.
+    script = """
+import pathlib, runpy, sys, torch._dynamo, torch.distributed.fsdp, ranks
+job = runpy.run_path(sys.argv[1])["growth_while_training"]
+print(max(ranks.on_processes(4, job, pathlib.Path(sys.argv[2]))))
+"""
+    out, err = spawn("-c", script, __file__, tmp_path, cwd=Path(__file__).parents[1]).communicate()
+    assert float(out) < 1, err

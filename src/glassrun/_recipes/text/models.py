@@ -1,6 +1,7 @@
 """The text models by name, and their hparams sets."""
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -51,6 +52,15 @@ class LSTMHParams(TextHParams):
     learning_rate: Annotated[float, Field(ge=0)] = 4e-3
 
 
+def _keep_few_kernels() -> None:
+    """A sampled softmax has new shapes at every step, and oneDNN would keep gigabytes of kernels.
+
+    It reads these limits once, when it is first used.
+    """
+    for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(limit, "64")
+
+
 class TextRecipe(Recipe):
     kind: Kind = LanguageModelling()
 
@@ -65,6 +75,8 @@ class TextRecipe(Recipe):
                 "model language, and transformer turns text into text."
             )
         vocabulary, hparams = Vocabulary.load(self.data.assets), self.hparams
+        if hparams.softmax_share < 1:
+            _keep_few_kernels()
         size = len(vocabulary)
         model = self.network(size, dropout=hparams.embedding_dropout, context=hparams.max_length)
         # Words are numbered commonest first, so Zipf's law guesses how often each occurs.
