@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from released import stored, surface
+from released import stored, stored_0_2, surface
 
 import glassrun
 
@@ -20,15 +20,17 @@ def record(folder):
     if folder.exists():
         sys.exit(f"{folder} exists, and a release's record never changes. Raise the version.")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        with mock.patch("socket.gethostname", return_value="host"):  # It is in event files' names.
+        # A run notes its host and its command, which say nothing of the release.
+        with mock.patch("socket.gethostname", return_value="host"), mock.patch("sys.argv", ["-"]):
             stored.write()
+            stored_0_2.write()
         for unneeded in ("raw", *Path().rglob(".glassrun")):
             shutil.rmtree(unneeded)
         surface.write_stubs(folder / "api")
         surface.write_command_line(folder / "command_line.json")
         surface.write_flag_defaults(folder.parent / "defaults" / f"{folder.name}.json")
         shutil.make_archive(str(folder / "stored"), "zip")
-        text = json.dumps(stored.results(), indent=2)
+        text = json.dumps(stored.results() | stored_0_2.results(), indent=2)
         (folder / "results.json").write_text(text + "\n", encoding="utf-8")
 
 

@@ -119,7 +119,12 @@ def write():
 def results():
     """Evaluate and resume all of them, which changes the directories."""
     found = {"average": evaluate("mlp", "average"), "python": train_from_python(RESUMED_STEPS)}
-    for name in RUNS:
+    return found | results_of(RUNS)
+
+
+def results_of(names):
+    found = {}
+    for name in names:
         found[name] = evaluate(name)
         resume(name)
         found[f"{name} resumed"] = evaluate(name)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from released import stored, surface
+from released import stored, stored_0_2, surface
 
 import glassrun
 from glassrun.summary import read_scalars
@@ -77,7 +77,7 @@ def test_no_flag_has_another_default_or_has_lost_its_own(release):
     assert changed == RESTATED.get(release.name, {})
 
 
-@pytest.mark.parametrize("name", stored.RUNS)
+@pytest.mark.parametrize("name", [*stored.RUNS, *stored_0_2.NAMES])
 def test_a_stored_run_evaluates_and_resumes_as_it_did(expected, name):
     if name not in expected:
         pytest.skip("the model is newer than this release")
@@ -98,6 +98,13 @@ def test_a_stored_script_resumes_with_its_hook_state(expected):
 
 def test_a_stored_average_evaluates_as_it_did(expected):
     assert_same(stored.evaluate("mlp", "average"), expected["average"])
+
+
+@pytest.mark.parametrize("name", ["fit", "rewound"])
+def test_a_stored_fit_predicts_and_a_stored_run_rewinds_as_they_did(expected, name):
+    if name not in expected:
+        pytest.skip("the command is newer than this release")
+    assert_same(stored_0_2.predicted() if name == "fit" else stored_0_2.rewound(), expected[name])
 
 
 def test_a_stored_sweep_goes_on(expected):
