@@ -35,7 +35,7 @@ versions-short: $(VENV)/.test
 	$(VENV)/bin/python tests/versions.py oldest $(PYTEST_OPTIONS) $(SENSITIVE_TO_VERSIONS)
 
 benchmarks: $(PEERS)/.peers
-	for script in benchmarks/[!_]*.py; do $(PEERS)/bin/python $$script || exit; done
+	for script in benchmarks/*.py; do echo; echo $$script; $(PEERS)/bin/python $$script || exit; done
 
 kills: $(VENV)/.test
 	$(VENV)/bin/python tests/random_kills.py 200
@@ -66,5 +66,5 @@ $(VENV)/.test: $(INPUTS) | $(VENV)/pyvenv.cfg
 	touch $@ $(VENV)/.demo
 
 $(PEERS)/.peers: $(INPUTS) benchmarks/peers.txt | $(PEERS)/pyvenv.cfg
-	$(PEERS)/bin/python $(PIP_INSTALL) --editable '.[text,decode,tables,serve,pretrained]' --requirement benchmarks/peers.txt
+	$(PEERS)/bin/python $(PIP_INSTALL) --editable '.[text,decode,tables,serve,pretrained,report]' --requirement benchmarks/peers.txt
 	touch $@

@@ -1,6 +1,6 @@
 """The quick text sets: their memory in bfloat16, and what decoding in int8 costs in BLEU.
 
-python benchmarks/text_sets.py DATA [memory] [bleu]    # DATA holds ptb/ and multi30k/
+python benchmarks/real_data/text_sets.py DATA [memory] [bleu]    # DATA holds ptb/ and multi30k/
 
 Memory is the peak of `glassrun train`, as shipped and with oneDNN's own limits on its kernels.
 For BLEU, `transformer_quick` trains for a third of its usual epochs.

@@ -1,6 +1,6 @@
 """An epoch of real photos with random crops and flips, against a DataLoader with Pillow.
 
-python benchmarks/photos.py FOLDER    # with a folder for each class
+python benchmarks/real_data/photos.py FOLDER    # with a folder for each class
 
 Both scale the shorter side to 256 pixels, crop 224 at random, mirror half, and give uint8 batches
 of 32. The DataLoader has a worker for each core. datagen's time is given apart, since it runs once.
@@ -70,9 +70,6 @@ def main(folder, data_dir):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        print("Skipped: name a folder of photos.")
-    else:
-        logging.getLogger("glassrun").setLevel("WARNING")
-        with tempfile.TemporaryDirectory() as temporary:
-            main(sys.argv[1], temporary)
+    logging.getLogger("glassrun").setLevel("WARNING")
+    with tempfile.TemporaryDirectory() as temporary:
+        main(sys.argv[1], temporary)

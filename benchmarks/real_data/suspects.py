@@ -1,6 +1,6 @@
 """How well `suspects` finds the labels that people got wrong in CIFAR-10N.
 
-python benchmarks/suspects.py CIFAR_10_ARCHIVE NOISY_LABELS FOLDER
+python benchmarks/real_data/suspects.py CIFAR_10_ARCHIVE NOISY_LABELS FOLDER
 
 NOISY_LABELS has one label a line, in CIFAR-10's order. A run that FOLDER holds already is reused.
 """

@@ -1,6 +1,6 @@
 """How often `explain` is right, on spikes that are planted in real data and on calm runs.
 
-python benchmarks/spikes.py PTB_TRAIN_FILE [FIRST_SEED]
+python benchmarks/real_data/spikes.py PTB_TRAIN_FILE [FIRST_SEED]
 
 Half of the runs classify the UCI digits, and half model the words of the Penn Treebank. A cause
 counts as right if the step is too. Spoiled examples also need 80% precision and recall.

@@ -1,6 +1,6 @@
 """`glassrun fit` with its defaults on public data, beside scikit-learn.
 
-    python benchmarks/fit.py [NAME ...] [--data DATA] [--pictures hymenoptera_data]
+    python benchmarks/real_data/fit.py [NAME ...] [--data DATA] [--pictures hymenoptera_data]
 
 DATA, by default $GLASSRUN_TEST_DATA, holds tables/ and banking77/. `fit` is given the training rows
 alone, and each test set is scored once, through `predict`. Times are of the whole command.
