@@ -4,7 +4,7 @@ PEERS ?= .venv-peers
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNEL = $(wildcard src/glassrun/*/*.pyx src/glassrun/*/*.pxi src/glassrun/*/*.h)
 INPUTS = Makefile pyproject.toml setup.py constraints.txt $(KERNEL)
-PYTEST_OPTIONS = --quiet --numprocesses auto --maxprocesses 4 --dist loadgroup
+PYTEST_OPTIONS = --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 SENSITIVE_TO_VERSIONS = tests/pytorch tests/probes tests/serving/test_export.py \
 	tests/summary/test_graphs.py tests/summary/test_writer.py tests/records/test_remote.py \
 	tests/cli/test_train.py

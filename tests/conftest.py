@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -13,6 +14,8 @@ for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ[variable] = "1"
 # Without cached bytecode, each process that a test starts would compile all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# With so many libraries loaded, each of the usual, frequent collections takes long.
+gc.set_threshold(50_000)
 # A shell's background jobs ignore Ctrl-C, and the processes that tests start would inherit that.
 if threading.current_thread() is threading.main_thread():
     signal.signal(signal.SIGINT, signal.default_int_handler)

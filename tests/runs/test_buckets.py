@@ -18,8 +18,6 @@ from glassrun._runs import mirror
 from glassrun._util import buckets, locks
 from glassrun.summary import read_scalars
 
-pytestmark = pytest.mark.xdist_group("buckets")
-
 
 @pytest.fixture(scope="module")
 def failing(tmp_path_factory):
