@@ -82,3 +82,13 @@ def test_a_tables_row_is_shown_as_it_was_written(tmp_path):
         for n in range(30)
     }
     assert len(shown) > 15 and shown <= written
+
+
+def test_a_contrastive_loss_is_refused_with_the_reason(tmp_path):
+    def loss(model, batch):
+        codes = model(batch["x"])
+        return functional.cross_entropy(codes @ codes.T, torch.arange(len(codes)))
+
+    (trainer := toys.trainer(tmp_path, loss=loss)).run()
+    with pytest.raises(glassrun.GlassrunError, match="compares the rows of a batch"):
+        suspects(trainer)

@@ -239,7 +239,7 @@ class Calling(nn.Module):
         (lambda x: x * 2 if x.shape[0] > 10 else x, r"check on inputs of shape \[37, 3\]"),
         (lambda x: torch.stack([row + 1 for row in x]), "depends on the batch size"),
         (lambda x: x if x.sum() > 0 else -x, "cannot be exported as pt2: .*data-dependent"),
-        (lambda x: x @ x, "The model itself fails"),
+        (lambda x: x @ x, "the model itself fails"),
         (lambda x: (-x).sqrt(), "gives NaN"),
     ],
 )

@@ -57,6 +57,11 @@ def step_of(model: nn.Module) -> int:
     return _steps_of_weights.get(model, clock.number)
 
 
+def steps_trained(model: nn.Module) -> int:
+    """0 for a module that no run has trained or loaded."""
+    return _steps_of_weights.get(model, 0)
+
+
 def stamp(model: nn.Module, number: int | None, *, reads_it: bool = False) -> None:
     """Say which step's weights a model holds, or with None, that they are about to change.
 

@@ -36,6 +36,8 @@ def describe(program: Program) -> dict[str, Any]:
         if key[0] != "_" and key != "last_epoch" and isinstance(value, int | float | str)
     }
     device = engine.device
+    # At a prompt or in a notebook, the process's arguments would not run this program again.
+    command = [] if hasattr(sys, "ps1") else sys.argv
     return {
         "model": {
             ".".join(key).lstrip("."): shown
@@ -48,9 +50,9 @@ def describe(program: Program) -> dict[str, Any]:
         "code": {
             "model": f"{sum(program.structure['code'].values()) & 0xFFFFFFFF:08x}",
             "loss": f"{program.structure['loss']:08x}",
-            **_script(sys.argv[0]),
+            **_script(command[0] if command else ""),
         },
-        "command": list(_without_secrets(sys.argv)),
+        "command": list(_without_secrets(command)),
         "threads": torch.get_num_threads(),
         "processes": engine.forward.processes.size,
         "device": torch.cuda.get_device_name(device)

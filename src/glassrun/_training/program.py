@@ -20,7 +20,7 @@ from glassrun._runs.checkpoints import Checkpoint
 from glassrun._runs.run import checkpoint_of
 from glassrun._runs.store import Monitor
 from glassrun._torch import private
-from glassrun._torch.clock import at_step, clock, stamp
+from glassrun._torch.clock import at_step, clock, stamp, steps_trained
 from glassrun._torch.devices import resolve_precision
 from glassrun._torch.kernels import kernels_chosen, recurrent_layers_outside_autocast
 from glassrun._torch.modules import named_weights
@@ -39,7 +39,7 @@ from glassrun._training.state import LossScale, State, UsersPart
 from glassrun._training.step import Outlet, Scene, Step
 from glassrun._training.stopping import Stopping
 from glassrun._training.update import Settings, plain_rule
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, log
 from glassrun._util.order import derive_seed
 
 
@@ -92,6 +92,11 @@ def assemble(
         monitor=Monitor.parse(options.monitor, options.hooks),
     )
     model = construct(options.model, options.seed)
+    if options.resume == "restart" and not checkpoint and (trained := steps_trained(model)):
+        log.warning(
+            f"The model is a module with the weights of step {trained}, and the new run starts "
+            "from those. For fresh ones, build it again, or give the function that builds it."
+        )
     stamp(model, None)
     as_built = structure.describe(model, options.loss)
     forward = Forward(model, processes, options.parallel, options.compile)
@@ -112,6 +117,7 @@ def assemble(
     def on_results(name: str, results: Mapping[str, Any], is_extra: bool) -> None:
         if name == stopping.monitor.hook:
             stopping.note_results(state.number, results)
+            outlet.record_monitored(name, state.number, results)
             if not is_extra:  # A run that is then given more steps must not depend on it.
                 state.schedulers.after_evaluation(results[stopping.monitor.metric])
 

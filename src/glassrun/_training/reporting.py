@@ -63,6 +63,7 @@ class Reporter:
         self._since = time.perf_counter()
         self._writers: dict[str, Any] = {}
         self._tracker: Tracker | None = None
+        self._recorded: dict[tuple[str, int], Mapping[str, Any]] = {}
 
     @property
     def run_dir(self) -> Path:
@@ -97,8 +98,20 @@ class Reporter:
         if self.writes:
             log.info(describe(name, number, results))
             summarize(self.writer(name), number, metrics)
-            with write_errors_tolerated():
-                self.store.write_results(name, number, {"step": number, **results})
+            self._write_results(name, number, results)
+
+    def record_monitored(self, name: str, number: int, results: Mapping[str, Any]) -> None:
+        """The best checkpoint is found from files, which a hook that is no Evaluator needs too."""
+        known = self._recorded.get((name, number), {})
+        if self.writes and (own := {k: v for k, v in results.items() if k not in known}):
+            for tag, value in own.items():
+                self.writer(name).add_scalar(tag, value, number)
+            self._write_results(name, number, {**known, **own})
+
+    def _write_results(self, name: str, number: int, results: Mapping[str, Any]) -> None:
+        self._recorded = {(name, number): results}
+        with write_errors_tolerated():
+            self.store.write_results(name, number, {"step": number, **results})
 
     def log(self, step: Step, of_the_data: Mapping[str, float]) -> None:
         now, outcome, state = time.perf_counter(), step._outcome, step._scene.engine.state

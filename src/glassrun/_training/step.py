@@ -28,6 +28,7 @@ class Outlet(Protocol):
     def record(
         self, name: str, number: int, results: Mapping[str, Any], metrics: Mapping[str, Metric]
     ) -> None: ...
+    def record_monitored(self, name: str, number: int, results: Mapping[str, Any]) -> None: ...
 
 
 @dataclass(kw_only=True)
@@ -68,6 +69,9 @@ class Step:
         self.number, self.batch = scene.engine.state.number, share.batch
         self.examples = share.examples
         self._scene, self._outcome, self._hook = scene, outcome, ""
+
+    def __repr__(self) -> str:
+        return f"<Step {self.number}>"
 
     @property
     def model(self) -> nn.Module:

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import time
+import warnings
 from collections.abc import Generator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -97,7 +98,8 @@ class Trainer(Options):
 
     def _open(self, cleanup: ExitStack, signals: StopSignals) -> Keeper:
         """Claim the run, build the program, and put it back as the run left it."""
-        device = pick_device(self.device)
+        with warnings.catch_warnings():  # Python forgets what it has shown, so a rerun warns too.
+            device = pick_device(self.device)
         processes = join_processes(device)
         if processes.rank:
             cleanup.callback(log.setLevel, log.level)

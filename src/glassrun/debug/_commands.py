@@ -1,6 +1,8 @@
 """The command lines that results suggest, quoted for a shell."""
 
+import re
 import shlex
+from collections.abc import Sequence
 from itertools import pairwise
 
 from glassrun._runs.store import Store
@@ -11,6 +13,8 @@ def command_for(store: Store, name: str, *flags: object) -> str:
     config = store.read_config()
     started = config.get("definition", {})
     arguments = [str(one) for one in started.get("command", [])]
+    if started.get("command") == []:
+        return _python_for(name, flags)
     words = ["glassrun", name, "--run-dir", store.location, *map(str, flags)]
     if "model" in config:
         words += [word for pair in pairwise(arguments) if pair[0] == "--import" for word in pair]
@@ -19,3 +23,17 @@ def command_for(store: Store, name: str, *flags: object) -> str:
     else:
         words.append("SCRIPT")
     return shlex.join(words)
+
+
+def _python_for(name: str, flags: Sequence[object]) -> str:
+    """A run from a notebook has no script to name, and its Trainer is at hand."""
+    given = {str(flag): value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
+    arguments = ["trainer", *([repr(given.pop("--output"))] if "--output" in given else [])]
+    for flag, value in given.items():
+        keyword = flag.removeprefix("--").replace("-", "_")
+        if keyword.startswith("skip"):
+            listed = re.sub(r"(\d+)-(\d+)", r"*range(\1, \2 + 1)", str(value).replace(",", ", "))
+            value = f"[{listed}]"
+        arguments.append(f"{keyword}={value}")
+    call = f"glassrun.debug.{'rewind' if name == 'probe' else name}({', '.join(arguments)})"
+    return call + ".run()" * (name == "fork")

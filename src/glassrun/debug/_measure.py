@@ -81,7 +81,8 @@ def row_figures(program: Program, share: Share, gradients: bool = True) -> Figur
             return np.where(np.isfinite(figures), figures, np.inf)
     raise GlassrunError(
         f"Examples are judged one at a time, and on a batch so small the loss fails with "
-        f"{failure!r}. Let it take any number of rows. `rewind` and `fork` work as it is."
+        f"{failure!r}. The loss must take any number of rows, and the batch's tensors must have "
+        "a row for each example. `rewind` and `fork` need neither."
     ) from failure
 
 

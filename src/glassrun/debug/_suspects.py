@@ -15,6 +15,7 @@ from glassrun._experiments.options import TrainOptions
 from glassrun._experiments.problems import mixed
 from glassrun._input.reader import InputReader, Share
 from glassrun._torch.devices import CPU
+from glassrun._torch.nested import slice_rows
 from glassrun._training.program import Program
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError
@@ -164,6 +165,11 @@ def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
             found = class_probabilities(program, share) if classifies else None
             if figures is None:
                 classifies = found is not None
+                if found and _classes_are_rows(program, share, found[0].size(1)):
+                    raise GlassrunError(
+                        "The loss compares the rows of a batch with each other, as a contrastive "
+                        "loss does, so an example has no label or loss of its own to rank it by."
+                    )
                 figures = np.zeros((count, found[0].size(1)) if found else count, np.float32)
             if found:
                 figures[share.examples] = found[0].clamp_min(1e-30).log().numpy()
@@ -171,6 +177,16 @@ def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
             else:
                 figures[share.examples] = row_figures(program, share, gradients=False)[:, 0]
     return figures, labels if classifies else None
+
+
+def _classes_are_rows(program: Program, share: Share, classes: int) -> bool:
+    """Whether the number of classes grows with the batch."""
+    if classes < share.rows - 1:
+        return False
+    rows = [*range(share.rows), 0]
+    more = Share(slice_rows(share.batch, share.rows, rows), len(rows), len(rows))
+    found = class_probabilities(program, more)
+    return found is not None and found[0].size(1) != classes
 
 
 def _shares_of(reader: InputReader, examples: list[int]) -> Iterator[Share]:

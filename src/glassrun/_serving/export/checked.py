@@ -100,7 +100,8 @@ def _cases(served: Served, example: Example) -> list[tuple[tuple[Tensor, ...], l
     """Inputs of other sizes than the one that is traced, each with the model's outputs."""
     cases = []
     for inputs in (example.sized(*size) for size in served.task._checked_sizes):
-        with _refusing(f"The model itself fails on inputs of shape {shapes(inputs)}"):
+        what = "With the first axis of each input as the batch, the model itself fails on inputs"
+        with _refusing(f"{what} of shape {shapes(inputs)}"):
             cases.append((inputs, tensors_in(served(*inputs))))
     return cases
 

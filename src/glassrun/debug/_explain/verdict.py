@@ -42,7 +42,7 @@ class Explanation(Result):
     evidence: list[str] = field(default_factory=list)
     """What each experiment showed."""
     command: str | None = None
-    """A `glassrun fork` command that goes on from before the spike."""
+    """A command, or for a notebook's run a line of Python, that goes on from before the spike."""
     notes: list[str] = field(default_factory=list)
     """Other spikes, and anything that casts doubt on the replay."""
     _advice: str = ""

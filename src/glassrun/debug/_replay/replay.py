@@ -86,6 +86,9 @@ class Nowhere:
     def record(self, *results: Any) -> None:
         pass
 
+    def record_monitored(self, *results: Any) -> None:
+        pass
+
 
 @contextmanager
 def replaying(run: Subject, processes: Processes = ALONE) -> Iterator["Replay"]:

@@ -17,7 +17,7 @@ from glassrun._runs.journal import Entries
 from glassrun._runs.spikes import Spike
 from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
-from glassrun._util.files import read_json
+from glassrun._util.files import StrPath, atomic_file, make_folder, read_json
 from glassrun.debug._check.checking import check
 from glassrun.debug._check.report import Report
 from glassrun.debug._commands import command_for
@@ -58,6 +58,22 @@ class _Verdict(NamedTuple):
     mood: str  # A class in the style sheet
     headline: str
     lines: list[str]
+
+
+def report(run: Subject, output: StrPath = "report.html", *, quick: bool = False) -> Path:
+    """Write one page about a run, which opens offline, and return its path.
+
+        report(trainer, "report.html")
+
+    `run` is a Trainer, built as for training, or a Run. With `quick`, the page shows only what
+    was recorded, and the model is not run. It needs the extra `report`.
+    """
+    store_of(run).refuse_as_output(path := Path(output))
+    page = report_page(run, quick=quick)
+    make_folder(path.parent)
+    with atomic_file(path) as file:
+        file.write(page.encode())
+    return path
 
 
 def report_page(run: Subject, *, quick: bool = False) -> str:

@@ -12,7 +12,7 @@ from glassrun._torch.clock import clock
 from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import seed_globals
 from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.registry import NotRun, finds
+from glassrun.debug._check.registry import NotRun, described, finds
 
 
 def _next_loss(lab: Lab) -> float:
@@ -71,7 +71,15 @@ def split_batch(lab: Lab) -> str | None:
         raise NotRun("there are no micro-batches or further processes")
     if lab.evaluated.having("drawn"):
         raise NotRun("the loss draws random numbers")
-    (whole, old), (split, new) = _in_parts(lab, 1), _in_parts(lab, parts)
+    whole, old = _in_parts(lab, 1)
+    try:
+        split, new = _in_parts(lab, parts)
+    except (IndexError, RuntimeError, ValueError) as error:
+        return (
+            f"The loss fails when the batch is split into {parts} micro-batches or processes "
+            f"({described(error)}). A batch is split along the first axis of its tensors, so "
+            "they must have a row for each example, and the loss must take any number of rows."
+        )
     size = sum(float(one.float().square().sum()) for one in old) ** 0.5
     pairs = zip(old, new, strict=True)
     apart = sum(float((a - b).float().square().sum()) for a, b in pairs) ** 0.5 / max(size, 1e-30)
