@@ -4,18 +4,21 @@ PEERS ?= .venv-peers
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNEL = $(wildcard src/glassrun/*/*.pyx src/glassrun/*/*.pxi src/glassrun/*/*.h)
 INPUTS = Makefile pyproject.toml setup.py constraints.txt $(KERNEL)
-PYTEST_OPTIONS = --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST_OPTIONS = --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 SENSITIVE_TO_VERSIONS = tests/pytorch tests/probes tests/serving/test_export.py \
 	tests/summary/test_graphs.py tests/summary/test_writer.py tests/records/test_remote.py \
 	tests/cli/test_train.py
 
-.PHONY: demo test lint docs versions versions-short benchmarks kills combinations release wheels gpu
+.PHONY: demo test test-slow lint docs versions versions-short benchmarks kills combinations release wheels gpu
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/glassrun demo
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest $(PYTEST_OPTIONS)
+	$(VENV)/bin/python -m pytest $(PYTEST_OPTIONS) -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(VENV)/bin/python -m pytest $(PYTEST_OPTIONS) -m slow
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .

@@ -6,7 +6,8 @@ import random
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
+
+import pytest
 
 
 @contextlib.contextmanager
@@ -29,10 +30,10 @@ def s3_service(folder):
         }
         options = {"client_kwargs": {"endpoint_url": variables["AWS_ENDPOINT_URL"]}}
         try:
-            with (
-                mock.patch.dict(os.environ, variables),
-                mock.patch.dict(fsspec.config.conf, s3=options),
-            ):
+            with pytest.MonkeyPatch.context() as patch:
+                for name, value in variables.items():
+                    patch.setenv(name, value)
+                patch.setitem(fsspec.config.conf, "s3", options)
                 fsspec.filesystem("s3").call_s3("create_bucket", Bucket="runs")
                 yield failing
         finally:

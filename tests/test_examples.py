@@ -28,12 +28,14 @@ def test_the_autoencoder_finds_the_plane(capsys):
     assert float(capsys.readouterr().out.split()[-1]) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_gan_covers_the_ring(capsys):
     runpy.run_path(str(ROOT / "examples/gan.py"))
     distance, emptiest = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert distance < 0.2 and emptiest > 0.05
 
 
+@pytest.mark.slow
 def test_the_diffusion_models_samples_lie_on_the_ring(capsys):
     runpy.run_path(str(ROOT / "examples/diffusion.py"))
     assert float(capsys.readouterr().out.split()[-1]) < 0.1

@@ -47,6 +47,7 @@ def launch(spawn, tmp_path):
 
 
 @forks
+@pytest.mark.slow
 def test_a_failure_ends_the_command_with_the_last_good_step_saved(launch, tmp_path):
     command = launch("raise KeyError('planted')")
     assert "KeyError: 'planted'" in command.communicate(timeout=120)[1]
@@ -54,6 +55,7 @@ def test_a_failure_ends_the_command_with_the_last_good_step_saved(launch, tmp_pa
 
 
 @forks
+@pytest.mark.slow
 def test_a_hang_is_reported_with_its_stack_and_a_signal_ends_it(launch):
     command, told = launch("time.sleep(1000)", GLASSRUN_STALL_SECONDS="3"), ""
     while "time.sleep(1000)" not in told:

@@ -238,6 +238,7 @@ def listening_addresses(pid):
 
 
 @posix
+@pytest.mark.slow
 def test_local_processes_stay_on_loopback_and_save_together_on_sigterm(cli, spawn, train, tmp_path):
     fixed = ["--hparams=schedule=constant,dropout=0,precision=float32", "--eval-every=0"]
     launcher = spawn(

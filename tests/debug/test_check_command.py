@@ -92,6 +92,7 @@ SMALL = "batch_size=256,train_steps=16"
         ("text", {"model": "lstm_lm", "hparams": SMALL}),
     ],
 )
+@pytest.mark.slow
 def test_the_shipped_recipes_have_no_finding(problem, options, cli):
     flags = {
         "copy": ["--train-examples=200", "--eval-examples=20", "--max-length=4"],

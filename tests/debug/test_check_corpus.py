@@ -26,11 +26,13 @@ def test_a_planted_fault_is_one_finding_that_names_its_cause(name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_its_healthy_twin_has_no_finding(name):
     assert_clean(check(FAULTS[name][0](False)))
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.slow
 def test_an_unusual_but_sound_program_has_no_finding(name):
     assert_clean(check(HEALTHY[name]()))
 

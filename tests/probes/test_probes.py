@@ -130,6 +130,7 @@ def test_layers_compiled_one_by_one_keep_their_own_names():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.slow
 def test_inductor_keeps_the_values_and_their_order():
     def branches(x):
         parts = [probe("part", x.repeat(size, 1).sin() + size) for size in (1, 300, 2, 200)]

@@ -158,6 +158,7 @@ def test_unusable_data_and_hparams_are_refused(shape, hparams, message):
         ("convnet_classic", "widths=[16],learning_rate=3"),
     ],
 )
+@pytest.mark.slow
 def test_each_set_learns_digits_from_the_command_line(cli, tmp_path, name, overrides):
     data, run = ("--problem", "digits", "--data-dir", tmp_path), ("--run-dir", tmp_path / "run")
     cli("datagen", *data)

@@ -106,6 +106,7 @@ def test_the_number_of_slots_can_change_after_training():
     assert seen.stack("links").shape == (3, 2, 40, 40)
 
 
+@pytest.mark.slow
 def test_the_compiled_cell_is_one_graph_with_the_same_gradients(monkeypatch):
     from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -120,6 +121,7 @@ def test_the_compiled_cell_is_one_graph_with_the_same_gradients(monkeypatch):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_cell_says_so_once_and_runs_plainly(tmp_path):
     from torch._inductor import config
 

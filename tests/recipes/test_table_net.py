@@ -71,6 +71,7 @@ def test_a_training_step_reads_no_value_from_its_device(tmp_path):
     assert (loss.total.device.type, loss.total.dtype) == ("meta", torch.float32)
 
 
+@pytest.mark.slow
 def test_two_processes_score_exactly_as_one_does(spawn, tmp_path):
     source = tiny_models.reviews(tmp_path / "reviews.csv")
     glassrun.datagen("table", tmp_path / "data", source=source, text="review", eval_fraction=0.3)

@@ -104,6 +104,7 @@ def test_every_shipped_model_is_tested_here():
 
 @pytest.mark.parametrize("format", ["pt2", "onnx"])
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "dnc"])
+@pytest.mark.slow
 def test_an_export_agrees_with_the_model_on_real_data_at_batch_sizes_1_and_37(
     trained, name, format
 ):

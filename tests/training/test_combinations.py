@@ -11,6 +11,7 @@ def test_stopping_and_resuming_equals_not_stopping(tmp_path, seed):
 
 
 @forks
+@pytest.mark.slow
 def test_it_does_on_two_processes_too(tmp_path):
     on_processes(2, combinations.check_all, TOGETHER, tmp_path)
 

@@ -74,6 +74,7 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 class TestSeveralProcesses:
     @pytest.mark.parametrize(
         "name", ["ddp2", "fsdp2", "ddp3", "fsdp3", "1-fsdp2-ddp3", "ddp2-fsdp3", "fsdp2-1"]

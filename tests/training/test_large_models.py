@@ -193,6 +193,7 @@ def growth_while_training(rank, folder):
 
 @forks
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.slow
 def test_none_of_four_processes_grows_by_the_size_of_the_weights(spawn, tmp_path):
     # Forked from here, they would fill the gaps that earlier tests have left in the heap.
     script = """

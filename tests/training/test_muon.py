@@ -65,6 +65,7 @@ def test_vectors_and_settings_out_of_range_are_refused():
         Muon([nn.Linear(3, 4).weight], momentum=1)
 
 
+@pytest.mark.slow
 def test_uneven_fsdp_shards_move_as_the_whole_filter(spawn, tmp_path):
     for process in [spawn("-c", SHARDED, (tmp_path / "store").as_uri(), rank) for rank in (0, 1)]:
         _, errors = process.communicate(timeout=120)

@@ -74,6 +74,7 @@ def die_at_operation(run_dir, fatal):
 
 
 @forks
+@pytest.mark.slow
 def test_a_kill_at_each_disk_operation_loses_nothing(tmp_path):
     expected = outcome(ordeal.trainer(tmp_path / "whole", steps=7, keep=1).run().path)
     for fatal in itertools.count():
