@@ -1,7 +1,8 @@
 """Tokens a second of `decode` in int8, against CTranslate2 called directly on the same weights.
 
 Ours goes from text to text, and has its model converted before the clock starts. The peer gets and
-gives tokens, with its own defaults. The weights are random, and never choose EOS.
+gives tokens, with its own defaults. Neither gives scores, as the command
+gives none unless asked. The weights are random, and never choose EOS.
 """
 
 import statistics
@@ -27,7 +28,7 @@ def compare(model, peer, batch_size, beam_size):
     shared = {"beam_size": beam_size, "batch_size": batch_size, "max_new_tokens": NEW}
 
     def ours(precision="int8"):
-        options = glassrun.DecodeOptions(**shared, precision=precision)
+        options = glassrun.DecodeOptions(**shared, precision=precision, scores=False)
         found = glassrun.decode(model, WORDS, lines, options=options)
         return sum(len(best.text.split()) - GIVEN for (best,) in found)
 

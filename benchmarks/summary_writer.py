@@ -1,4 +1,7 @@
-"""Times SummaryWriter against torch's and tensorboardX's, from construction to `close()`."""
+"""Times SummaryWriter against torch's and tensorboardX's, from construction to `close()`.
+
+NumPy sorts for the peers' histograms. NPY_DISABLE_CPU_FEATURES=X86_V4 keeps it from AVX-512.
+"""
 
 import importlib
 import importlib.util

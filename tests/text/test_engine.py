@@ -35,6 +35,8 @@ def test_greedy_results_in_float32_are_ours(name, eos_bias, monkeypatch):
     assert [one.score for (one,) in found] == pytest.approx(
         [o.score for (o,) in expected], abs=1e-3
     )
+    unscored = results(model, beam_size=1, max_new_tokens=9, precision="float32", scores=False)
+    assert [one.text for (one,) in unscored] == [one.text for (one,) in expected]
 
 
 @transformers

@@ -115,7 +115,7 @@ def decode(
     settings |= {name: value for name, value in flags.items() if value is not None}
     if samples:
         settings.setdefault("temperature", 1.0)
-    options = construct("decode hparam", decoding.DecodeOptions, settings)
+    options = construct("decode hparam", decoding.DecodeOptions, settings | {"scores": scores})
 
     check_output(output, source, run_dir)
     run = open_run(run_dir, imports, problem)

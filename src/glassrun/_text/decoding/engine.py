@@ -1,6 +1,7 @@
 """CTranslate2 in the place of our own search, for the models that can describe themselves to it."""
 
 import functools
+import math
 import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -61,7 +62,13 @@ class Engine:
             self._runner = load_model(Path(folder), reads_source(model), precision)
 
     def search(
-        self, prompts: Rows, sources: Rows, width: int, most: int, banned: Collection[int]
+        self,
+        prompts: Rows,
+        sources: Rows,
+        width: int,
+        most: int,
+        banned: Collection[int],
+        scored: bool,
     ) -> list[list[Found]]:
         """A beam's worth for each line, of up to `most` tokens. The prompts are of one length."""
         name = self._names.__getitem__
@@ -71,7 +78,7 @@ class Engine:
             "num_hypotheses": width,
             "length_penalty": 0,  # Its formula is not ours, so we rank what it finds.
             "suppress_sequences": [[name(token)] for token in banned],
-            "return_scores": True,
+            "return_scores": scored,
             "return_end_token": True,
         }
         if sources:
@@ -82,7 +89,8 @@ class Engine:
             options |= {"include_prompt_in_result": False}
             results = self._runner.generate_batch(given, max_length=most, **options)
             found = [one.sequences_ids for one in results]
-        return [list(map(Found, ids, one.scores)) for ids, one in zip(found, results, strict=True)]
+        scores = (one.scores if scored else [math.nan] for one in results)
+        return [list(map(Found, ids, own)) for ids, own in zip(found, scores, strict=True)]
 
 
 def engine_for(model: nn.Module, eos_id: int, precision: str) -> Engine:

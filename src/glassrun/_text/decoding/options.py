@@ -45,6 +45,8 @@ class DecodeOptions:
     """Lines decoded together. It changes the speed, not the results."""
     precision: Literal["float32", "int8"] | None = None
     """Search with CTranslate2 on the CPU, in this precision. Default: with the model itself."""
+    scores: bool = True
+    """With False, a greedy search by CTranslate2 is quicker, and leaves the scores NaN."""
 
     def __post_init__(self) -> None:
         check_fields(self)

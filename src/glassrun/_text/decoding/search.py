@@ -196,7 +196,8 @@ class Search:
                 most = min(max(line.limit for line in batch), longest + 1 - length)
                 prompts, sources = [one.prompt for one in batch], [one.source for one in batch]
                 width, sources = batch[0].width, sources if sources[0] else []
-                results = engine.search(prompts, sources, width, most, self.banned)
+                scored = self.options.scores or width > 1  # A beam is ranked by its scores.
+                results = engine.search(prompts, sources, width, most, self.banned, scored)
                 for line, found in zip(batch, results, strict=True):
                     line.accept(found)
 
