@@ -90,7 +90,8 @@ class ArrayKind(Kind):
     they are flattened and joined into one float32 vector. Some features become numbers first:
 
     - One in `categories` becomes its value's position in that list, or -1 if it is not listed.
-    - One in `dates` becomes several numbers, such as the hour and the weekday.
+    - One in `dates` becomes several numbers, such as the hour and the weekday. The problem `table`
+      fills this argument from a file's date columns.
     - One in `texts` becomes its length. A model reads the words through `Recipe.extra_inputs`.
 
     Set `channels_first` if images are stored as [channels, height, width]. The model always gets
