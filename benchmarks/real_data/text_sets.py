@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-STEPS, EPOCHS = 60, 4
+STEPS, EPOCHS = 500, 4
 PROBLEMS = {"attention_lm_quick": "lmptb_10k", "transformer_quick": "translate"}
 ONEDNNS_OWN = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "1024", "LRU_CACHE_CAPACITY": "1024"}
 
