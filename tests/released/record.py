@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import torch
 from released import stored, stored_0_2, surface
 
 import glassrun
@@ -35,4 +36,5 @@ def record(folder):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # As in the tests. A fork hangs once OpenMP has started its threads.
     record(Path(__file__).resolve().parent / glassrun.__version__)
