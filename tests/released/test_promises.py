@@ -34,7 +34,8 @@ def expected(release, tmp_path, monkeypatch):
 
 
 def assert_same(found, expected, tolerance=1e-4):
-    """A later version may report more."""
+    """A later version may report more. None stands for a figure that the data leaves undefined."""
+    expected = {name: value for name, value in expected.items() if value is not None}
     assert {name: found.get(name) for name in expected} == pytest.approx(expected, rel=tolerance)
 
 
@@ -100,6 +101,8 @@ def test_a_stored_average_evaluates_as_it_did(expected):
     assert_same(stored.evaluate("mlp", "average"), expected["average"])
 
 
+# On another processor than the record's, a replay differs in its last bits, and says so.
+@pytest.mark.filterwarnings("ignore:The replay does not reproduce the run")
 @pytest.mark.parametrize("name", ["fit", "rewound"])
 def test_a_stored_fit_predicts_and_a_stored_run_rewinds_as_they_did(expected, name):
     if name not in expected:
