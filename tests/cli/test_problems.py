@@ -49,6 +49,8 @@ def options(data, steps, **more):
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
     more = options(data, 500, eval_every=500, monitor=f"{REVERSE}/exact_match")
+    # These learn both problems whatever the seed, and so whatever the processor's rounding.
+    more["hparams"] |= {"optimizer": "muon", "learning_rate": 0.003, "num_heads": 4}
     return glassrun.train(run_dir=tmp_path_factory.mktemp("run"), problem=[COPY, REVERSE], **more)
 
 

@@ -1,6 +1,8 @@
+import itertools
 import json
 import shutil
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -73,10 +75,12 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(tmp_path, monkeypatch):
         glassrun.fit(tmp_path / "a.csv", run_dir=tmp_path / "run", label="town")
 
 
-def test_seconds_take_the_place_of_a_number_of_steps(tmp_path):
+def test_seconds_take_the_place_of_a_number_of_steps(tmp_path, monkeypatch):
+    clock = itertools.count(step=40)  # Making the data takes 40 seconds.
+    monkeypatch.setattr(fitting, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     options = {"label": "sold", "hparams": SMALL, "seconds": 600}
     config = glassrun.fit(houses(tmp_path / "a.csv"), run_dir=tmp_path / "run", **options).config
-    assert 300 <= config["trainer"]["seconds"] < 600 and config["trainer"]["steps"] is None
+    assert config["trainer"]["seconds"] == 560 and config["trainer"]["steps"] is None
 
 
 def test_arrays_records_and_pictures_each_get_a_model_that_suits_them(tmp_path):

@@ -221,11 +221,14 @@ def _train(rank, run_dir, data):
 
 
 @forks
-def test_two_processes_train_and_count_as_one_does(tmp_path, data, beginner):
+def test_two_processes_train_and_count_as_one_does(tmp_path, data, monkeypatch):
+    # In bfloat16, Muon would magnify the last bits in which the gradients' sums differ.
+    monkeypatch.setattr("glassrun._training.muon.has_bfloat16", lambda device: False)
     on_processes(2, _train, tmp_path / "run", data)
-    shared = Run(tmp_path / "run")
+    _train(0, tmp_path / "single", data)
+    shared, single = Run(tmp_path / "run"), Run(tmp_path / "single")
     torch.testing.assert_close(
-        shared.load().state_dict(), beginner.load().state_dict(), atol=1e-3, rtol=0
+        shared.load().state_dict(), single.load().state_dict(), atol=1e-3, rtol=0
     )
     recipe = shared.recipe()
     alone = glassrun.Evaluator(recipe.loss, recipe.reader(shared.records("eval"), False))
