@@ -163,3 +163,33 @@ def test_no_skip_is_promised_where_a_fork_would_start_the_data_again(tmp_path):
     with pytest.warns(GlassrunWarning, match="no state_dict"):
         found = explained(tmp_path, data=batches, steps=64)
     assert found.cause == "data" and "Mend the data" in str(found) and "--skip" not in found.command
+
+
+def test_an_example_that_earlier_weights_get_right_by_chance_is_blamed(tmp_path):
+    def contrary():
+        """It begins with the wrong sign, under which the spoiled point's label is right."""
+        model = torch.nn.Linear(1, 2, bias=False)
+        model.weight.data = torch.tensor([[0.05], [-0.05]])
+        return model
+
+    x = torch.randn(1600, 1, generator=torch.Generator().manual_seed(0))
+    y = (x[:, 0] > 0).long()
+    x[200], y[200] = 500, 0
+    reader = glassrun.InputReader({"x": x, "y": y}, batch_size=16, shuffle=False)
+    found = explained(tmp_path, model=contrary, data=reader, steps=40)
+    assert (found.step, found.cause, found.examples) == (13, "data", [200])
+    assert "those of step 12" in str(found) and "avoids it" in str(found)
+
+
+def test_the_fork_after_a_raised_hparam_has_the_old_rate_under_its_schedule(tmp_path, cli):
+    run, data = tmp_path / "run", tmp_path / "data"
+    glassrun.datagen("digits", data)
+    hparams = "optimizer=adam,learning_rate=0.005,schedule=linear,hidden_sizes=[32],ema=none"
+    flags = "--problem=digits", "--model=mlp", "--data-dir", data, "--train-steps=120", "--no-check"
+    cli("train", "--run-dir", run, *flags, "--hparams", hparams)
+    high = tmp_path / "high"
+    cli("fork", "--run-dir", run, "--output", high, "--step=80", "--hparams=learning_rate=5")
+    found = explain(glassrun.Run(high))
+    assert found.cause == "state" and "--hparams learning_rate=0.005" in found.command
+    cli(*shlex.split(found.command)[1:])
+    toys.assert_identical(toys.weights(tmp_path / "high-fork"), toys.weights(run))

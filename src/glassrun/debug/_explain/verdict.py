@@ -6,7 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from glassrun._input.reader import Share
+from glassrun._runs.history import History
 from glassrun._runs.spikes import Spike
+from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError
 from glassrun.debug._commands import command_for
 from glassrun.debug._examples import Example, Viewer
@@ -79,12 +81,29 @@ class Inquiry:
         self.trials = Trials(replay, spike, not_before)
         self.course, self.figures = self.trials.as_it_was()
         self._check_that_it_recurs()
-        replay.seek(self.trials.calm)
-        self.odd = self._odd_batches()
-        self.rows = {step: batch.rows for step, batch in self.odd.items() if batch.rows}
         self.times = self.course.times_usual_rate()
         self.raised = [step for step, times in self.times.items() if times > RAISED]
         self.movement = self.course.first_movement()
+        self._judge_batches(self.trials.calm)
+        if not self.odd and not self.raised:
+            self._judge_by_the_last_weights()
+
+    def _judge_batches(self, step: int) -> None:
+        self.replay.seek(step)
+        self.judge, self.odd = step, self._odd_batches()
+        self.rows = {step: batch.rows for step, batch in self.odd.items() if batch.rows}
+
+    def _judge_by_the_last_weights(self) -> None:
+        """Earlier weights may get a spoiled example right by chance.
+
+        The spike's own may already be damaged, so their word counts only if they do well on other
+        batches, and the spike goes with the examples that they pick.
+        """
+        self._judge_batches(self.spike.step - 1)
+        are_sound = all(one.usual_loss <= self.spike.limit for one in self.odd.values())
+        picks = self.odd and self.rows.keys() == self.odd.keys()
+        if not (are_sound and picks and self.trials.peak(rows=self.rows) <= self.spike.limit):
+            self.odd, self.rows = {}, {}
 
     def explanation(self) -> Explanation:
         spike, viewer = self.spike, Viewer(self.replay.trainer)
@@ -107,7 +126,7 @@ class Inquiry:
         if rows:
             caption = (
                 f"To blame{f' (the first {len(shown)} of {len(rows)})' * (len(rows) > len(shown))},"
-                f" as the weights of step {self.trials.calm} see them. An ordinary example has "
+                f" as the weights of step {self.judge} see them. An ordinary example has "
                 f"{_remark(rows[0][0].usual_figures)}."
             )
         else:
@@ -162,9 +181,10 @@ class Inquiry:
     def _cause(self) -> Cause:
         calm, first = self.trials.calm, self.spike.step
         for step, batch in self.odd.items():
+            how = "for earlier weights too" if self.judge == calm else "for sound weights"
             self.evidence.append(
-                f"The batch of step {step} is bad for earlier weights too: those of step {calm} "
-                f"give it a loss of {batch.loss:.4g}, and other batches {batch.usual_loss:.4g}."
+                f"The batch of step {step} is bad {how}: those of step {self.judge} give it a loss "
+                f"of {batch.loss:.4g}, and other batches {batch.usual_loss:.4g}."
             )
         if not self.odd:
             self.evidence.append(
@@ -222,11 +242,15 @@ class Inquiry:
             back = np.flatnonzero(rates[self.trials.end :] <= usual)[:1] + self.trials.end
             if self.raised[-1] == self.trials.end and not (len(back) and back[0] < first + 100):
                 start = min([first, *blamed]) - 1
-                advice = (
-                    "The rate stayed high. Go on from before it rose, and set it back to "
-                    f"{rates[start - 1]:.3g} with --hparams or in the script:"
+                hparams = _rates_changed_since(self.replay.store, start)
+                advice = "The rate stayed high. Go on from before it rose, " + (
+                    f"with {hparams} as it was then:"
+                    if hparams
+                    else "with the settings that it had then. Schedule included, the rate of "
+                    f"step {start} was {rates[start - 1]:.3g}:"
                 )
-                return advice, _flags(start, examples, steps)
+                flags = _flags(start, examples, steps)
+                return advice, [*flags, "--hparams", hparams] if hparams else flags
             steps |= set(self.raised)
             if self.raised[-1] == self.trials.end:
                 steps |= set(range(self.trials.end, back[0] + 1))
@@ -247,6 +271,15 @@ class Inquiry:
             )
             return advice, _flags(min(steps) - 1, [], steps - blamed.keys())
         return advice, _flags(min([*rows, *steps]) - 1, examples, steps)
+
+
+def _rates_changed_since(store: Store, step: int) -> str:
+    """A registered run's learning rates as they were, where they now differ, for `--hparams`."""
+    sitting = History.read(store.path).sitting_of(step)
+    then = sitting.settings.get("hparams", {}) if sitting else {}
+    now = store.read_config().get("hparams", {})
+    changed = (k for k in then if k.endswith("learning_rate") and then[k] != now.get(k))
+    return ",".join(f"{name}={then[name]}" for name in changed)
 
 
 def _flags(start: int, examples: list[int], steps: set[int]) -> list[object]:
