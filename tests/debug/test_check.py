@@ -274,3 +274,29 @@ def test_the_docs_list_every_check_and_count_the_corpus():
         all_checks()
     )
     assert f"{len(FAULTS)} faulty programs" in page and f"{len(HEALTHY)} further" in page
+
+
+def test_a_loss_that_fails_only_in_the_trainers_precision_is_found():
+    def loss(model, batch):
+        logits = model(batch["x"])
+        filled = torch.zeros(logits.shape)
+        filled[torch.arange(len(logits))] = logits
+        return F.cross_entropy(filled, batch["y"])
+
+    trainer = functools.partial(glassrun.Trainer, mlp, loss, reader(), run_dir="run")
+    assert names(check(trainer())) == []
+    (finding,) = check(trainer(precision="bfloat16")).findings
+    assert finding.name == "failing-step" and "fails in bfloat16" in finding.message
+
+
+def test_a_program_that_needs_autocast_is_checked_and_drawn_in_it():
+    def loss(model, batch):
+        return F.cross_entropy(model(batch["x"].bfloat16()), batch["y"])
+
+    options = {"run_dir": "run", "precision": "bfloat16", "steps": 40, "microbatches": 2}
+    trainer = glassrun.Trainer(mlp, loss, reader(), **options)
+    report = check(trainer)
+    assert names(report) == [] and {"row-leak", "split-batch"} <= set(report.passed)
+    model = trainer.run().load(mlp)  # A graph that cannot be drawn would warn.
+    with pytest.raises(RuntimeError, match="each Evaluator have a `precision`"):
+        glassrun.Evaluator(loss, reader()).run(model)

@@ -277,3 +277,13 @@ def test_zeros_that_begin_within_an_entry_leave_no_false_figures(trained, tmp_pa
     for end in range(ENTRY.itemsize, 2 * ENTRY.itemsize):
         (tmp_path / "journal.bin").write_bytes(content[:end].ljust(len(content), b"\0"))
         assert read_journal(tmp_path).tolist() == whole[:1].tolist()
+
+
+def test_probe_names_the_type_that_a_tensor_had_in_its_step(tmp_path, cli):
+    run, data = tmp_path / "run", tmp_path / "data"
+    glassrun.datagen("digits", data)
+    names = {"problem": "digits", "model": "mlp", "data_dir": data, "check": False}
+    glassrun.train(run_dir=run, **names, hparams="precision=bfloat16,train_steps=2")
+    shown = cli("probe", "--run-dir", run, "--step", 2, "layers.0", "--output", tmp_path / "out")
+    assert shown.stdout.splitlines()[0].endswith(" bfloat16")
+    assert (tmp_path / "out/layers.0.npz").exists()

@@ -501,3 +501,20 @@ def totals_of_a_process(rank, folder):
 def test_each_process_gets_its_own_hook_state_back_and_replicas_that_part_are_told(tmp_path):
     first, second = on_processes(2, totals_of_a_process, tmp_path)
     assert first[0] == first[1] != second[0] == second[1]
+
+
+def test_the_average_takes_the_weights_place_within_autocast_too(tmp_path):
+    steps = toys.trainer(tmp_path, lambda: nn.Linear(4, 3), ema=0.9, precision="bfloat16").iterate()
+    step = next(one for one in steps if one.number == 5)
+    x = step.batch["x"]
+    with step.autocast():
+        raw = step.model(x)
+    with step.averaged() as model, step.autocast():
+        averaged = model(x)
+    assert not torch.equal(raw, averaged)
+    with step.autocast():
+        step.model(x)
+        with step.averaged() as model:
+            assert torch.equal(model(x), averaged)
+        assert torch.equal(step.model(x), raw)
+    steps.close()

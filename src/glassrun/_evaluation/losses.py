@@ -73,6 +73,11 @@ def usual_mistakes_named() -> Iterator[None]:
                 raise
             raise GlassrunError(f"The loss broadcasts its target. {warning}") from warning
         except RuntimeError as error:
+            if "BFloat16" in str(error) or "Half" in str(error):
+                error.add_note(
+                    "Some tensors have 16 bits. A Trainer and each Evaluator have a `precision` "
+                    "of their own, which is float32 unless you set it."
+                )
             if "double" not in str(error).lower() or "float" not in str(error).lower():
                 raise
             raise GlassrunError(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from glassrun._evaluation.losses import Loss
 from glassrun._input.reader import InputReader
 from glassrun._probes.capturing import Collector
-from glassrun._probes.views import all_numbers, heat_map, series, statistics
+from glassrun._probes.views import all_numbers, heat_map, series, statistics, widened
 from glassrun._torch.devices import device_of
 from glassrun._torch.nested import count_rows, named_tensors, slice_rows, to_device
 from glassrun._util.errors import GlassrunError
@@ -115,8 +115,9 @@ def _alike(values: Sequence[Tensor]) -> bool:
 
 def _arrays(name: str, values: Sequence[Tensor]) -> dict[str, Any]:
     """One array with time first or, where the shape changes, one for each time."""
+    values = list(map(widened, values))
     if _alike(values):
-        return {name: torch.stack(list(values)).numpy()}
+        return {name: torch.stack(values).numpy()}
     return {f"{name}@{time}": value.numpy() for time, value in enumerate(values)}
 
 

@@ -25,13 +25,17 @@ def series(seen: Mapping[str, Sequence[Any]]) -> dict[str, list[Tensor]]:
             for part, tensor in named_tensors(name, value):
                 tensor = tensor.to_dense().cpu()
                 tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-                small_float = tensor.is_floating_point() and tensor.element_size() < 4
-                result.setdefault(part, []).append(tensor.float() if small_float else tensor)
+                result.setdefault(part, []).append(tensor)
     return result
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """NumPy has no bfloat16, and sums in so few bits would be rough."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
 def all_numbers(values: Sequence[Tensor]) -> Tensor:
-    numbers = torch.cat([value.flatten() for value in values])
+    numbers = torch.cat([widened(value).flatten() for value in values])
     return numbers if numbers.is_floating_point() else numbers.double()
 
 

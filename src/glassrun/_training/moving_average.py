@@ -55,11 +55,11 @@ class MovingAverage:
         held = [weight.clone() for weight in live]
         self._in_place = True
         try:
-            private.foreach_copy_(live, averages)
+            _overwrite(live, averages)
             yield
         finally:
             self._in_place = False
-            private.foreach_copy_(self._pairs()[1], held)
+            _overwrite(self._pairs()[1], held)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The averages under every name of the model's, tied weights' second names included."""
@@ -88,6 +88,11 @@ class MovingAverage:
         live = named_state(self.model)
         averages = [local_part(one) for one in self.weights.values()]
         return averages, [local_part(live[name].detach()) for name in self.weights]
+
+
+def _overwrite(weights: list[Tensor], values: list[Tensor]) -> None:
+    private.foreach_copy_(weights, values)
+    torch.clear_autocast_cache()  # An enclosing autocast would go on using its old 16-bit copies.
 
 
 def _wide(tensor: Tensor, copy: bool = False) -> Tensor:

@@ -12,7 +12,7 @@ from glassrun._evaluation.evaluator import describe, summarize
 from glassrun._evaluation.metrics import Metric
 from glassrun._input.reader import Share
 from glassrun._runs.store import Store
-from glassrun._torch.devices import memory_in_use
+from glassrun._torch.devices import autocast, memory_in_use
 from glassrun._training.engine import Engine
 from glassrun._training.step import Step
 from glassrun._training.trackers import Tracker, TrackerName
@@ -170,7 +170,8 @@ class Reporter:
         traced = _WithOptions(model) if arguments and options else model
         inputs = (arguments, options) if arguments and options else arguments or options
         try:
-            self.writer("train").add_graph(traced, inputs)
+            with autocast(engine.settings.backward.precision, engine.device):
+                self.writer("train").add_graph(traced, inputs)
         except GlassrunError as error:
             warn(f"TensorBoard will show no graph: {str(error).splitlines()[0]}")
 

@@ -15,7 +15,7 @@ from glassrun._evaluation.losses import read_loss
 from glassrun._evaluation.metrics import Mean
 from glassrun._input.reader import Share
 from glassrun._torch.clock import clock
-from glassrun._torch.devices import autocast
+from glassrun._torch.devices import Precision, autocast
 from glassrun._torch.modules import named_modules, named_weights
 from glassrun._torch.seeding import seed_globals
 from glassrun._training.options import Options
@@ -136,8 +136,10 @@ class Lab:
         seed: int = 0,
         backward: bool = False,
         watch: Collection[Watcher] = (),
+        precision: Precision | None = None,
     ) -> Pass:
         """Call the loss on a copy of `batch`, and watch every operation."""
+        precision = precision or self.precision
         if reset:
             self.reset(awake)
         if not training:
@@ -148,7 +150,7 @@ class Lab:
         watching = [watchers.settings, keep_operands, *watch]
         graph = Graph(paths, features_of(share.batch), watching, self.start.before_write)
         seed_globals(seed, self.device)
-        with self.precision(), graph.recording():
+        with autocast(precision, self.device), graph.recording():
             result = _call_users_code(self.options.loss, self.model, share.batch)
         value, metrics = read_loss(result, share.rows, only_means=True)
         total: Any = value.total if isinstance(value, Mean) else value
@@ -171,14 +173,31 @@ class Lab:
             seen.gradients = {w: float(w.grad.float().norm()) for w in known}  # type: ignore[union-attr]
         return seen
 
-    def precision(self) -> Any:
-        """Experiments are more exact without autocast, where the weights allow that."""
-        precision = self.engine.settings.backward.precision if self.has_halves else "float32"
-        return autocast(precision, self.device)
+    @property
+    def precision(self) -> Precision:
+        """Experiments are more exact without autocast, where the program allows that."""
+        return self.engine.settings.backward.precision if self.has_halves else "float32"
 
     @once
     def has_halves(self) -> bool:
-        return any(w.is_floating_point() and w.itemsize < 4 for w in self.model.parameters())
+        """Whether even the experiments must compute in 16 bits."""
+        if any(w.is_floating_point() and w.itemsize < 4 for w in self.model.parameters()):
+            return True
+        return self.has_autocast and self.failure_in("float32") is not None
+
+    @property
+    def has_autocast(self) -> bool:
+        return self.engine.settings.backward.precision in ("bfloat16", "float16")
+
+    def failure_in(self, precision: Precision) -> Exception | None:
+        """What the loss raises on the first batch, if anything."""
+        try:
+            self.observe(self.batch, training=True, awake=False, precision=precision)
+        except NotRun:
+            raise
+        except Exception as error:
+            return error
+        return None
 
     @once
     def sample(self) -> Sample:

@@ -22,6 +22,9 @@ def failing_step(lab: Lab) -> str | None:
         raise
     except Exception as error:
         return f"The loss fails on the first batch, with nothing changed: {described(error)}"
+    precision = lab.engine.settings.backward.precision
+    if lab.has_autocast and not lab.has_halves and (failure := lab.failure_in(precision)):
+        return f"The loss works in float32, and fails in {precision}: {described(failure)}"
     if first.has_gradient:
         return None
     return (

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from glassrun._evaluation.losses import read_loss
 from glassrun._torch.clock import clock
+from glassrun._torch.devices import autocast
 from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import seed_globals
 from glassrun.debug._check.lab import Lab
@@ -56,8 +57,7 @@ def _in_parts(lab: Lab, parts: int) -> tuple[float, list[Tensor]]:
     lab.reset(awake=True)
     lab.model.eval()  # Dropout and batch norm differ by nature.
     clock.set(1)
-    backward = replace(lab.engine.settings.backward, microbatches=parts)
-    backward = backward if lab.has_halves else replace(backward, precision="float32")
+    backward = replace(lab.engine.settings.backward, microbatches=parts, precision=lab.precision)
     with torch.backends.cudnn.flags(enabled=False):  # Its RNNs have no backward in evaluation.
         metrics, found = backward(
             lab.options.loss, lab.share(lab.batch), [*lab.weights.values()], 1
@@ -111,7 +111,7 @@ def compiled_differs(lab: Lab) -> str | None:
             clock.set(number)
             seed_globals(number, lab.device)
             share = lab.share(lab.batch)
-            with lab.precision():
+            with autocast(lab.precision, lab.device):
                 metrics = read_loss(loss(lab.model, share.batch), share.rows, only_means=True)[1]
             found.append(float(metrics["loss"].compute()))  # type: ignore[arg-type]
         return found
