@@ -154,3 +154,17 @@ def test_several_processes_make_one_fork_together(tmp_path, parallel):
     else:
         assert all("shards have been joined" in one for one in doubts)
         torch.testing.assert_close(child.state_dict(), parent.state_dict(), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_scripts_fork_may_have_another_batch_size(tmp_path, mixed):
+    def sized(folder, size):
+        points = toys.points(200)
+        source = glassrun.Mixture({"a": points, "b": toys.points(90)}) if mixed else points
+        return toys.trainer(tmp_path / folder, data=glassrun.InputReader(source, batch_size=size))
+
+    sized("parent", 10).run()
+    child = fork(sized("parent", 8), tmp_path / "child", step=5)
+    assert [len(step.examples) for step in child.iterate()] == [8] * 5
+    moments = [glassrun.debug.rewind(child, step) for step in (3, 8)]
+    assert [(len(one.examples), one.exact) for one in moments] == [(10, True), (8, True)]

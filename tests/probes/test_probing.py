@@ -66,7 +66,7 @@ def test_awkward_tensors_and_names_are_described_and_saved(tmp_path):
 
     found = run_probes(nn.Sequential(nn.GRU(1, 1)), awkward, torch.zeros(2, 1, 1), "*")
     text = "\n".join(describe(name, values) for name, values in found.items())
-    assert "../growing: 2 x [1, 1] ... [1, 2] float32" in text
+    assert "../growing: 2 x [1, 1] ... [1, 2] bfloat16" in text
     assert "nonfinite 1" in text
     save_probes(found, tmp_path)
     saved = {path.stem: list(np.load(path)) for path in tmp_path.glob("*.npz")}

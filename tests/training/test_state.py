@@ -518,3 +518,19 @@ def test_the_average_takes_the_weights_place_within_autocast_too(tmp_path):
             assert torch.equal(model(x), averaged)
         assert torch.equal(step.model(x), raw)
     steps.close()
+
+
+@pytest.mark.parametrize("in_a_sequence", [False, True])
+def test_a_finished_cosine_that_is_made_longer_warns_of_its_rate(tmp_path, in_a_sequence):
+    def trainer(steps, length):
+        def scheduler(optimizer):
+            cosine = lr_scheduler.CosineAnnealingLR(optimizer, length)
+            return lr_scheduler.SequentialLR(optimizer, [cosine], []) if in_a_sequence else cosine
+
+        return toys.trainer(tmp_path, steps=steps, scheduler=scheduler)
+
+    trainer(3, 5).run()
+    trainer(5, 5).run()
+    with pytest.warns(GlassrunWarning, match="has a new length.*stays at its lowest rate"):
+        trainer(10, 10).run()
+    assert glassrun.debug.rewind(trainer(10, 10), 2).exact

@@ -74,10 +74,24 @@ class Schedulers:
             return
         sides = zip(self.all, saved["initial"], self._initial, saved["states"], strict=True)
         for scheduler, then, now, last in sides:
+            if _lengths(then) != _lengths(now) and repr(last) != repr(then):
+                warn(
+                    f"{type(scheduler).__name__} has a new length, but PyTorch computes each rate "
+                    "from the last, so a decay that had ended stays at its lowest rate. To "
+                    "stretch one over more steps, use `schedule` in its place."
+                )
             scheduler.load_state_dict(_merged(then, now, last))
 
     def _kinds(self) -> list[str]:
         return [type(one).__name__ for one in self.all]
+
+
+def _lengths(state: Any) -> list[Any]:
+    """Of the schedulers that decay to a floor, with those inside a sequence or a chain."""
+    if not isinstance(state, dict):
+        return []
+    inner = map(_lengths, state.get("_schedulers", ()))
+    return [state.get("T_max"), state.get("total_iters"), *inner]
 
 
 def _merged(then: Any, now: Any, last: Any) -> Any:

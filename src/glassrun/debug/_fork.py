@@ -26,6 +26,7 @@ from glassrun._training.program import assemble
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import DamagedFileError, StrPath, read_json, url_in
+from glassrun.debug._replay.past import reader_changes
 from glassrun.debug._replay.replay import Nowhere, Replay, Subject, replaying, store_of, trainer_of
 from glassrun.debug._replay.snapshot import write_snapshot
 
@@ -79,6 +80,7 @@ def fork(
         # What a resume must keep, a fork may change, so long as the weights still fit.
         config |= {"hparams": json.loads(json.dumps(child.hparams, default=json_default))}
         config |= {"trainer": config["trainer"] | {"seed": child.seed}}
+        config |= {"data": config["data"] | reader_changes(child.data, config)}
         staged, folder = Store(staging_of(target.path)), None
         if not processes.rank:
             shutil.rmtree(staged.path, ignore_errors=True)

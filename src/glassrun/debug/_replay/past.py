@@ -38,6 +38,8 @@ def trainer_then(trainer: Trainer, sitting: Sitting | None, store: Store) -> Tra
     then.nonfinite, then.parallel = "skip" if then.nonfinite == "stop" else then.nonfinite, "ddp"
     if hasattr(then.data, "state_dict"):
         then.data = copy.copy(then.data)
+    if changed := reader_changes(then.data, settings):
+        then.data = replace(then.data, **{name: settings["data"][name] for name in changed})  # type: ignore[type-var]
     if isinstance(then.data, InputReader) and (mixture := then.data._mixture):
         then.data = replace(then.data, source=mixture._as_stored(settings.get("mixture")))
     if sitting and sitting.schedulers and not unpacked(sitting.schedulers):
@@ -45,6 +47,13 @@ def trainer_then(trainer: Trainer, sitting: Sitting | None, store: Store) -> Tra
     hooks = trainer.hooks
     then.hooks = {k: _replayed(k, hooks[k], store) for k in stored["hooks"] if k in hooks}
     return then
+
+
+def reader_changes(data: object, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a script's reader that a fork may change, where they differ from those."""
+    names = ("batch_size", "batch_tokens", "seed") if isinstance(data, InputReader) else ()
+    own = {name: getattr(data, name) for name in names}
+    return {k: value for k, value in own.items() if settings["data"].get(k, value) != value}
 
 
 def take_past_rates(program: Program, sitting: Sitting | None, journal: Entries) -> None:
