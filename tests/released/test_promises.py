@@ -35,8 +35,8 @@ def expected(release, tmp_path, monkeypatch):
 
 def assert_same(found, expected, tolerance=1e-4):
     """A later version may report more. None stands for a figure that the data leaves undefined."""
-    expected = {name: value for name, value in expected.items() if value is not None}
-    assert {name: found.get(name) for name in expected} == pytest.approx(expected, rel=tolerance)
+    near = {k: v if v is None else pytest.approx(v, rel=tolerance) for k, v in expected.items()}
+    assert {name: found[name] for name in expected} == near
 
 
 def test_there_is_a_release_to_hold_to():

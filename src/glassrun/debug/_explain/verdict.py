@@ -6,9 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from glassrun._input.reader import Share
-from glassrun._runs.history import History
 from glassrun._runs.spikes import Spike
-from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError
 from glassrun.debug._commands import command_for
 from glassrun.debug._examples import Example, Viewer
@@ -88,10 +86,13 @@ class Inquiry:
         if not self.odd and not self.raised:
             self._judge_by_the_last_weights()
 
+    @property
+    def rows(self) -> dict[int, list[int]]:
+        return {step: batch.rows for step, batch in self.odd.items() if batch.rows}
+
     def _judge_batches(self, step: int) -> None:
         self.replay.seek(step)
         self.judge, self.odd = step, self._odd_batches()
-        self.rows = {step: batch.rows for step, batch in self.odd.items() if batch.rows}
 
     def _judge_by_the_last_weights(self) -> None:
         """Earlier weights may get a spoiled example right by chance.
@@ -103,7 +104,7 @@ class Inquiry:
         are_sound = all(one.usual_loss <= self.spike.limit for one in self.odd.values())
         picks = self.odd and self.rows.keys() == self.odd.keys()
         if not (are_sound and picks and self.trials.peak(rows=self.rows) <= self.spike.limit):
-            self.odd, self.rows = {}, {}
+            self.odd = {}
 
     def explanation(self) -> Explanation:
         spike, viewer = self.spike, Viewer(self.replay.trainer)
@@ -242,7 +243,7 @@ class Inquiry:
             back = np.flatnonzero(rates[self.trials.end :] <= usual)[:1] + self.trials.end
             if self.raised[-1] == self.trials.end and not (len(back) and back[0] < first + 100):
                 start = min([first, *blamed]) - 1
-                hparams = _rates_changed_since(self.replay.store, start)
+                hparams = _rates_changed_since(self.replay, start)
                 advice = "The rate stayed high. Go on from before it rose, " + (
                     f"with {hparams} as it was then:"
                     if hparams
@@ -273,11 +274,11 @@ class Inquiry:
         return advice, _flags(min([*rows, *steps]) - 1, examples, steps)
 
 
-def _rates_changed_since(store: Store, step: int) -> str:
+def _rates_changed_since(replay: Replay, step: int) -> str:
     """A registered run's learning rates as they were, where they now differ, for `--hparams`."""
-    sitting = History.read(store.path).sitting_of(step)
+    sitting = replay.history.sitting_of(step)
     then = sitting.settings.get("hparams", {}) if sitting else {}
-    now = store.read_config().get("hparams", {})
+    now = replay.store.read_config().get("hparams", {})
     changed = (k for k in then if k.endswith("learning_rate") and then[k] != now.get(k))
     return ",".join(f"{name}={then[name]}" for name in changed)
 

@@ -38,10 +38,11 @@ def trainer_then(trainer: Trainer, sitting: Sitting | None, store: Store) -> Tra
     then.nonfinite, then.parallel = "skip" if then.nonfinite == "stop" else then.nonfinite, "ddp"
     if hasattr(then.data, "state_dict"):
         then.data = copy.copy(then.data)
-    if changed := reader_changes(then.data, settings):
-        then.data = replace(then.data, **{name: settings["data"][name] for name in changed})  # type: ignore[type-var]
-    if isinstance(then.data, InputReader) and (mixture := then.data._mixture):
-        then.data = replace(then.data, source=mixture._as_stored(settings.get("mixture")))
+    if isinstance(then.data, InputReader):
+        past = {name: settings["data"][name] for name in reader_changes(then.data, settings)}
+        if mixture := then.data._mixture:
+            past["source"] = mixture._as_stored(settings.get("mixture"))
+        then.data = replace(then.data, **past) if past else then.data
     if sitting and sitting.schedulers and not unpacked(sitting.schedulers):
         then.scheduler = None
     hooks = trainer.hooks
