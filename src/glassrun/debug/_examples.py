@@ -17,6 +17,7 @@ from glassrun._input.mixture import Mixture
 from glassrun._input.reader import Share
 from glassrun._tasks.tasks import KEYWORD
 from glassrun._text.sources import Windows
+from glassrun._text.vocabulary import Vocabulary
 from glassrun._torch.nested import slice_rows
 from glassrun._training.trainer import Trainer
 
@@ -107,7 +108,7 @@ class Viewer:
             return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
         numbers = value.flatten()[:_MOST_LETTERS].tolist()
         if self._vocabulary and value.ndim == 1 and not value.is_floating_point():
-            return str(self._vocabulary.decode(one for one in numbers if one >= 0)).strip()
+            return _all_lines(self._vocabulary, [one for one in numbers if one >= 0])
         if name == self._label and self.classes:
             if value.shape == (len(self.classes),):  # One entry for each class
                 return ", ".join(itertools.compress(self.classes, value.tolist())) or "none"
@@ -129,6 +130,13 @@ class Viewer:
             return "{}, a window from record {} on".format(*source.first_record(index))
         locate = getattr(self._source, "locate", None)
         return "{}, record {}".format(*locate(number)) if locate else ""
+
+
+def _all_lines(vocabulary: Vocabulary, ids: list[int]) -> str:
+    """A window of a corpus spans several lines, and `decode` ends with the first."""
+    runs = itertools.groupby(ids, lambda number: number == vocabulary.eos_id)
+    lines = (vocabulary.decode(run).strip() for _, run in runs)
+    return f" {vocabulary.tokens[vocabulary.eos_id]} ".join(filter(None, lines))
 
 
 def _features(name: str, value: Any) -> Iterator[tuple[str, Any]]:
