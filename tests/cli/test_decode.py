@@ -266,7 +266,9 @@ def test_a_checkpoint_of_another_vocabulary_of_the_same_size_is_refused(language
 def test_an_export_runs_in_ctranslate2_alone(run, request, cli, piped, tmp_path):
     ctranslate2 = pytest.importorskip("ctranslate2")
     run_dir, folder = request.getfixturevalue(run), str(tmp_path / "exported")
-    cli("export", "--run-dir", run_dir, "--format=ctranslate2", "--output", folder)
+    export = ("export", "--run-dir", run_dir, "--format=ctranslate2", "--output", folder)
+    assert "Leave out --length" in cli(*export, "--length=5", status=1).stderr
+    cli(*export)
     if run == "reverser":
         (found,) = ctranslate2.Translator(folder).translate_batch([["1", "2", "3", "<EOS>"]])
         assert found.hypotheses[0] == ["3", "2", "1"]

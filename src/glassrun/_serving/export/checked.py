@@ -62,6 +62,8 @@ def export(
         )
     if path.exists() and not path.is_file() and name in FORMATS:
         raise GlassrunError(f"{path} is not a file. Name the file to write, such as model.{name}.")
+    if length and name in FOLDERS:
+        raise GlassrunError(f"An export as {name} takes any length. Leave out {option('length')}.")
     module = model_of(model, step)
     module = module if device_of(module) == CPU else copy.deepcopy(module).cpu()
     settings: dict[str, Any] = {"format": _SETTINGS_FORMAT, "version": glassrun.__version__}
