@@ -202,4 +202,5 @@ job = runpy.run_path(sys.argv[1])["growth_while_training"]
 print(max(ranks.on_processes(4, job, pathlib.Path(sys.argv[2]))))
 """
     out, err = spawn("-c", script, __file__, tmp_path, cwd=Path(__file__).parents[1]).communicate()
-    assert float(out) < 1, err
+    # On PyTorch 2.9, Gloo prints lines of its own first.
+    assert float(out.splitlines()[-1]) < 1, err
