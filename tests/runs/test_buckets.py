@@ -1,3 +1,5 @@
+import functools
+import itertools
 import json
 import multiprocessing
 import os
@@ -15,6 +17,7 @@ from ranks import forks, on_processes
 import glassrun
 from glassrun import GlassrunError, Run, every
 from glassrun._runs import mirror
+from glassrun._runs.checkpoints import Checkpoints, write_checkpoint
 from glassrun._util import buckets, locks
 from glassrun.summary import read_scalars
 
@@ -159,6 +162,65 @@ def test_a_kill_between_any_two_requests_leaves_a_whole_checkpoint(url):
         if child.exitcode == 0:
             break
     assert 8 < fatal < 99
+
+
+class Sender:
+    """A trainer's side of a mirror, with no thread, so that a test chooses when it sends."""
+
+    def __init__(self, url):
+        self.url, self.mirror = url, mirror.Mirror(url, training=True)
+        self.checkpoints = Checkpoints(self.mirror.path / "checkpoints")
+        assert self.mirror.lease.acquire()
+
+    def save(self, step):
+        older = [*map(self.checkpoints.path, self.checkpoints.steps())]
+        write_checkpoint(self.checkpoints.path(step), {}, {"weights": iter([b"1"])})
+        self.checkpoints.remove(older)
+
+    def send(self):
+        """Returns the steps that the bucket then holds."""
+        self.mirror.push(as_trainer=True)
+        return [int(name.split("/")[1]) for name in listed(self.url) if name.endswith("state.json")]
+
+
+@pytest.fixture
+def sender(url):
+    sender = Sender(url)
+    sender.save(1)
+    assert sender.send() == [1]
+    yield sender
+    sender.mirror.release()
+
+
+@pytest.mark.parametrize("one_is_unsent", [False, True])
+def test_a_save_at_any_moment_of_a_listing_leaves_a_checkpoint_in_the_bucket(
+    sender, monkeypatch, one_is_unsent
+):
+    steps = itertools.count(2)
+    for moment in itertools.count():
+        if one_is_unsent:
+            sender.save(next(steps))
+        calls = itertools.count()
+
+        def look(*arguments, original, calls=calls, moment=moment, **options):
+            if threading.current_thread() is threading.main_thread() and next(calls) == moment:
+                sender.save(next(steps))
+            return original(*arguments, **options)
+
+        with monkeypatch.context() as patch:
+            for name in ("scandir", "stat"):
+                patch.setattr(os, name, functools.partial(look, original=getattr(os, name)))
+            sender.mirror.push(as_trainer=True)
+        assert any(name.endswith("state.json") for name in listed(sender.url)), moment
+        assert sender.send() == sender.checkpoints.steps()
+        if next(calls) <= moment:
+            break
+    assert moment > 5
+
+
+def test_a_checkpoint_that_is_being_replaced_stays_in_the_bucket(sender):
+    sender.checkpoints.path(1).rename(sender.checkpoints.folder / ".00000001.replaced")
+    assert sender.send() == [1]
 
 
 @on_s3

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from glassrun._runs.mirror import STATE, mirror_of
+from glassrun._runs.mirror import REPLACED, STATE, mirror_of
 from glassrun._runs.tensor_files import file_checksum, write_file
 from glassrun._util.errors import GlassrunError, warn
 from glassrun._util.files import (
@@ -26,7 +26,6 @@ AVERAGE = "average.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 PARTS = "hooks.safetensors"
 CONFIG = "run.json"
-_REPLACED = ".replaced"
 
 
 class Checkpoint(NamedTuple):
@@ -60,7 +59,7 @@ def write_files(folder: Path, files: Mapping[str, Iterator[Any]]) -> dict[str, i
 
 def commit(folder: Path, state: Mapping[str, Any], checksums: Mapping[str, int]) -> None:
     """Make the files that were written the checkpoint `folder`, in the place of any that was."""
-    staging, replaced = staging_of(folder), folder.with_name(f".{folder.name}{_REPLACED}")
+    staging, replaced = staging_of(folder), folder.with_name(f".{folder.name}{REPLACED}")
     state = {"format": RUN_FORMAT, **state, "checksums": checksums}
     text = json.dumps({**state, "checksum": _state_checksum(state)}, indent=2)
     write_file(staging / STATE, iter([text.encode()]))
@@ -150,8 +149,8 @@ class Checkpoints:
 
     def recover(self) -> None:
         """Finish a replacement that a kill cut short between its two renames."""
-        for replaced in self.folder.glob(f".*{_REPLACED}"):
-            folder = self.folder / replaced.name[1:].removesuffix(_REPLACED)
+        for replaced in self.folder.glob(f".*{REPLACED}"):
+            folder = self.folder / replaced.name[1:].removesuffix(REPLACED)
             if folder.exists():
                 shutil.rmtree(replaced)
             else:

@@ -19,6 +19,7 @@ from glassrun._util.files import TEMPORARY_SUFFIX, link_or_copy
 from glassrun._util.locks import Lease, ProcessLock, holding
 
 STATE = "state.json"
+REPLACED = ".replaced"
 OWN_DATA = "data"
 _LEASE = ".lease"
 _PAUSES_BETWEEN_ATTEMPTS = (1, 2, 4, 8, 15, 30)
@@ -122,7 +123,10 @@ class Mirror:
             raise taken_over(self.url)
         copy = self._copy
         with copy.opened():
+            saved = self._saved()
             unsent, removed = copy.unsent(), copy.removed() if as_trainer else []
+            if saved != self._saved() or any(name.endswith(REPLACED) for name in saved):
+                removed = []  # The listing may have missed the checkpoint that takes their place.
             for name in (name for name in unsent if not _in_checkpoint(name)):
                 with suppress(FileNotFoundError):
                     self._bucket.write(name, (self.path / name).read_bytes())
@@ -156,6 +160,10 @@ class Mirror:
                 target = replacement if name in old else name
                 self._bucket.upload(f"{prefix}/{target}", source / name)
         return stored
+
+    def _saved(self) -> set[str]:
+        names = (folder.name for folder in self.path.glob("checkpoints/*"))
+        return {name for name in names if not name.endswith(TEMPORARY_SUFFIX)}
 
     def _send_checkpoint(self, folder: Path) -> bool:
         # Links keep its files for as long as the upload takes, even if training prunes it.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import stat
 from collections.abc import Callable, Iterator
@@ -142,7 +143,9 @@ class Copy:
 
     def unsent(self) -> dict[str, Any]:
         """The files that are new or changed here, each with what `note_sent` takes."""
-        names = (file.relative_to(self.path).as_posix() for file in self.path.rglob("*"))
+        # Unlike `rglob`, this passes over a folder that is deleted meanwhile.
+        files = (Path(folder, name) for folder, _, names in os.walk(self.path) for name in names)
+        names = (file.relative_to(self.path).as_posix() for file in files)
         stamps = {name: self._stamp(name) for name in sorted(names) if "/." not in f"/{name}"}
         return {k: v for k, v in stamps.items() if v and v != self.agreed.get(k, (0, 0))[1]}
 
