@@ -59,7 +59,7 @@ class Reporter:
     def __init__(self, store: Store, resumed_step: int, writes: bool) -> None:
         self.store, self.resumed_step, self.writes = store, resumed_step, writes
         self.examples, self.waited = 0, 0.0
-        self.last_logged = resumed_step
+        self.last_logged, self.has_ended = resumed_step, False
         self._since = time.perf_counter()
         self._writers: dict[str, Any] = {}
         self._tracker: Tracker | None = None
@@ -83,11 +83,13 @@ class Reporter:
             with suppress(GlassrunWarning):  # Raised, if warnings are errors. The save comes first.
                 writer.flush()
 
-    def close(self) -> None:
+    def close(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         for writer in self._writers.values():
             writer.close()
-        if self._tracker:
-            self._tracker.close()
+        if self._tracker and isinstance(error, Exception | SystemExit):
+            self._tracker.close("failed")
+        elif self._tracker:
+            self._tracker.close("finished" if self.has_ended else "interrupted")
 
     def track(self, name: TrackerName | None, config: Mapping[str, Any]) -> None:
         self._tracker = name and Tracker(name, self.store, flattened(config))

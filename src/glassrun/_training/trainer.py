@@ -90,6 +90,7 @@ class Trainer(Options):
                     _end(keeper, progress)
             keeper.save(ending)
             keeper.finish()
+            keeper.reporter.has_ended = bool(ending)
             # A signal during the last hooks or the save must still reach the caller.
             if keeper.processes.any([signals.received])[0] and not left:
                 raise keeper.interrupted()
@@ -112,7 +113,7 @@ class Trainer(Options):
         reporter = Reporter(
             store, checkpoint.state["step"] if checkpoint else 0, processes.rank == 0
         )
-        cleanup.callback(reporter.close)
+        cleanup.push(reporter.close)
         program = assemble(
             self,
             cleanup,
