@@ -15,7 +15,7 @@ import torch
 import glassrun
 from glassrun._recipes.text.layers import Stack
 from glassrun._recipes.text.networks import AttentionLM
-from glassrun._text.decoding import engine
+from glassrun._tasks.decoding import engine
 
 SIZE, GIVEN, NEW, TURNS = 10_001, 15, 48, 7
 WORDS = glassrun.Vocabulary(["<pad>", "<EOS>", *(f"w{n}" for n in range(2, SIZE))])

@@ -20,9 +20,9 @@ import numpy as np
 import torch
 
 import glassrun
-from glassrun._distributed.processes import ALONE
 from glassrun._experiments.assembly import trainer_by_name
 from glassrun._torch.devices import CPU, autocast, memory_in_use, pick_device, resolve_precision
+from glassrun._torch.distributed.processes import ALONE
 from glassrun.records._kernel import COMPILED
 
 WORDS = 8000

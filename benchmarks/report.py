@@ -14,7 +14,7 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 from training import trainer
 
-from glassrun._runs.journal import ENTRY, write_entries
+from glassrun._core.journal import ENTRY, write_entries
 from glassrun.debug._report.page import report_page
 
 STEPS = 1_000_000

@@ -24,7 +24,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def serve_files(monkeypatch):
     """A fixture. Fill `files` by name, and `faults` with "busy", "cut" or "corrupt"."""
-    monkeypatch.setattr("glassrun._datasets.download._PAUSES", (0, 0, 0))
+    monkeypatch.setattr("glassrun._data.download._PAUSES", (0, 0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.faults, server.requests = {}, [], []

@@ -3,8 +3,8 @@
 import random
 
 import glassrun
+from glassrun._data.tables.problem import TableProblem
 from glassrun._experiments.assembly import recipe_trainer
-from glassrun._tables.problem import TableProblem
 
 TOWNS = ["Oslo", "Rome", "Köln"]
 FORMULA = "=1+1"

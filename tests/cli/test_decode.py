@@ -280,7 +280,7 @@ def test_an_export_runs_in_ctranslate2_alone(run, request, cli, piped, tmp_path)
 def test_precision_reaches_the_engine_from_decode_eval_and_serve(reverser, cli, piped, monkeypatch):
     pytest.importorskip("ctranslate2")
     from glassrun._serving.serve import server
-    from glassrun._text.decoding.engine import Engine
+    from glassrun._tasks.decoding.engine import Engine
 
     searches, search = [], Engine.search
     monkeypatch.setattr(Engine, "search", lambda *given: searches.append(1) or search(*given))

@@ -14,8 +14,8 @@ from torch import nn
 
 import glassrun
 from glassrun import Classification, Feature, GlassrunError, Run, Vocabulary, debug
-from glassrun._distributed.processes import ALONE
 from glassrun._torch.devices import CPU
+from glassrun._torch.distributed.processes import ALONE
 from glassrun.debug._examples import Viewer
 from glassrun.summary import read_scalars
 
@@ -97,7 +97,7 @@ def test_decode_score_and_export_are_told_which_problem_is_meant(run, cli):
 
 def test_ctranslate2_starts_from_the_chosen_problem(run, cli, monkeypatch):
     pytest.importorskip("ctranslate2")
-    monkeypatch.delattr("glassrun._text.decoding.search.Search._finish")
+    monkeypatch.delattr("glassrun._tasks.decoding.search.Search._finish")
     Path("in.txt").write_text("3 1 4\n")
     decode = ("decode", "--run-dir", run.path, "--input=in.txt", "--decode-hparams=precision=int8")
     assert [cli(*decode, "--problem", one).stdout for one in (COPY, REVERSE)] == [
@@ -118,7 +118,7 @@ def test_ctranslate2_starts_from_the_chosen_problem(run, cli, monkeypatch):
 
 def test_eval_hands_each_problem_to_ctranslate2_in_turn(run, cli, monkeypatch):
     pytest.importorskip("ctranslate2")
-    monkeypatch.delattr("glassrun._text.decoding.search.Search._finish")
+    monkeypatch.delattr("glassrun._tasks.decoding.search.Search._finish")
     results = json.loads(cli("eval", "--run-dir", run.path, "--json", "--precision=float32").stdout)
     assert min(results[f"{name}/exact_match"] for name in (COPY, REVERSE)) > 0.7
 

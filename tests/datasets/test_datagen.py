@@ -9,7 +9,7 @@ import torch
 
 import glassrun
 from glassrun import Classification, Feature, GlassrunError, Problem, datagen
-from glassrun._datasets.info import Dataset
+from glassrun._data.info import Dataset
 
 
 @dataclass

@@ -4,7 +4,7 @@ import io
 import pytest
 
 from glassrun import GlassrunError, read_lines
-from glassrun._datasets.lines import lines_of
+from glassrun._data.lines import lines_of
 
 LINES = ["größe 語 🙂", "", "one\u2028line\x85still\x0cone\rline", " last "]
 

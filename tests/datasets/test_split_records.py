@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from glassrun import Feature, Problem, datagen
-from glassrun._datasets.several import Datasets
+from glassrun._data.several import Datasets
 from glassrun.records import Records
 
 USES = {

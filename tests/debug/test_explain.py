@@ -11,8 +11,8 @@ from troubled import adam
 
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning
-from glassrun._runs.journal import entries_of, read_journal
-from glassrun._runs.spikes import find_spikes
+from glassrun._core.journal import entries_of, read_journal
+from glassrun._core.spikes import find_spikes
 from glassrun._runs.store import Store
 from glassrun.debug import explain
 from glassrun.debug._explain.episodes import spikes_of

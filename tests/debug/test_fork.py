@@ -10,7 +10,7 @@ from troubled import adam, assert_relived, lived
 
 import glassrun
 from glassrun import GlassrunError
-from glassrun._runs.journal import read_journal
+from glassrun._core.journal import read_journal
 from glassrun.debug import fork
 from glassrun.summary import read_scalars
 

@@ -8,8 +8,8 @@ import toys
 import troubled
 
 import glassrun
+from glassrun._core.journal import ENTRY, read_journal
 from glassrun._recipes.text.problems import Translate
-from glassrun._runs.journal import ENTRY, read_journal
 from glassrun.debug._report.curves import packed_curves
 from glassrun.debug._report.page import report_page
 

@@ -16,7 +16,7 @@ from troubled import adam, assert_relived, lived
 
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning, Schedule, every
-from glassrun._runs.journal import ENTRY, read_journal
+from glassrun._core.journal import ENTRY, read_journal
 from glassrun._runs.retention import Earlier
 from glassrun.debug import rewind
 from glassrun.debug._report.page import report_page

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import glassrun
 from glassrun import Evaluator, GlassrunError, GlassrunWarning, InputReader, Run, every, supervised
-from glassrun._evaluation.evaluator import describe
+from glassrun._training.evaluation.evaluator import describe
 from glassrun.summary import read_scalars
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from glassrun import Evaluator, InputReader, supervised
-from glassrun._evaluation.metrics import computed, merged
+from glassrun._core.metrics import computed, merged
 
 NAMES = ["auc", "average_precision", "f1", "f1_micro"]
 

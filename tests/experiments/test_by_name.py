@@ -5,7 +5,7 @@ from torch import nn
 
 import glassrun
 from glassrun import GlassrunError
-from glassrun._datasets.info import Dataset
+from glassrun._data.info import Dataset
 from glassrun._util import names
 
 TRAIN = {"problem": "digits", "model": "mlp", "hparams": "schedule=constant,warmup_steps=0"}

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from glassrun import Feature, GlassrunError, GlassrunWarning, InputReader, Mixture
-from glassrun._input.interleaving import Interleaving
+from glassrun._data.readers.interleaving import Interleaving
 from glassrun.records import Records, RecordWriter
 
 

@@ -27,7 +27,7 @@ def test_workers_run_a_lambda_under_any_python(start_method, settled):
 
 
 def test_a_program_that_asks_for_spawn_gets_it(start_method):
-    from glassrun._input.prefetch import in_processes
+    from glassrun._data.readers.prefetch import in_processes
 
     start_method("spawn")
     forked = f"{__name__!r} in __import__('sys').modules"

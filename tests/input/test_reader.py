@@ -9,8 +9,8 @@ import torch
 import toys
 
 from glassrun import Feature, GlassrunError, GlassrunWarning, InputReader
-from glassrun._distributed.processes import Processes
 from glassrun._torch.devices import CPU
+from glassrun._torch.distributed.processes import Processes
 from glassrun.records import Records, RecordWriter
 
 

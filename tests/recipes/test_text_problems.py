@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from glassrun import Feature, Vocabulary
-from glassrun._datasets.info import Dataset
+from glassrun._data.info import Dataset
 from glassrun.records import RecordWriter
 
 

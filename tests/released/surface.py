@@ -19,9 +19,9 @@ MODULES = ("glassrun", "glassrun.debug", "glassrun.records", "glassrun.summary")
 # Nobody imports these, but public functions return them, so their members are public too.
 RETURNED = (
     "glassrun._probes.capturing.Capture",
-    "glassrun._text.decoding.search.Hypothesis",
-    "glassrun._text.decoding.text.Decoded",
-    "glassrun._text.decoding.text.Scored",
+    "glassrun._tasks.decoding.search.Hypothesis",
+    "glassrun._tasks.decoding.text.Decoded",
+    "glassrun._tasks.decoding.text.Scored",
     "glassrun._experiments.tune.search.BestTrial",
     "glassrun.debug._check.report.Finding",
     "glassrun.debug._check.report.Report",

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from glassrun._runs.journal import ENTRY
-from glassrun._runs.spikes import find_spikes
+from glassrun._core.journal import ENTRY
+from glassrun._core.spikes import find_spikes
 
 
 def journal(losses):

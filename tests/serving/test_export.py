@@ -15,9 +15,9 @@ from torch import nn
 
 import glassrun
 from glassrun import GlassrunError, Run, Vocabulary, export
-from glassrun._arrays.arrays import ArraysProblem
+from glassrun._data.arrays.arrays import ArraysProblem
 from glassrun._serving.export import formats
-from glassrun._text.tasks import model_arguments
+from glassrun._tasks.text import model_arguments
 from glassrun._torch import private
 from glassrun._util.names import entries, find
 

@@ -16,9 +16,9 @@ from torch import nn
 
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning, predict
-from glassrun._arrays.arrays import ArraysProblem
+from glassrun._data.arrays.arrays import ArraysProblem
+from glassrun._data.tables import cells
 from glassrun._serving.predict import writing
-from glassrun._tables import cells
 from glassrun._util.names import find
 from glassrun.records import RecordWriter
 

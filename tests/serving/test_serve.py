@@ -21,11 +21,11 @@ from PIL import Image
 from quick_runs import FORMULA, TOWNS, people, train
 
 import glassrun
+from glassrun._data.tables.rows import FieldError
 from glassrun._serving.serve import app
 from glassrun._serving.serve.answers import answers_of
 from glassrun._serving.serve.batching import Batcher
 from glassrun._serving.sources import task_of
-from glassrun._tables.rows import FieldError
 from glassrun._util.names import find
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")

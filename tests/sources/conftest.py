@@ -1,7 +1,7 @@
 import pytest
 
 import glassrun
-from glassrun._datasets.info import Dataset
+from glassrun._data.info import Dataset
 
 
 @pytest.fixture

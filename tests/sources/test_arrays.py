@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from glassrun import Classification, GlassrunError, GlassrunWarning, Regression, Unlabelled
-from glassrun._arrays import arrays
-from glassrun._arrays.arrays import ArraysProblem
+from glassrun._data.arrays import arrays
+from glassrun._data.arrays.arrays import ArraysProblem
 
 X, Y = np.arange(60.0).reshape(20, 3), np.arange(20) % 3
 

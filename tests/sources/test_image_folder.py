@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from glassrun import Classification, GlassrunError, GlassrunWarning, Unlabelled
-from glassrun._images.folder import ImageFolder, ImageFolderProblem
+from glassrun._data.images.folder import ImageFolder, ImageFolderProblem
 from glassrun.records import read_examples
 
 KINDS = [("L", "png", (9, 9)), ("RGBA", "PNG", (20, 12)), ("CMYK", "JPG", (12, 30))]

@@ -23,11 +23,11 @@ from glassrun import (
     Unlabelled,
     datagen,
 )
-from glassrun._datasets.info import Dataset
-from glassrun._tables import cells
-from glassrun._tables.problem import TableProblem
-from glassrun._tables.rows import read_rows
-from glassrun._tables.table import Table
+from glassrun._data.info import Dataset
+from glassrun._data.tables import cells
+from glassrun._data.tables.problem import TableProblem
+from glassrun._data.tables.rows import read_rows
+from glassrun._data.tables.table import Table
 
 ROWS = [
     f"{n / 4 + 1000},{'' if n == 3 else n},{['Köln', 'Nice'][n % 2]},{['no', 'yes'][n % 3 == 0]}"

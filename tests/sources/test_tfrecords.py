@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from glassrun import Classification, Feature, GlassrunError
-from glassrun._arrays.tfrecords import TFRecordsProblem
+from glassrun._data.arrays.tfrecords import TFRecordsProblem
 from glassrun.records import RecordWriter
 
 

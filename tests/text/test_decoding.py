@@ -17,8 +17,8 @@ from glassrun import (
     generate,
     score,
 )
-from glassrun._text.decoding.choice import likeliest
-from glassrun._text.decoding.context import first_visible, windows
+from glassrun._tasks.decoding.choice import likeliest
+from glassrun._tasks.decoding.context import first_visible, windows
 
 every_network = pytest.mark.parametrize("name", ["attention", "lstm", "transformer"])
 

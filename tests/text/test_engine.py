@@ -7,7 +7,7 @@ import torch
 from networks import EOS, LINES, WORDS, network
 
 from glassrun import DecodeOptions, GlassrunWarning, decode, generate
-from glassrun._text.decoding.search import Search
+from glassrun._tasks.decoding.search import Search
 
 pytest.importorskip("ctranslate2")
 transformers = pytest.mark.parametrize("name", ["attention", "transformer"])

@@ -9,10 +9,10 @@ import pytest
 
 import glassrun
 from glassrun import GlassrunError, Vocabulary
-from glassrun._datasets import split_records
-from glassrun._datasets.info import Dataset
-from glassrun._text.decoding.context import windows
-from glassrun._text.sources import IGNORED, Windows
+from glassrun._data import split_records
+from glassrun._data.info import Dataset
+from glassrun._data.text.sources import IGNORED, Windows
+from glassrun._tasks.decoding.context import windows
 from glassrun._util.files import TEMPORARY_SUFFIX
 
 
@@ -92,7 +92,7 @@ def test_changed_files_are_noticed(tmp_path):
 
 @pytest.mark.parametrize("unit", ["subwords", "words", "bytes"])
 def test_lines_are_encoded_in_batches_as_they_are_singly(unit, monkeypatch):
-    monkeypatch.setattr("glassrun._text.vocabulary._BATCH_CHARACTERS", 100)
+    monkeypatch.setattr("glassrun._data.text.vocabulary._BATCH_CHARACTERS", 100)
     lines = ["the cat sat", "", " ", "Köln  <EOS> <pad>\t猫", "a dog ran " * 30] * 9
     vocabulary = Vocabulary.build(lines[:3] * 2, unit=unit)
     assert list(vocabulary.encode_lines(iter(lines))) == list(map(vocabulary.encode, lines))

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from glassrun import Evaluator, GlassrunError, GlassrunWarning, Vocabulary, datagen, score
-from glassrun._datasets.info import Dataset
+from glassrun._data.info import Dataset
 from glassrun._recipes.text.problems import Text, Translate
 from glassrun._serving.export.formats import recurrent_layers_as_loops
 from glassrun._tasks.hparams import with_overrides
-from glassrun._text.metrics import bleu
-from glassrun._text.tasks import model_arguments
+from glassrun._tasks.text import model_arguments
+from glassrun._tasks.text_metrics import bleu
 from glassrun._util.names import find
 
 RANDOM = random.Random(0)

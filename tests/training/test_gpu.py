@@ -7,9 +7,9 @@ from torch import nn
 
 import glassrun
 from glassrun import InputReader
-from glassrun._distributed.processes import ALONE
 from glassrun._runs.saver import Saver
 from glassrun._runs.tensor_files import read_tree
+from glassrun._torch.distributed.processes import ALONE
 
 pytestmark = [
     pytest.mark.gpu,

@@ -13,7 +13,7 @@ from torch import nn
 
 import glassrun
 from glassrun import GlassrunError, Run
-from glassrun._distributed.parallel import Forward
+from glassrun._torch.distributed.parallel import Forward
 
 
 class Deep(nn.Module):

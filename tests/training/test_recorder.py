@@ -9,9 +9,9 @@ import toys
 import troubled
 
 import glassrun
+from glassrun._core.journal import read_journal
 from glassrun._runs.differences import differences
 from glassrun._runs.history import History
-from glassrun._runs.journal import read_journal
 from glassrun._runs.retention import Earlier
 
 

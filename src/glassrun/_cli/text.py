@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import nn
 
-from glassrun._datasets.lines import read_lines
+from glassrun._data.lines import read_lines
+from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._runs.run import Run
-from glassrun._text.vocabulary import Vocabulary
 from glassrun._util.errors import GlassrunError
 
 

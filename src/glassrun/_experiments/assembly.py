@@ -10,13 +10,13 @@ from typing import Any
 from torch import nn
 
 import glassrun
-from glassrun._datasets.info import MANIFEST, DataInfo, info_to_json
-from glassrun._datasets.several import Datasets
-from glassrun._datasets.split_records import by_problem
+from glassrun._data.info import MANIFEST, DataInfo, info_to_json
+from glassrun._data.readers.mixture import Mixture
+from glassrun._data.several import Datasets
+from glassrun._data.split_records import by_problem
 from glassrun._experiments.options import DEFAULT_STEPS, MIXING, TrainOptions
 from glassrun._experiments.problems import mixed, named_problems
 from glassrun._experiments.watching import check_monitor, evaluation_period, hooks_of
-from glassrun._input.mixture import Mixture
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run, data_places
 from glassrun._runs.store import Store, checkpoint_folder

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from glassrun._datasets.info import DataInfo
+from glassrun._data.info import DataInfo
 from glassrun._tasks.hparams import HParams
 from glassrun._training.muon import Muon
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from glassrun._distributed.parallel import Parallel
+from glassrun._torch.distributed.parallel import Parallel
 from glassrun._training.options import Nonfinite, Options, Resume
 from glassrun._training.trackers import TrackerName
 from glassrun._util.errors import unknown_name

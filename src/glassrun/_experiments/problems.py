@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import glassrun
-from glassrun._datasets.info import MANIFEST
-from glassrun._datasets.remote import local_data_dir, problems_in
-from glassrun._datasets.several import problem_names
-from glassrun._datasets.split_records import by_problem
-from glassrun._evaluation.by_problem import ProblemsEvaluator
-from glassrun._evaluation.evaluator import Evaluator
+from glassrun._data.info import MANIFEST
+from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.reader import InputReader
+from glassrun._data.readers.spans import Spans
+from glassrun._data.remote import local_data_dir, problems_in
+from glassrun._data.several import problem_names
+from glassrun._data.split_records import by_problem
 from glassrun._experiments.options import TrainOptions
-from glassrun._input.mixture import Mixture
-from glassrun._input.reader import InputReader
-from glassrun._input.spans import Spans
+from glassrun._training.evaluation.by_problem import ProblemsEvaluator
+from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import StrPath
 from glassrun._util.names import entries, find

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import glassrun._tasks.labelled
-import glassrun._text.tasks  # noqa: F401  (the two register the tasks of the shipped kinds)
-from glassrun._datasets.info import DataInfo
+import glassrun._tasks.text  # noqa: F401  (the two register the tasks of the shipped kinds)
+from glassrun._data.info import DataInfo
+from glassrun._data.readers.reader import BatchContext, InputReader
 from glassrun._experiments.assembly import trainer_by_name
 from glassrun._experiments.optimizers import default_optimizer
-from glassrun._input.reader import BatchContext, InputReader
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._tasks.tasks import default_task
 from glassrun._training.hooks import Hook, Periodic

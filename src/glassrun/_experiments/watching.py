@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import glassrun
-from glassrun._datasets.several import Datasets
+from glassrun._data.readers.reader import InputReader
+from glassrun._data.several import Datasets
 from glassrun._experiments.options import DEFAULT_STEPS, TrainOptions
 from glassrun._experiments.problems import evaluator_of
-from glassrun._input.reader import InputReader
 from glassrun._runs.building import construct
 from glassrun._runs.store import Monitor
 from glassrun._torch.modules import is_on_meta

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from glassrun._evaluation.losses import Loss
-from glassrun._input.reader import InputReader
+from glassrun._core.losses import Loss
+from glassrun._data.readers.reader import InputReader
 from glassrun._probes.capturing import Collector
 from glassrun._probes.views import all_numbers, heat_map, series, statistics, widened
 from glassrun._torch.devices import device_of

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from glassrun._distributed import meta
-from glassrun._distributed.parallel import Forward
-from glassrun._distributed.processes import ALONE
 from glassrun._runs.checkpoints import MODEL, Checkpoint
 from glassrun._runs.tensor_files import stored_shapes
 from glassrun._runs.weights import left_out_sources, load_weights, take_fitting
 from glassrun._torch import private
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import signatures
+from glassrun._torch.distributed import meta
+from glassrun._torch.distributed.parallel import Forward
+from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.modules import is_on_meta, named_state
 from glassrun._torch.seeding import seed_globals
 from glassrun._torch.shards import rows_of

@@ -5,9 +5,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from glassrun._core.journal import read_journal
+from glassrun._core.spikes import LEVEL_STEPS, find_spikes
 from glassrun._runs.checkpoints import STATE, Checkpoints
-from glassrun._runs.journal import read_journal
-from glassrun._runs.spikes import LEVEL_STEPS, find_spikes
 from glassrun._util.files import DamagedFileError, link_or_copy, read_json
 
 EARLIER = "earlier"

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 import glassrun
-from glassrun._datasets.info import MANIFEST, DataInfo, Dataset, read_info
-from glassrun._datasets.several import Datasets
+from glassrun._data.info import MANIFEST, DataInfo, Dataset, read_info
+from glassrun._data.several import Datasets
 from glassrun._runs.building import ModelSource, Origin, construct, fill
 from glassrun._runs.checkpoints import (
     AVERAGE,

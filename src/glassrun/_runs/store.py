@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from glassrun._core.journal import JOURNAL
 from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints, staging_of
 from glassrun._runs.history import HISTORY
-from glassrun._runs.journal import JOURNAL
 from glassrun._runs.mirror import OWN_DATA, Mirror, location_of, taken_over
 from glassrun._runs.monitor import Monitor
 from glassrun._runs.retention import EARLIER

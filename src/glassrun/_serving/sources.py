@@ -5,9 +5,9 @@ from pathlib import Path
 from torch import nn
 
 import glassrun._tasks.labelled
-import glassrun._text.tasks  # noqa: F401  (the two register the tasks of the shipped kinds)
-from glassrun._datasets.info import DataInfo
-from glassrun._datasets.problem import Problem
+import glassrun._tasks.text  # noqa: F401  (the two register the tasks of the shipped kinds)
+from glassrun._data.info import DataInfo
+from glassrun._data.problem import Problem
 from glassrun._runs.run import Run, Which
 from glassrun._tasks.hparams import HParams
 from glassrun._tasks.tasks import Task, default_task

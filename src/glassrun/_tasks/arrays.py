@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._datasets.info import DataInfo
-from glassrun._datasets.kinds import ArrayKind, Batch
+from glassrun._data.info import DataInfo
+from glassrun._data.kinds import ArrayKind, Batch
 from glassrun.records import Feature
 
 _TIME_STEPS = 4

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassrun._datasets.kinds import Batch
-from glassrun._datasets.split_records import problem_key
+from glassrun._data.kinds import Batch
+from glassrun._data.split_records import problem_key
 from glassrun._util.errors import which_problem
 from glassrun.records import Feature
 

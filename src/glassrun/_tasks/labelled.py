@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from glassrun._datasets.kinds import Batch
-from glassrun._datasets.labelled import Classification, MultiLabel, Regression
-from glassrun._evaluation.metrics import Mean, RootMean
-from glassrun._evaluation.supervised import scoring
+from glassrun._core.metrics import Mean, RootMean
+from glassrun._data.kinds import Batch
+from glassrun._data.labelled import Classification, MultiLabel, Regression
 from glassrun._tasks.tasks import Task, register_task
+from glassrun._training.evaluation.supervised import scoring
 from glassrun._util.errors import GlassrunError
 
 _MOST_RANKED_LABELS = 100  # Exact ranking keeps every score of every label.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from glassrun._datasets.info import DataInfo
+from glassrun._data.info import DataInfo
 from glassrun._util.errors import GlassrunError
 
 

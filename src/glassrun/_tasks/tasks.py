@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from glassrun._datasets.info import DataInfo
-from glassrun._datasets.kinds import Batch, Kind
-from glassrun._input.reader import InputReader
+from glassrun._data.info import DataInfo
+from glassrun._data.kinds import Batch, Kind
+from glassrun._data.readers.reader import InputReader
 from glassrun._tasks import arrays
 from glassrun._tasks.choice import ProblemChoice
 from glassrun._tasks.hparams import HParams

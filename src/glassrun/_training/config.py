@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import glassrun
-from glassrun._input.mixture import Mixture
-from glassrun._input.sampling import rows_digest
+from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.sampling import rows_digest
 from glassrun._runs.checkpoints import RUN_FORMAT
 from glassrun._training import definition
 from glassrun._training.options import Options

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from glassrun._evaluation.metrics import Mean
-from glassrun._input.reader import Share
+from glassrun._core.metrics import Mean
+from glassrun._data.readers.reader import Share
 from glassrun._torch import private
 from glassrun._torch.clock import clock
 from glassrun._torch.seeding import seed_globals, step_seed

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from glassrun._distributed.gradient_sums import GradientSums
-from glassrun._distributed.parallel import Forward
-from glassrun._evaluation.losses import Loss, read_loss
-from glassrun._evaluation.metrics import Mean, merged
-from glassrun._input.reader import Share
+from glassrun._core.losses import Loss, read_loss
+from glassrun._core.metrics import Mean, merged
+from glassrun._data.readers.reader import Share
 from glassrun._torch import private
 from glassrun._torch.devices import Precision, autocast, backward_precision
+from glassrun._torch.distributed.gradient_sums import GradientSums
+from glassrun._torch.distributed.parallel import Forward
 from glassrun._torch.nested import slice_rows
 from glassrun._torch.shards import local_part
 from glassrun._util.errors import GlassrunError

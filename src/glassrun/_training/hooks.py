@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from glassrun._distributed.processes import Processes
+from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.seeding import seed_globals, step_seed
 from glassrun._training.state import UsersPart
 from glassrun._training.step import Step

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from glassrun._distributed.processes import Processes
 from glassrun._runs.building import Rebuildable, frozen_weights
 from glassrun._runs.weights import describe_sources, digest_of
 from glassrun._torch.digests import signatures
+from glassrun._torch.distributed.processes import Processes
 
 
 class LeftOut:

@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
-from glassrun._evaluation.metrics import Mean
-from glassrun._input.reader import Share
+from glassrun._core.metrics import Mean
+from glassrun._data.readers.reader import Share
 from glassrun._probes.culprit import find_culprit
 from glassrun._runs.tensor_files import file_chunks, pack
 from glassrun._training.engine import Engine

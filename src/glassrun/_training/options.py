@@ -10,11 +10,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
-from glassrun._distributed.parallel import Parallel
-from glassrun._evaluation.losses import Loss, check_loss
-from glassrun._input.feeds import check_batches
+from glassrun._core.losses import Loss, check_loss
+from glassrun._data.readers.feeds import check_batches
 from glassrun._runs.store import Monitor
 from glassrun._torch.devices import Precision
+from glassrun._torch.distributed.parallel import Parallel
 from glassrun._training.hooks import Hook, Period, Periodic, check_hooks
 from glassrun._training.trackers import TrackerName, check_installed
 from glassrun._training.update import Update

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._evaluation.losses import state_kept
+from glassrun._core.losses import state_kept
 from glassrun._probes.capturing import MAX_BYTES, capture
 from glassrun._probes.views import all_numbers, heat_map, series, statistics
 from glassrun._torch.modules import GradientsOnDemand, state_preserved

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from glassrun._distributed.blocks import activations_recomputed
-from glassrun._distributed.parallel import Forward
-from glassrun._distributed.processes import Processes
-from glassrun._input.feeds import Feed, feed_for
-from glassrun._input.reader import Share
+from glassrun._core.attributes import Attributes
+from glassrun._data.readers.feeds import Feed, feed_for
+from glassrun._data.readers.reader import Share
 from glassrun._runs.building import Origin, Rebuildable, construct, fill
 from glassrun._runs.checkpoints import Checkpoint
 from glassrun._runs.run import checkpoint_of
@@ -22,10 +20,12 @@ from glassrun._runs.store import Monitor
 from glassrun._torch import private
 from glassrun._torch.clock import at_step, clock, stamp, steps_trained
 from glassrun._torch.devices import resolve_precision
+from glassrun._torch.distributed.blocks import activations_recomputed
+from glassrun._torch.distributed.parallel import Forward
+from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.kernels import kernels_chosen, recurrent_layers_outside_autocast
 from glassrun._torch.modules import named_weights
 from glassrun._training import structure
-from glassrun._training.attributes import Attributes
 from glassrun._training.engine import Engine
 from glassrun._training.gradients import Backward
 from glassrun._training.hooks import Hooks

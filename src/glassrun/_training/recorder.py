@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glassrun._core.journal import HOOK_BITS, entries_of, sync_journal, write_entries
 from glassrun._runs.checkpoints import Checkpoint
 from glassrun._runs.history import History, Sitting
-from glassrun._runs.journal import HOOK_BITS, entries_of, sync_journal, write_entries
 from glassrun._runs.retention import Earlier
 from glassrun._runs.tensor_files import pack
 from glassrun._torch.modules import named_state

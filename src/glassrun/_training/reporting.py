@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from glassrun._evaluation.evaluator import describe, summarize
-from glassrun._evaluation.metrics import Metric
-from glassrun._input.reader import Share
+from glassrun._core.metrics import Metric
+from glassrun._data.readers.reader import Share
 from glassrun._runs.store import Store
 from glassrun._torch.devices import autocast, memory_in_use
 from glassrun._training.engine import Engine
+from glassrun._training.evaluation.evaluator import describe, summarize
 from glassrun._training.step import Step
 from glassrun._training.trackers import Tracker, TrackerName
 from glassrun._util.errors import GlassrunError, GlassrunWarning, log, warn

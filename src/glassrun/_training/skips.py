@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._distributed.processes import Processes
-from glassrun._input.feeds import Feed
-from glassrun._input.reader import Share
+from glassrun._data.readers.feeds import Feed
+from glassrun._data.readers.reader import Share
 from glassrun._runs.history import Fork
+from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.nested import slice_rows
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from glassrun._distributed.processes import Processes
 from glassrun._torch.digests import signatures
+from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.modules import named_state
 from glassrun._torch.shards import is_sharded, local_part
 from glassrun._training.nonfinite import NonFiniteError

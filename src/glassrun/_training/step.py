@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from glassrun._distributed.processes import Processes
-from glassrun._evaluation.losses import Loss
-from glassrun._evaluation.metrics import Mean, Metric, computed
-from glassrun._input.reader import Share
+from glassrun._core.losses import Loss
+from glassrun._core.metrics import Mean, Metric, computed
+from glassrun._data.readers.reader import Share
 from glassrun._torch.devices import autocast
+from glassrun._torch.distributed.processes import Processes
 from glassrun._training.engine import Engine, Outcome
 from glassrun._training.modes import WholeModelMode
 from glassrun._training.stopping import Stopping

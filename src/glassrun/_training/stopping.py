@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from glassrun._evaluation.metrics import Mean
+from glassrun._core.metrics import Mean
 from glassrun._runs.store import Monitor
 from glassrun._util.errors import unknown_name
 

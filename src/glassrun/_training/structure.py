@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from glassrun._core.attributes import SCALARS, own_attributes
 from glassrun._torch.modules import named_modules, named_weights
-from glassrun._training.attributes import SCALARS, own_attributes
 from glassrun._util.errors import log, warn
 
 _LIBRARIES = ("torch", "glassrun", "builtins", "typing", "abc")

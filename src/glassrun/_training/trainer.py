@@ -6,18 +6,18 @@ from collections.abc import Generator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 
-from glassrun._distributed.processes import join_processes
-from glassrun._distributed.stalls import StallWatch
-from glassrun._evaluation.losses import usual_mistakes_named
-from glassrun._input.reader import Share
+from glassrun._core.losses import usual_mistakes_named
+from glassrun._data.readers.reader import Share
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
 from glassrun._torch.devices import pick_device
+from glassrun._torch.distributed.processes import join_processes
+from glassrun._torch.distributed.stalls import StallWatch
 from glassrun._training import nonfinite
+from glassrun._training.checkpointer import Keeper, claim
 from glassrun._training.engine import StepNotFiniteError
 from glassrun._training.findings import IdleWeights, check_before_training
 from glassrun._training.hooks import Timer
-from glassrun._training.keeper import Keeper, claim
 from glassrun._training.options import Options
 from glassrun._training.program import assemble
 from glassrun._training.progress import Progress

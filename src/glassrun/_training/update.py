@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from glassrun._evaluation.losses import Loss, check_loss
-from glassrun._evaluation.metrics import Mean
-from glassrun._input.reader import Share
+from glassrun._core.losses import Loss, check_loss
+from glassrun._core.metrics import Mean
+from glassrun._data.readers.reader import Share
 from glassrun._training.gradients import Backward, Gradients
 from glassrun._training.optimizers import Name
 from glassrun._training.state import State

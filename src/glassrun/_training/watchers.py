@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from glassrun._distributed.processes import current_processes
+from glassrun._torch.distributed.processes import current_processes
 from glassrun._torch.modules import plain_name
 from glassrun._training.step import Step
 from glassrun._util.errors import GlassrunError, log, unknown_name

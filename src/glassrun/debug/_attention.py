@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from glassrun._data.text.starts import start_of
 from glassrun._probes.attention import WEIGHTS
 from glassrun._probes.capturing import Collector
-from glassrun._text.starts import start_of
 from glassrun._torch.devices import device_of
 from glassrun._torch.modules import evaluating
 from glassrun._util.errors import GlassrunError, unknown_name

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from glassrun._core.journal import Entries
 from glassrun._probes.capturing import Collector
 from glassrun._runs.checkpoints import MODEL, STATE, Checkpoints
 from glassrun._runs.differences import differences
-from glassrun._runs.journal import Entries
 from glassrun._runs.retention import Earlier
 from glassrun._runs.store import Store
 from glassrun._torch.devices import CPU

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from glassrun._input.mixture import Mixture
-from glassrun._input.reader import Share
+from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.reader import Share
+from glassrun._data.text.sources import Windows
+from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._tasks.tasks import KEYWORD
-from glassrun._text.sources import Windows
-from glassrun._text.vocabulary import Vocabulary
 from glassrun._torch.nested import slice_rows
 from glassrun._training.trainer import Trainer
 

@@ -11,16 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from glassrun._distributed.processes import ALONE, join_processes
+from glassrun._core.journal import write_entries
+from glassrun._data.readers.reader import InputReader
 from glassrun._experiments.assembly import RecipeTrainer
-from glassrun._input.reader import InputReader
 from glassrun._runs.checkpoints import STATE, staging_of, verified
 from glassrun._runs.history import Fork, History
-from glassrun._runs.journal import write_entries
 from glassrun._runs.retention import Earlier, link_or_copy
 from glassrun._runs.run import data_places
 from glassrun._runs.store import Store
 from glassrun._torch.devices import pick_device
+from glassrun._torch.distributed.processes import ALONE, join_processes
 from glassrun._training.config import json_default
 from glassrun._training.program import assemble
 from glassrun._training.trainer import Trainer

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from glassrun._evaluation.losses import read_loss
-from glassrun._evaluation.metrics import Mean
-from glassrun._input.reader import Share
+from glassrun._core.losses import read_loss
+from glassrun._core.metrics import Mean
+from glassrun._data.readers.reader import Share
 from glassrun._torch.devices import autocast
 from glassrun._torch.modules import GradientsOnDemand
 from glassrun._torch.nested import cloned, slice_rows

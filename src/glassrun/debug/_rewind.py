@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from glassrun._distributed.processes import join_processes
 from glassrun._torch.clock import at_step, clock, stamp
 from glassrun._torch.devices import Precision, autocast, device_of, pick_device
+from glassrun._torch.distributed.processes import join_processes
 from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import globals_preserved, seed_globals, step_seed
 from glassrun.debug._examples import sources_of

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from glassrun._distributed.processes import ALONE
+from glassrun._data.readers.reader import InputReader, Share
 from glassrun._experiments.assembly import RecipeTrainer
 from glassrun._experiments.options import TrainOptions
 from glassrun._experiments.problems import mixed
-from glassrun._input.reader import InputReader, Share
 from glassrun._torch.devices import CPU
+from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.nested import slice_rows
 from glassrun._training.program import Program
 from glassrun._training.trainer import Trainer

@@ -14,7 +14,7 @@ def torch_graph(model: Any, inputs: Any, verbose: bool) -> bytes:
     if "torch" not in sys.modules or not callable(model):
         raise GlassrunError(f"add_graph expected a torch module, found {type(model).__name__}.")
     # Summaries do without torch, but whoever passes a module has already imported it.
-    dataflow = importlib.import_module("glassrun._torch.dataflow")
+    dataflow = importlib.import_module("glassrun._probes.dataflow")
     try:
         nodes = dataflow.watch(model, inputs)
     except Exception as error:

@@ -48,8 +48,8 @@ def datagen(
         context.fail(f"Missing option '{'--data-dir' if problem else '--problem'}'.")
     import inspect
 
-    from glassrun._datasets.choosing import constructed, problem_classes
-    from glassrun._datasets.datagen import datagen as write
+    from glassrun._data.choosing import constructed, problem_classes
+    from glassrun._data.datagen import datagen as write
     from glassrun._util import names
 
     names.import_user_code(imports or ())

@@ -97,9 +97,9 @@ def decode(
     from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, vocabulary_of
-    from glassrun._text import decoding
-    from glassrun._text.decoding.model import reads_source
-    from glassrun._text.sources import stored_rows
+    from glassrun._data.text.sources import stored_rows
+    from glassrun._tasks import decoding
+    from glassrun._tasks.decoding.model import reads_source
     from glassrun._torch.devices import pick_device
     from glassrun._util.settings import construct, parse_overrides
 
@@ -166,7 +166,7 @@ def _check_names(run: Any, model: str | None, hparams_set: str | None) -> None:
 
 def _answers(decoder: Any, lines: Iterable[str], batch_size: int) -> Iterator[str]:
     """A line that cannot be answered gets a warning and a blank, and the rest go on."""
-    from glassrun._text.decoding.text import chunks_of
+    from glassrun._tasks.decoding.text import chunks_of
 
     def alone(number: int, line: str) -> list[str]:
         try:

@@ -20,7 +20,7 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
     """Train on handwritten digits, with an evaluator beside the trainer. Needs no network."""
     import torch
 
-    from glassrun._datasets.datagen import datagen
+    from glassrun._data.datagen import datagen
     from glassrun._experiments.assembly import recipe_trainer
     from glassrun._runs.run import Run
     from glassrun._runs.store import Store

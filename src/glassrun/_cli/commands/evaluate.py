@@ -35,13 +35,13 @@ def evaluate(
 ) -> None:
     """Score a run on every example of a split."""
     from glassrun._cli.runs import open_run
-    from glassrun._evaluation.evaluator import Evaluator, describe, wait_for_checkpoint
     from glassrun._experiments.problems import evaluator_of
     from glassrun._experiments.watching import results_folder
     from glassrun._runs.checkpoints import STATE
     from glassrun._runs.store import Store, strict_json
     from glassrun._tasks.hparams import with_overrides
     from glassrun._torch.devices import pick_device
+    from glassrun._training.evaluation.evaluator import Evaluator, describe, wait_for_checkpoint
     from glassrun._util.errors import GlassrunError
     from glassrun._util.files import read_json
 

@@ -46,9 +46,9 @@ def score(
     from glassrun._cli.output import check_output, write_lines
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, vocabulary_of
-    from glassrun._text import decoding
-    from glassrun._text.decoding.model import reads_source
-    from glassrun._text.decoding.text import Scored
+    from glassrun._tasks import decoding
+    from glassrun._tasks.decoding.model import reads_source
+    from glassrun._tasks.decoding.text import Scored
     from glassrun._torch.devices import pick_device
 
     check_output(output, source, run_dir)

@@ -144,11 +144,11 @@ def train(
 ) -> None:
     """Train a model. The same command again, or --run-dir alone, resumes."""
     from glassrun._cli.tensorboard import serve
-    from glassrun._distributed.launcher import end_with_parent, launch
-    from glassrun._distributed.processes import RENDEZVOUS_VARIABLE
     from glassrun._experiments.assembly import HPARAMS_WITH_FLAGS, trainer_by_name
     from glassrun._experiments.options import TrainOptions
     from glassrun._runs.store import Store
+    from glassrun._torch.distributed.launcher import end_with_parent, launch
+    from glassrun._torch.distributed.processes import RENDEZVOUS_VARIABLE
     from glassrun._util.names import import_user_code
 
     if RENDEZVOUS_VARIABLE in os.environ:

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from pydantic import PositiveFloat
 
-from glassrun._datasets import freshness
-from glassrun._datasets.datagen import datagen
-from glassrun._datasets.info import Dataset
-from glassrun._datasets.split_names import split_named_in, visible
+from glassrun._data import freshness
+from glassrun._data.datagen import datagen
+from glassrun._data.images.folder import ImageFolder
+from glassrun._data.images.pictures import is_picture
+from glassrun._data.info import Dataset
+from glassrun._data.split_names import split_named_in, visible
 from glassrun._experiments.assembly import RecipeTrainer, recipe_trainer
 from glassrun._experiments.fit import plans
 from glassrun._experiments.fit.scores import summary
-from glassrun._images.folder import ImageFolder
-from glassrun._images.pictures import is_picture
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
 from glassrun._serving.predict.file_types import holds_records, refuse_remote_file

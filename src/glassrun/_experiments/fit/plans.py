@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from glassrun._datasets import statistics
-from glassrun._datasets.info import DataInfo, Dataset
-from glassrun._datasets.pretrained import download_pretrained
+from glassrun._data import statistics
+from glassrun._data.info import DataInfo, Dataset
+from glassrun._data.pretrained import download_pretrained
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import read_json
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from glassrun._datasets.statistics import one_feature
-from glassrun._evaluation.evaluator import Evaluator
+from glassrun._data.readers.reader import InputReader
+from glassrun._data.statistics import one_feature
 from glassrun._experiments.watching import results_folder
-from glassrun._input.reader import InputReader
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run
 from glassrun._torch.devices import pick_device
+from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._util.errors import in_command, option, warn
 from glassrun._util.files import read_json
 

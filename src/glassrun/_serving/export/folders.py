@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from glassrun._data.text.starts import start_of
 from glassrun._serving.export.interface import Served
-from glassrun._text.decoding import engine
-from glassrun._text.decoding.model import reads_source
-from glassrun._text.starts import start_of
+from glassrun._tasks.decoding import engine
+from glassrun._tasks.decoding.model import reads_source
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import TEMPORARY_SUFFIX, make_folder, sync_directory
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from glassrun._datasets.info import info_to_json
+from glassrun._data.info import info_to_json
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run, Which
 from glassrun._serving.sources import task_of

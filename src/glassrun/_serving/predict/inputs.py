@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from glassrun._arrays.arrays import Arrays
-from glassrun._datasets.kinds import ArrayKind, Batch, Unlabelled
-from glassrun._datasets.lines import read_lines
-from glassrun._images.folder import ImageFolder
+from glassrun._data.arrays.arrays import Arrays
+from glassrun._data.images.folder import ImageFolder
+from glassrun._data.kinds import ArrayKind, Batch, Unlabelled
+from glassrun._data.lines import read_lines
+from glassrun._data.tables.cells import Dialect
+from glassrun._data.tables.rows import FieldError, field_of, read_rows
+from glassrun._data.tables.table import Table
 from glassrun._serving.predict.file_types import holds_records, refuse_remote_file
-from glassrun._tables.cells import Dialect
-from glassrun._tables.rows import FieldError, field_of, read_rows
-from glassrun._tables.table import Table
 from glassrun._tasks.tasks import Task
 from glassrun._util.errors import GlassrunError, lacking, unknown_name
 from glassrun.records import Feature, Records

@@ -10,13 +10,13 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from glassrun._datasets.info import DataInfo
-from glassrun._datasets.kinds import Batch, Unlabelled, positions
-from glassrun._datasets.problem import Problem
+from glassrun._data.info import DataInfo
+from glassrun._data.kinds import Batch, Unlabelled, positions
+from glassrun._data.problem import Problem
+from glassrun._data.tables.cells import Dialect
 from glassrun._runs.run import Run, Which
 from glassrun._serving.predict.inputs import Inputs, Pairs, as_array
 from glassrun._serving.sources import model_of, task_of
-from glassrun._tables.cells import Dialect
 from glassrun._tasks.tasks import Task
 from glassrun._torch.devices import device_of, pick_device
 from glassrun._torch.modules import evaluating

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._datasets.kinds import Batch
+from glassrun._data.kinds import Batch
 from glassrun._util.spreadsheet import csv_cell
 
 

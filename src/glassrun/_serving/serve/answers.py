@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from glassrun._datasets.kinds import Batch, positions
-from glassrun._images.pictures import read_picture
+from glassrun._data.images.pictures import read_picture
+from glassrun._data.kinds import Batch, positions
+from glassrun._data.tables.rows import FieldError
 from glassrun._serving.predict.inputs import Inputs
 from glassrun._serving.predict.results import results_of
 from glassrun._serving.predict.writing import as_objects
-from glassrun._tables.rows import FieldError
 from glassrun._tasks.tasks import Task
 from glassrun._util.errors import GlassrunError
 from glassrun.records._images import decode_image

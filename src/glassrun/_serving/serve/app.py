@@ -11,9 +11,9 @@ from fastapi.responses import HTMLResponse
 from starlette.requests import ClientDisconnect
 
 import glassrun
+from glassrun._data.tables.rows import FieldError
 from glassrun._serving.serve.answers import Answers
 from glassrun._serving.serve.batching import Batcher
-from glassrun._tables.rows import FieldError
 from glassrun._util.errors import GlassrunError
 
 MOST_BYTES = 16 << 20

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from glassrun._tables.rows import FieldError
+from glassrun._data.tables.rows import FieldError
 
 Request = list[Any]
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glassrun._distributed.processes import ALONE
-from glassrun._input.feeds import ReaderFeed, shares_once
-from glassrun._input.reader import InputReader
+from glassrun._data.readers.feeds import ReaderFeed, shares_once
+from glassrun._data.readers.reader import InputReader
 from glassrun._torch.devices import CPU
+from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.nested import as_tensor, map_leaves
 from glassrun._torch.seeding import seed_globals, step_seed
 

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from glassrun._distributed.processes import ALONE
-from glassrun._evaluation.evaluator import Evaluator
 from glassrun._runs.building import construct
 from glassrun._runs.run import Run
 from glassrun._runs.store import Monitor
 from glassrun._torch.devices import CPU, device_of, pick_device
+from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.modules import is_on_meta
 from glassrun._torch.seeding import globals_preserved
+from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._training.hooks import Periodic
 from glassrun._training.options import Options
 from glassrun._training.program import assemble

@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from glassrun._evaluation.losses import read_loss
-from glassrun._evaluation.metrics import Mean
-from glassrun._input.reader import Share
+from glassrun._core.losses import read_loss
+from glassrun._core.metrics import Mean
+from glassrun._data.readers.reader import Share
 from glassrun._torch.clock import clock
 from glassrun._torch.devices import Precision, autocast
 from glassrun._torch.modules import named_modules, named_weights

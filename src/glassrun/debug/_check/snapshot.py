@@ -19,8 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data
 
-from glassrun._input.columns import Columns
-from glassrun._input.reader import InputReader
+from glassrun._data.readers.columns import Columns
+from glassrun._data.readers.reader import InputReader
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OPENED = (nn.Module, data.Dataset, data.Sampler, data.DataLoader, SimpleNamespace)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from glassrun._core.journal import Entries
+from glassrun._core.spikes import LEVEL_STEPS, Spike, find_spikes
 from glassrun._runs.history import History
-from glassrun._runs.journal import Entries
-from glassrun._runs.spikes import LEVEL_STEPS, Spike, find_spikes
 from glassrun._runs.store import Store
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from glassrun._runs.journal import Entries, entries_of
-from glassrun._runs.spikes import NOISE_STEPS, Spike
+from glassrun._core.journal import Entries, entries_of
+from glassrun._core.spikes import NOISE_STEPS, Spike
 from glassrun._training.recorder import row_of
 from glassrun._util.errors import GlassrunError, option
 from glassrun.debug._examples import Viewer

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassrun._input.reader import Share
+from glassrun._data.readers.reader import Share
 from glassrun._training.program import Program
 from glassrun.debug._measure import Figures, batch_figures, row_figures
 

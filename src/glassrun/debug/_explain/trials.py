@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from glassrun._distributed.processes import ALONE
-from glassrun._input.reader import Share
-from glassrun._runs.journal import Entries
-from glassrun._runs.spikes import LEVEL_STEPS, NOISE_STEPS, Spike
+from glassrun._core.journal import Entries
+from glassrun._core.spikes import LEVEL_STEPS, NOISE_STEPS, Spike
+from glassrun._data.readers.reader import Share
+from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.modules import named_weights
 from glassrun._torch.nested import cloned
 from glassrun._training.skips import without_rows

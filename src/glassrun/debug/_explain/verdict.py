@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glassrun._input.reader import Share
-from glassrun._runs.spikes import Spike
+from glassrun._core.spikes import Spike
+from glassrun._data.readers.reader import Share
 from glassrun._util.errors import GlassrunError
 from glassrun.debug._commands import command_for
 from glassrun.debug._examples import Example, Viewer

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from glassrun._core.journal import Entries, entries_of
 from glassrun._runs.differences import differences
-from glassrun._runs.journal import Entries, entries_of
 from glassrun._training.recorder import Row
 from glassrun._util.errors import GlassrunError
 

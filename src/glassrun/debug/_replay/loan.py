@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
+from glassrun._core.attributes import SCALARS
 from glassrun._runs.checkpoints import PARTS, Checkpoint
 from glassrun._runs.tensor_files import read_tree
 from glassrun._torch.clock import at_step, stamp, step_of
 from glassrun._torch.modules import named_modules, named_weights, own_buffers
 from glassrun._torch.nested import cloned
-from glassrun._training.attributes import SCALARS
 from glassrun._training.hooks import Periodic
 from glassrun._training.options import Options
 from glassrun._training.state import UsersPart

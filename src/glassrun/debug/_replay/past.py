@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from glassrun._evaluation.by_problem import ProblemsEvaluator
-from glassrun._evaluation.evaluator import Evaluator
+from glassrun._core.journal import Entries
+from glassrun._data.readers.reader import InputReader
 from glassrun._experiments.assembly import RecipeTrainer, recipe_trainer
-from glassrun._input.reader import InputReader
 from glassrun._runs.history import Sitting, unpacked
-from glassrun._runs.journal import Entries
 from glassrun._runs.store import Store
+from glassrun._training.evaluation.by_problem import ProblemsEvaluator
+from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._training.hooks import Hook, Periodic, every
 from glassrun._training.probe_summaries import ProbeSummaries
 from glassrun._training.program import Program

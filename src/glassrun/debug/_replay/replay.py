@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from glassrun._distributed.processes import ALONE, Processes
-from glassrun._input.reader import InputReader, Share
+from glassrun._core.journal import JOURNAL, Entries, read_journal
+from glassrun._data.readers.reader import InputReader, Share
 from glassrun._runs.checkpoints import Checkpoint, Checkpoints, verified
 from glassrun._runs.history import History
-from glassrun._runs.journal import JOURNAL, Entries, read_journal
 from glassrun._runs.retention import Earlier
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
 from glassrun._torch.devices import pick_device
+from glassrun._torch.distributed.processes import ALONE, Processes
 from glassrun._torch.seeding import globals_preserved
 from glassrun._training import config, restoring
 from glassrun._training.program import Program, assemble

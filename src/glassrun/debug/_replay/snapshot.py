@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from glassrun._core.attributes import settings_in
 from glassrun._runs.checkpoints import CONFIG, PARTS, write_checkpoint
 from glassrun._runs.tensor_files import file_chunks, pack
 from glassrun._torch.clock import clock
-from glassrun._training.attributes import settings_in
-from glassrun._training.keeper import checkpoint_trees, from_each_process
+from glassrun._training.checkpointer import checkpoint_trees, from_each_process
 from glassrun._training.program import Program
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._runs.journal import Entries
+from glassrun._core.journal import Entries
 
 _MOST_BYTES = 3_000_000
 _FRACTION_BITS = (23, 15, 10, 7, 4, 2)  # float32 has 23.

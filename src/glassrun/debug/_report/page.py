@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import glassrun
+from glassrun._core.journal import Entries
+from glassrun._core.spikes import Spike
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.differences import differences, flat_settings
 from glassrun._runs.history import History
-from glassrun._runs.journal import Entries
-from glassrun._runs.spikes import Spike
 from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
 from glassrun._util.files import StrPath, atomic_file, make_folder, read_json

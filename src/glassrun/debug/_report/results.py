@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._distributed.processes import ALONE
-from glassrun._evaluation.evaluator import Evaluator
-from glassrun._input.feeds import shares_once
+from glassrun._data.readers.feeds import shares_once
+from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.modules import evaluating
 from glassrun._torch.seeding import seed_globals
+from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun.debug._examples import Viewer
 from glassrun.debug._measure import class_probabilities
 from glassrun.debug._replay.replay import Replay

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glassrun._input.reader import InputReader
+from glassrun._data.readers.reader import InputReader
 from glassrun._torch.devices import CPU
 from glassrun._torch.seeding import seed_globals
 from glassrun.debug._check import watchers

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glassrun._evaluation.losses import read_loss
+from glassrun._core.losses import read_loss
 from glassrun._torch.clock import clock
 from glassrun._torch.devices import autocast
 from glassrun._torch.nested import cloned

@@ -1,0 +1,1 @@
+"""What training and debugging share: a batch, a snapshot, a program and its journal."""

@@ -1,0 +1,113 @@
+"""What datagen knows about finished data, and its file, `dataset.json`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from glassrun._data.kinds import Kind
+from glassrun._data.remote import MANIFEST, local_data_dir
+from glassrun._data.split_records import Part, SplitRecords, opened
+from glassrun._util.errors import GlassrunError, in_command, option, unknown_name
+from glassrun._util.files import StrPath, check_format, damaged, read_json, url_in
+from glassrun.records import Feature, Records
+
+DATA_FORMAT = 2
+_OF_THE_FILES = {"files", "shard_bytes", "sources", "sources_digest", "definitions"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataInfo:
+    """The description of a finished data set, from which a model is built. A run keeps a copy.
+
+    `sizes` gives the number of examples in each split. `mean` and `std` are measured on the
+    training split, with one value for each column of a vector or each channel of an image.
+    `fingerprint` changes when the examples do. `schema_fingerprint` changes only with what gives
+    them their meaning: the features, the kind and the assets.
+    """
+
+    name: str
+    features: Mapping[str, Feature]
+    kind: Kind | None
+    assets: Path
+    sizes: Mapping[str, int]
+    input_shape: tuple[int, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    label_mean: tuple[float, ...] = ()
+    label_std: tuple[float, ...] = ()
+    constant: tuple[int, ...] = ()
+    """The columns or channels that never vary in the training split."""
+    class_counts: tuple[int, ...] = ()
+    """The training examples of each class."""
+    fingerprint: str = ""
+    schema_fingerprint: str = ""
+
+
+def info_to_json(info: DataInfo) -> dict[str, Any]:
+    stored = {field.name: getattr(info, field.name) for field in fields(info)}
+    del stored["assets"]
+    stored["features"] = {name: feature._to_json() for name, feature in info.features.items()}
+    stored["kind"] = info.kind and info.kind._to_json()
+    return {"format": DATA_FORMAT, **stored}
+
+
+def info_from_json(stored: Mapping[str, Any], assets: Path) -> DataInfo:
+    known = {field.name for field in fields(DataInfo)} & stored.keys()
+    values: dict[str, Any] = {
+        name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
+        for name in known
+    }
+    values["features"] = {name: Feature._from_json(one) for name, one in stored["features"].items()}
+    values["kind"] = stored["kind"] and Kind._from_json(stored["kind"])
+    return DataInfo(assets=assets, **values)
+
+
+def read_info(path: Path, assets: Path, remedy: str) -> tuple[DataInfo, dict[str, Any]]:
+    """What a `dataset.json` says of the data, and all that it holds."""
+    stored = read_json(path, remedy)
+    try:
+        check_format(path, stored["format"], DATA_FORMAT)
+        return info_from_json(stored, assets), stored
+    except (KeyError, TypeError, AttributeError, ValidationError) as error:
+        raise damaged(path, f"an entry is missing or wrong ({error})", remedy) from error
+
+
+class Dataset:
+    """The finished data of one problem, in `data_dir/problem`."""
+
+    def __init__(self, data_dir: StrPath, problem: str) -> None:
+        data_dir = url_in(data_dir) or data_dir
+        self.folder = local_data_dir(data_dir, problem) / problem
+        if not (self.folder / MANIFEST).is_file():
+            if Path(data_dir, MANIFEST).is_file():
+                above = Path(data_dir).resolve().parent
+                raise GlassrunError(
+                    f"{data_dir} is one problem's folder. Give {option('data_dir', str(above))}"
+                )
+            call = f"glassrun.datagen({problem!r}, {str(data_dir)!r})"
+            command = f"glassrun datagen --problem {problem} --data-dir {data_dir}"
+            raise GlassrunError(
+                f"{data_dir} holds no finished data for the problem {problem!r}. If it has moved, "
+                f"give {option('data_dir')}. Or make it with: "
+                f"{command if in_command.get() else call}"
+            )
+        remedy = f"Make the data again: run datagen with {option('force', True)}."
+        self.info, self.manifest = read_info(self.folder / MANIFEST, self.folder / "assets", remedy)
+        if lacking := _OF_THE_FILES - self.manifest.keys():
+            raise damaged(self.folder / MANIFEST, f"it lacks {sorted(lacking)}", remedy)
+
+    def paths(self, split: str) -> list[str]:
+        if split not in self.info.sizes:
+            raise unknown_name("split", split, self.info.sizes)
+        names = self.manifest["files"][split]
+        return [name if "://" in name else str(self.folder / name) for name in names]
+
+    def part(self, split: str) -> Part:
+        return Part(self.folder, split, self.paths(split), self.info.sizes[split])
+
+    def records(self, split: str) -> Records:
+        streams = self.info.kind and self.info.kind._is_one_stream
+        return (SplitRecords if streams else opened)([self.part(split)], self.info.features)

@@ -1,0 +1,105 @@
+"""From a step's number to this process's batch, for an InputReader or for any iterable."""
+
+from collections.abc import Generator, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data import IterableDataset
+
+from glassrun._data.readers.mixing import MixedBatches, sources_changed
+from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.reader import InputReader, Share
+from glassrun._data.readers.streams import StreamFeed, own_part, same_on_every_process
+from glassrun._torch.distributed.processes import Processes
+from glassrun._torch.seeding import seed_globals, step_seed
+from glassrun._util.errors import GlassrunError
+from glassrun._util.order import derive_seed
+from glassrun.records import Records
+
+
+class Feed(Protocol):
+    steps_per_epoch: float | None
+    source: Any
+    """What the examples can be looked up in, if anything."""
+
+    def share(self, number: int) -> Share | None:
+        """The batch of step `number`, or None past the end. Every process asks for the same."""
+
+    def settings(self) -> dict[str, Any]:
+        """What must stay the same for a run to resume."""
+
+    def figures(self, after: int, last: int) -> dict[str, float]:
+        """Curves of the data, for the steps from `after + 1` to `last`."""
+
+    def state_after(self, number: int) -> dict[str, Any] | None:
+        """This process's position after that step, if the number alone does not give it."""
+
+    def go_on_after(self, number: int, states: list[Any]) -> None:
+        """Take up what each process of the earlier sitting gave as its `state_after`."""
+
+    def close(self) -> None: ...
+
+
+def check_batches(data: object) -> None:
+    indexed = isinstance(data, torch.utils.data.Dataset) and not isinstance(data, IterableDataset)
+    if indexed or isinstance(data, Records | Mixture | dict) or not isinstance(data, Iterable):
+        raise GlassrunError(
+            f"The data must yield batches, and is a {type(data).__name__}. "
+            "Wrap it: InputReader(data, batch_size=...)."
+        )
+
+
+def feed_for(data: Iterable[Any], seed: int, processes: Processes, device: torch.device) -> Feed:
+    kind = ReaderFeed if isinstance(data, InputReader) else StreamFeed
+    return kind(data, seed, processes, device)  # type: ignore[arg-type]
+
+
+def shares_once(data: Iterable[Any], group: Processes, device: torch.device) -> Generator[Share]:
+    if isinstance(data, InputReader):
+        return data._shares_once(group, device)
+    sliced = same_on_every_process(data)
+    return (own_part(batch, group if sliced else Processes(), device) for batch in data)
+
+
+class ReaderFeed:
+    """The step's number is all the state there is, but for the weights that a mixture has had."""
+
+    def __init__(
+        self, reader: InputReader, seed: int, processes: Processes, device: torch.device
+    ) -> None:
+        self.reader, self.processes, self.device = reader, processes, device
+        self.plan, self.source = reader._plan(seed), reader._source
+        self.steps_per_epoch: float | None = self.plan.steps_per_epoch
+        self._seed, self._next = derive_seed("input", seed), 0
+        self._shares: Generator[Share] | None = None
+
+    def share(self, number: int) -> Share:
+        if self._shares is None or number != self._next:
+            self.close()
+            self._shares = self.reader._shares(self.plan, number - 1, self.processes, self.device)
+        if self.reader.transform:
+            seed_globals(step_seed(self._seed, number - 1), self.device)
+        self._next = number + 1
+        return next(self._shares)
+
+    def settings(self) -> dict[str, Any]:
+        return self.reader._settings()
+
+    def figures(self, after: int, last: int) -> dict[str, float]:
+        return self.plan.figures(after, last) if isinstance(self.plan, MixedBatches) else {}
+
+    def state_after(self, number: int) -> dict[str, Any] | None:
+        return self.plan.state_after(number) if isinstance(self.plan, MixedBatches) else None
+
+    def go_on_after(self, number: int, states: list[Any]) -> None:
+        mixed = states[0] if "stages" in (states[0] or ()) else None
+        if isinstance(self.plan, MixedBatches):
+            self.close()
+            self.plan.go_on_after(number, mixed)
+        elif mixed and number and len(mixed["sources"]) > 1:
+            raise sources_changed(mixed["sources"], ())
+
+    def close(self) -> None:
+        if self._shares is not None:
+            self._shares.close()
+            self._shares = None

@@ -1,0 +1,254 @@
+"""The two-way map between text and token ids."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from glassrun._data.lines import read_lines
+from glassrun._data.pretrained import download_pretrained
+from glassrun._data.text import units
+from glassrun._util.errors import GlassrunError, import_extra, unknown_name
+from glassrun._util.files import StrPath, check_format, read_json, write_json
+
+FILE_NAME = "vocabulary.json"
+_FORMAT = 1
+_PRETRAINED_FORMAT = 2
+_PAD, _EOS, _UNK = "<pad>", "<EOS>", "<unk>"
+_PLAIN: dict[str, units.Unit] = {
+    "words": units.Words(),
+    "characters": units.Characters(),
+    "bytes": units.Bytes(),
+}
+_BYTES_AND_RESERVED = 258
+_BATCH_CHARACTERS = 1 << 20
+
+
+class Vocabulary:
+    """Numbered tokens, and the rule that cuts text into them.
+
+        vocabulary = Vocabulary.build(read_lines("train.txt"), unit="subwords", size=8000)
+        vocabulary.decode(vocabulary.encode("A dog runs."))
+
+    `eos_id` ends a line, and stands before the first. `pad_id` and `unk_id` are None where the
+    vocabulary has no such token. No text encodes to `eos_id` or `pad_id`.
+    """
+
+    def __init__(
+        self, tokens: Sequence[str], *, unit: str = "words", merges: Sequence[Sequence[str]] = ()
+    ) -> None:
+        self.tokens, self.unit, self._merges = tuple(tokens), unit, merges
+        self._ids = {token: number for number, token in enumerate(tokens)}
+        # tensor2tensor closes its reserved subwords with "_" in some files and not in others.
+        eos, pad = self._find(_EOS, _EOS + "_"), self._find(_PAD, _PAD + "_")
+        if eos is None:
+            raise GlassrunError(f"A vocabulary needs the token {_EOS}, which ends each line.")
+        self.eos_id, self.pad_id = eos, pad
+        self.unk_id = self._find(_UNK, "<UNK>", "UNK") if unit in _PLAIN else None
+        self._ids = {token: i for token, i in self._ids.items() if i not in (eos, pad)}
+        if unit == "subwords":
+            self._unit: units.Unit = units.Subwords(tokens, merges)
+        elif unit == "tensor2tensor":
+            self._unit = units.Tensor2TensorSubwords(list(self._ids))
+        elif unit in _PLAIN:
+            self._unit = _PLAIN[unit]
+        else:
+            raise unknown_name("unit of text", unit, [*_PLAIN, "subwords"])
+
+    @classmethod
+    def build(
+        cls, lines: Iterable[str], *, unit: str = "subwords", size: int | None = None
+    ) -> "Vocabulary":
+        """Learn `words`, `characters`, `bytes` or `subwords` from lines of text.
+
+        `size` is the most tokens to keep, reserved ones included. Without it, all words or
+        characters are kept, commonest first, or 8,192 subwords.
+        """
+        if unit not in (*_PLAIN, "subwords"):
+            raise unknown_name("unit of text", unit, [*_PLAIN, "subwords"])
+        refuse_one_string(lines)
+        least = _BYTES_AND_RESERVED if unit in ("bytes", "subwords") else 4
+        if size is not None and size < least:
+            raise GlassrunError(f"A vocabulary of {unit} needs a size of {least} or more: {size}.")
+        if unit == "bytes":
+            return cls([_PAD, _EOS, *map(chr, range(256))], unit=unit)
+        if unit == "subwords":
+            tokens, merges = units.train_subwords(lines, (size or 8192) - 2)
+            return cls([_PAD, _EOS, *tokens], unit=unit, merges=merges)
+        counts: Counter[str] = Counter()
+        for line in lines:
+            counts.update(_PLAIN[unit].split(line))
+        found = sorted(counts.keys() - {_PAD, _EOS, _UNK}, key=lambda one: (-counts[one], one))
+        return cls([_PAD, _EOS, _UNK, *found][:size], unit=unit)
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Vocabulary":
+        """Read a saved vocabulary, the folder or run that has one, or tensor2tensor's files.
+
+        A Hugging Face model's folder or name gives that model's tokenizer.
+        """
+        if Path(path, "config.json").is_file() or _is_hub_name(path):
+            return _Pretrained.of(path)
+        if Path(path, "assets", FILE_NAME).is_file():
+            path = Path(path, "assets")
+        path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        merges = []
+        if path.suffix == ".json":
+            stored = read_json(path)
+            check_format(path, stored.get("format"), _PRETRAINED_FORMAT)
+            if "tokenizer" in stored:
+                return _Pretrained(stored["tokenizer"], stored["eos_id"], stored["source"])
+            if not isinstance(stored.get("tokens"), list):
+                raise GlassrunError(f"{path} is not a vocabulary: it lists no tokens.")
+            tokens, unit, merges = stored["tokens"], stored.get("unit"), stored.get("merges", [])
+        else:
+            tokens, unit = _read_tensor2tensor(path)
+        try:
+            return cls(tokens, unit=str(unit), merges=merges)
+        except GlassrunError as error:
+            raise GlassrunError(f"{path}: {error}") from None
+
+    def save(self, path: StrPath) -> None:
+        """Write to a `.json` file, or to `vocabulary.json` in a folder."""
+        path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        if path.suffix != ".json":
+            raise GlassrunError(f"Save a vocabulary to a folder or a .json file, not to {path}.")
+        write_json(path, self._stored())
+
+    def _stored(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "unit": self.unit, "tokens": self.tokens, "merges": self._merges}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def encode(self, text: str, *, unknown: Counter[str] | None = None) -> list[int]:
+        """The ids of `text`, with no EOS. Tokens that become UNK are counted in `unknown`."""
+        tokens = self._unit.split(text)
+        missing = [token for token in tokens if token not in self._ids]
+        if missing and self.unk_id is None:
+            raise GlassrunError(f"The vocabulary has neither {missing[0]!r} nor {_UNK}.")
+        if unknown is not None:
+            unknown.update(missing)
+        return [self._ids.get(token, self.unk_id or 0) for token in tokens]
+
+    def encode_lines(
+        self, lines: Iterable[str], *, unknown: Counter[str] | None = None
+    ) -> Iterator[list[int]]:
+        """Encode each line, as `encode` does. For subwords this uses all the cores."""
+        refuse_one_string(lines)
+        if self.unit not in ("subwords", "pretrained"):
+            return (self.encode(line, unknown=unknown) for line in lines)
+        return _one_batch_ahead(self._encode_batch, lines)
+
+    def _encode_batch(self, lines: list[str]) -> list[list[int]]:
+        assert isinstance(self._unit, units.Subwords)
+        return self._unit.ids_of(lines)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids` up to the first EOS, without padding."""
+        tokens = []
+        for number in map(int, ids):
+            if number == self.eos_id:
+                break
+            if not 0 <= number < len(self):
+                raise GlassrunError(f"Id {number} is outside the vocabulary of {len(self):,}.")
+            if number != self.pad_id:
+                tokens.append(self.tokens[number])
+        return self._unit.join(tokens)
+
+    def _find(self, *spellings: str) -> int | None:
+        return next((self._ids[one] for one in spellings if one in self._ids), None)
+
+
+class _Pretrained(Vocabulary):
+    """A pretrained model's tokenizer. Using it needs only the library tokenizers."""
+
+    def __init__(self, tokenizer: dict[str, Any], eos_id: int, source: str) -> None:
+        self._json, self._source = tokenizer, source
+        self._tokenizer = import_extra("tokenizers", "text").Tokenizer.from_str(
+            json.dumps(tokenizer)
+        )
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = True  # Text that spells EOS stays text.
+        ids = range(max(self._tokenizer.get_vocab().values()) + 1)
+        self.tokens = tuple(self._tokenizer.id_to_token(number) or "" for number in ids)
+        self.unit, self.eos_id, self.pad_id, self.unk_id = "pretrained", eos_id, None, None
+
+    @classmethod
+    def of(cls, name: StrPath) -> "_Pretrained":
+        library, folder = import_extra("transformers", "pretrained"), download_pretrained(name)
+        try:
+            loaded = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (ValueError, OSError) as error:
+            raise GlassrunError(f"Cannot load the tokenizer of {name}: {error!s:.300}") from error
+        if loaded.eos_token_id is None:
+            raise GlassrunError(f"{name} has no token that ends a text: it is no language model.")
+        source = str(folder.resolve()) if Path(name).is_dir() else str(name)
+        return cls(json.loads(loaded.backend_tokenizer.to_str()), loaded.eos_token_id, source)
+
+    def encode(self, text: str, *, unknown: Counter[str] | None = None) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def _encode_batch(self, lines: list[str]) -> list[list[int]]:
+        return units.ids_in_parallel(self._tokenizer, lines)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        line = itertools.takewhile(lambda number: number != self.eos_id, map(int, ids))
+        return str(self._tokenizer.decode(list(line)))
+
+    def _stored(self) -> dict[str, Any]:
+        stored = {"unit": self.unit, "source": self._source, "eos_id": self.eos_id}
+        return {"format": _PRETRAINED_FORMAT, **stored, "tokenizer": self._json}
+
+
+def refuse_one_string(lines: object) -> None:
+    """Its characters would pass for lines."""
+    if isinstance(lines, str):
+        raise GlassrunError("Expected lines of text, but found one string. Put it in a list.")
+
+
+def _one_batch_ahead(
+    encode: Callable[[list[str]], list[list[int]]], lines: Iterable[str]
+) -> Iterator[list[int]]:
+    """A batch is encoded while the caller is busy with the one before it."""
+    with ThreadPoolExecutor(1, "glassrun-encode") as thread:
+        coming = thread.submit(encode, [])
+        for batch in _batches(lines):
+            done, coming = coming, thread.submit(encode, batch)
+            yield from done.result()
+        yield from coming.result()
+
+
+def _batches(lines: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for line in lines:
+        batch.append(line)
+        size += len(line) + 32
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _is_hub_name(path: StrPath) -> bool:
+    """OWNER/NAME, unless OWNER is a folder here: that is a mistyped path."""
+    named = isinstance(path, str) and re.fullmatch(r"\w[\w-]*/[\w.-]+", path)
+    return bool(named) and not Path(path).parent.exists()
+
+
+def _read_tensor2tensor(path: Path) -> tuple[list[str], str]:
+    """The tokens of a file that has one a line, and their unit."""
+    tokens = list(read_lines(path))
+    # Older subword files have no telling suffix, but every line of theirs is quoted.
+    quoted = [line[:1] == line[-1:] and line[:1] in ("'", '"') for line in tokens]
+    if path.suffix == ".subwords" or all(quoted):
+        pieces = [line[1:-1] if bare else line for line, bare in zip(tokens, quoted, strict=True)]
+        return pieces, "tensor2tensor"
+    tokens = [token.strip() for token in tokens]
+    # Added at the end, UNK moves no id.
+    return tokens if {_UNK, "<UNK>", "UNK"} & set(tokens) else [*tokens, _UNK], "words"

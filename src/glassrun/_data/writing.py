@@ -1,0 +1,139 @@
+"""Writes a problem's examples as TFRecord shards, and works out what describes them."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from glassrun._data import freshness
+from glassrun._data.info import DataInfo, info_to_json
+from glassrun._data.problem import Problem
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import StrPath
+from glassrun.records import Records, RecordWriter
+
+
+def write_dataset(problem: Problem, folder: Path, shard_bytes: int) -> dict[str, Any]:
+    """Fill `folder` with the problem's shards and assets, and return its manifest."""
+    named = freshness.named_paths(problem)
+    files: dict[str, list[str]] = {}
+    with freshness.watch_reads() as reads:
+        problem.prepare(folder / "assets")
+        _check_definition(problem)
+        for split in problem.splits:
+            existing = problem.existing(split)
+            if existing is None:
+                files[split] = _write_split(problem, split, folder, shard_bytes)
+            else:
+                files[split] = [_absolute(path) for path in existing]
+                named.update(path for path in files[split] if "://" not in path)
+    shards = {path.name: path.stat().st_size for path in sorted(folder.glob("*.tfrecord"))}
+    covered = tuple(f"{path}{os.sep}" for path in (*named, folder))
+    sources = named | {path for path in reads.sources() if not path.startswith(covered)}
+    return {
+        **info_to_json(_describe(problem, folder, files)),
+        "files": files,
+        "shard_bytes": shards,
+        "sources": sorted(sources),
+        "sources_digest": freshness.sources_digest(sources, folder.parent),
+    }
+
+
+def _absolute(path: StrPath) -> str:
+    return str(path) if "://" in str(path) else str(Path(path).absolute())
+
+
+def _check_definition(problem: Problem) -> None:
+    if not getattr(problem, "features", None):
+        raise GlassrunError(
+            f"{type(problem).__name__} has no features. Give it, for example, "
+            'features = {"x": glassrun.Feature("float32", (4,))}.'
+        )
+    if problem.kind is not None:
+        problem.kind.check(problem.features)
+
+
+def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -> list[str]:
+    numbered = enumerate(problem._records(split))
+    shards: list[Path] = []
+    for first in numbered:
+        shards.append(folder / f"{split}-{len(shards):05}")
+        _write_shard(problem, split, itertools.chain([first], numbered), shards[-1], shard_bytes)
+    if not shards:
+        raise GlassrunError(
+            f"{type(problem).__name__} yields no examples for the split {split!r}. "
+            "Check its source, or leave the split out of `splits`."
+        )
+    return [path.rename(f"{path}-of-{len(shards):05}.tfrecord").name for path in shards]
+
+
+def _write_shard(
+    problem: Problem,
+    split: str,
+    numbered: Iterable[tuple[int, Mapping[str, Any] | bytes]],
+    path: Path,
+    shard_bytes: int,
+) -> None:
+    with RecordWriter(path, problem.features) as writer:
+        for number, example in numbered:
+            try:
+                writer.write(example)
+            except GlassrunError as error:
+                raise GlassrunError(f"Example {number} of the split {split!r}: {error}") from error
+            values = [example] if isinstance(example, bytes) else example.values()
+            shard_bytes -= sum(map(_rough_bytes, values))
+            if shard_bytes <= 0:
+                break
+
+
+def _rough_bytes(value: Any) -> int:
+    """A stored value's size, with its name and framing."""
+    return 16 + (
+        len(value) if isinstance(value, bytes | str | list) else getattr(value, "nbytes", 0)
+    )
+
+
+def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) -> DataInfo:
+    kind = problem.kind
+    splits = {
+        split: Records(
+            [name if "://" in name else folder / name for name in paths], problem.features
+        )
+        for split, paths in files.items()
+    }
+    if kind is not None:
+        for split, records in splits.items():
+            kind._check_records(split, records, folder / "assets")
+        if problem._inputs_are_inferred:
+            kind._warn_of_leaks(splits["train"])
+    info = DataInfo(
+        name=problem.name,
+        features=problem.features,
+        kind=kind,
+        assets=folder / "assets",
+        sizes={split: len(records) for split, records in splits.items()},
+    )
+    stored = info_to_json(info)
+    schema = digest_of([stored["features"], stored["kind"]], sorted(info.assets.rglob("*")))
+    all_files = [folder / name for paths in files.values() for name in paths if "://" not in name]
+    return dataclasses.replace(
+        info,
+        schema_fingerprint=schema,
+        fingerprint=digest_of([schema, info.sizes], all_files),
+        **(kind._describe(splits["train"]) if kind and "train" in splits else {}),
+    )
+
+
+def digest_of(settings: object, paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            # Files used in place can be huge; their size and first 128 MB tell them apart.
+            digest.update(str(path.stat().st_size).encode())
+            for _ in range(128):
+                digest.update(file.read(1 << 20))
+    return digest.hexdigest()[:16]

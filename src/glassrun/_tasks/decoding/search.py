@@ -1,0 +1,239 @@
+"""Greedy search, beam search and sampling, over token ids.
+
+One loop serves all three: each step offers every live hypothesis some candidate tokens, and each
+line keeps its best. Prompts are never padded. The shortest is read at once, and longer ones are
+fed their remaining tokens in place of a choice, so no line can affect another.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from glassrun._tasks.decoding.cache import Layouts
+from glassrun._tasks.decoding.choice import likeliest, sample
+from glassrun._tasks.decoding.context import first_visible
+from glassrun._tasks.decoding.engine import Engine, Found, engine_for, longest_of, suits_engine
+from glassrun._tasks.decoding.model import Stepper, context_of, inferring
+from glassrun._tasks.decoding.options import DecodeOptions, given_or_default
+from glassrun._util.errors import GlassrunError, warn
+from glassrun._util.order import derive_seed
+
+
+class Hypothesis(NamedTuple):
+    ids: list[int]
+    """What was generated, without the prompt or EOS."""
+    log_prob: float
+    score: float
+    """`log_prob` over the length penalty."""
+
+
+def generate(
+    model: nn.Module,
+    prompts: Sequence[Sequence[int]],
+    *,
+    eos_id: int | None,
+    sources: Sequence[Sequence[int]] | None = None,
+    options: DecodeOptions | None = None,
+    banned: Collection[int] = (),
+) -> list[list[Hypothesis]]:
+    """The `n_best` continuations of each prompt, best first.
+
+        best = generate(model, [[eos, 17, 4]], eos_id=eos)[0][0].ids
+
+    A prompt holds at least its start token. `sources` gives an encoder one row for each prompt.
+    Ids in `banned` are never generated. A sample depends on the seed and on its prompt's position.
+    """
+    if sources is not None and len(sources) != len(prompts):
+        raise GlassrunError(f"There are {len(prompts)} prompts but {len(sources)} sources.")
+    if any(len(row) == 0 for row in [*prompts, *(() if sources is None else sources)]):
+        raise GlassrunError("A prompt or source is empty. Give it at least a start or end token.")
+    return Search(model, eos_id, given_or_default(options), banned).run(prompts, sources)
+
+
+class _Live(NamedTuple):
+    log_prob: float
+    tokens: list[int]
+    row: int
+    """The row that this hypothesis continues."""
+
+
+class _Line:
+    """The search for one prompt."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        source: Sequence[int],
+        number: int,
+        width: int,
+        eos_id: int | None,
+        options: DecodeOptions,
+    ) -> None:
+        self.prompt, self.source = list(map(int, prompt)), list(map(int, source))
+        self.width, self.eos_id, self.options = width, eos_id, options
+        self.limit = options.max_new_tokens or max(1, len(source) + options.extra_length)
+        self.random = random.Random(derive_seed("sample", options.seed, number))
+        self.live: list[_Live] = []
+        self.finished: list[Hypothesis] = []
+
+    def uniform(self) -> float:
+        """The next random number. None is spent on the prompt, whose steps vary by batch."""
+        return self.random.random() if len(self.live[0].tokens) >= len(self.prompt) else 0.0
+
+    def advance(self, first_row: int, ids: list[list[int]], log_probs: list[list[float]]) -> None:
+        """Go on by one token, given each row's candidates. This line's start at `first_row`."""
+        length = len(self.live[0].tokens) + 1 - len(self.prompt)
+        if length <= 0:
+            self.live = [_Live(0.0, self.prompt[: len(self.prompt) + length], first_row)]
+            return
+        costs = sorted(
+            (-parent.log_prob - log_prob, row, token)
+            for row, parent in enumerate(self.live, first_row)
+            for token, log_prob in zip(ids[row], log_probs[row], strict=True)
+        )
+        parents, self.live = self.live, []
+        for cost, row, token in costs:
+            if len(self.live) == self.width or cost == math.inf:
+                break
+            tokens = parents[row - first_row].tokens
+            if token == self.eos_id:
+                self._finish(tokens, -cost, length)
+            else:
+                self.live.append(_Live(-cost, [*tokens, token], row))
+        if length == self.limit:
+            for cut in self.live:
+                self._finish(cut.tokens, cut.log_prob, length)
+        if length == self.limit or self._settled():
+            self.live = []
+
+    def accept(self, found: list[Found]) -> None:
+        """Take another search's results, if its best ones end at EOS or at the limit."""
+        found.sort(key=lambda one: -one.log_prob / self._penalty(len(one.ids)))
+        best = [(*one, one.ids[-1] == self.eos_id) for one in found[: self.options.n_best]]
+        if all(len(ids) <= self.limit if ends else len(ids) == self.limit for ids, _, ends in best):
+            for ids, log_prob, ends in best:
+                self._finish(self.prompt + ids[: len(ids) - ends], log_prob, len(ids))
+
+    def _finish(self, tokens: list[int], log_prob: float, length: int) -> None:
+        score = log_prob / self._penalty(length)
+        self.finished.append(Hypothesis(tokens[len(self.prompt) :], log_prob, score))
+        self.finished.sort(key=lambda hypothesis: -hypothesis.score)
+        del self.finished[self.options.n_best :]
+
+    def _settled(self) -> bool:
+        """Whether no live hypothesis could enter the results, even with certain tokens to come."""
+        if not self.live or len(self.finished) < self.options.n_best:
+            return False
+        return self.live[0].log_prob / self._penalty(self.limit) <= self.finished[-1].score
+
+    def _penalty(self, length: int) -> float:
+        return math.pow((5 + length) / 6, self.options.alpha)
+
+
+def _batches(lines: list[_Line], options: DecodeOptions) -> list[list[_Line]]:
+    return [lines[at : at + options.batch_size] for at in range(0, len(lines), options.batch_size)]
+
+
+class Search:
+    """Goes through one stream of prompts, which may come in parts, with unchanging weights."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        eos_id: int | None,
+        options: DecodeOptions,
+        banned: Collection[int],
+        size: int | None = None,
+    ) -> None:
+        self.model, self.eos_id, self.options, self.banned = model, eos_id, options, banned
+        self.size = size
+        self._numbers = itertools.count()
+        self._layouts: Layouts = {}
+        self._engine = None
+        if (
+            options.precision
+            and suits_engine(model)
+            and eos_id is not None
+            and not options.sampling
+        ):
+            self._engine = engine_for(model, eos_id, options.precision)
+        elif options.precision:
+            warn(
+                f"The precision {options.precision} is not used. It needs attention_lm or "
+                "transformer, and a search that does not sample."
+            )
+
+    def run(
+        self, prompts: Sequence[Sequence[int]], sources: Sequence[Sequence[int]] | None
+    ) -> list[list[Hypothesis]]:
+        options = self.options
+        searching = sources is not None and not options.sampling
+        width = options.beam_size or max(options.n_best, 4 if searching else 1)
+        lines = []
+        for index, prompt in enumerate(prompts):
+            visible = prompt[first_visible(len(prompt), context_of(self.model)) :]
+            source = () if sources is None else sources[index]
+            lines.append(_Line(visible, source, next(self._numbers), width, self.eos_id, options))
+        by_length = sorted(lines, key=lambda line: (len(line.source), len(line.prompt)))
+        if self._engine:
+            self._finish_by_engine(self._engine, by_length)
+        for batch in _batches([line for line in by_length if not line.finished], options):
+            with inferring(self.model):
+                self._finish(batch)
+        return [line.finished for line in lines]
+
+    def _finish_by_engine(self, engine: Engine, lines: list[_Line]) -> None:
+        """It knows nothing of a full context, so lines that fill theirs are left unfinished."""
+        longest = longest_of(self.model)
+        fitting = [one for one in lines if not one.source or one.prompt == [engine.start_id]]
+        fitting = [one for one in fitting if len(one.source) <= longest]
+        for length, alike in itertools.groupby(fitting, lambda line: len(line.prompt)):
+            for batch in _batches(list(alike), self.options):
+                most = min(max(line.limit for line in batch), longest + 1 - length)
+                prompts, sources = [one.prompt for one in batch], [one.source for one in batch]
+                width, sources = batch[0].width, sources if sources[0] else []
+                scored = self.options.scores or width > 1  # A beam is ranked by its scores.
+                results = engine.search(prompts, sources, width, most, self.banned, scored)
+                for line, found in zip(batch, results, strict=True):
+                    line.accept(found)
+
+    def _finish(self, lines: list[_Line]) -> None:
+        shortest = min(len(line.prompt) for line in lines)
+        longest = max(len(line.prompt) + line.limit for line in lines)
+        sources = [line.source for line in lines if line.source]
+        stepper = Stepper(self.model, sources, longest, self._layouts, self.size)
+        for row, line in enumerate(lines):
+            line.live = [_Live(0.0, line.prompt[:shortest], row)]
+        # A beam needs one candidate to spare, in case one of them is EOS.
+        count = lines[0].width + (lines[0].width > 1)
+        owners = lines
+        while lines:
+            logits = stepper.logits([live.tokens for line in lines for live in line.live])
+            if not 0 <= (self.eos_id or 0) < logits.shape[1]:
+                raise GlassrunError(
+                    f"eos_id is {self.eos_id}, and the model has {logits.shape[1]} tokens."
+                )
+            log_probs = logits.float().log_softmax(1)
+            # One NaN or infinite logit spreads through its row, so one column shows it.
+            if any(map(math.isnan, log_probs[:, 0].tolist())):
+                raise GlassrunError("The model's logits are not finite. Try an earlier checkpoint.")
+            for token in self.banned:
+                log_probs[:, token] = -math.inf
+            if self.options.sampling:
+                ids = sample(log_probs, [line.uniform() for line in lines], self.options)
+            else:
+                ids = likeliest(log_probs, count)
+            candidates = ids.tolist(), log_probs.gather(1, ids).tolist()
+            row = 0
+            for line in lines:
+                first_row, row = row, row + len(line.live)
+                line.advance(first_row, *candidates)
+            lines = [line for line in lines if line.live]
+            previous, owners = owners, [line for line in lines for _ in line.live]
+            rows = [live.row for line in lines for live in line.live]
+            if rows and rows != list(range(len(previous))):
+                stepper.select(rows, same_sources=owners == previous)
