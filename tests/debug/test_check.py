@@ -24,8 +24,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import glassrun
+from glassrun._core import snapshot
 from glassrun.debug import check
-from glassrun.debug._check import snapshot
 from glassrun.debug._check.registry import all_checks
 
 

@@ -69,7 +69,7 @@ def test_processes_share_the_same_global_batches(size, transform):
         reader._shares(reader._plan(0), 0, Processes(rank, size), CPU) for rank in range(size)
     ]
     for whole, *shares in take(zip(reader, *streams, strict=True), 4):
-        toys.assert_identical(torch.cat([s.batch["x"][: s.rows] for s in shares]), whole["x"])
+        toys.assert_identical(torch.cat([s.data["x"][: s.rows] for s in shares]), whole["x"])
 
 
 def test_a_slow_source_keeps_its_order_in_threads():

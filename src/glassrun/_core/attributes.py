@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from glassrun._core.generators import is_generator
 from glassrun._torch.digests import signatures
 from glassrun._torch.modules import named_modules, named_weights, own_buffers, unsaved_buffers
 from glassrun._torch.nested import tensors_in, to_device
@@ -30,8 +31,8 @@ class _UnsavableError(Exception):
     pass
 
 
-class _OfWeightsError(Exception):
-    """The value only refers to parameters or modules, which are saved under their own names."""
+class _SavedElsewhereError(Exception):
+    """The value refers to weights, modules or generators, which are saved under their own names."""
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
@@ -109,7 +110,7 @@ class Attributes:
                     yield (path, name), value, _mark(value)
                 except _UnsavableError:
                     yield (path, name), value, _mark_of_object(value)
-                except _OfWeightsError:
+                except _SavedElsewhereError:
                     continue
 
 
@@ -135,8 +136,8 @@ def _put(holder: Any, name: str, value: Any, in_place: bool) -> None:
 
 def _mark(value: Any) -> Any:
     """Something small that is equal for equal values."""
-    if isinstance(value, nn.Parameter | nn.Module):
-        raise _OfWeightsError
+    if isinstance(value, nn.Parameter | nn.Module) or is_generator(value):
+        raise _SavedElsewhereError
     if type(value) in SCALARS or isinstance(value, np.number):
         return "scalar", repr(value)
     if type(value) is Tensor and value.layout is torch.strided and not value.is_meta:

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from glassrun._core.metrics import Mean, Metric, TorchMetric, is_torchmetric
-from glassrun._torch.nested import cloned
 from glassrun._util.errors import GlassrunError
 
 Loss = Callable[[Any, Any], Any]
@@ -84,17 +83,6 @@ def usual_mistakes_named() -> Iterator[None]:
                 f"The loss mixes float64, which is NumPy's default, with float32 ({error}). "
                 'Convert the data with .astype("float32").'
             ) from error
-
-
-@contextmanager
-def state_kept(loss: Any) -> Iterator[None]:
-    """Looking at a model must not move on a loss that keeps state."""
-    before = cloned(loss.state_dict()) if hasattr(loss, "state_dict") else None
-    try:
-        yield
-    finally:
-        if before is not None:
-            loss.load_state_dict(before)
 
 
 def check_loss(loss: object) -> None:

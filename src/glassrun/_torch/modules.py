@@ -95,24 +95,6 @@ def buffers_preserved(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def state_preserved(model: nn.Module) -> Iterator[None]:
-    """Undo what forward passes do to buffers and to attributes, such as a carried hidden state."""
-    attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
-    # An embedding with `max_norm` rescales the rows that it looks up, in place.
-    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    weights = [(m.weight.detach(), m.weight.clone()) for m in embeddings if m.max_norm is not None]
-    try:
-        with buffers_preserved(model):
-            yield
-    finally:
-        for present, before in attributes:
-            present.clear()
-            present.update(before)
-        for weight, values in weights:
-            weight.copy_(values.detach())
-
-
-@contextmanager
 def method_replaced(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
     """For this one module. Copies and pickles of it get the method that it had."""
     vars(module)[name] = _Replacement(module, name, method, vars(module).get(name))

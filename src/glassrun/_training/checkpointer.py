@@ -106,7 +106,7 @@ class Keeper:
         ending = self.processes.any([program.stopping.ending(self.state.number)])[0]
         if last is None or not (ending or self.processes.any([not self.is_yielded])[0]):
             return None
-        if share := program.feed.share(self.state.number):
+        if share := program.feed.batch(self.state.number):
             self.step, self.is_saved = restored_step(program.scene, share, last), False
             current_step.set(self.state.number)
         return self.step

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from glassrun._core.batch import Batch
 from glassrun._core.metrics import Mean
-from glassrun._data.readers.reader import Share
+from glassrun._core.snapshot import Snapshot
 from glassrun._torch import private
 from glassrun._torch.clock import clock
 from glassrun._torch.seeding import seed_globals, step_seed
 from glassrun._training.gradients import Gradients
-from glassrun._training.state import State, Undo
+from glassrun._training.state import State
 from glassrun._training.update import NotFinite, Settings, Update
 from glassrun._util.errors import GlassrunError, warn
 
@@ -46,8 +47,8 @@ class Engine:
         self.forward, self.device = self.settings.backward.forward, self.settings.backward.device
         self._trained: list[bool] = []
 
-    def step(self, share: Share) -> Outcome:
-        undo, update = self._begin(self.settings, share, deep=share.passed_over)
+    def step(self, share: Batch) -> Outcome:
+        undo, update = self._begin(self.settings, share, deep=share.skipped)
         try:
             self.rule(update)
             if update._first_loss is None:
@@ -55,20 +56,20 @@ class Engine:
             if update.number == 1 and self.state.is_whole:
                 warn("The update rule did not call update.apply(), so no optimizer has moved.")
         except NotFinite as trouble:
-            self._undo(undo, deep=share.passed_over)
-            if not share.passed_over:
+            self._undo(undo, deep=share.skipped)
+            if not share.skipped:
                 self._pass_over(trouble)
             return self._finish(update, applied=False, ran_through=False)
         except BaseException:
             self._undo(undo)
             raise
-        if share.passed_over:
+        if share.skipped:
             self._undo(undo, deep=True)
-        return self._finish(update, applied=not share.passed_over, ran_through=True)
+        return self._finish(update, applied=not share.skipped, ran_through=True)
 
     @contextmanager
     def rehearsal(
-        self, share: Share, inspect: Callable[[Mean, Gradients], None] | None = None
+        self, share: Batch, inspect: Callable[[Mean, Gradients], None] | None = None
     ) -> Iterator[Callable[[], None]]:
         """A function that runs the next step's rule without the compiler. Leaving undoes it."""
         backward = replace(self.settings.backward, inspect=inspect)
@@ -83,21 +84,24 @@ class Engine:
         finally:
             self._undo(undo, deep=True)
 
-    def _begin(self, settings: Settings, share: Share, deep: bool = False) -> tuple[Undo, Update]:
+    def _begin(
+        self, settings: Settings, share: Batch, deep: bool = False
+    ) -> tuple[Snapshot, Update]:
         state = self.state
-        undo = Undo(state, deep or settings.custom)
-        for weight in undo.weights if settings.custom else ():
+        undo = state.snapshot(deep or settings.custom)
+        weights = list(undo.weights.values())
+        for weight in weights if settings.custom else ():
             weight.grad = None
         if state.average is not None and undo.trained != self._trained:
             state.average.follow_thawed()
             self._trained = undo.trained
         clock.set(state.number + 1)
         seed_globals(step_seed(self.seed, state.number), self.device)
-        return undo, Update(settings, state, share, undo.weights)
+        return undo, Update(settings, state, share, weights)
 
-    def _undo(self, undo: Undo, deep: bool = False) -> None:
+    def _undo(self, undo: Snapshot, deep: bool = False) -> None:
         self.forward.settle()
-        undo()
+        undo.restore()
         self.state.is_whole |= deep or self.settings.custom
         clock.set(self.state.number)
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from glassrun._core.batch import Batch
 from glassrun._core.losses import Loss, read_loss
 from glassrun._core.metrics import Mean, merged
-from glassrun._data.readers.reader import Share
 from glassrun._torch import private
 from glassrun._torch.devices import Precision, autocast, backward_precision
 from glassrun._torch.distributed.gradient_sums import GradientSums
@@ -81,7 +81,7 @@ class Backward:
     inspect: Callable[[Mean, Gradients], None] | None = None
 
     def __call__(
-        self, loss: Loss, share: Share, weights: Sequence[Tensor], scale: float
+        self, loss: Loss, share: Batch, weights: Sequence[Tensor], scale: float
     ) -> tuple[dict[str, Mean], Gradients]:
         """Fill in the global batch's gradients, and return its means too."""
         forward, size = self.forward, self.forward.processes.size
@@ -125,18 +125,18 @@ class Backward:
             private.foreach_mul_(gradients.tensors, 1 / scale)
         return metrics, gradients
 
-    def _microbatches(self, share: Share) -> Iterable[tuple[Any, int, bool]]:
+    def _microbatches(self, share: Batch) -> Iterable[tuple[Any, int, bool]]:
         """Each one's batch, its rows, and whether it is the last."""
-        return [(share.batch, share.rows, True)] if self.microbatches == 1 else self._cut(share)
+        return [(share.data, share.rows, True)] if self.microbatches == 1 else self._cut(share)
 
-    def _cut(self, share: Share) -> Iterator[tuple[Any, int, bool]]:
+    def _cut(self, share: Batch) -> Iterator[tuple[Any, int, bool]]:
         # FSDP2 needs the same number of passes on every process.
         count = min(self.microbatches, max(1, share.total_rows // self.forward.processes.size))
         for index in range(count):
             start, stop = index * share.rows // count, (index + 1) * share.rows // count
             part = slice(start, stop) if start < stop else slice(0, 2)
             whole = count == 1 or not share.rows
-            batch = share.batch if whole else slice_rows(share.batch, share.rows, part)
+            batch = share.data if whole else slice_rows(share.data, share.rows, part)
             yield batch, stop - start, index == count - 1
 
     def _summed_over_processes(self, metrics: dict[str, Mean]) -> dict[str, Mean]:

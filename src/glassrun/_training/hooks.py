@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from glassrun._core.snapshot import Stateful
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.seeding import seed_globals, step_seed
-from glassrun._training.state import UsersPart
 from glassrun._training.step import Step
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import derive_seed
@@ -88,9 +88,7 @@ class Hooks:
         # The same on every process, so that a hook that disturbs weights does so alike.
         self._seeds = {name: derive_seed("hook", seed, name) for name in hooks}
         self._processes, self._on_results = processes, on_results
-        self._stateful = {
-            k: UsersPart(h) for k, h in self.hooks.items() if hasattr(h, "state_dict")
-        }
+        self._stateful = {k: Stateful(h) for k, h in self.hooks.items() if hasattr(h, "state_dict")}
         self._last_run: dict[str, int] = {}
         self._spanning: dict[str, Generator[Any, Any, Any]] = {}
 

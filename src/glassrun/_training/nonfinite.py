@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
+from glassrun._core.batch import Batch
 from glassrun._core.metrics import Mean
-from glassrun._data.readers.reader import Share
 from glassrun._probes.culprit import find_culprit
 from glassrun._runs.tensor_files import file_chunks, pack
 from glassrun._training.engine import Engine
@@ -20,7 +20,7 @@ class NonFiniteError(GlassrunError):
     """Training stopped at a step whose loss, gradients or weights were not finite."""
 
 
-def explain(engine: Engine, share: Share, source: object, to: Path) -> NonFiniteError:
+def explain(engine: Engine, share: Batch, source: object, to: Path) -> NonFiniteError:
     processes, number = engine.forward.processes, engine.state.number + 1
     passes: list[bool] = []
 
@@ -31,7 +31,7 @@ def explain(engine: Engine, share: Share, source: object, to: Path) -> NonFinite
             raise NotFinite(loss.total)
 
     with engine.rehearsal(share, inspect) as replay:
-        report = find_culprit(engine.state.model, share.batch, replay)
+        report = find_culprit(engine.state.model, share.data, replay)
     own = f"-process{processes.rank}" * (processes.size > 1)
     lines = [report, *_records(share, source), _save(share, to / f"{number:08}{own}.safetensors")]
     reports = dict(enumerate(processes.gather(("\n".join(lines), bool(passes) and all(passes)))))
@@ -46,7 +46,7 @@ def explain(engine: Engine, share: Share, source: object, to: Path) -> NonFinite
     )
 
 
-def _records(share: Share, source: object) -> list[str]:
+def _records(share: Batch, source: object) -> list[str]:
     if share.examples is None:
         return []
     shown = share.examples[:_MOST_RECORDS].tolist()
@@ -58,11 +58,11 @@ def _records(share: Share, source: object) -> list[str]:
     return lines + [f"  {path}: records {records}" for path, records in by_file.items()]
 
 
-def _save(share: Share, path: Path) -> str:
+def _save(share: Batch, path: Path) -> str:
     try:
         path.parent.mkdir(exist_ok=True)
         with atomic_file(path) as file:
-            file.writelines(file_chunks(pack({"batch": share.batch, "examples": share.examples})))
+            file.writelines(file_chunks(pack({"batch": share.data, "examples": share.examples})))
     except (OSError, GlassrunError) as error:
         return f"The batch could not be saved: {error}"
     return f"The batch is saved in {path}, and running again replays the step."

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._core.losses import state_kept
+from glassrun._core.snapshot import Snapshot
 from glassrun._probes.capturing import MAX_BYTES, capture
 from glassrun._probes.views import all_numbers, heat_map, series, statistics
-from glassrun._torch.modules import GradientsOnDemand, state_preserved
+from glassrun._torch.modules import GradientsOnDemand
 from glassrun._training.step import Step
 
 
@@ -26,8 +26,7 @@ class ProbeSummaries:
     def __call__(self, step: Step) -> None:
         def run() -> Any:
             with (
-                state_kept(step.loss_function),
-                state_preserved(step.model),
+                Snapshot.of_forward_pass(step.model, step.loss_function),
                 step.autocast(),
                 capture(step.model, *self._patterns, max_bytes=self._max_bytes) as seen,
             ):

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from glassrun._core.attributes import Attributes
+from glassrun._core.batch import Batch
+from glassrun._core.snapshot import Stateful
 from glassrun._data.readers.feeds import Feed, feed_for
-from glassrun._data.readers.reader import Share
 from glassrun._runs.building import Origin, Rebuildable, construct, fill
 from glassrun._runs.checkpoints import Checkpoint
 from glassrun._runs.run import checkpoint_of
@@ -35,7 +36,7 @@ from glassrun._training.optimizers import Optimizers
 from glassrun._training.options import Options
 from glassrun._training.schedulers import Schedulers
 from glassrun._training.schedules import Schedule
-from glassrun._training.state import LossScale, State, UsersPart
+from glassrun._training.state import LossScale, State
 from glassrun._training.step import Outlet, Scene, Step
 from glassrun._training.stopping import Stopping
 from glassrun._training.update import Settings, plain_rule
@@ -56,7 +57,7 @@ class Program:
     rebuildable: Rebuildable
     structure: dict[str, Any]  # The model as it was built
 
-    def step(self, share: Share) -> Step:
+    def step(self, share: Batch) -> Step:
         """Take the next step. Its hooks are then owed."""
         outcome = self.engine.step(share)
         self.stopping.note_loss(self.state.number, outcome.metrics["loss"])
@@ -185,7 +186,7 @@ def _state(options: Options, forward: Forward, device: torch.device, stopping: S
             **{f"{k} attributes": Attributes(one, device, False) for k, one in modules.items()},
             "schedulers": schedulers,
             **({"loss_scale": scale} if scale else {}),
-            **{name: UsersPart(one) for name, one in users.items() if hasattr(one, "state_dict")},
+            **{name: Stateful(one) for name, one in users.items() if hasattr(one, "state_dict")},
         },
     )
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from glassrun._core.batch import Batch
 from glassrun._core.metrics import Metric
-from glassrun._data.readers.reader import Share
 from glassrun._runs.store import Store
 from glassrun._torch.devices import autocast, memory_in_use
 from glassrun._training.engine import Engine
@@ -147,7 +147,7 @@ class Reporter:
                 writer.add_hparams({k: v for k, v in hparams.items() if v is not None}, {})
 
     @contextmanager
-    def graph_of_next_step(self, engine: Engine, share: Share) -> Iterator[None]:
+    def graph_of_next_step(self, engine: Engine, share: Batch) -> Iterator[None]:
         """Draw the graph from the first call that the block's step makes to the model."""
         model, calls = engine.state.model, list[_Call]()
 

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from glassrun._core.batch import Batch
 from glassrun._core.losses import Loss
 from glassrun._core.metrics import Mean, Metric, computed
-from glassrun._data.readers.reader import Share
 from glassrun._torch.devices import autocast
 from glassrun._torch.distributed.processes import Processes
 from glassrun._training.engine import Engine, Outcome
@@ -52,7 +52,7 @@ class Scene:
             self.mode.settle()
 
 
-def restored_step(scene: Scene, share: Share, saved: Mapping[str, Any]) -> "Step":
+def restored_step(scene: Scene, share: Batch, saved: Mapping[str, Any]) -> "Step":
     metrics = {name: Mean(value, 1) for name, value in saved["metrics"].items()}
     return Step(scene, share, Outcome(metrics, saved["rates"], lambda: saved["norm"], True))
 
@@ -65,8 +65,8 @@ class Step:
 
     __slots__ = ("_hook", "_outcome", "_scene", "batch", "examples", "number")
 
-    def __init__(self, scene: Scene, share: Share, outcome: Outcome) -> None:
-        self.number, self.batch = scene.engine.state.number, share.batch
+    def __init__(self, scene: Scene, share: Batch, outcome: Outcome) -> None:
+        self.number, self.batch = scene.engine.state.number, share.data
         self.examples = share.examples
         self._scene, self._outcome, self._hook = scene, outcome, ""
 

@@ -6,8 +6,8 @@ from collections.abc import Generator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 
+from glassrun._core.batch import Batch
 from glassrun._core.losses import usual_mistakes_named
-from glassrun._data.readers.reader import Share
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
 from glassrun._torch.devices import pick_device
@@ -141,7 +141,7 @@ def _next_step(keeper: Keeper) -> Step | None:
     program, reporter, state = keeper.program, keeper.reporter, keeper.state
     number, skipped, started = state.number + 1, state.skipped, time.perf_counter()
     keeper.store.check_claim()
-    share = program.feed.share(number)
+    share = program.feed.batch(number)
     reporter.waited += time.perf_counter() - started
     if share is None:
         if not state.number:
@@ -165,7 +165,7 @@ def _next_step(keeper: Keeper) -> Step | None:
     return step
 
 
-def _first_step(keeper: Keeper, share: Share) -> Step:
+def _first_step(keeper: Keeper, share: Batch) -> Step:
     """Some checks, and the graph, are worth the time of a sitting's first step and of no other."""
     engine = keeper.program.engine
     draws = not (engine.state.number or engine.forward.sharded)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glassrun._core.batch import Batch
 from glassrun._core.losses import Loss, check_loss
 from glassrun._core.metrics import Mean
-from glassrun._data.readers.reader import Share
 from glassrun._training.gradients import Backward, Gradients
 from glassrun._training.optimizers import Name
 from glassrun._training.state import State
@@ -50,10 +50,10 @@ class Update:
     optimizers: Any
 
     def __init__(
-        self, settings: Settings, state: State, share: Share, weights: Sequence[Tensor]
+        self, settings: Settings, state: State, share: Batch, weights: Sequence[Tensor]
     ) -> None:
         self.model, self.optimizers = state.model, state.optimizers.shown
-        self.batch, self.number = share.batch, state.number + 1
+        self.batch, self.number = share.data, state.number + 1
         self._settings, self._state, self._share, self._weights = settings, state, share, weights
         self._metrics: dict[str, Mean] = {}
         self._first_loss: Mean | None = None
@@ -102,7 +102,7 @@ class Update:
         resting = (
             [w for w in self._weights if id(w) not in chosen and w.requires_grad] if chosen else []
         )
-        share = self._share._replace(batch=self.batch) if settings.custom else self._share
+        share = self._share._replace(data=self.batch) if settings.custom else self._share
         for weight in resting:
             weight.requires_grad = False
         try:

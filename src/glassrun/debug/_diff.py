@@ -126,7 +126,7 @@ def _marks(run: Subject, after: int, last: int) -> Iterator[Any]:
     with replaying(run) as replay:
         replay.seek(after)
         while replay.number < last:
-            batch = content_digest(replay.share().batch)
+            batch = content_digest(replay.batch().data)
             replay.advance()
             yield batch, [checksum(one) for one in _weights(replay.program.state.model).values()]
 
@@ -157,9 +157,9 @@ def _inside(run: Subject, step: int) -> _Inside:
 
     with replaying(run) as replay:
         replay.seek(step - 1)
-        share, program = replay.share(), replay.program
+        share, program = replay.batch(), replay.program
         model = program.state.model
-        batch, entering = kept(named_tensors("", share.batch)), kept(_weights(model))
+        batch, entering = kept(named_tensors("", share.data)), kept(_weights(model))
         collector = Collector(model, ["*"], max_bytes=_MOST_OUTPUT_BYTES)
         with program.engine.rehearsal(share) as rehearse:
             with collector.collecting():

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from glassrun._core.batch import Batch
 from glassrun._data.readers.mixture import Mixture
-from glassrun._data.readers.reader import Share
 from glassrun._data.text.sources import Windows
 from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._tasks.tasks import KEYWORD
@@ -85,13 +85,13 @@ class Viewer:
     def class_name(self, number: int) -> str:
         return self.classes[number] if 0 <= number < len(self.classes) else str(number)
 
-    def show(self, share: Share, row: int, remark: str) -> Example:
+    def show(self, share: Batch, row: int, remark: str) -> Example:
         number = None if share.examples is None else int(share.examples[row])
         title = f"Row {row} of the batch" if number is None else f"Example {number}"
         if isinstance(self._source, Mixture) and number is not None:
             title += f" ({self._source.origin(number)[0]})"
         example = Example(title=title, remark=remark, place=self._place(number))
-        values = dict(_features("", slice_rows(share.batch, share.rows, [row])))
+        values = dict(_features("", slice_rows(share.data, share.rows, [row])))
         for name, value in _unpadded(values).items():
             if name in self._derived or name.startswith(KEYWORD):
                 continue

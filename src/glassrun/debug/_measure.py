@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from glassrun._core.batch import Batch
 from glassrun._core.losses import read_loss
 from glassrun._core.metrics import Mean
-from glassrun._data.readers.reader import Share
+from glassrun._core.snapshot import Snapshot
 from glassrun._torch.devices import autocast
 from glassrun._torch.modules import GradientsOnDemand
 from glassrun._torch.nested import cloned, slice_rows
 from glassrun._torch.seeding import seed_globals
 from glassrun._training.program import Program
-from glassrun._training.state import Undo
 from glassrun._util.errors import GlassrunError
 
 Figures = NDArray[np.float64]
@@ -27,7 +27,10 @@ Figures = NDArray[np.float64]
 
 @contextmanager
 def _looking(program: Program, trains: Callable[[nn.Module], bool]) -> Iterator[None]:
-    backward, undo = program.engine.settings.backward, Undo(program.state, deep=False)
+    backward, undo = (
+        program.engine.settings.backward,
+        Snapshot.of_forward_pass(program.state.model, program.engine.settings.loss),
+    )
     for module in program.state.model.modules():
         module.training = module.training and trains(module)
     seed_globals(0, backward.device)
@@ -35,7 +38,7 @@ def _looking(program: Program, trains: Callable[[nn.Module], bool]) -> Iterator[
         with autocast(backward.precision, backward.device):
             yield
     finally:
-        undo()
+        undo.restore()
 
 
 def _loss_and_norm(program: Program, batch: Any, gradients: bool) -> tuple[float, float]:
@@ -55,13 +58,13 @@ def _loss_and_norm(program: Program, batch: Any, gradients: bool) -> tuple[float
     return value.item(), torch.linalg.vector_norm(torch.stack(norms)).item() if norms else 0.0
 
 
-def batch_figures(program: Program, share: Share) -> tuple[float, float]:
+def batch_figures(program: Program, share: Batch) -> tuple[float, float]:
     """The loss and the gradient's norm, as training would find them."""
     with _looking(program, lambda module: True):
-        return _loss_and_norm(program, share.batch, gradients=True)
+        return _loss_and_norm(program, share.data, gradients=True)
 
 
-def row_figures(program: Program, share: Share, gradients: bool = True) -> Figures:
+def row_figures(program: Program, share: Batch, gradients: bool = True) -> Figures:
     """`[rows, 2]`: each row's own loss and gradient norm. What is not finite is infinite."""
 
     # Batch norm cannot train on one row. A loss asks the whole model whether this is training,
@@ -71,7 +74,7 @@ def row_figures(program: Program, share: Share, gradients: bool = True) -> Figur
 
     # A loss with a bare squeeze() fails on one row, and works on two copies of it.
     for copies in (1, 2):
-        rows = (slice_rows(share.batch, share.rows, [row] * copies) for row in range(share.rows))
+        rows = (slice_rows(share.data, share.rows, [row] * copies) for row in range(share.rows))
         try:
             with _looking(program, trains):
                 figures = np.array([_loss_and_norm(program, row, gradients) for row in rows])
@@ -103,10 +106,10 @@ class _Classifications(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def class_probabilities(program: Program, share: Share) -> tuple[Tensor, Tensor] | None:
+def class_probabilities(program: Program, share: Batch) -> tuple[Tensor, Tensor] | None:
     """`[rows, classes]` and the `[rows]` labels, if the loss gives each row one class."""
     with _looking(program, lambda module: False), _Classifications() as calls:
-        _loss_and_norm(program, share.batch, gradients=False)
+        _loss_and_norm(program, share.data, gradients=False)
     for scores, labels in calls.seen[:1]:
         if scores.ndim == 2 and len(scores) == share.rows and scores.size(1) > 1:
             labels = labels.argmax(1) if labels.ndim == 2 else labels.long()

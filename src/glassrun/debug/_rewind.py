@@ -80,8 +80,8 @@ def rewind(run: Subject, step: int) -> Moment:
     with replaying(trainer, join_processes(pick_device(trainer.device))) as replay:
         step = replay.check_step(step)
         replay.seek(step - 1)
-        share, program = replay.share(), replay.program
-        batch, taken = cloned(share.batch), replay.peek()
+        share, program = replay.batch(), replay.program
+        batch, taken = cloned(share.data), replay.peek()
         loss, norm, reads_step = taken.metrics["loss"], taken.gradient_norm, clock.was_read
         model = program.state.model
         model.zero_grad()

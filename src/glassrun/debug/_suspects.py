@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from glassrun._data.readers.reader import InputReader, Share
+from glassrun._core.batch import Batch
+from glassrun._data.readers.reader import InputReader
 from glassrun._experiments.assembly import RecipeTrainer
 from glassrun._experiments.options import TrainOptions
 from glassrun._experiments.problems import mixed
@@ -160,7 +161,7 @@ def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
     # An example that is a sequence of tokens is no classification, however short it is.
     # Sources that come in whole batches may each have classes of their own.
     classifies = not (reader.batch_tokens or (reader._mixture and reader._mixture._whole_batches))
-    with closing(reader._shares_once(ALONE, program.engine.device)) as shares:
+    with closing(reader._batches_once(ALONE, program.engine.device)) as shares:
         for share in shares:
             found = class_probabilities(program, share) if classifies else None
             if figures is None:
@@ -179,16 +180,16 @@ def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
     return figures, labels if classifies else None
 
 
-def _classes_are_rows(program: Program, share: Share, classes: int) -> bool:
+def _classes_are_rows(program: Program, share: Batch, classes: int) -> bool:
     """Whether the number of classes grows with the batch."""
     if classes < share.rows - 1:
         return False
     rows = [*range(share.rows), 0]
-    more = Share(slice_rows(share.batch, share.rows, rows), len(rows), len(rows))
+    more = Batch(slice_rows(share.data, share.rows, rows), len(rows), len(rows))
     found = class_probabilities(program, more)
     return found is not None and found[0].size(1) != classes
 
 
-def _shares_of(reader: InputReader, examples: list[int]) -> Iterator[Share]:
+def _shares_of(reader: InputReader, examples: list[int]) -> Iterator[Batch]:
     jobs = ((0, np.array([number]), np.zeros(1, np.int64)) for number in examples)
     return reader._deliver(jobs, reader.seed or 0, ALONE, CPU)

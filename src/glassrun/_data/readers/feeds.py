@@ -6,9 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import IterableDataset
 
+from glassrun._core.batch import Batch
 from glassrun._data.readers.mixing import MixedBatches, sources_changed
 from glassrun._data.readers.mixture import Mixture
-from glassrun._data.readers.reader import InputReader, Share
+from glassrun._data.readers.reader import InputReader
 from glassrun._data.readers.streams import StreamFeed, own_part, same_on_every_process
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.seeding import seed_globals, step_seed
@@ -22,7 +23,7 @@ class Feed(Protocol):
     source: Any
     """What the examples can be looked up in, if anything."""
 
-    def share(self, number: int) -> Share | None:
+    def batch(self, number: int) -> Batch | None:
         """The batch of step `number`, or None past the end. Every process asks for the same."""
 
     def settings(self) -> dict[str, Any]:
@@ -54,9 +55,9 @@ def feed_for(data: Iterable[Any], seed: int, processes: Processes, device: torch
     return kind(data, seed, processes, device)  # type: ignore[arg-type]
 
 
-def shares_once(data: Iterable[Any], group: Processes, device: torch.device) -> Generator[Share]:
+def batches_once(data: Iterable[Any], group: Processes, device: torch.device) -> Generator[Batch]:
     if isinstance(data, InputReader):
-        return data._shares_once(group, device)
+        return data._batches_once(group, device)
     sliced = same_on_every_process(data)
     return (own_part(batch, group if sliced else Processes(), device) for batch in data)
 
@@ -71,9 +72,9 @@ class ReaderFeed:
         self.plan, self.source = reader._plan(seed), reader._source
         self.steps_per_epoch: float | None = self.plan.steps_per_epoch
         self._seed, self._next = derive_seed("input", seed), 0
-        self._shares: Generator[Share] | None = None
+        self._shares: Generator[Batch] | None = None
 
-    def share(self, number: int) -> Share:
+    def batch(self, number: int) -> Batch:
         if self._shares is None or number != self._next:
             self.close()
             self._shares = self.reader._shares(self.plan, number - 1, self.processes, self.device)

@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from glassrun._core.batch import Batch
 from glassrun._data.readers import prefetch
 from glassrun._data.readers.batching import FixedBatches, TokenBatches, once_by_rows, once_by_tokens
 from glassrun._data.readers.columns import Columns
@@ -41,19 +42,6 @@ class BatchContext:
     generator: torch.Generator
     examples: Tensor
     epochs: Tensor
-
-
-class Share(NamedTuple):
-    """One process's part of a global batch.
-
-    A process with no rows of its own still runs a stand-in `batch`, to keep in step with the rest.
-    """
-
-    batch: Any
-    rows: int
-    total_rows: int
-    examples: Indices | None = None
-    passed_over: bool = False  # The step is taken for its figures, and then undone.
 
 
 def rows_or_stand_ins(processes: Processes, total_rows: int) -> tuple[slice, int]:
@@ -113,11 +101,11 @@ class InputReader:
 
     def batches(self, *, start: int = 0) -> Iterator[Any]:
         """The endless batches of training, from the zero-based step `start`."""
-        return (share.batch for share in self._shares(self._plan(0), start, ALONE, CPU))
+        return (share.data for share in self._shares(self._plan(0), start, ALONE, CPU))
 
     def once(self) -> Iterator[Any]:
         """Batches that hold each example exactly once."""
-        return (share.batch for share in self._shares_once(ALONE, CPU))
+        return (share.data for share in self._batches_once(ALONE, CPU))
 
     def _plan(self, default_seed: int) -> Plan:
         seed = default_seed if self.seed is None else self.seed
@@ -135,11 +123,11 @@ class InputReader:
 
     def _shares(
         self, plan: Plan, start: int, group: Processes, device: torch.device
-    ) -> Generator[Share]:
+    ) -> Generator[Batch]:
         jobs = ((step, *plan.at(step)) for step in itertools.count(start))
         return self._deliver(jobs, plan.order.seed, group, device)
 
-    def _shares_once(self, group: Processes, device: torch.device) -> Generator[Share]:
+    def _batches_once(self, group: Processes, device: torch.device) -> Generator[Batch]:
         spans = [slice(0, len(self._source))]
         if self._mixture and (self._mixture._whole_batches or self.batch_tokens):
             spans = self._mixture._spans()
@@ -152,7 +140,7 @@ class InputReader:
 
     def _deliver(
         self, jobs: Iterator["_Job"], seed: int, group: Processes, device: torch.device
-    ) -> Generator[Share]:
+    ) -> Generator[Batch]:
         # A transform sees the global batch, so that its result is the same on any processes.
         loading_group = ALONE if self.transform else Processes(group.rank, group.size)
         load = _Loader(self._source, self._by_example, self.map, self.collate, seed, loading_group)
@@ -179,7 +167,7 @@ class InputReader:
                     part, rows = rows_or_stand_ins(group, total_rows)
                     batch = slice_rows(batch, total_rows, part) if self.transform else batch
                     examples = examples[part]
-                yield Share(batch, rows, total_rows, examples)
+                yield Batch(batch, rows, total_rows, examples)
 
     def _steps_at_once(self) -> int:
         """Each source of a mixture gives few rows of a batch, and every read has a fixed cost."""

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from glassrun._data.readers.reader import Share, rows_or_stand_ins
+from glassrun._core.batch import Batch
+from glassrun._data.readers.reader import rows_or_stand_ins
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import content_digest
 from glassrun._torch.distributed.processes import ALONE, Processes
@@ -27,13 +28,13 @@ def same_on_every_process(data: Iterable[Any]) -> bool:
     return isinstance(data, Sequence)
 
 
-def own_part(batch: Any, group: Processes, device: torch.device) -> Share:
+def own_part(batch: Any, group: Processes, device: torch.device) -> Batch:
     batch = map_leaves(as_tensor, batch)
     rows = total_rows = count_rows(batch)
     if group.size > 1:
         part, rows = rows_or_stand_ins(group, total_rows)
         batch = slice_rows(batch, total_rows, part)
-    return Share(to_device(batch, device), rows, total_rows)
+    return Batch(to_device(batch, device), rows, total_rows)
 
 
 class StreamFeed:
@@ -66,9 +67,9 @@ class StreamFeed:
         self._generators = [one for one in generators if isinstance(one, torch.Generator)]
         self._at_start: list[torch.Tensor] = []
 
-    def share(self, number: int) -> Share | None:
+    def batch(self, number: int) -> Batch | None:
         if self._to_read_again and self._to_read_again != number:
-            self.share(self._to_read_again)
+            self.batch(self._to_read_again)
         self._to_read_again = 0
         seed_globals(step_seed(self._seed, number - 1), self.device)
         position = {"epoch": self._epoch, "spent": self._spent, "data": self._state_of_data()}
@@ -84,7 +85,7 @@ class StreamFeed:
         batch, everyone_has_one = found
         share = None if batch is _END else own_part(batch, self._sharers(), CPU)
         if self._stateful or not self._started:
-            position["digest"] = share and content_digest(share.batch, most=_VALUES_COMPARED)[0]
+            position["digest"] = share and content_digest(share.data, most=_VALUES_COMPARED)[0]
         if not self._started:
             self._check_start(batch, position, saved)
         self._positions = {number - 1: self._positions.get(number - 1, {}), number: position}
@@ -92,7 +93,7 @@ class StreamFeed:
             share = self._own_or_stand_in(share)
         assert share is not None
         total_rows = share.total_rows if self._sliced else self.processes.sum(share.rows)
-        return Share(to_device(share.batch, self.device), share.rows, total_rows)
+        return Batch(to_device(share.data, self.device), share.rows, total_rows)
 
     def settings(self) -> dict[str, Any]:
         is_global = isinstance(self.data, DataLoader) and self._sliced
@@ -169,11 +170,11 @@ class StreamFeed:
                 return None
             self._epoch, self._spent, self._batches, fresh = self._epoch + 1, False, None, True
 
-    def _own_or_stand_in(self, share: Share | None) -> Share:
+    def _own_or_stand_in(self, share: Batch | None) -> Batch:
         """A process whose epoch has ended early runs borrowed rows that count for nothing."""
-        offered = share and to_device(slice_rows(share.batch, share.rows, slice(0, 2)), CPU)
+        offered = share and to_device(slice_rows(share.data, share.rows, slice(0, 2)), CPU)
         lent = next(one for one in self.processes.gather(offered) if one is not None)
-        return share or Share(lent, 0, count_rows(lent))
+        return share or Batch(lent, 0, count_rows(lent))
 
     def _set_epoch(self) -> None:
         data, batch_sampler = self.data, getattr(self.data, "batch_sampler", None)

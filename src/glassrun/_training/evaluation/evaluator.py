@@ -15,18 +15,18 @@ from glassrun._core.losses import (
     Loss,
     check_loss,
     read_loss,
-    state_kept,
     usual_mistakes_named,
 )
 from glassrun._core.metrics import Mean, Metric, computed, merged
-from glassrun._data.readers.feeds import check_batches, shares_once
+from glassrun._core.snapshot import Snapshot
+from glassrun._data.readers.feeds import batches_once, check_batches
 from glassrun._runs.building import ModelSource
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
 from glassrun._torch.clock import at_step, step_of
 from glassrun._torch.devices import Precision, autocast, device_of, resolve_precision
 from glassrun._torch.distributed.processes import ALONE, Processes
-from glassrun._torch.modules import GradientsOnDemand, evaluating, state_preserved
+from glassrun._torch.modules import GradientsOnDemand, evaluating
 from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._training.evaluation.watching import (
     load_unless_gone,
@@ -83,7 +83,7 @@ class Evaluator:
 
     def __call__(self, step: _Occasion) -> Results:
         """Run as a hook. The processes share the work, and results go under the hook's name."""
-        with step.averaged() as model, state_preserved(model):
+        with step.averaged() as model:
             results, metrics = self._score(model, step._processes, step._is_interrupted)
         step._record(results, metrics)
         return results
@@ -143,17 +143,18 @@ class Evaluator:
         examples, interrupted = 0, False
         with_or_without_gradients = GradientsOnDemand()
         with ExitStack() as scope:
-            for context in (evaluating(model), globals_preserved(device), state_kept(self.loss)):
-                scope.enter_context(context)
+            scope.enter_context(Snapshot.of_forward_pass(model, self.loss))
+            scope.enter_context(evaluating(model))
+            scope.enter_context(globals_preserved(device))
             scope.enter_context(usual_mistakes_named())
             scope.enter_context(at_step(step_of(model)))
             seed_globals(derive_seed("evaluation"), device)
-            shares = scope.enter_context(closing(shares_once(self.data, processes, device)))
+            shares = scope.enter_context(closing(batches_once(self.data, processes, device)))
             for share in itertools.islice(shares, self.max_batches):
                 if interrupted := is_interrupted():
                     break
                 with autocast(precision, device):
-                    loss = functools.partial(self.loss, model, share.batch)
+                    loss = functools.partial(self.loss, model, share.data)
                     _, found = read_loss(with_or_without_gradients(loss), share.rows)
                 metrics = merged(metrics, {name: _on_host(one) for name, one in found.items()})
                 examples += share.rows

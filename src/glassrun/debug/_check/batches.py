@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glassrun._data.readers.feeds import ReaderFeed, shares_once
+from glassrun._data.readers.feeds import ReaderFeed, batches_once
 from glassrun._data.readers.reader import InputReader
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE
@@ -105,12 +105,12 @@ def training_batches(data: Iterable[Any], seed: int, device: torch.device) -> Ge
         return
     with closing(ReaderFeed(data, seed, ALONE, device)) as feed:
         for number in range(max(1, math.floor(feed.steps_per_epoch or 1))):
-            yield feed.share(number + 1).batch
+            yield feed.batch(number + 1).data
 
 
 def evaluation_batches(data: Iterable[Any], device: torch.device) -> Generator[Any]:
     if isinstance(data, InputReader):
-        return (share.batch for share in shares_once(data, ALONE, device))
+        return (share.data for share in batches_once(data, ALONE, device))
     return training_batches(data, 0, device)
 
 

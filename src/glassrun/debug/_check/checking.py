@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from glassrun._core.snapshot import Snapshot
 from glassrun._runs.building import construct
 from glassrun._runs.run import Run
 from glassrun._runs.store import Monitor
@@ -28,7 +29,6 @@ from glassrun._util.errors import GlassrunError, log, unknown_name
 from glassrun.debug._check.lab import Lab
 from glassrun.debug._check.registry import all_checks, described, run_checks
 from glassrun.debug._check.report import Finding, Report
-from glassrun.debug._check.snapshot import Snapshot
 
 
 def check(
@@ -72,13 +72,13 @@ def check(
     with ExitStack() as cleanup:
         _isolate(cleanup, device)
         theirs = ("model", "loss", "update", "optimizer", "schedule", "scheduler", "data")
-        original = Snapshot({name: getattr(options, name) for name in theirs})
-        original.include("eval_data", eval_data)
-        cleanup.callback(original)
-        if original.one_shot and not read_iterators:
-            reason = f"`{original.one_shot[0]}` is an iterator, which cannot be put back"
+        original = cleanup.enter_context(Snapshot())
+        original.add_reachable({name: getattr(options, name) for name in theirs})
+        original.add_reachable({"eval_data": eval_data})
+        if original.iterators() and not read_iterators:
+            reason = f"`{original.iterators()[0]}` is an iterator, which cannot be put back"
             return Report(not_run=dict.fromkeys(all_checks(), reason))
-        if is_trainer and "data" in original.one_shot:
+        if is_trainer and "data" in original.iterators():
             trainer.data, options.data = itertools.tee(trainer.data)
         options.hooks = dict.fromkeys(options.hooks, lambda step: None)
         options.compile = options.recompute = False
@@ -104,7 +104,7 @@ def check(
             return Report([Finding("failing-step", "error", message)], not_run=not_run)
         lab.notes += [
             f"`{path}` is an iterator, so the batches that were read are gone."
-            for path in original.one_shot
+            for path in original.iterators()
             if path.startswith(("data", "eval_data")) and not (is_trainer and path == "data")
         ]
         return run_checks(lab, waive)

@@ -11,9 +11,10 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from glassrun._core.batch import Batch
 from glassrun._core.losses import read_loss
 from glassrun._core.metrics import Mean
-from glassrun._data.readers.reader import Share
+from glassrun._core.snapshot import Snapshot
 from glassrun._torch.clock import clock
 from glassrun._torch.devices import Precision, autocast
 from glassrun._torch.modules import named_modules, named_weights
@@ -25,7 +26,6 @@ from glassrun.debug._check.batches import Sample, copied, features_of, picked, r
 from glassrun.debug._check.comparisons import Comparison, comparisons_in, keep_operands
 from glassrun.debug._check.graph import Graph, Node, Watcher
 from glassrun.debug._check.registry import NotRun
-from glassrun.debug._check.snapshot import Snapshot
 from glassrun.debug._check.trial import Trial, train
 
 T = TypeVar("T")
@@ -97,13 +97,14 @@ class Lab:
         self.state, self.engine = self.program.state, self.program.engine
         self.model, self.device = self.state.model, self.engine.device
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            _call_users_code(self.options.loss, self.model, self.share(self.batch).batch)
+            _call_users_code(self.options.loss, self.model, self.share(self.batch).data)
         self.modules = named_modules(self.model)
         roots = {"model": self.model, "loss": self.options.loss, "update": self.options.update}
         others = [self.state.optimizers.all, self.state.schedulers.all, self.state.scale]
-        self.start = Snapshot(roots | {"state": [vars(self.state), others]}, self.original)
+        self.start = Snapshot(self.original)
+        self.start.add_reachable(roots | {"state": [vars(self.state), others]})
         if self.options.update is not None:  # A rule may write to any weight at any step.
-            self.start.copy_frozen_weights()
+            self.start.before_writes_to(self.model.parameters())
         self.weights = {k: w for k, w in named_weights(self.model).items() if w.requires_grad}
 
     def module_of(self, node: Node) -> nn.Module | None:
@@ -116,15 +117,15 @@ class Lab:
     def reset(self, awake: bool = False) -> None:
         """`awake` fills weights that start at zero, which would hide what lies behind them."""
         self.check_time()
-        self.start()
+        self.start.restore()
         self.model.zero_grad()
         generator = torch.Generator().manual_seed(0)
         for weight in self._zeros if awake else ():
             noise = torch.randn(weight.shape, generator=generator)
             weight.detach().copy_(noise * 0.5 / max(25, math.prod(weight.shape[1:])) ** 0.5)
 
-    def share(self, batch: Any) -> Share:
-        return Share(copied(batch, self.device), rows_in(batch), rows_in(batch))
+    def share(self, batch: Any) -> Batch:
+        return Batch(copied(batch, self.device), rows_in(batch), rows_in(batch))
 
     def observe(
         self,
@@ -148,10 +149,10 @@ class Lab:
         share = self.share(batch)
         paths = {id(module): path for path, module in self.modules.items()}
         watching = [watchers.settings, keep_operands, *watch]
-        graph = Graph(paths, features_of(share.batch), watching, self.start.before_write)
+        graph = Graph(paths, features_of(share.data), watching, self.start.before_write)
         seed_globals(seed, self.device)
         with autocast(precision, self.device), graph.recording():
-            result = _call_users_code(self.options.loss, self.model, share.batch)
+            result = _call_users_code(self.options.loss, self.model, share.data)
         value, metrics = read_loss(result, share.rows, only_means=True)
         total: Any = value.total if isinstance(value, Mean) else value
         del result
@@ -166,7 +167,7 @@ class Lab:
         loss = float(metrics["loss"].compute())  # type: ignore[arg-type]
         seen = Pass(graph, loss, end, used, children, found, share.rows, total.requires_grad)
         for weight in graph.weights:  # The loss may reach weights in ways that no walk follows.
-            self.original.include("?", weight)
+            self.original.add_reachable({"?": weight})
         if backward and total.requires_grad:
             total.backward()
             known = (weight for weight in graph.weights if weight.grad is not None)
@@ -215,7 +216,7 @@ class Lab:
 
     @property
     def can_read_again(self) -> bool:
-        return not any(path.startswith("data") for path in self.original.one_shot)
+        return not any(path.startswith("data") for path in self.original.iterators())
 
     @once
     def eval_sample(self) -> Sample:

@@ -82,11 +82,11 @@ def _filled_around(replay: Replay, step: int) -> Entries:
 
 def _ordinary(replay: Replay, step: int, loss: float) -> Explanation:
     replay.seek(step - 1)
-    share = replay.share()
+    share = replay.batch()
     shown = hardest(Viewer(replay.trainer), share, row_figures(replay.program, share))
     replay.peek()
     summary = f"Step {step} is calm: its loss of {loss:.4g} is no spike."
-    if share.passed_over:
+    if share.skipped:
         summary = f"A fork skipped step {step}, so its loss of {loss:.4g} did no harm."
     caption = "Its hardest examples:"
     return Explanation(step=step, cause="none", summary=summary, _caption=caption, _shown=shown)

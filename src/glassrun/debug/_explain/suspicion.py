@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassrun._data.readers.reader import Share
+from glassrun._core.batch import Batch
 from glassrun._training.program import Program
 from glassrun.debug._measure import Figures, batch_figures, row_figures
 
@@ -16,7 +16,7 @@ _SHARE_OF_WORST = 0.2
 
 
 class OddBatch(NamedTuple):
-    share: Share
+    share: Batch
     loss: float
     usual_loss: float
     rows: list[int]  # The worst first
@@ -25,7 +25,7 @@ class OddBatch(NamedTuple):
 
 
 def odd_batches(
-    calm: Program, ordinary: list[Share], doubtful: Mapping[int, Share], margin: float
+    calm: Program, ordinary: list[Batch], doubtful: Mapping[int, Batch], margin: float
 ) -> dict[int, OddBatch]:
     """By step. `margin` is how far above its level a loss must be, to count as a spike."""
     usual_loss, usual_norm = np.median([batch_figures(calm, s) for s in ordinary] or [(0, 0)], 0)

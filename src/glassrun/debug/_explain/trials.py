@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from glassrun._core.batch import Batch
 from glassrun._core.journal import Entries
 from glassrun._core.spikes import LEVEL_STEPS, NOISE_STEPS, Spike
-from glassrun._data.readers.reader import Share
-from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.modules import named_weights
 from glassrun._torch.nested import cloned
-from glassrun._training.skips import without_rows
 from glassrun.debug._measure import Figures, row_figures
 from glassrun.debug._replay.replay import Replay
 
@@ -31,7 +29,7 @@ class Movement(NamedTuple):
 class Course:
     """What the run itself did, by step."""
 
-    shares: dict[int, Share] = field(default_factory=dict)
+    shares: dict[int, Batch] = field(default_factory=dict)
     losses: dict[int, float] = field(default_factory=dict)
     norms: dict[int, float] = field(default_factory=dict)
     rates: dict[int, list[float]] = field(default_factory=dict)
@@ -75,8 +73,8 @@ class Trials:
         replay, course = self.replay, Course()
         replay.seek(self.calm)
         for number in range(self.calm + 1, self.end + 1):
-            share = replay.share()
-            course.shares[number] = share._replace(batch=cloned(share.batch))
+            share = replay.batch()
+            course.shares[number] = share._replace(data=cloned(share.data))
             if number == self.spike.step:
                 figures = row_figures(replay.program, share)
             before = cloned(named_weights(replay.program.state.model))
@@ -103,9 +101,9 @@ class Trials:
         replay.stray()
         held = cloned(replay.program.state.optimizers.state_dict()["state"]) if moments else None
         for number in range(self.calm + 1, self.end + 1):
-            share, optimizers = replay.share(), replay.program.state.optimizers
-            share = without_rows(share, rows[number], ALONE) if rows.get(number) else share
-            share = share._replace(passed_over=True) if number in steps else share
+            share, optimizers = replay.batch(), replay.program.state.optimizers
+            share = share.without(rows[number]) if rows.get(number) else share
+            share = share._replace(skipped=True) if number in steps else share
             if held is not None:
                 optimizers.load_state_dict(optimizers.state_dict() | {"state": cloned(held)}, False)
             if rates is not None:
@@ -113,7 +111,7 @@ class Trials:
                 for group, rate in zip(optimizers.groups(), rates, strict=False):
                     group["lr"] = _like(group.get("lr"), rate)
             step = replay.advance(share)
-            if number >= self.spike.step and not share.passed_over:
+            if number >= self.spike.step and not share.skipped:
                 losses.append(self.height(step.metrics["loss"], step.gradient_norm))
         return max(losses)
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from glassrun._core.batch import Batch
 from glassrun._core.spikes import Spike
-from glassrun._data.readers.reader import Share
 from glassrun._util.errors import GlassrunError
 from glassrun.debug._commands import command_for
 from glassrun.debug._examples import Example, Viewer
@@ -61,7 +61,7 @@ class Explanation(Result):
         return render("explanation.html", explanation=self)
 
 
-def hardest(viewer: Viewer, share: Share, figures: Figures) -> list[Example]:
+def hardest(viewer: Viewer, share: Batch, figures: Figures) -> list[Example]:
     """The two rows with the highest loss, and the two with the largest gradient."""
     rows = dict.fromkeys(np.argsort(-figures, axis=0, kind="stable")[:2].T.flatten().tolist())
     return [viewer.show(share, row, _remark(figures[row])) for row in rows]
@@ -168,7 +168,7 @@ class Inquiry:
         doubtful = {
             step: share
             for step, share in course.shares.items()
-            if not share.passed_over
+            if not share.skipped
             if step == self.spike.step
             or not course.losses[step] <= self.spike.level + margin / 2
             or not course.norms[step] <= 3 * usual_norm

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from glassrun._core.attributes import SCALARS
+from glassrun._core.snapshot import Stateful
 from glassrun._runs.checkpoints import PARTS, Checkpoint
 from glassrun._runs.tensor_files import read_tree
 from glassrun._torch.clock import at_step, stamp, step_of
@@ -16,7 +17,6 @@ from glassrun._torch.modules import named_modules, named_weights, own_buffers
 from glassrun._torch.nested import cloned
 from glassrun._training.hooks import Periodic
 from glassrun._training.options import Options
-from glassrun._training.state import UsersPart
 
 
 class Loan:
@@ -25,7 +25,7 @@ class Loan:
         hooks = [one.hook if isinstance(one, Periodic) else one for one in options.hooks.values()]
         data = [] if isinstance(options.data, DataLoader) else [options.data]
         owners = [options.loss, options.update, *hooks, *data]
-        parts = [UsersPart(one) for one in owners if hasattr(one, "load_state_dict")]
+        parts = [Stateful(one) for one in owners if hasattr(one, "load_state_dict")]
         self._parts = [(part, cloned(part.state_dict())) for part in parts]
         modules = list(self.model.modules()) if self.model is not None else []
         tables = [table for one in modules for table in (vars(one), own_buffers(one))]

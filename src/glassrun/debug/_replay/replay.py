@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from glassrun._core.batch import Batch
 from glassrun._core.journal import JOURNAL, Entries, read_journal
-from glassrun._data.readers.reader import InputReader, Share
+from glassrun._data.readers.reader import InputReader
 from glassrun._runs.checkpoints import Checkpoint, Checkpoints, verified
 from glassrun._runs.history import History
 from glassrun._runs.retention import Earlier
@@ -133,7 +134,7 @@ class Replay:
         self._loan = Loan(trainer)
         cleanup.callback(self._loan.give_back)
         self._open = cleanup.enter_context(ExitStack())
-        self._share: Share | None = None
+        self._share: Batch | None = None
         self._compared: set[int] = set()
         self._on_course = False
 
@@ -200,9 +201,9 @@ class Replay:
         """What follows is no longer the run, until the next `seek`."""
         self._on_course = False
 
-    def share(self) -> Share:
+    def batch(self) -> Batch:
         """The next step's batch."""
-        self._share = self._share or self.program.feed.share(self.number + 1)
+        self._share = self._share or self.program.feed.batch(self.number + 1)
         if self._share is None:
             raise GlassrunError(
                 f"The data ends before step {self.number + 1}, so it has changed. {WITHOUT_REPLAY}"
@@ -211,13 +212,13 @@ class Replay:
 
     def peek(self) -> Step:
         """Take the next step and undo it, which leaves the model as it entered."""
-        step = self._take(self.share()._replace(passed_over=True))
+        step = self._take(self.batch()._replace(skipped=True))
         self.stray()
         return step
 
-    def advance(self, share: Share | None = None) -> Step:
+    def advance(self, share: Batch | None = None) -> Step:
         """Take the next step, with its own batch or another, and run its hooks."""
-        step, hooks = self._take(share or self.share()), self.program.hooks
+        step, hooks = self._take(share or self.batch()), self.program.hooks
         if step.number <= self.last and (entry := self.journal[step.number - 1])["step"]:
             due = {name: entry["hooks"] & bit for name, bit in self._bits.items()}
             hooks.owed = [name for name in hooks.hooks if due.get(name, name in hooks.owed)]
@@ -232,7 +233,7 @@ class Replay:
             self._on_course = on_course
         return step
 
-    def _take(self, share: Share) -> Step:
+    def _take(self, share: Batch) -> Step:
         self._share = None
         current_step.set(self.number + 1)
         step = self.program.step(share)
@@ -275,8 +276,8 @@ class Replay:
             after, position = (sitting.after, {"epoch": sitting.epoch}) if sitting else (0, {})
             program.feed.go_on_after(after, [position] * self.processes.size)
             for number in range(after + 1, self.number + 1):
-                share = program.feed.share(number)
-        if last and program.hooks.owed and (share := share or program.feed.share(self.number)):
+                share = program.feed.batch(number)
+        if last and program.hooks.owed and (share := share or program.feed.batch(self.number)):
             program.hooks.run_owed(restored_step(program.scene, share, last))
 
     def _take_loan(self, checkpoint: Checkpoint | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrun._data.readers.feeds import shares_once
+from glassrun._data.readers.feeds import batches_once
 from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.modules import evaluating
 from glassrun._torch.seeding import seed_globals
@@ -43,7 +43,7 @@ def results_of(replay: Replay) -> Results:
     if not (evaluator := next((one for one in hooks if isinstance(one, Evaluator)), None)):
         return Results()
     counts: Any = None
-    with closing(shares_once(evaluator.data, ALONE, program.engine.device)) as shares:
+    with closing(batches_once(evaluator.data, ALONE, program.engine.device)) as shares:
         for share in itertools.islice(shares, evaluator.max_batches):
             found = class_probabilities(program, share)
             if found is None or (size := found[0].size(1)) > _MOST_CLASSES:

@@ -112,7 +112,7 @@ def compiled_differs(lab: Lab) -> str | None:
             seed_globals(number, lab.device)
             share = lab.share(lab.batch)
             with autocast(lab.precision, lab.device):
-                metrics = read_loss(loss(lab.model, share.batch), share.rows, only_means=True)[1]
+                metrics = read_loss(loss(lab.model, share.data), share.rows, only_means=True)[1]
             found.append(float(metrics["loss"].compute()))  # type: ignore[arg-type]
         return found
 

@@ -5,12 +5,12 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
+from glassrun._core.reachable import is_users
 from glassrun._torch.clock import clock
 from glassrun._torch.modules import named_weights
 from glassrun.debug._check.graph import LAYERS, PRODUCTS
 from glassrun.debug._check.lab import Lab, Pass
 from glassrun.debug._check.registry import NotRun, finds, listed
-from glassrun.debug._check.snapshot import is_users
 
 _ROUTING = {"topk", "argmax", "max", "sort", "multinomial"}
 _STEPS = {"round", "sign", "floor", "ceil", "trunc"}
@@ -39,7 +39,8 @@ def unregistered_weights(lab: Lab) -> str | None:
             "and is never trained. Create the layer once, in __init__."
         )
     # A second model in evaluation mode, such as a teacher, is meant to stay as it is.
-    resting = {w for part in lab.start.modules if not part.training for w in part.parameters()}
+    modules = (one for one in lab.start.objects if isinstance(one, nn.Module))
+    resting = {w for part in modules if not part.training for w in part.parameters()}
     if lab.knows_optimizer and (outside := [weight for weight in strays if weight not in resting]):
         weight = outside[0]
         return (
