@@ -9,6 +9,7 @@ import torch
 import toys
 
 from glassrun import Feature, GlassrunError, GlassrunWarning, InputReader
+from glassrun._data.readers.feeds import feed_for
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import Processes
 from glassrun.records import Records, RecordWriter
@@ -152,3 +153,16 @@ def test_a_failing_worker_is_an_error_and_no_hang(work, message):
 def test_mistakes_are_named(source, options, message):
     with pytest.raises(GlassrunError, match=message):
         take(InputReader(source, **options), 1)
+
+
+@pytest.mark.parametrize("transform", [None, lambda batch, context: batch])
+def test_one_process_can_tell_what_each_of_several_was_given(transform):
+    rows = [{"tokens": np.arange(1 + n)} for n in range(9)]
+    reader = InputReader(rows, batch_size=3, transform=transform)
+    alone = feed_for(reader, 0, Processes(), CPU)
+    for rank, part in enumerate(alone.per_process(2, alone.batch(2), 4)):
+        given = feed_for(reader, 0, Processes(rank, 4), CPU).batch(2)
+        assert (part.rows, part.total_rows) == (given.rows, given.total_rows)
+        assert part.examples.tolist() == given.examples.tolist()
+        torch.testing.assert_close(part.data, given.data)
+    assert rank == 3

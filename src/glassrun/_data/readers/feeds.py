@@ -1,6 +1,7 @@
 """From a step's number to this process's batch, for an InputReader or for any iterable."""
 
 from collections.abc import Generator, Iterable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +11,7 @@ from glassrun._core.batch import Batch
 from glassrun._data.readers.mixing import MixedBatches, sources_changed
 from glassrun._data.readers.mixture import Mixture
 from glassrun._data.readers.reader import InputReader
-from glassrun._data.readers.streams import StreamFeed, own_part, same_on_every_process
+from glassrun._data.readers.streams import StreamFeed, own_part, same_on_every_process, slices
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.seeding import seed_globals, step_seed
 from glassrun._util.errors import GlassrunError
@@ -22,9 +23,17 @@ class Feed(Protocol):
     steps_per_epoch: float | None
     source: Any
     """What the examples can be looked up in, if anything."""
+    resumes_exactly: bool
+    """False for data whose position cannot be restored."""
 
     def batch(self, number: int) -> Batch | None:
         """The batch of step `number`, or None past the end. Every process asks for the same."""
+
+    def per_process(self, number: int, batch: Batch, processes: int) -> tuple[Batch, ...]:
+        """What each of that many processes would have been given, or () where that is unknown.
+
+        One process asks this right after `batch(number)`, to replay a run of several.
+        """
 
     def settings(self) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
@@ -65,6 +74,8 @@ def batches_once(data: Iterable[Any], group: Processes, device: torch.device) ->
 class ReaderFeed:
     """The step's number is all the state there is, but for the weights that a mixture has had."""
 
+    resumes_exactly = True
+
     def __init__(
         self, reader: InputReader, seed: int, processes: Processes, device: torch.device
     ) -> None:
@@ -82,6 +93,19 @@ class ReaderFeed:
             seed_globals(step_seed(self._seed, number - 1), self.device)
         self._next = number + 1
         return next(self._shares)
+
+    def per_process(self, number: int, batch: Batch, processes: int) -> tuple[Batch, ...]:
+        if self.reader.transform:  # It sees the global batch.
+            return slices(batch, processes)
+        job = (number - 1, *self.plan.at(number - 1))
+        here, groups = replace(self.reader, workers=0), range(processes)
+        return tuple(
+            part
+            for rank in groups
+            for part in here._deliver(
+                iter([job]), self.plan.order.seed, Processes(rank, processes), self.device
+            )
+        )
 
     def settings(self) -> dict[str, Any]:
         return self.reader._settings()

@@ -37,6 +37,20 @@ def own_part(batch: Any, group: Processes, device: torch.device) -> Batch:
     return Batch(to_device(batch, device), rows, total_rows)
 
 
+def slices(batch: Batch, processes: int) -> tuple[Batch, ...]:
+    """Each process's part of a global batch."""
+    parts = (rows_or_stand_ins(Processes(rank, processes), batch.rows) for rank in range(processes))
+    return tuple(
+        Batch(
+            slice_rows(batch.data, batch.rows, part),
+            rows,
+            batch.rows,
+            None if batch.examples is None else batch.examples[part],
+        )
+        for part, rows in parts
+    )
+
+
 class StreamFeed:
     """A position is the data's state from before the step's batch, and that batch's digest.
 
@@ -52,6 +66,7 @@ class StreamFeed:
         self._seed = derive_seed("input", seed)
         self._sliced = same_on_every_process(data)
         self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self.resumes_exactly = self._stateful
         self.source = getattr(data, "dataset", data) if self._sliced or _has_sampler(data) else None
         lengths = processes.gather(_length(data))
         self.steps_per_epoch: float | None = None if None in lengths else max(map(int, lengths))
@@ -94,6 +109,9 @@ class StreamFeed:
         assert share is not None
         total_rows = share.total_rows if self._sliced else self.processes.sum(share.rows)
         return Batch(to_device(share.data, self.device), share.rows, total_rows)
+
+    def per_process(self, number: int, batch: Batch, processes: int) -> tuple[Batch, ...]:
+        return slices(batch, processes) if self._sliced else ()
 
     def settings(self) -> dict[str, Any]:
         is_global = isinstance(self.data, DataLoader) and self._sliced
