@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -20,8 +20,10 @@ from glassrun._training.trackers import TrackerName, check_installed
 from glassrun._training.update import Update
 from glassrun._util.errors import GlassrunError, in_command, option
 from glassrun._util.files import StrPath
-from glassrun._util.settings import AtResume, check_fields
+from glassrun._util.settings import AtResume, check_fields, marked
 
+T = TypeVar("T")
+Replayed = Annotated[T, AtResume.REPLAYED]
 Nonfinite = Literal["stop", "skip", "ignore"]
 Resume = Literal["auto", "never", "restart"]
 
@@ -43,28 +45,28 @@ class Options:
     hooks: Mapping[str, Hook | Periodic] = field(default_factory=dict)
     hparams: Mapping[str, Any] = field(default_factory=dict)
     # When to stop
-    steps: PositiveInt | None = None
-    epochs: PositiveFloat | None = None
+    steps: Replayed[PositiveInt | None] = None
+    epochs: Replayed[PositiveFloat | None] = None
     seconds: PositiveFloat | None = None
     tolerance: PositiveFloat | None = None
     patience: PositiveInt | None = None
-    monitor: str = "loss"
+    monitor: Replayed[str] = "loss"
     # The update
     optimizer: Callable[[nn.Module], Any] = _adamw
     update: Callable[[Update], Any] | None = None
     schedule: Callable[[int], float] | None = None
     scheduler: Callable[[Any], Any] | None = None
-    clip_norm: PositiveFloat | None = None
-    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
-    nonfinite: Nonfinite = "stop"
+    clip_norm: Replayed[PositiveFloat | None] = None
+    ema: Replayed[Annotated[float, Field(gt=0, lt=1)] | None] = None
+    nonfinite: Replayed[Nonfinite] = "stop"
     check: bool = False
     # How it is computed
-    microbatches: PositiveInt = 1
-    recompute: bool = False
-    precision: Precision = "float32"
-    compile: bool = False
-    deterministic: bool = False
-    cudnn_benchmark: bool = False
+    microbatches: Replayed[PositiveInt] = 1
+    recompute: Replayed[bool] = False
+    precision: Replayed[Precision] = "float32"
+    compile: Replayed[bool] = False
+    deterministic: Replayed[bool] = False
+    cudnn_benchmark: Replayed[bool] = False
     parallel: Parallel = "ddp"
     device: str | torch.device | None = None
     # What is kept
@@ -122,6 +124,11 @@ class Options:
 
     def _write_assets(self, folder: Path) -> None:
         pass
+
+
+def replayed_settings() -> set[str]:
+    """The settings that shape a step. A replay takes them as they were when it was trained."""
+    return marked(Options, AtResume.FIXED) | marked(Options, AtResume.REPLAYED)
 
 
 _FUNCTIONS = {

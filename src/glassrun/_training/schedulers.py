@@ -82,6 +82,13 @@ class Schedulers:
                 )
             scheduler.load_state_dict(_merged(then, now, last))
 
+    def start_from(self, initial: list[Any]) -> None:
+        """Be as an earlier attempt built them. `initial` is from that attempt's `state_dict()`."""
+        if len(initial) == len(self.all):
+            for scheduler, then in zip(self.all, initial, strict=True):
+                scheduler.load_state_dict(_merged(now := scheduler.state_dict(), then, now))
+            self._initial = initial
+
     def _kinds(self) -> list[str]:
         return [type(one).__name__ for one in self.all]
 

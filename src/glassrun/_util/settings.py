@@ -23,7 +23,8 @@ class AtResume(enum.Enum):
 
     FIXED = "a change is refused"
     CHANGEABLE = "a change is applied and announced"
-    FORGOTTEN = "it belongs to one sitting, and is not stored"
+    REPLAYED = "as CHANGEABLE, but it shapes a step, so a replay takes it as it was then"
+    FORGOTTEN = "it belongs to one attempt, and is not stored"
 
 
 def marked(cls: type, mark: AtResume) -> set[str]:
