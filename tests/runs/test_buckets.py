@@ -174,7 +174,7 @@ class Sender:
 
     def save(self, step):
         older = [*map(self.checkpoints.path, self.checkpoints.steps())]
-        write_checkpoint(self.checkpoints.path(step), {}, {"weights": iter([b"1"])})
+        write_checkpoint(self.checkpoints.path(step), {}, {"model.safetensors": iter([b"1"])})
         self.checkpoints.remove(older)
 
     def send(self):

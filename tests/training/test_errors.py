@@ -11,7 +11,8 @@ from ranks import forks, on_processes
 
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning, InputReader, Run, every
-from glassrun._runs import average, checkpoints
+from glassrun._runs import average
+from glassrun._util.folders import staging_of
 from glassrun.summary import read_scalars
 
 
@@ -176,7 +177,7 @@ def test_an_average_stays_until_the_new_one_is_whole(tmp_path, monkeypatch):
 def test_what_a_kill_leaves_is_cleared_or_put_back_by_the_next_run(tmp_path):
     hooks = {"eval": every(5, toys.evaluator())}
     folder = toys.trainer(tmp_path, hooks=hooks).run().checkpoint()
-    checkpoints.staging_of(folder).mkdir()
+    staging_of(folder).mkdir()
     folder.rename(folder.with_name(f".{folder.name}.replaced"))
     for name in (".run.json", "eval/.00000005.json", "nonfinite/.00000003.safetensors"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

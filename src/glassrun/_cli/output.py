@@ -7,16 +7,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from glassrun._runs import outputs
 from glassrun._runs.store import Store
-from glassrun._util.errors import GlassrunError
-from glassrun._util.files import atomic_file, make_folder
+from glassrun._util.files import StrPath, output_file
 
 
-def check_output(output: Path | None, source: Path | None, run_dir: Path) -> None:
-    if output:
-        Store(run_dir).refuse_as_output(output)
-    if source and output and source.is_file() and output.exists() and output.samefile(source):
-        raise GlassrunError(f"--output would replace the input, {source}. Choose another file.")
+def check_output(output: Path | None, run_dir: StrPath, *inputs: StrPath | None) -> None:
+    if output and str(output) != "-":
+        outputs.check_output(output, Store(run_dir), *inputs)
 
 
 def write_lines(lines: Iterable[str], path: Path | None) -> None:
@@ -25,11 +23,8 @@ def write_lines(lines: Iterable[str], path: Path | None) -> None:
     with ExitStack() as stack:
         if path is None or str(path) == "-":
             file = sys.stdout.buffer
-        elif path.is_symlink() or (path.exists() and not path.is_file()):
-            file = stack.enter_context(path.open("wb"))  # Such as /dev/stdout, or a named pipe.
         else:
-            make_folder(path.parent)
-            file = stack.enter_context(atomic_file(path))
+            file = stack.enter_context(output_file(path))
         if packed := path is not None and path.suffix == ".gz":
             file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file))
         for line in lines:

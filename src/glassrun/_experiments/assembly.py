@@ -11,6 +11,7 @@ from torch import nn
 
 import glassrun
 from glassrun._data.info import MANIFEST, DataInfo, info_to_json
+from glassrun._data.own_files import ASSET_FILES, asset_files, manifest_in
 from glassrun._data.readers.mixture import Mixture
 from glassrun._data.several import Datasets
 from glassrun._data.split_records import by_problem
@@ -18,6 +19,7 @@ from glassrun._experiments.options import DEFAULT_STEPS, MIXING, TrainOptions
 from glassrun._experiments.problems import mixed, named_problems
 from glassrun._experiments.watching import check_monitor, evaluation_period, hooks_of
 from glassrun._runs.checkpoints import STATE
+from glassrun._runs.restart import aside
 from glassrun._runs.run import Run, data_places
 from glassrun._runs.store import Store, checkpoint_folder
 from glassrun._tasks.hparams import HParams, with_overrides
@@ -26,6 +28,7 @@ from glassrun._training.schedules import Schedule
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import StrPath, atomic_file, read_json, write_json
+from glassrun._util.folders import files_in, refuse_overwriting, staging_of, swap
 from glassrun._util.names import find
 from glassrun._util.settings import AtResume, marked, parse_overrides
 from glassrun.records import Records
@@ -66,17 +69,24 @@ class RecipeTrainer(Trainer):
             _warn_of_other_numbering(checkpoint_folder(self.warm_start), self.dataset.info)
 
     def _write_assets(self, folder: Path) -> None:
-        def durable_copy(source: str, target: str) -> None:
-            with Path(source).open("rb") as original, atomic_file(target) as copy:
-                shutil.copyfileobj(original, copy)
-
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        if self.dataset.info.assets.is_dir():  # Git and some archives drop an empty folder.
-            assets = self.dataset.info.assets
-            shutil.copytree(assets, folder, copy_function=durable_copy, dirs_exist_ok=True)
-        self.recipe.save_assets(folder)
-        write_json(folder / MANIFEST, info_to_json(self.recipe.data))
+        folder, source = folder.resolve(), self.dataset.info.assets
+        listed = next(iter(self.dataset.each.values())).manifest.get(ASSET_FILES)
+        shutil.rmtree(staging := staging_of(folder), ignore_errors=True)
+        try:
+            staging.mkdir()
+            for name in (name for name in files_in(source) if listed is None or name in listed):
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                with (source / name).open("rb") as original, atomic_file(staging / name) as copy:
+                    shutil.copyfileobj(original, copy)
+            self.recipe.save_assets(staging)
+            manifest = info_to_json(self.recipe.data) | {ASSET_FILES: files_in(staging)}
+            write_json(staging / MANIFEST, manifest)
+            if ASSET_FILES in manifest_in(folder):
+                refuse_overwriting(folder, staging, asset_files(folder))
+            old = aside(folder) if self.resume == "restart" else None
+            swap(folder, staging, asset_files, keep_as=old)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def train(

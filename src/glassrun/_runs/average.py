@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from glassrun._runs.checkpoints import MODEL, verified, write_checkpoint
+from glassrun._runs.checkpoints import MODEL, is_average, is_checkpoint, verified, write_checkpoint
 from glassrun._runs.run import Run
 from glassrun._runs.tensor_files import file_chunks, pack, read_tree
 from glassrun._util.errors import GlassrunError
@@ -38,6 +38,9 @@ def average_checkpoints(
     steps = sorted(set(run.steps if steps is None else steps))
     if not steps:
         raise GlassrunError(f"{run.path} has no checkpoints to average.")
+    target = run._store.checkpoints.folder / name
+    if target.is_file() or (target.exists() and is_checkpoint(target) and not is_average(target)):
+        raise GlassrunError(f"{target} is not an average. Move it, or choose another name.")
     means: dict[str, Any] = {}
     for count, folder in enumerate(map(run._folder, steps), 1):
         state = verified(folder, only=(MODEL,)).state
@@ -48,7 +51,6 @@ def average_checkpoints(
                 mean, value = means.get(key, value.double()), value.double()
                 means[key] = torch.where(mean == value, mean, mean + (value - mean) / count)
     weights = newest | {key: mean.to(newest[key].dtype) for key, mean in means.items()}
-    target = run._store.checkpoints.folder / name
     kept = {key: state[key] for key in _OF_THE_MODEL if key in state}
     write_checkpoint(target, {**kept, "average_of": steps}, {MODEL: file_chunks(pack(weights))})
     run._store.publish()

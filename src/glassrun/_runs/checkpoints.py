@@ -5,10 +5,12 @@ import re
 import shutil
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from glassrun._runs.mirror import REPLACED, STATE, mirror_of
+from glassrun._runs.mirror import STATE, mirror_of
+from glassrun._runs.own_files import STEP, checkpoint_files
 from glassrun._runs.tensor_files import file_checksum, write_file
 from glassrun._util.errors import GlassrunError, warn
 from glassrun._util.files import (
@@ -19,6 +21,7 @@ from glassrun._util.files import (
     read_json,
     sync_directory,
 )
+from glassrun._util.folders import REPLACED, recover, staging_of, swap
 
 RUN_FORMAT = 2
 MODEL = "model.safetensors"
@@ -34,10 +37,6 @@ class Checkpoint(NamedTuple):
 
     def holds(self, file: str) -> bool:
         return any(_whole_name(name) == file for name in self.state["checksums"])
-
-
-def staging_of(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}{TEMPORARY_SUFFIX}")
 
 
 def write_checkpoint(
@@ -59,22 +58,33 @@ def write_files(folder: Path, files: Mapping[str, Iterator[Any]]) -> dict[str, i
 
 def commit(folder: Path, state: Mapping[str, Any], checksums: Mapping[str, int]) -> None:
     """Make the files that were written the checkpoint `folder`, in the place of any that was."""
-    staging, replaced = staging_of(folder), folder.with_name(f".{folder.name}{REPLACED}")
+    staging = staging_of(folder)
     state = {"format": RUN_FORMAT, **state, "checksums": checksums}
     text = json.dumps({**state, "checksum": _state_checksum(state)}, indent=2)
     write_file(staging / STATE, iter([text.encode()]))
     sync_directory(staging)
-    if folder.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
-        folder.rename(replaced)
+    swap(folder, staging, checkpoint_files)
+
+
+def move(checkpoint: Path, target: Path) -> None:
+    swap(checkpoint, None, checkpoint_files, keep_as=staging_of(target))
+    swap(target, staging_of(target), checkpoint_files)
+
+
+def is_average(folder: Path) -> bool:
+    with suppress(OSError, DamagedFileError):
+        return "average_of" in read_json(folder / STATE)
+    return False
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """The user's own files keep the folder of one that was pruned."""
     try:
-        staging.rename(folder)
-    except OSError:
-        if replaced.exists():
-            replaced.rename(folder)
-        raise
-    sync_directory(folder.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
+        return (folder / STATE).exists() or bool(checkpoint_files(folder))
+    except NotADirectoryError:
+        return False
+    except FileNotFoundError:  # It was there when it was listed.
+        return True
 
 
 def _whole_name(name: str) -> str:
@@ -119,7 +129,14 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         names = [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
-        return sorted(int(name) for name in names if re.fullmatch(r"\d{8}|[1-9]\d{8,}", name))
+        steps = sorted(int(name) for name in names if re.fullmatch(STEP, name))
+        return [step for step in steps if is_checkpoint(self.path(step))]
+
+    def all(self) -> list[Path]:
+        """Averages and damaged ones too. The newest step comes last."""
+        damaged = (one for one in self.folder.glob("*.damaged") if re.fullmatch(STEP, one.stem))
+        averages = filter(is_average, self.folder.glob("[A-Za-z]*"))
+        return [*filter(is_checkpoint, damaged), *averages, *map(self.path, self.steps())]
 
     def is_finite(self, step: int) -> bool:
         try:
@@ -142,22 +159,17 @@ class Checkpoints:
     def clear_after(self, step: int) -> None:
         """Remove half-written checkpoints, and set aside the damaged ones that follow `step`."""
         for leftover in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):
-            shutil.rmtree(leftover)
+            if re.fullmatch(rf"\.({STEP})\.((old|pruned|damaged)\.)*partial", leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
         for unsound in (self.path(later) for later in self.steps() if later > step):
-            shutil.rmtree(unsound.with_suffix(".damaged"), ignore_errors=True)
-            unsound.rename(unsound.with_suffix(".damaged"))
+            move(unsound, unsound.with_suffix(".damaged"))
 
     def recover(self) -> None:
-        """Finish a replacement that a kill cut short between its two renames."""
-        for replaced in self.folder.glob(f".*{REPLACED}"):
-            folder = self.folder / replaced.name[1:].removesuffix(REPLACED)
-            if folder.exists():
-                shutil.rmtree(replaced)
-            else:
-                replaced.rename(folder)
+        """Finish a replacement that a kill cut short between its renames."""
+        for state in self.folder.glob(f".*{REPLACED}/{STATE}"):
+            recover(self.folder / state.parent.name[1:].removesuffix(REPLACED), checkpoint_files)
 
     def remove(self, checkpoints: Iterable[Path]) -> None:
         for path in checkpoints:
             if (path / STATE).is_file():
-                # The rename comes first, so that no reader ever finds half a checkpoint.
-                shutil.rmtree(path.rename(self.folder / f".{path.name}.pruned{TEMPORARY_SUFFIX}"))
+                swap(path, None, checkpoint_files)

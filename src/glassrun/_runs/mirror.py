@@ -6,6 +6,7 @@ something reads them.
 
 import json
 import os
+import re
 import shutil
 import threading
 import time
@@ -13,13 +14,14 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from glassrun._runs.own_files import STEP, checkpoint_files, is_checkpoint_file
 from glassrun._util.buckets import Bucket, Copy
 from glassrun._util.errors import GlassrunError, log
 from glassrun._util.files import TEMPORARY_SUFFIX, link_or_copy
+from glassrun._util.folders import REPLACED
 from glassrun._util.locks import Lease, ProcessLock, holding
 
 STATE = "state.json"
-REPLACED = ".replaced"
 OWN_DATA = "data"
 _LEASE = ".lease"
 _PAUSES_BETWEEN_ATTEMPTS = (1, 2, 4, 8, 15, 30)
@@ -47,6 +49,7 @@ class Mirror:
         self.lease = Lease(
             lambda: self._bucket.read(_LEASE), lambda b: self._bucket.write(_LEASE, b)
         )
+        self.is_paused = False  # While it is, the bucket stays as it was.
         self._wanted, self._ended = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
         _mirrors[self.path] = self
@@ -56,7 +59,7 @@ class Mirror:
             for name in self._copy.pull(_is_always_needed):
                 if _is_state(name):  # The files beside it were another checkpoint's.
                     folder = (self.path / name).parent
-                    for file in filter(lambda file: file.name != STATE, folder.iterdir()):
+                    for file in filter(lambda file: file.name != STATE, checkpoint_files(folder)):
                         file.unlink()
                     with suppress(OSError):
                         folder.rmdir()
@@ -87,9 +90,10 @@ class Mirror:
         self.pull()
         self._ended.clear()
         present = self._bucket.versions()
-        for name in filter(_in_checkpoint, present):
-            if f"{PurePosixPath(name).parent}/{STATE}" not in present:
-                self._bucket.remove(name)
+        for path in map(PurePosixPath, filter(_in_checkpoint, present)):
+            is_ours = re.fullmatch(STEP, path.parent.name) and is_checkpoint_file(path.name)
+            if is_ours and len(path.parts) == 3 and f"{path.parent}/{STATE}" not in present:
+                self._bucket.remove(str(path))
         self._thread = threading.Thread(target=self._keep_up, name="glassrun-mirror", daemon=True)
         self._thread.start()
         return True
@@ -121,6 +125,8 @@ class Mirror:
         """Send what has changed here. Only the trainer deletes, once all the rest has arrived."""
         if as_trainer and not self.lease.is_held():
             raise taken_over(self.url)
+        if self.is_paused:
+            return
         copy = self._copy
         with copy.opened():
             saved = self._saved()
@@ -189,7 +195,8 @@ class Mirror:
 
     def _remove_others(self, prefix: str, kept: Collection[str]) -> None:
         for name in Bucket(f"{self.url}/{prefix}").versions().keys() - kept:
-            self._bucket.remove(f"{prefix}/{name}")
+            if is_checkpoint_file(name):
+                self._bucket.remove(f"{prefix}/{name}")
 
     def _keep_up(self) -> None:
         failures = 0

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from glassrun._core.journal import read_journal
 from glassrun._core.spikes import LEVEL_STEPS, find_spikes
-from glassrun._runs.checkpoints import STATE, Checkpoints
+from glassrun._runs.checkpoints import STATE, Checkpoints, move
+from glassrun._runs.own_files import checkpoint_files
 from glassrun._util.files import DamagedFileError, link_or_copy, read_json
 
 EARLIER = "earlier"
@@ -22,9 +23,7 @@ class Earlier(Checkpoints):
     def adopt(self, checkpoint: Path) -> None:
         """Take over a checkpoint that is about to be pruned, if it could be kept."""
         if _size(checkpoint) <= self.most_bytes and _is_all_here(checkpoint):
-            self.folder.mkdir(exist_ok=True)
-            self.remove([self.folder / checkpoint.name])
-            checkpoint.rename(self.folder / checkpoint.name)
+            move(checkpoint, self.folder / checkpoint.name)
 
     def thin(self, others: list[int]) -> None:
         """Keep within the cap, with gaps that widen with age. `others` are the run's own steps."""
@@ -77,4 +76,4 @@ def _is_all_here(checkpoint: Path) -> bool:
 
 
 def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
+    return sum(path.stat().st_size for path in checkpoint_files(folder))

@@ -10,11 +10,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from glassrun._runs.checkpoints import commit, staging_of, write_files
+from glassrun._runs.checkpoints import commit, write_files
 from glassrun._runs.mirror import mirror_of
 from glassrun._runs.tensor_files import Packed, file_chunks, pack, shard_name
 from glassrun._torch.distributed.processes import ALONE, Processes
 from glassrun._util.errors import GlassrunError, warn
+from glassrun._util.folders import staging_of
 
 _PAUSES_BETWEEN_ATTEMPTS = (0.1, 0.5)
 

@@ -1,26 +1,26 @@
 """The files of a run: its lock, settings, results, and which checkpoints it keeps."""
 
 import math
-import re
-import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from glassrun._core.journal import JOURNAL
-from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints, staging_of
+from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints
 from glassrun._runs.history import HISTORY
 from glassrun._runs.mirror import OWN_DATA, Mirror, location_of, taken_over
 from glassrun._runs.monitor import Monitor
+from glassrun._runs.own_files import are_numbers, results_in
+from glassrun._runs.restart import TRACKING, Restart, delete_set_aside
 from glassrun._runs.retention import EARLIER
-from glassrun._util.errors import GlassrunError, option, warn
+from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.files import (
-    TEMPORARY_SUFFIX,
     DamagedFileError,
     StrPath,
     check_format,
     damaged,
+    half_written_in,
     local_path,
     make_folder,
     read_json,
@@ -28,8 +28,6 @@ from glassrun._util.files import (
     write_json,
 )
 from glassrun._util.locks import ProcessLock, SharedLock
-
-_WRITTEN = re.compile(r"events\.out\.tfevents\.|\d{8,}[.-]")
 
 
 class Store:
@@ -46,10 +44,11 @@ class Store:
         self.assets = self.path / "assets"
         self.own_data = f"{url.rstrip('/')}/{OWN_DATA}" if url else str(self.path / OWN_DATA)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self.tracking = self.path / "tracking.json"
+        self.tracking = self.path / TRACKING
         self._results: dict[int, dict[str, Any]] = {}  # What pruning has read
         self._config_path = self.path / CONFIG
         self._lock = SharedLock(self.path / ".lock")
+        self._restart: Restart | None = None
         if not training:
             self.refresh()
 
@@ -89,7 +88,8 @@ class Store:
             self._lock_or_refuse(self.mirror.claim)
         if self.exists():
             self.read_config()
-        for name in () if self.exists() else ("assets", "checkpoints", "train", *folders):
+        usual = ("assets", "checkpoints", "train", EARLIER, HISTORY, JOURNAL, TRACKING)
+        for name in () if self.exists() else (*usual, *folders):
             taken = self.path / name
             # Another trainer may have begun the run since the last look.
             if taken.exists() and (taken.is_file() or any(taken.iterdir())) and not self.exists():
@@ -100,7 +100,9 @@ class Store:
         if not self.mirror:
             make_folder(self.path)
             self._lock_or_refuse(self._lock.acquire)
+        delete_set_aside(self.path)
         self.checkpoints.recover()
+        Checkpoints(self.path / EARLIER).recover()
 
     def _lock_or_refuse(self, acquire: Callable[[], bool]) -> None:
         if not acquire():
@@ -114,7 +116,14 @@ class Store:
             raise taken_over(self.location)
 
     def release(self) -> None:
-        (self.mirror or self._lock).release()
+        """A restart that was not confirmed is undone."""
+        restart, self._restart = self._restart, None
+        try:
+            if restart:
+                restart.put_back()
+                log.info(f"The new run did not start, so the old one in {self.location} is kept.")
+        finally:
+            (self.mirror or self._lock).release()
 
     def has_trainer(self) -> bool:
         """While a bucket cannot be reached, it may have one."""
@@ -139,14 +148,6 @@ class Store:
         if self.mirror:
             self.mirror.push()
 
-    def refuse_as_output(self, path: Path) -> None:
-        own = [self._config_path, self.assets, self.checkpoints.folder]
-        own += [self.path / name for name in (JOURNAL, HISTORY, EARLIER)]
-        if any(path.resolve().is_relative_to(one.resolve()) for one in own):
-            raise GlassrunError(
-                f"{path} is among the run's settings, assets or checkpoints. Write it elsewhere."
-            )
-
     def results_path(self, name: str, step: int) -> Path:
         return self.path / name / f"{step:08}.json"
 
@@ -157,7 +158,7 @@ class Store:
             results = read_json(path, remedy)
         except FileNotFoundError:
             return {}
-        if not all(isinstance(value, int | float | None) for value in results.values()):
+        if not are_numbers(results.values()):
             raise damaged(path, "it holds more than numbers", remedy)
         return results
 
@@ -202,29 +203,29 @@ class Store:
         """Remove what a killed trainer left behind, past the checkpoint that is resumed."""
         self.checkpoints.clear_after(step)
         results = [self.path / name for name in folders]
-        for path in (path for folder in results for path in folder.glob("*.json")):
-            if len(path.stem) >= 8 and path.stem.isdigit() and int(path.stem) > step:
-                path.unlink(missing_ok=True)
+        for path in (path for folder in results for path in results_in(folder, after=step)):
+            path.unlink(missing_ok=True)
         # An evaluator that is watching may be writing one just now.
         unwatched = [one for one in results if not ProcessLock(one / ".lock").is_taken()]
         for folder in (self.path, self.assets, self.path / "nonfinite", *unwatched):
-            for leftover in filter(Path.is_file, folder.glob(f".*{TEMPORARY_SUFFIX}")):
+            for leftover in half_written_in(folder):
                 leftover.unlink(missing_ok=True)
 
-    def clear(self, folders: Iterable[str]) -> None:
-        """Remove what the run has written, and leave whatever else is in its directory."""
-        if self.checkpoints.folder.exists():
-            # One rename comes first, so that a kill leaves the old run whole or gone.
-            shutil.rmtree(gone := staging_of(self.checkpoints.folder), ignore_errors=True)
-            shutil.rmtree(self.checkpoints.folder.rename(gone))
-        usual = ("train", "nonfinite", "profile", "eval_train", "eval_test")
-        written = [self.path / name for name in (*usual, *folders)]
-        own = [
-            path for folder in written for path in folder.rglob("*") if _WRITTEN.match(path.name)
-        ]
-        own += [*self.path.glob("events.out.tfevents.*"), self.tracking]
-        for path in filter(Path.is_file, own):
-            path.unlink()
+    def begin_restart(self, hooks: Iterable[str]) -> None:
+        """Set aside what the run has written. Whatever else is in its directory stays."""
+        if self.mirror:
+            self.mirror.is_paused = True
+        self._restart = Restart(self.path, hooks)
+        self._restart.set_aside()
+
+    def confirm_restart(self) -> None:
+        """Delete the run that was set aside, if any, now that the new one is under way."""
+        if self._restart:
+            self._restart = None
+            delete_set_aside(self.path)
+            if self.mirror:
+                self.mirror.is_paused = False
+                self.mirror.push_soon()
 
 
 def checkpoint_folder(path: StrPath) -> Path:

@@ -121,6 +121,7 @@ class Keeper:
         self.saver.prepare(checkpoint_trees(self.state.state_dict(), left_out))
 
     def save(self, ending: int = 0, processes: Processes | None = None) -> None:
+        self.store.confirm_restart()
         if ending or not self.is_saved:
             self._save(self.store.checkpoints.path(self.state.number), ending, processes)
 
@@ -233,8 +234,8 @@ class Keeper:
         store, number, existed = self.store, self.state.number, self.store.exists()
         folders = {*self.options.hooks, self.program.stopping.monitor.hook} if existed else set()
         if existed and self.options.resume == "restart":
-            log.info(f"Deleting the run in {store.location}, to start afresh.")
-            store.clear({*folders, *store.read_config()["trainer"]["hooks"]})
+            log.info(f"Replacing the run in {store.location}, to start afresh.")
+            store.begin_restart({*folders, *store.read_config()["trainer"]["hooks"]})
         elif existed and not number:
             log.info(f"The run in {store.location} has no checkpoint yet, so it starts again.")
         store.clear_after(number, folders)

@@ -68,6 +68,7 @@ class Trainer(Options):
                     idle.look()
                     if step and not keeper.is_yielded:
                         program.hooks.run_owed(step)
+                        keeper.store.confirm_restart()
                         progress.show(step)
                         keeper.is_yielded = True
                         try:
@@ -155,6 +156,7 @@ def _next_step(keeper: Keeper) -> Step | None:
         else:
             keeper.note(step := program.step(share))
     except StepNotFiniteError:
+        keeper.store.confirm_restart()  # The error points to the new run's files.
         folder = keeper.store.path / "nonfinite"
         raise nonfinite.explain(program.engine, share, program.feed.source, folder) from None
     if state.skipped > skipped and state.skipped.bit_count() == 1 and reporter.writes:

@@ -93,6 +93,47 @@ def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
     sync_directory(path.parent)
 
 
+def half_written_in(folder: Path) -> list[Path]:
+    """What `atomic_file` left when its process was killed."""
+    files = filter(Path.is_file, folder.glob(f".*{TEMPORARY_SUFFIX}"))
+    return [file for file in files if re.fullmatch(r"\..+\.\d+-\d+", file.stem)]
+
+
+@contextmanager
+def output_file(path: StrPath) -> Iterator[BinaryIO]:
+    """A file that the user has named, which is replaced only if the block succeeds.
+
+    A link stays a link, and the file keeps its permissions. A pipe or a device is written at once.
+    """
+    if is_stream(path := local_path(path)):
+        with path.open("ab") as stream:
+            yield stream
+        return
+    if path.is_dir():
+        raise GlassrunError(f"{path} is a folder. Name the file to write.")
+    make_folder((target := path.resolve()).parent)
+    with atomic_file(target) as file:
+        with suppress(FileNotFoundError):
+            old = target.stat()
+            if sys.platform != "win32":
+                for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+                    with suppress(OSError):  # Few may give a file away.
+                        os.fchown(file.fileno(), *owner)
+            shutil.copymode(target, file.name)
+        yield file
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a device, or an open descriptor such as /dev/stdout, wherever that leads."""
+    if not path.is_file():
+        return path.exists() and not path.is_dir()
+    while not re.fullmatch(r"/dev/fd|/proc/.+/fd", str(path.parent.resolve())):
+        if not path.is_symlink():
+            return False
+        path = path.parent / path.readlink()
+    return True
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic_file(path) as file:
         file.write(json.dumps(value, indent=2).encode() + b"\n")

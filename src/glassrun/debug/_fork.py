@@ -14,7 +14,7 @@ from typing import Any
 from glassrun._core.journal import write_entries
 from glassrun._data.readers.reader import InputReader
 from glassrun._experiments.assembly import RecipeTrainer
-from glassrun._runs.checkpoints import STATE, staging_of, verified
+from glassrun._runs.checkpoints import STATE, verified
 from glassrun._runs.history import Fork, History
 from glassrun._runs.retention import Earlier, link_or_copy
 from glassrun._runs.run import data_places
@@ -26,6 +26,7 @@ from glassrun._training.program import assemble
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import DamagedFileError, StrPath, read_json, url_in
+from glassrun._util.folders import staging_of
 from glassrun.debug._replay.past import reader_changes
 from glassrun.debug._replay.replay import Nowhere, Replay, Subject, replaying, store_of, trainer_of
 from glassrun.debug._replay.snapshot import write_snapshot
@@ -81,7 +82,7 @@ def fork(
         config |= {"hparams": json.loads(json.dumps(child.hparams, default=json_default))}
         config |= {"trainer": config["trainer"] | {"seed": child.seed}}
         config |= {"data": config["data"] | reader_changes(child.data, config)}
-        staged, folder = Store(staging_of(target.path)), None
+        staged, folder = Store(staging_of(target.path.resolve())), None
         if not processes.rank:
             shutil.rmtree(staged.path, ignore_errors=True)
             cleanup.callback(shutil.rmtree, staged.path, ignore_errors=True)
@@ -153,9 +154,9 @@ def _check_fit(child: Trainer, staged: Store, config: dict[str, Any]) -> None:
 
 def _publish(staged: Path, target: Store) -> None:
     if not target.mirror:
-        if target.path.exists():
-            target.path.rmdir()
-        staged.rename(target.path)  # It comes last, so that a kill leaves a whole fork or none.
+        if (folder := target.path.resolve()).exists():
+            folder.rmdir()
+        staged.rename(folder)  # It comes last, so that a kill leaves a whole fork or none.
         return
     store = Store(target.location, training=True)
     store.claim(())

@@ -117,7 +117,7 @@ def decode(
         settings.setdefault("temperature", 1.0)
     options = construct("decode hparam", decoding.DecodeOptions, settings | {"scores": scores})
 
-    check_output(output, source, run_dir)
+    check_output(output, run_dir, source or "/dev/stdin", checkpoint)
     run = open_run(run_dir, imports, problem)
     _check_names(run, model_name, hparams_set)
     model = run.load(step=checkpoint).to(pick_device(device))

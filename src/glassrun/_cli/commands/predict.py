@@ -55,7 +55,7 @@ def predict(
     name = file_format or ("jsonl" if suffix in (".jsonl", ".ndjson", ".json") else "csv")
     if name not in writers:
         raise unknown_name("--format", name, writers)
-    check_output(output, Path(source), run_dir)
+    check_output(output, run_dir, source, checkpoint)
     options: dict[str, Any] = {"top": top, "keep_columns": keep_column or (), "decimal": decimal}
     options |= {"encoding": encoding, "no_header": no_header, "sheet": sheet}
     run = open_run(run_dir, imports, problem)

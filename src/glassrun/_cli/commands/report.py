@@ -35,7 +35,7 @@ def report(
     page = output or Path("report.html")
 
     def job(run: Any) -> None:
-        check_output(page, Path(words[0]) if words else None, store_of(run).path)
+        check_output(page, store_of(run).location, *words)
         write_lines([report_page(run, quick=quick)], page)
         log.info(f"Wrote {page}")
 

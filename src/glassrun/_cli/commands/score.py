@@ -51,7 +51,7 @@ def score(
     from glassrun._tasks.decoding.text import Scored
     from glassrun._torch.devices import pick_device
 
-    check_output(output, source, run_dir)
+    check_output(output, run_dir, source or "/dev/stdin", checkpoint)
     run = open_run(run_dir, imports, problem)
     model = run.load(step=checkpoint).to(pick_device(device))
     if (vocabulary := vocabulary_of(run, model)) is None:

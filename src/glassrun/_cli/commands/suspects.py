@@ -28,7 +28,7 @@ def suspects(
     words = script_of(context, script)
 
     def job(run: Any) -> None:
-        check_output(output, Path(words[0]) if words else None, store_of(run).path)
+        check_output(output, store_of(run).location, *words)
         print(found := glassrun.debug.suspects(run))
         if output:
             write_lines(_table(found), output)

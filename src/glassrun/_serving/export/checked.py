@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import glassrun
+from glassrun._runs.outputs import check_output
 from glassrun._runs.run import Run, Which
 from glassrun._serving.export import interface
 from glassrun._serving.export.folders import FOLDERS
@@ -23,7 +25,7 @@ from glassrun._torch.devices import CPU, device_of
 from glassrun._torch.modules import evaluating
 from glassrun._torch.nested import tensors_in
 from glassrun._util.errors import GlassrunError, option, unknown_name
-from glassrun._util.files import StrPath, atomic_file, make_folder
+from glassrun._util.files import StrPath, output_file
 from glassrun._util.settings import checked
 
 _SETTINGS_FORMAT = 1
@@ -60,16 +62,17 @@ def export(
             name,
             [*FORMATS, *FOLDERS],
         )
-    if path.exists() and not path.is_file() and name in FORMATS:
+    if path.is_dir() and name in FORMATS:
         raise GlassrunError(f"{path} is not a file. Name the file to write, such as model.{name}.")
     if length and name in FOLDERS:
         raise GlassrunError(f"An export as {name} takes any length. Leave out {option('length')}.")
+    if isinstance(model, Run):
+        check_output(path, model._store, step if isinstance(step, str | os.PathLike) else None)
     module = model_of(model, step)
     module = module if device_of(module) == CPU else copy.deepcopy(module).cpu()
     settings: dict[str, Any] = {"format": _SETTINGS_FORMAT, "version": glassrun.__version__}
     inputs, task = None, task_of(model if isinstance(model, Run) else None)
     if isinstance(model, Run):
-        model._store.refuse_as_output(path)
         inputs = interface.made_up_example(task, module, length)
         settings |= interface.run_settings(model, task, module, step)
     if example is not None:
@@ -92,8 +95,7 @@ def export(
             content = FORMATS[name].write(served, inputs, json.dumps(settings))
             exported = FORMATS[name].load(served, content)
         difference = check(exported)
-    make_folder(path.parent)
-    with atomic_file(path) as file:
+    with output_file(path) as file:
         file.write(content)
     return difference
 

@@ -15,9 +15,10 @@ from glassrun._core.spikes import Spike
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.differences import differences, flat_settings
 from glassrun._runs.history import History
+from glassrun._runs.outputs import check_output
 from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
-from glassrun._util.files import StrPath, atomic_file, make_folder, read_json
+from glassrun._util.files import StrPath, output_file, read_json
 from glassrun.debug._check.checking import check
 from glassrun.debug._check.report import Report
 from glassrun.debug._commands import command_for
@@ -68,10 +69,9 @@ def report(run: Subject, output: StrPath = "report.html", *, quick: bool = False
     `run` is a Trainer, built as for training, or a Run. With `quick`, the page shows only what
     was recorded, and the model is not run. It needs the extra `report`.
     """
-    store_of(run).refuse_as_output(path := Path(output))
+    check_output(path := Path(output), store_of(run))
     page = report_page(run, quick=quick)
-    make_folder(path.parent)
-    with atomic_file(path) as file:
+    with output_file(path) as file:
         file.write(page.encode())
     return path
 

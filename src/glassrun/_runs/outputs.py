@@ -1,0 +1,65 @@
+"""Refuses an output that would replace a command's input, or anything that its run needs."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from glassrun._core.journal import JOURNAL
+from glassrun._data.own_files import data_files, manifest_in
+from glassrun._runs.checkpoints import CONFIG
+from glassrun._runs.history import HISTORY
+from glassrun._runs.own_files import records_of_steps
+from glassrun._runs.retention import EARLIER
+from glassrun._runs.store import Store
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import StrPath, url_in
+
+
+def check_output(path: Path, store: Store, *inputs: StrPath | None) -> None:
+    """An input is a file, a folder or a pattern. Links and other spellings are seen through."""
+    config = store.read_config() if store.exists() else {}
+    own = [store.assets, store.checkpoints.folder, store.tracking]
+    own += [store.path / one for one in (CONFIG, JOURNAL, HISTORY, EARLIER, ".lock", ".lock.lease")]
+    if any(path.resolve().is_relative_to(one.resolve()) or _is_in(path, one) for one in own):
+        raise GlassrunError(
+            f"{path} is among the run's settings, assets or checkpoints. Write it elsewhere."
+        )
+    if not path.is_file():
+        return
+    places = [store.path.resolve() / config.get(k, "") for k in ("data_dir", "data_dir_from_run")]
+    problems = config.get("problems", [config["problem"]] if "problem" in config else [])
+    folders = [place / problem for place in places for problem in problems]
+    sources = [one for folder in folders for one in manifest_in(folder).get("sources", ())]
+    hooks = config.get("trainer", {}).get("hooks", ())
+    needed: dict[str, list[StrPath | None]] = {
+        "the input": [*inputs],
+        "the run's source": [config.get("fit", {}).get("asked", {}).get("source"), *sources],
+        "the run's data": [one for at in folders for one in (*data_files(at), at / "assets")],
+        "the run's own file": [*records_of_steps(store.path, ["eval", *hooks])],
+    }
+    for what, names in needed.items():
+        for found in (one for name in names if name for one in _named_by(os.fspath(name))):
+            if _is_in(path, found):
+                where = f"a file of {what}" if found.is_dir() else what
+                raise GlassrunError(f"{path} would replace {where}, {found}. Choose another file.")
+
+
+def _named_by(name: str) -> Iterator[Path]:
+    """Shards may be named as `a,b`, `train@4` or `train-*`."""
+    if os.path.lexists(name):
+        yield Path(name)
+    elif not url_in(name):
+        for part in name.split(","):
+            pattern = re.sub(r"@(\d+|\*)", "-?????-of-?????", os.path.expanduser(part))  # noqa: PTH111
+            yield from map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+
+
+def _is_in(path: Path, place: Path) -> bool:
+    """Whether `path` is that file, or one that the folder holds or links to."""
+    if not path.is_file():
+        return False
+    files = place.rglob("*") if place.is_dir() else [place]
+    status = path.stat()
+    return any(file.is_file() and os.path.samestat(status, file.stat()) for file in files)
