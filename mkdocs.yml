@@ -25,7 +25,7 @@ validation:
 nav:
   - index.md
   - Start: [installing.md, tutorial.md, concepts.md, upgrading.md, migrating.md]
-  - Train your own model: [training.md, evaluation.md, resuming.md, updates.md, mixtures.md, tuning.md]
+  - Train your own model: [training.md, evaluation.md, resuming.md, updates.md, mixtures.md, tuning.md, secrets.md]
   - Question a run: [check.md, debugging.md, probes.md, summaries.md]
   - Bring your data: [fit.md, your-data.md, pretrained.md, records.md, kinds.md]
   - Use what ships: [recipes.md, text.md, dnc.md]

@@ -98,7 +98,8 @@ def test_what_defines_a_run_is_recorded_and_no_secret_is(tmp_path, monkeypatch, 
     run = toys.trainer(tmp_path / "a", net(torch.nn.ReLU(), 0.1)).run()
     script.write_text("# b")
     toys.trainer(tmp_path / "b", net(torch.nn.Tanh(), 0.3), schedule=glassrun.Schedule()).run()
-    assert run.config["definition"]["command"][1:] == ["--api-key", "...", "--token=...", "-n", "3"]
+    command = " ".join(run.config["definition"]["command"][1:])
+    assert command == "--api-key ***redacted*** --token=***redacted*** -n 3"
     assert "hush" not in json.dumps(run.config) + (run.path / "history.json").read_text()
     lines = cli("compare", tmp_path / "a", tmp_path / "b").stdout.splitlines()
     table = {line.split()[0]: line.split()[1:] for line in lines if line}

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperGroup
 
 import glassrun
 from glassrun._util.files import local_path
+from glassrun._util.redaction import redacted
 from glassrun._util.signals import Interrupted
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,7 +40,18 @@ class _App(typer.Typer):
         return decorate
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # Typer does not export its usage error, which quotes arguments.
+            if hasattr(error, "format_message") and hasattr(error, "message"):
+                error.message = redacted(error.message)
+            raise
+
+
 app = _App(
+    cls=_Commands,
     name="glassrun",
     help="From raw data to a trained, evaluated, exported PyTorch model.",
     no_args_is_help=True,

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from glassrun._cli import commands
 from glassrun._cli.app import app
 from glassrun._util.errors import GlassrunError, GlassrunWarning, in_command
+from glassrun._util.redaction import redacted
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except (GlassrunError, OSError) as error:
             if os.environ.get("GLASSRUN_TRACEBACK"):
                 raise
-            print(f"error: {error}", file=sys.stderr)
+            print(redacted(f"error: {error}"), file=sys.stderr)
             sys.exit(1)
 
 
@@ -48,7 +49,7 @@ def _print_warnings_plainly() -> None:
 
     def show(message: Warning | str, category: type[Warning], *place: object) -> None:
         if issubclass(category, GlassrunWarning):
-            print(f"warning: {message}", file=sys.stderr)
+            print(redacted(f"warning: {message}"), file=sys.stderr)
         else:
             show_others(message, category, *place)  # type: ignore[arg-type]
 

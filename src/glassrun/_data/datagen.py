@@ -28,6 +28,8 @@ from glassrun._util.files import (
     write_json,
 )
 from glassrun._util.locks import SharedLock, holding
+from glassrun._util.redaction import is_redacted
+from glassrun._util.withheld import given_again
 from glassrun.records import Records
 
 
@@ -137,6 +139,8 @@ def _is_current(name: str, data_dir: Path, definition: str) -> bool:
     if not (data_dir / name / MANIFEST).is_file():
         return False
     manifest = Dataset(data_dir, name).manifest
+    if is_redacted(given_again(manifest["files"])):  # Only the problem knows the whole URLs.
+        return False
     for file, size in manifest["shard_bytes"].items():
         shard = data_dir / name / file
         if not shard.is_file() or shard.stat().st_size != size:

@@ -12,6 +12,7 @@ from glassrun._data.remote import MANIFEST, local_data_dir
 from glassrun._data.split_records import Part, SplitRecords, opened
 from glassrun._util.errors import GlassrunError, in_command, option, unknown_name
 from glassrun._util.files import StrPath, check_format, damaged, read_json, url_in
+from glassrun._util.withheld import needed
 from glassrun.records import Feature, Records
 
 DATA_FORMAT = 2
@@ -103,7 +104,7 @@ class Dataset:
         if split not in self.info.sizes:
             raise unknown_name("split", split, self.info.sizes)
         names = self.manifest["files"][split]
-        return [name if "://" in name else str(self.folder / name) for name in names]
+        return [needed(name) if "://" in name else str(self.folder / name) for name in names]
 
     def part(self, split: str) -> Part:
         return Part(self.folder, split, self.paths(split), self.info.sizes[split])

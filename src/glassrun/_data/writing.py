@@ -14,6 +14,8 @@ from glassrun._data.info import DataInfo, info_to_json
 from glassrun._data.problem import Problem
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath
+from glassrun._util.redaction import redacted
+from glassrun._util.withheld import remember
 from glassrun.records import Records, RecordWriter
 
 
@@ -36,7 +38,10 @@ def write_dataset(problem: Problem, folder: Path, shard_bytes: int) -> dict[str,
     sources = named | {path for path in reads.sources() if not path.startswith(covered)}
     return {
         **info_to_json(_describe(problem, folder, files)),
-        "files": files,
+        "files": {
+            split: [redacted(remember(one)) if "://" in one else one for one in names]
+            for split, names in files.items()
+        },
         "shard_bytes": shards,
         "sources": sorted(sources),
         "sources_digest": freshness.sources_digest(sources, folder.parent),

@@ -30,6 +30,7 @@ from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import StrPath, atomic_file, read_json, write_json
 from glassrun._util.folders import files_in, refuse_overwriting, staging_of, swap
 from glassrun._util.names import find
+from glassrun._util.redaction import is_redacted
 from glassrun._util.settings import AtResume, marked, parse_overrides
 from glassrun.records import Records
 
@@ -228,7 +229,10 @@ def resolve_hparams(
         base = find("model", model).hparams_class()
     elif stored:
         model = str(stored["model"])
-        base = with_overrides(find("model", model).hparams_class(), stored["hparams"])
+        kept = {
+            k: v for k, v in stored["hparams"].items() if not (is_redacted(v) and k in overrides)
+        }
+        base = with_overrides(find("model", model).hparams_class(), kept)
     else:
         raise GlassrunError(f"Missing {option('model')}. `glassrun list models` shows them.")
     return model, with_overrides(base, overrides)

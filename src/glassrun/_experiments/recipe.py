@@ -14,7 +14,7 @@ from glassrun._data.info import DataInfo
 from glassrun._data.readers.reader import BatchContext, InputReader
 from glassrun._experiments.assembly import trainer_by_name
 from glassrun._experiments.optimizers import default_optimizer
-from glassrun._tasks.hparams import HParams, with_overrides
+from glassrun._tasks.hparams import HParams, stored_hparams
 from glassrun._tasks.tasks import default_task
 from glassrun._training.hooks import Hook, Periodic
 from glassrun._training.trainer import Trainer
@@ -50,7 +50,7 @@ class Recipe:
 
     @classmethod
     def _stored(cls, hparams: Mapping[str, Any], data: DataInfo) -> Self:
-        return cls(with_overrides(cls.hparams_class(), hparams), data)
+        return cls(stored_hparams(cls.hparams_class, hparams), data)
 
     @property
     def monitor(self) -> str:

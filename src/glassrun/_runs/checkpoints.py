@@ -22,6 +22,7 @@ from glassrun._util.files import (
     sync_directory,
 )
 from glassrun._util.folders import REPLACED, recover, staging_of, swap
+from glassrun._util.redaction import redacted
 
 RUN_FORMAT = 2
 MODEL = "model.safetensors"
@@ -37,6 +38,13 @@ class Checkpoint(NamedTuple):
 
     def holds(self, file: str) -> bool:
         return any(_whole_name(name) == file for name in self.state["checksums"])
+
+
+def redacted_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A `run.json` as it may be stored or shown. That of an older run may hold secrets."""
+    # The keys of these are the names of problems and sources, which may be any word.
+    of_the_data = ("data", "mixture", "rows")
+    return {name: one if name in of_the_data else redacted(one) for name, one in config.items()}
 
 
 def write_checkpoint(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from glassrun._runs.checkpoints import redacted_config
 from glassrun._util.settings import flattened
 
 # These say where a run is and how it was started, which is no part of what it computes.
@@ -18,7 +19,11 @@ _INCIDENTAL = (
 
 def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """A `run.json` by dotted names, without what is incidental."""
-    kept = (one for one in flattened(config).items() if not one[0].startswith(_INCIDENTAL))
+    kept = (
+        one
+        for one in flattened(redacted_config(config)).items()
+        if not one[0].startswith(_INCIDENTAL)
+    )
     return {name.removeprefix("definition."): value for name, value in kept}
 
 

@@ -5,7 +5,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from glassrun._runs.checkpoints import redacted_config
 from glassrun._util.files import damaged, read_json, write_json
+from glassrun._util.redaction import redacted
 
 HISTORY = "history.json"
 
@@ -63,7 +65,10 @@ class History:
             raise damaged(path, f"its entries are incomplete ({error})", remedy) from error
 
     def write(self, run_dir: Path) -> None:
-        write_json(run_dir / HISTORY, asdict(self))
+        stored = asdict(self)
+        for sitting in stored["sittings"]:
+            sitting["settings"] = redacted_config(sitting["settings"])
+        write_json(run_dir / HISTORY, stored | {"forks": redacted(stored["forks"])})
 
     def sitting_of(self, step: int) -> Sitting | None:
         """None for a step that was taken before runs had a history."""

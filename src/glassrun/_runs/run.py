@@ -30,6 +30,7 @@ from glassrun._torch.seeding import globals_preserved
 from glassrun._util import names
 from glassrun._util.errors import GlassrunError, option, unknown_name, warn
 from glassrun._util.files import StrPath, read_json, url_in, way_to
+from glassrun._util.redaction import redacted
 from glassrun.records import Records
 
 Which = int | StrPath | None
@@ -64,7 +65,7 @@ class Run:
         return name
 
     def __repr__(self) -> str:
-        return f"Run({self._store.location!r})"
+        return f"Run({redacted(self._store.location)!r})"
 
     @property
     def steps(self) -> list[int]:

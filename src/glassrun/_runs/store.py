@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from glassrun._core.journal import JOURNAL
-from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints
+from glassrun._runs.checkpoints import CONFIG, RUN_FORMAT, Checkpoints, redacted_config
 from glassrun._runs.history import HISTORY
 from glassrun._runs.mirror import OWN_DATA, Mirror, location_of, taken_over
 from glassrun._runs.monitor import Monitor
@@ -80,7 +80,7 @@ class Store:
         )
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        write_json(self._config_path, config)
+        write_json(self._config_path, redacted_config(config))
 
     def claim(self, folders: Iterable[str]) -> None:
         """Become the one trainer of this run, which will write into `folders` as well."""

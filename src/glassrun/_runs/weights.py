@@ -14,6 +14,7 @@ from glassrun._torch.digests import checksum
 from glassrun._torch.modules import named_state, plain_name
 from glassrun._util.errors import GlassrunError, log, warn
 from glassrun._util.files import way_to
+from glassrun._util.redaction import redacted
 
 
 def read_weights(
@@ -70,7 +71,7 @@ def digest_of(weight: Tensor) -> list[Any]:
 
 def describe_sources(sources: Collection[Path], run_dir: Path) -> list[list[str]]:
     """Each by its full path, and by the way from the run, in case they have moved together."""
-    return [[location_of(source), way_to(source, run_dir)] for source in sources]
+    return [[redacted(location_of(source)), way_to(source, run_dir)] for source in sources]
 
 
 def left_out_sources(checkpoint: Checkpoint) -> Iterator[Path]:

@@ -10,7 +10,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from glassrun._torch.devices import Precision
 from glassrun._training.schedules import Decay
 from glassrun._util.errors import unknown_name
+from glassrun._util.redaction import is_redacted
 from glassrun._util.settings import AtResume, check_fields
+from glassrun._util.withheld import given_again, needed, withheld
 
 T = TypeVar("T")
 # It defines neither the model nor the data, so a resume may change it.
@@ -70,4 +72,22 @@ def with_overrides(hparams: H, overrides: Mapping[str, Any]) -> H:
         raise unknown_name("hparam", name, names)
     lengths: dict[str, Any] = {"train_steps": None, "epochs": None}
     cleared = lengths if overrides.keys() & lengths else {}
-    return dataclasses.replace(hparams, **{**cleared, **overrides})
+    whole = {name: needed(value, name) for name, value in overrides.items()}
+    return dataclasses.replace(hparams, **{**cleared, **whole})
+
+
+def stored_hparams(cls: type[H], stored: Mapping[str, Any]) -> H:
+    """A run's hparams. One whose secret was not stored is an error only for code that reads it."""
+
+    def refusal(name: str) -> property:
+        def refuse(_: object) -> None:
+            raise withheld(stored[name], name)
+
+        return property(refuse)
+
+    values = given_again(stored)
+    absent = {name: refusal(name) for name, value in values.items() if is_redacted(value)}
+    hparams = with_overrides(cls(), {k: v for k, v in values.items() if k not in absent})
+    if absent:
+        object.__setattr__(hparams, "__class__", type(cls.__name__, (cls,), absent))
+    return hparams

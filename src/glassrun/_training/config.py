@@ -12,11 +12,12 @@ import torch
 import glassrun
 from glassrun._data.readers.mixture import Mixture
 from glassrun._data.readers.sampling import rows_digest
-from glassrun._runs.checkpoints import RUN_FORMAT
+from glassrun._runs.checkpoints import RUN_FORMAT, redacted_config
 from glassrun._training import definition
 from glassrun._training.options import Options
 from glassrun._training.program import Program
 from glassrun._util.errors import GlassrunError, log, option, warn
+from glassrun._util.redaction import is_redacted
 from glassrun._util.settings import AtResume, flattened, marked, plain_fields
 
 _UNANNOUNCED = ("options.", "definition.", "format", "trainer.resume", "trainer.check")
@@ -53,7 +54,7 @@ def describe(options: Options, program: Program, earlier: Mapping[str, Any]) -> 
     config = {"format": RUN_FORMAT, **options._config(settings), "rows": rows, "versions": versions}
     config["definition"] = definition.describe(program)
     as_stored: dict[str, Any] = json.loads(json.dumps(config, default=json_default))
-    return as_stored
+    return redacted_config(as_stored)
 
 
 def json_default(value: Any) -> Any:
@@ -66,7 +67,7 @@ def check_resumable(
     options: Options, stored: Mapping[str, Any], current: Mapping[str, Any]
 ) -> None:
     """Refuse changed model or data settings, and announce the other changes."""
-    before, now = flattened(stored), flattened(current)
+    before, now = flattened(redacted_config(stored)), flattened(current)
     # A setting that a later version adds is absent from `before`, and is no change.
     changed = {k: f"{k}: {before[k]!r} -> {v!r}" for k, v in now.items() if before.get(k, v) != v}
     for name in ("data.examples", "data.sample") if "mixture" in stored else ():
@@ -88,6 +89,8 @@ def check_resumable(
             f"{what} holds other rows than it did when the run began, or it draws on a random "
             "generator of its own. Training goes on with the rows as they are now."
         )
+    if hidden := [k for k, v in now.items() if k.startswith("hparams.") and is_redacted(v)]:
+        log.info(f"Secrets are not stored, so a change would go unseen: {', '.join(hidden)}.")
     for name, line in changed.items():
         if not name.startswith(_UNANNOUNCED):
             log.info(f"Changed {line}")

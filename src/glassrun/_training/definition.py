@@ -2,10 +2,8 @@
 
 import dataclasses
 import hashlib
-import re
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,8 +13,6 @@ import torch
 
 from glassrun._training.program import Program
 from glassrun._training.schedules import Schedule
-
-_SECRET = re.compile(r"-.*(token|secret|password|passwd|credentials?|key)", re.IGNORECASE)
 
 
 def describe(program: Program) -> dict[str, Any]:
@@ -52,7 +48,7 @@ def describe(program: Program) -> dict[str, Any]:
             "loss": f"{program.structure['loss']:08x}",
             **_script(command[0] if command else ""),
         },
-        "command": list(_without_secrets(command)),
+        "command": list(command),
         "threads": torch.get_num_threads(),
         "processes": engine.forward.processes.size,
         "device": torch.cuda.get_device_name(device)
@@ -85,13 +81,3 @@ def _revision(folder: Path) -> str | None:
             command, cwd=folder, capture_output=True, text=True, check=True, timeout=5
         ).stdout.strip()
     return None
-
-
-def _without_secrets(arguments: list[str]) -> Iterator[str]:
-    """A run directory gets passed around, and the values of flags such as --api-key must not."""
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        flag, equals, _ = argument.partition("=")
-        if equals and _SECRET.fullmatch(flag):
-            yield f"{flag}=..."
-        else:
-            yield "..." if _SECRET.fullmatch(before) and "=" not in before else argument

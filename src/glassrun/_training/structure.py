@@ -12,6 +12,7 @@ from torch import nn
 from glassrun._core.attributes import SCALARS, own_attributes
 from glassrun._torch.modules import named_modules, named_weights
 from glassrun._util.errors import log, warn
+from glassrun._util.redaction import is_redacted, redacted
 
 _LIBRARIES = ("torch", "glassrun", "builtins", "typing", "abc")
 _PYTHON = sys.implementation.cache_tag
@@ -23,7 +24,7 @@ def describe(model: nn.Module, loss: object) -> dict[str, Any]:
         (path, name): shown
         for path, module in modules.items()
         for name, value in {"class": type(module), **own_attributes(module)}.items()
-        if name[0] != "_" and name != "training" and (shown := _shown(value))
+        if name[0] != "_" and name != "training" and (shown := _shown(name, value))
     }
     weights = named_weights(model).items()
     settings |= {(name, "requires_grad"): str(one.requires_grad) for name, one in weights}
@@ -41,11 +42,13 @@ def report_changes(
     """`by_training` are the settings that hooks changed, which a reused module still has."""
     old, new = then["settings"], now["settings"]
     keys = [k for k in {**old, **new} if k not in by_training and old.get(k) != new.get(k)]
+    keys = [k for k in keys if not is_redacted(new.get(k))]  # An older run has it in clear.
     retyped = {path for path, name in keys if name == "class"}
     # A library's next version may add an attribute, which changes nothing.
     keys = [k for k in keys if k[1] == "class" or (k[0] not in retyped and k in old and k in new)]
     lines = [
-        f"{'.'.join(k).lstrip('.')}: {old.get(k, 'none')} -> {new.get(k, 'none')}" for k in keys
+        f"{'.'.join(k).lstrip('.')}: {redacted(old.get(k, 'none'), k[1])} -> {new.get(k, 'none')}"
+        for k in keys
     ]
     # Each version of Python compiles the same source to other code.
     if then["python"] == now["python"]:
@@ -61,9 +64,9 @@ def report_changes(
         )
 
 
-def _shown(value: object) -> str | None:
+def _shown(attribute: str, value: object) -> str | None:
     if type(value) in SCALARS or (type(value) is tuple and all(type(v) in SCALARS for v in value)):
-        return repr(value)[:80]
+        return repr(redacted(value, attribute))[:80]
     name = getattr(value, "__name__", None) if callable(value) else None
     return name if isinstance(name, str) else None
 

@@ -13,6 +13,8 @@ from typing import Any
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import TEMPORARY_SUFFIX, cache_folder, read_json, write_json
 from glassrun._util.locks import ProcessLock, holding
+from glassrun._util.redaction import redacted
+from glassrun._util.withheld import needed, remember
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
 
@@ -21,7 +23,7 @@ class Bucket:
     """Files by their names within the folder. Any trouble with the service is an OSError."""
 
     def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/")
+        self.url: str = remember(needed(url.rstrip("/")))
 
     @contextmanager
     def _service(self) -> Iterator[tuple[Any, str]]:
@@ -102,7 +104,7 @@ class Copy:
         self.bucket = Bucket(url)
         digest = hashlib.sha256(self.bucket.url.encode()).hexdigest()[:16]
         self.home = cache_folder() / purpose / digest
-        self.path = self.home / re.sub(r"[^\w-]", "_", self.bucket.url.rpartition("/")[2])
+        self.path = self.home / re.sub(r"[^\w-]", "_", redacted(self.bucket.url).rpartition("/")[2])
         self.agreed: dict[str, Any] = {}
 
     @contextmanager

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 
+from glassrun._util.redaction import redacted
+
 
 class _NoticeHandler(logging.Handler):
     """Notices reach standard error with no set-up, unless the program already logs there."""
@@ -22,7 +24,13 @@ class _NoticeHandler(logging.Handler):
             print(record.getMessage(), file=sys.stderr, flush=True)
 
 
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("glassrun")
+log.addFilter(_redact)
 log.addHandler(_NoticeHandler())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
@@ -31,13 +39,16 @@ if log.level == logging.NOTSET:
 class GlassrunError(ValueError):
     """Raised for input that glassrun cannot use. The message says why, and how to correct it."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*map(redacted, args))
+
 
 class GlassrunWarning(UserWarning):
     """Warns that glassrun goes on, but perhaps not in the way that you meant."""
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, GlassrunWarning, stacklevel=3)
+    warnings.warn(redacted(message), GlassrunWarning, stacklevel=3)
 
 
 in_command: ContextVar[bool] = ContextVar("in_command", default=False)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from glassrun._util.errors import GlassrunError, option, unknown_name
+from glassrun._util.redaction import redacted
 
 T = TypeVar("T")
 
@@ -92,7 +93,8 @@ def checked(what: str, name: str, value: Any, annotation: Any) -> Any:
     reason = errors[readings.index(value)] if isinstance(value, str) else errors[0]
     if isinstance(value, list) and reason.startswith("Input is not a valid path"):
         reason = "it takes one path"
-    raise GlassrunError(f"The {what} {name!r} cannot be {value!r}: {reason.lower()}.")
+    shown = redacted(value, name)
+    raise GlassrunError(f"The {what} {name!r} cannot be {shown!r}: {reason.lower()}.")
 
 
 def construct(what: str, factory: type[T], values: Mapping[str, Any]) -> T:

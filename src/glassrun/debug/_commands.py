@@ -5,12 +5,14 @@ import shlex
 from collections.abc import Sequence
 from itertools import pairwise
 
+from glassrun._runs.checkpoints import redacted_config
 from glassrun._runs.store import Store
+from glassrun._util.redaction import redacted
 
 
 def command_for(store: Store, name: str, *flags: object) -> str:
     """With the script or the imports that the run was started with, as far as it knows them."""
-    config = store.read_config()
+    config = redacted_config(store.read_config())
     started = config.get("definition", {})
     arguments = [str(one) for one in started.get("command", [])]
     if started.get("command") == []:
@@ -22,7 +24,7 @@ def command_for(store: Store, name: str, *flags: object) -> str:
         words += ["--"] * (name == "probe") + arguments
     else:
         words.append("SCRIPT")
-    return shlex.join(words)
+    return shlex.join(redacted(words))
 
 
 def _python_for(name: str, flags: Sequence[object]) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from glassrun._core.journal import write_entries
 from glassrun._data.readers.reader import InputReader
 from glassrun._experiments.assembly import RecipeTrainer
-from glassrun._runs.checkpoints import STATE, verified
+from glassrun._runs.checkpoints import CONFIG, STATE, redacted_config, verified
 from glassrun._runs.history import Fork, History
 from glassrun._runs.retention import Earlier, link_or_copy
 from glassrun._runs.run import data_places
@@ -27,9 +27,11 @@ from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import DamagedFileError, StrPath, read_json, url_in
 from glassrun._util.folders import staging_of
+from glassrun._util.redaction import redacted
 from glassrun.debug._replay.past import reader_changes
 from glassrun.debug._replay.replay import Nowhere, Replay, Subject, replaying, store_of, trainer_of
 from glassrun.debug._replay.snapshot import write_snapshot
+from glassrun.summary import SummaryWriter, read_events
 
 _MOST_SKIPS = 1_000_000
 
@@ -56,7 +58,7 @@ def fork(
     trainer, parent = trainer_of(run), store_of(run)
     processes = join_processes(pick_device(trainer.device))
     edit = Fork(
-        parent=parent.location,
+        parent=redacted(parent.location),
         after=step,
         skip_examples=_numbers("skip_examples", skip_examples),
         skip_steps=_numbers("skip_steps", skip_steps),
@@ -109,7 +111,7 @@ def _is_there(edit: Fork, target: Store) -> bool:
             f"{target.location} is not empty, and is not this fork. Choose a new folder."
         )
     inner, outer = (
-        Path(url_in(one) or Path(one).resolve()) for one in (target.location, edit.parent)
+        Path(url_in(one) or Path(one).resolve()) for one in (redacted(target.location), edit.parent)
     )
     if inner.is_relative_to(outer):
         raise GlassrunError(f"{target.location} lies inside the run. Choose a folder beside it.")
@@ -205,11 +207,19 @@ def _write(replay: Replay, store: Store, edit: Fork, config: dict[str, Any]) -> 
     earlier = Earlier(store.path, replay.trainer.earlier_gb)
     for number in (number for number in starts if number < step and earlier.most_bytes):
         with suppress(DamagedFileError, FileNotFoundError):  # A trainer may have just pruned it.
-            earlier.share_with(verified(starts[number]).folder if parent.mirror else starts[number])
+            start = verified(starts[number]).folder if parent.mirror else starts[number]
+            if not _holds_secrets(start):
+                earlier.share_with(start)
     earlier.thin([step])
     if parent.assets.is_dir():
         shutil.copytree(parent.assets, store.assets)
     _copy_curves(parent.path, store.path, ["train", *config["trainer"]["hooks"]], step)
+
+
+def _holds_secrets(checkpoint: Path) -> bool:
+    """One that an older release wrote may, and its checksums allow no edit."""
+    config = read_json(checkpoint / CONFIG) if (checkpoint / CONFIG).is_file() else {}
+    return config != redacted_config(config)
 
 
 def _copy_curves(parent: Path, child: Path, folders: list[str], step: int) -> None:
@@ -219,4 +229,9 @@ def _copy_curves(parent: Path, child: Path, folders: list[str], step: int) -> No
         events = (parent / folder).glob("events.out.tfevents.*")
         for path in (*events, *(one for one in results if int(one.stem) <= step)):
             (child / folder).mkdir(exist_ok=True)
-            shutil.copyfile(path, child / folder / path.name)
+            if path.suffix == ".hparams":  # Written anew, since an older one may hold secrets.
+                with SummaryWriter(child, filename_suffix=path.suffix) as writer:
+                    for event in read_events(path):
+                        writer.add_hparams(event.value, {})
+            else:
+                shutil.copyfile(path, child / folder / path.name)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from glassrun._util.errors import warn
 from glassrun._util.files import StrPath
+from glassrun._util.redaction import redacted
 from glassrun.summary import _plain, _protos
 from glassrun.summary._logs import Tags, find_runs, mapped, report_damage, survivors, tag_filter
 from glassrun.summary._plugins import HPARAMS_TAG, TEXT_SUFFIX
@@ -137,7 +138,7 @@ def _contents(value: Any, plugin: str) -> list[tuple[Kind, Any]]:
         case _, "hparams" if value.tag == HPARAMS_TAG:
             data = _protos.HParamsPluginData.FromString(value.metadata.plugin_data.content)
             cells = sorted(data.session_start_info.hparams.items())
-            return [("hparams", {name: _hparam(cell) for name, cell in cells})]
+            return [("hparams", redacted({name: _hparam(cell) for name, cell in cells}))]
         case (_, "hparams") | (None | "obsolete_old_style_histogram", _):
             return []
         case "simple_value", _:

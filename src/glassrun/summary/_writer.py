@@ -6,6 +6,7 @@ from typing import Any
 
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath
+from glassrun._util.redaction import redacted
 from glassrun.summary import _graphs, _histograms, _media, _plugins, _projector
 from glassrun.summary._event_writer import EventWriter, Step, Time
 from glassrun.summary._outbox import Wastebasket
@@ -172,7 +173,7 @@ class SummaryWriter(EventWriter):
         self, tag: str, text_string: str, global_step: Step = None, walltime: Time = None
     ) -> None:
         """TensorBoard renders the text as Markdown."""
-        self._add(tag, global_step, walltime, _plugins.text, text_string)
+        self._add(tag, global_step, walltime, _plugins.text, redacted(text_string))
 
     def add_graph(
         self,
@@ -287,7 +288,7 @@ class SummaryWriter(EventWriter):
         """
         if not isinstance(hparam_dict, Mapping) or not isinstance(metric_dict, Mapping):
             raise GlassrunError("add_hparams expected two dicts: the settings and the metrics.")
-        cells = _plugins.hparam_cells(hparam_dict)
+        cells = redacted(_plugins.hparam_cells(redacted(hparam_dict)))
         if run_name := run_name or name:
             run = sub_run(run_name, inside=self._outbox.folder)
         else:

@@ -39,7 +39,6 @@ def evaluate(
     from glassrun._experiments.watching import results_folder
     from glassrun._runs.checkpoints import STATE
     from glassrun._runs.store import Store, strict_json
-    from glassrun._tasks.hparams import with_overrides
     from glassrun._torch.devices import pick_device
     from glassrun._training.evaluation.evaluator import Evaluator, describe, wait_for_checkpoint
     from glassrun._util.errors import GlassrunError
@@ -59,8 +58,7 @@ def evaluate(
     run = open_run(run_dir, imports, problem)
     recipe = run.recipe()
     if batch_size:
-        hparams = with_overrides(recipe.hparams, {"eval_batch_size": batch_size})
-        recipe = type(recipe)(hparams, run.data)
+        recipe = recipe._stored(run.config["hparams"] | {"eval_batch_size": batch_size}, run.data)
     if precision:
         recipe._task._search_in(precision, evaluating=True)
     records = run.records(split, data_dir)

@@ -27,6 +27,7 @@ from glassrun._cli.app import (
 from glassrun._cli.problem_flags import flag_of
 from glassrun._util.errors import GlassrunError, log
 from glassrun._util.files import read_json, url_in, write_json
+from glassrun._util.redaction import redacted
 
 _FLAGS = "sweep.json"
 # Not the imports, which are code, the storage, which may hold a password, or a worker's device.
@@ -111,7 +112,7 @@ def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> No
 
     def make_trainer(values: dict[str, Any], run_dir: Path) -> Any:
         if run_dir != sweep_dir:  # A trial starts, so the sweep has accepted these flags.
-            write_json(sweep_dir / _FLAGS, {name: flags[name] for name in _STORED})
+            write_json(sweep_dir / _FLAGS, redacted({name: flags[name] for name in _STORED}))
         return recipe_trainer(run_dir, **names, overrides=fixed | values, options=options)
 
     import_user_code(imports)
@@ -139,4 +140,4 @@ def _train_command(flags: Mapping[str, Any], imports: list[str]) -> str:
     pairs = [*(("import", target) for target in imports), *flags.items()]
     words = [word for name, value in pairs for word in (flag_of(name), str(value))]
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join(["glassrun", "train", *words])
+    return join(redacted(["glassrun", "train", *words]))

@@ -27,6 +27,7 @@ from glassrun._training.options import Resume
 from glassrun._util import names
 from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.files import StrPath
+from glassrun._util.redaction import redacted
 from glassrun._util.settings import checked, construct, parse_overrides
 from glassrun.records._files import is_url
 
@@ -212,7 +213,7 @@ def _check_same_request(run: Run, asked: Mapping[str, Any]) -> None:
     place = run._store.location
     if "fit" not in run.config:
         raise GlassrunError(f"{place} holds a run that fit did not make. {advice}")
-    before = run.config["fit"]["asked"]
+    before, asked = redacted(run.config["fit"]["asked"]), redacted(asked)
     old, new = before["source"], asked["source"]
     if old != new and Path(old).name == Path(new).name and not (is_url(old) or Path(old).exists()):
         log.info(f"{old} seems to have moved to {new}. The run keeps to the data that it holds.")

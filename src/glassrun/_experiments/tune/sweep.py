@@ -15,6 +15,7 @@ from glassrun._util.errors import GlassrunError, import_extra, log
 from glassrun._util.files import write_json
 from glassrun._util.locks import ProcessLock, holding
 from glassrun._util.order import derive_seed
+from glassrun._util.redaction import redacted
 
 Trial = Any  # of Optuna
 _OUTCOME = "trial.json"  # For `compare`, which works without Optuna.
@@ -38,6 +39,7 @@ class Sweep:
     def open(self, url: str | None, name: str, sign: int, settings: Mapping[str, str]) -> None:
         """Create the study, or join one that has the same `settings`."""
         self.folder.mkdir(parents=True, exist_ok=True)
+        settings = redacted(settings)
         with holding(self._turn):
             self._storage = self._connect(url)
             self._study = self._optuna.create_study(
@@ -49,7 +51,7 @@ class Sweep:
             )
             if "settings" not in self._study.user_attrs:
                 self._study.set_user_attr("settings", settings)
-        stored = self._study.user_attrs["settings"]
+        stored = redacted(self._study.user_attrs["settings"])
         stored = {k: v for k, v in settings.items() if v == "None"} | stored  # Hparams added since.
         if changed := [k for k in {**stored, **settings} if stored.get(k) != settings.get(k)]:
             lines = "".join(f"\n  {k}: {stored.get(k)} -> {settings.get(k)}" for k in changed)

@@ -15,6 +15,7 @@ from glassrun._tasks.tasks import Task
 from glassrun._torch.nested import as_tensor
 from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import read_json
+from glassrun._util.redaction import redacted
 
 
 class Served(nn.Module):
@@ -103,7 +104,7 @@ def made_up_example(task: Task, model: nn.Module, length: int | None) -> Example
 
 def run_settings(run: Run, task: Task, model: nn.Module, step: Which) -> dict[str, Any]:
     """All that a program needs to prepare the model's input, and to read its output."""
-    settings = {name: run.config[name] for name in ("problem", "model", "hparams")}
+    settings = {name: redacted(run.config[name]) for name in ("problem", "model", "hparams")}
     settings["problem"] = run._problem or settings["problem"]
     number = read_json(run.checkpoint(step) / STATE)["step"]
     return {

@@ -18,6 +18,7 @@ from glassrun._training.program import Program
 from glassrun._training.step import Step
 from glassrun._training.trainer import Trainer
 from glassrun._training.watchers import Histograms, Profile, SampleImages
+from glassrun._util.redaction import is_redacted
 
 _OF_THE_SITTING = (
     *("seed", "steps", "epochs", "monitor", "clip_norm", "ema", "nonfinite"),
@@ -29,6 +30,7 @@ def trainer_then(trainer: Trainer, sitting: Sitting | None, store: Store) -> Tra
     settings = sitting.settings if sitting else store.read_config()
     if isinstance(trainer, RecipeTrainer):
         names, hparams = trainer.names, settings["hparams"]
+        hparams = {k: trainer.hparams[k] if is_redacted(v) else v for k, v in hparams.items()}
         trainer = recipe_trainer(
             store.location, overrides=hparams, data_dir=names["data_dir"], options=names["options"]
         )

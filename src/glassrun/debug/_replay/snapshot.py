@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from glassrun._core.attributes import settings_in
-from glassrun._runs.checkpoints import CONFIG, PARTS, write_checkpoint
+from glassrun._runs.checkpoints import CONFIG, PARTS, redacted_config, write_checkpoint
 from glassrun._runs.tensor_files import file_chunks, pack
 from glassrun._torch.clock import clock
 from glassrun._training.checkpointer import checkpoint_trees, from_each_process
@@ -33,5 +33,5 @@ def write_snapshot(
     }
     trees = checkpoint_trees(whole, []) | {PARTS: parts}
     files = {name: file_chunks(pack(tree)) for name, tree in trees.items()}
-    files[CONFIG] = iter([json.dumps(config, indent=2).encode()])
+    files[CONFIG] = iter([json.dumps(redacted_config(config), indent=2).encode()])
     write_checkpoint(folder, summary, files)

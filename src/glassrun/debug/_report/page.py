@@ -12,13 +12,14 @@ import numpy as np
 import glassrun
 from glassrun._core.journal import Entries
 from glassrun._core.spikes import Spike
-from glassrun._runs.checkpoints import STATE
+from glassrun._runs.checkpoints import STATE, redacted_config
 from glassrun._runs.differences import differences, flat_settings
 from glassrun._runs.history import History
 from glassrun._runs.outputs import check_output
 from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
 from glassrun._util.files import StrPath, output_file, read_json
+from glassrun._util.redaction import redacted
 from glassrun.debug._check.checking import check
 from glassrun.debug._check.report import Report
 from glassrun.debug._commands import command_for
@@ -51,7 +52,7 @@ class _Inquiries:
         except GlassrunError as error:
             self.notes.append(f"Left out: {part}. {error}")
         except Exception as error:  # The user's own code runs here, on input that is new to it.
-            self.notes.append(f"Left out: {part}. It failed with {error!r}.")
+            self.notes.append(redacted(f"Left out: {part}. It failed with {error!r}."))
         return None
 
 
@@ -79,7 +80,8 @@ def report(run: Subject, output: StrPath = "report.html", *, quick: bool = False
 def report_page(run: Subject, *, quick: bool = False) -> str:
     """One HTML file that needs no other."""
     chart, store = _chart_library(), store_of(run)
-    journal, config, history = journal_of(store), store.read_config(), History.read(store.path)
+    journal, history = journal_of(store), History.read(store.path)
+    config = redacted_config(store.read_config())
     spikes = spikes_of(store, journal)
     highest = sorted(spikes, key=lambda one: -one.rise)
     found = _Inquiries(notes=[gap] if (gap := unrecorded(journal)) else [])
