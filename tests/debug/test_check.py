@@ -24,9 +24,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import glassrun
+from glassrun._checks.registry import all_checks
 from glassrun._core import snapshot
 from glassrun.debug import check
-from glassrun.debug._check.registry import all_checks
 
 
 @pytest.fixture(autouse=True)

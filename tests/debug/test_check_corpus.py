@@ -3,8 +3,8 @@ import torch
 from faulty_programs import FAULTS
 from healthy_programs import HEALTHY
 
+from glassrun._checks.registry import all_checks
 from glassrun.debug import check
-from glassrun.debug._check.registry import all_checks
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-from ._check.checking import check as check
+from ._check import check as check
 from ._diff import diff as diff
 from ._explain.explain import explain as explain
 from ._fork import fork as fork

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import glassrun
+from glassrun._checks.checking import check
+from glassrun._checks.report import Report
 from glassrun._core.journal import Entries
 from glassrun._core.spikes import Spike
 from glassrun._runs.checkpoints import STATE, redacted_config
@@ -20,8 +22,6 @@ from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
 from glassrun._util.files import StrPath, output_file, read_json
 from glassrun._util.redaction import redacted
-from glassrun.debug._check.checking import check
-from glassrun.debug._check.report import Report
 from glassrun.debug._commands import command_for
 from glassrun.debug._explain.episodes import spikes_of
 from glassrun.debug._explain.explain import explain_spike, unrecorded

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from glassrun.debug._check import watchers
-from glassrun.debug._check.batches import features_of
-from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.registry import NotRun, described, finds, listed
+from glassrun._checks import watchers
+from glassrun._checks.batches import features_of
+from glassrun._checks.lab import Lab
+from glassrun._checks.registry import NotRun, described, finds, listed
 
 
 @finds("failing-step")

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from glassrun._checks import watchers
+from glassrun._checks.graph import Node
 from glassrun._training.engine import StepNotFiniteError
-from glassrun.debug._check import watchers
-from glassrun.debug._check.graph import Node
 
 if TYPE_CHECKING:
-    from glassrun.debug._check.lab import Lab
+    from glassrun._checks.lab import Lab
 
 
 @dataclass(repr=False)

@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from glassrun._checks.lab import Lab
+from glassrun._checks.registry import all_checks, described, run_checks
+from glassrun._checks.report import Finding, Report
 from glassrun._core.snapshot import Snapshot
 from glassrun._runs.building import construct
 from glassrun._runs.run import Run
@@ -26,9 +29,6 @@ from glassrun._training.hooks import Periodic
 from glassrun._training.options import Options
 from glassrun._training.program import assemble
 from glassrun._util.errors import GlassrunError, log, unknown_name
-from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.registry import all_checks, described, run_checks
-from glassrun.debug._check.report import Finding, Report
 
 
 def check(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from glassrun.debug._check.graph import COPIES, LAYERS, Graph, Node, sketch
+from glassrun._checks.graph import COPIES, LAYERS, Graph, Node, sketch
 
 LOGARITHMS = {"_log_softmax", "log", "log_sigmoid_forward", "log1p", "logsumexp", "softplus"}
 NLL = {"nll_loss_forward", "nll_loss2d_forward"}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glassrun.debug._check.graph import DRAWS, LAYERS, PRODUCTS, Graph, Node
+from glassrun._checks.graph import DRAWS, LAYERS, PRODUCTS, Graph, Node
 
 _PAIRED = {"add", "sub", "mul", "div", "mse_loss", "smooth_l1_loss", "huber_loss"}
 Arguments = tuple[Any, ...]

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from glassrun._checks import watchers
+from glassrun._checks.batches import features_of, training_batches
+from glassrun._checks.graph import Graph, Node
+from glassrun._checks.lab import Lab
+from glassrun._checks.registry import NotRun, finds
 from glassrun._data.readers.reader import InputReader
 from glassrun._torch.devices import CPU
 from glassrun._torch.seeding import seed_globals
-from glassrun.debug._check import watchers
-from glassrun.debug._check.batches import features_of, training_batches
-from glassrun.debug._check.graph import Graph, Node
-from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.registry import NotRun, finds
 
 
 def _labels(lab: Lab) -> tuple[str, list[Tensor]]:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from glassrun.debug._check import watchers
-from glassrun.debug._check.batches import features_of, picked, rows_in, with_tensors
-from glassrun.debug._check.comparisons import LOGARITHMS
-from glassrun.debug._check.graph import COPIES, LAYERS, SELECTIONS, Node
-from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.registry import NotRun, finds
+from glassrun._checks import watchers
+from glassrun._checks.batches import features_of, picked, rows_in, with_tensors
+from glassrun._checks.comparisons import LOGARITHMS
+from glassrun._checks.graph import COPIES, LAYERS, SELECTIONS, Node
+from glassrun._checks.lab import Lab, Pass
+from glassrun._checks.registry import NotRun, finds
 
 # Graphs, routers and mixup bring rows together with these, on purpose.
 _DELIBERATE = {

@@ -5,10 +5,10 @@ import math
 
 import torch
 
-from glassrun.debug._check.comparisons import LOGARITHMS, NLL, Comparison, feeding_layers
-from glassrun.debug._check.graph import COPIES, LAYERS, SELECTIONS, Node
-from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.registry import NotRun, finds
+from glassrun._checks.comparisons import LOGARITHMS, NLL, Comparison, feeding_layers
+from glassrun._checks.graph import COPIES, LAYERS, SELECTIONS, Node
+from glassrun._checks.lab import Lab, Pass
+from glassrun._checks.registry import NotRun, finds
 
 _RANGES = {"sigmoid": (0, 1), "_softmax": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf)}
 _MOVES = COPIES | SELECTIONS | {"cat", "stack"}

@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from glassrun.debug._check.comparisons import feeding_layers
-from glassrun.debug._check.graph import COPIES, LAYERS, PRODUCTS, Node
-from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.registry import NotRun, finds
-from glassrun.debug._check.watchers import rms
+from glassrun._checks.comparisons import feeding_layers
+from glassrun._checks.graph import COPIES, LAYERS, PRODUCTS, Node
+from glassrun._checks.lab import Lab
+from glassrun._checks.registry import NotRun, finds
+from glassrun._checks.watchers import rms
 
 _AFFINE = {
     *("addmm", "mm", "bmm", "convolution", "add", "sub", "mul", "div", "mean", "sum", "cat"),

@@ -5,12 +5,12 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
+from glassrun._checks.graph import LAYERS, PRODUCTS
+from glassrun._checks.lab import Lab, Pass
+from glassrun._checks.registry import NotRun, finds, listed
 from glassrun._core.reachable import is_users
 from glassrun._torch.clock import clock
 from glassrun._torch.modules import named_weights
-from glassrun.debug._check.graph import LAYERS, PRODUCTS
-from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.registry import NotRun, finds, listed
 
 _ROUTING = {"topk", "argmax", "max", "sort", "multinomial"}
 _STEPS = {"round", "sign", "floor", "ceil", "trunc"}

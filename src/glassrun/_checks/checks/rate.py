@@ -2,10 +2,10 @@
 
 import statistics
 
-from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.registry import NotRun, finds, listed
-from glassrun.debug._check.trial import Trial, train
-from glassrun.debug._check.watchers import rms
+from glassrun._checks.lab import Lab
+from glassrun._checks.registry import NotRun, finds, listed
+from glassrun._checks.trial import Trial, train
+from glassrun._checks.watchers import rms
 
 _OTHER_CAUSES = ["first-loss", "loss-sign", "sorted-data", "saturated-units", "identical-units"]
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glassrun._checks.lab import Lab
+from glassrun._checks.registry import NotRun, described, finds
 from glassrun._core.losses import read_loss
 from glassrun._torch.clock import clock
 from glassrun._torch.devices import autocast
 from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import seed_globals
-from glassrun.debug._check.lab import Lab
-from glassrun.debug._check.registry import NotRun, described, finds
 
 
 def _next_loss(lab: Lab) -> float:

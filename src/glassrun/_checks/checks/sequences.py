@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from glassrun.debug._check import watchers
-from glassrun.debug._check.batches import features_of, picked, with_tensors
-from glassrun.debug._check.checks.leaks import changed, predictions
-from glassrun.debug._check.comparisons import Comparison
-from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.registry import NotRun, finds
+from glassrun._checks import watchers
+from glassrun._checks.batches import features_of, picked, with_tensors
+from glassrun._checks.checks.leaks import changed, predictions
+from glassrun._checks.comparisons import Comparison
+from glassrun._checks.lab import Lab, Pass
+from glassrun._checks.registry import NotRun, finds
 
 
 class Alignment(NamedTuple):

@@ -11,6 +11,12 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from glassrun._checks import batches, watchers
+from glassrun._checks.batches import Sample, copied, features_of, picked, rows_in
+from glassrun._checks.comparisons import Comparison, comparisons_in, keep_operands
+from glassrun._checks.graph import Graph, Node, Watcher
+from glassrun._checks.registry import NotRun
+from glassrun._checks.trial import Trial, train
 from glassrun._core.batch import Batch
 from glassrun._core.losses import read_loss
 from glassrun._core.metrics import Mean
@@ -21,12 +27,6 @@ from glassrun._torch.modules import named_modules, named_weights
 from glassrun._torch.seeding import seed_globals
 from glassrun._training.options import Options
 from glassrun._training.program import Program
-from glassrun.debug._check import batches, watchers
-from glassrun.debug._check.batches import Sample, copied, features_of, picked, rows_in
-from glassrun.debug._check.comparisons import Comparison, comparisons_in, keep_operands
-from glassrun.debug._check.graph import Graph, Node, Watcher
-from glassrun.debug._check.registry import NotRun
-from glassrun.debug._check.trial import Trial, train
 
 T = TypeVar("T")
 

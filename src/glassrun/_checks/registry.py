@@ -12,11 +12,11 @@ import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from glassrun._checks.report import Finding, Level, Report
 from glassrun._util.errors import GlassrunError
-from glassrun.debug._check.report import Finding, Level, Report
 
 if TYPE_CHECKING:
-    from glassrun.debug._check.lab import Lab
+    from glassrun._checks.lab import Lab
 
 Function = Callable[["Lab"], str | None]
 # Nothing that the model computes can be trusted after one of these.
@@ -49,7 +49,7 @@ def finds(
 
 
 def all_checks() -> dict[str, Check]:
-    package = importlib.import_module("glassrun.debug._check.checks")
+    package = importlib.import_module("glassrun._checks.checks")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
     return _checks

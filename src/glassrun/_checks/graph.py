@@ -25,7 +25,7 @@ DRAWS = {
     *("bernoulli", "native_dropout", "rand", "rand_like", "randn", "randn_like", "randint"),
     *("randint_like", "randperm", "normal", "uniform", "random", "exponential", "multinomial"),
 }
-_OWN = Path(__file__).parents[2]
+_OWN = Path(__file__).parents[1]
 _NOT_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{_OWN}{os.sep}", "<frozen")
 _STANDARD = sysconfig.get_path("stdlib")
 

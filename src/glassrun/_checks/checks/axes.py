@@ -1,8 +1,8 @@
 """A reshape that stands where a transpose belongs, within each row."""
 
-from glassrun.debug._check.graph import LAYERS, Node
-from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.registry import finds
+from glassrun._checks.graph import LAYERS, Node
+from glassrun._checks.lab import Lab, Pass
+from glassrun._checks.registry import finds
 
 Shape = tuple[int, ...]
 

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from glassrun.debug._check.batches import features_of
-from glassrun.debug._check.checks.leaks import changed, predictions
-from glassrun.debug._check.graph import COPIES, DRAWS, Node
-from glassrun.debug._check.lab import Lab, Pass
-from glassrun.debug._check.registry import NotRun, finds
-from glassrun.debug._check.watchers import rms
+from glassrun._checks.batches import features_of
+from glassrun._checks.checks.leaks import changed, predictions
+from glassrun._checks.graph import COPIES, DRAWS, Node
+from glassrun._checks.lab import Lab, Pass
+from glassrun._checks.registry import NotRun, finds
+from glassrun._checks.watchers import rms
 
 
 def _is_regulariser(node: Node, seen: Pass) -> bool:

@@ -1,0 +1,1 @@
+from glassrun._checks.checking import check as check
