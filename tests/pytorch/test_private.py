@@ -1,5 +1,4 @@
 import ast
-import functools
 import math
 import re
 from pathlib import Path
@@ -9,10 +8,6 @@ import torch
 import torch.distributed as dist
 from ranks import forks, on_processes
 from torch import nn
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 import glassrun
 from glassrun import GlassrunError, capture
@@ -171,33 +166,3 @@ def broadcast_either_way(rank, meeting):
 def test_broadcast_gives_every_process_the_tensors_of_the_first(tmp_path):
     for received in on_processes(2, broadcast_either_way, (tmp_path / "meet").as_uri()):
         assert received == [([[0, 2], [1, 3]], 7)] * 2
-
-
-def test_an_optimizers_hooks_and_the_profiler_still_see_its_step():
-    weight, seen = nn.Parameter(torch.ones(1)), []
-    weight.grad, optimizer = torch.ones(1), torch.optim.SGD([weight], lr=1)
-    for register in (
-        optimizer.register_step_pre_hook,
-        optimizer.register_step_post_hook,
-        register_optimizer_step_pre_hook,
-        register_optimizer_step_post_hook,
-    ):
-        with register(lambda *_: seen.append(weight.item())):
-            private.step_optimizer(optimizer)
-    assert seen == [1, -1, -1, -3]
-    with torch.profiler.profile() as profile:
-        private.step_optimizer(optimizer)
-    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
-    private.step_optimizer(optimizer)
-    assert weight.item() == -5
-
-
-def test_a_step_that_someone_has_wrapped_is_not_passed_by(monkeypatch):
-    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1), []
-    wrapped = functools.wraps(torch.optim.SGD.step)(lambda self: calls.append("class"))
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.optim.SGD, "step", wrapped)
-        private.step_optimizer(optimizer)
-    optimizer.step = lambda: calls.append("instance")
-    private.step_optimizer(optimizer)
-    assert calls == ["class", "instance"]

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from glassrun._torch import private
 from glassrun._util.errors import GlassrunError, log, unknown_name
 
 Name = str | int | None
@@ -167,7 +166,7 @@ class Optimizers:
 
 
 def _step(optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
-    optimizer.step(closure) if closure else private.step_optimizer(optimizer)
+    optimizer.step(closure) if closure else optimizer.step()
 
 
 def _merged_groups(
