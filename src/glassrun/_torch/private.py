@@ -140,28 +140,11 @@ def joint_norm(tensors: list[Tensor]) -> float:
     return math.sqrt(flat.dot(flat).item())
 
 
-def step_optimizer(optimizer: Any) -> None:
-    """`optimizer.step()`, less its label for a profiler that is off: a tiny model would feel it."""
-    step, parts = type(optimizer).step, _step_wrapper()
-    if parts and getattr(step, "__code__", None) is parts[0]:
-        own, (_, is_profiled, *hooks) = vars(optimizer), parts
-        hooks += own.get("_optimizer_step_pre_hooks", 1), own.get("_optimizer_step_post_hooks", 1)
-        if not (any(hooks) or "step" in own or is_profiled()):
-            step.__wrapped__(optimizer)
-            return
-    optimizer.step()
-
-
-@functools.cache
-def _step_wrapper() -> tuple[Any, ...] | None:
-    """The code that PyTorch puts around every `step`, and what gives that code work to do."""
-    wrap = _find("torch.optim:Optimizer.profile_hook_step")
-    others = [
-        _find("torch.autograd:_profiler_enabled"),
-        _find("torch.optim.optimizer:_global_optimizer_pre_hooks"),
-        _find("torch.optim.optimizer:_global_optimizer_post_hooks"),
-    ]
-    return None if None in (wrap, *others) else (wrap(print).__code__, *others)
+def may_be_sparse_or_reentrant(node: Any) -> bool:
+    """Of an autograd node. One that is custom or compiled may do anything."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return True
+    return getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False)
 
 
 def all_finite(tensors: list[Tensor]) -> bool:

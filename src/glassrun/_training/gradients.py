@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -77,6 +76,7 @@ class Backward:
     device: torch.device
     precision: Precision
     microbatches: int
+    sums: GradientSums | None = None  # Between replicas, if there are any
     # The NaN report looks at this process's own loss and gradients before they meet the others'.
     inspect: Callable[[Mean, Gradients], None] | None = None
 
@@ -88,7 +88,7 @@ class Backward:
         # FSDP2 takes the mean over processes, where replicas take the sum.
         per_row = scale * (size if forward.sharded else 1) / share.total_rows
         metrics: dict[str, Any] = {}
-        counted, sums = False, None
+        counted = False
         for batch, rows, last in self._microbatches(share):
             with autocast(self.precision, self.device):
                 result = forward(loss, batch)
@@ -101,19 +101,18 @@ class Backward:
                     "The loss does not depend on any trained weight. Look for .item(), "
                     ".detach() or no_grad() in it, or for a model that is wholly frozen."
                 )
-            if last and size > 1 and not forward.sharded:
-                sums = GradientSums(weights, forward.processes)
-            with (
-                sums.as_they_arrive() if sums and not self.inspect else nullcontext(),
-                backward_precision(self.precision),
-            ):
-                (total if math.isclose(scaling, 1) else total.float() * scaling).backward()
+            scaled = total if math.isclose(scaling, 1) else total.float() * scaling
+            with backward_precision(self.precision):
+                if last and self.sums and not self.inspect:
+                    self.sums.backward(scaled, weights)
+                else:
+                    scaled.backward()
             metrics = merged(metrics, found) if metrics else found
             counted |= has_count
         if self.inspect:
             self.inspect(metrics["loss"], Gradients(weights, forward))
-        if sums:
-            sums.finish()
+            if self.sums:
+                self.sums.sum(weights)
         if size > 1:
             metrics = self._summed_over_processes(metrics)
         gradients = Gradients(weights, forward)

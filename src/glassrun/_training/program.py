@@ -22,6 +22,7 @@ from glassrun._torch import private
 from glassrun._torch.clock import at_step, clock, stamp, steps_trained
 from glassrun._torch.devices import resolve_precision
 from glassrun._torch.distributed.blocks import activations_recomputed
+from glassrun._torch.distributed.gradient_sums import DDPGradientSums, GradientSums
 from glassrun._torch.distributed.parallel import Forward
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.kernels import kernels_chosen, recurrent_layers_outside_autocast
@@ -192,18 +193,21 @@ def _state(options: Options, forward: Forward, device: torch.device, stopping: S
 
 
 def _engine(options: Options, state: State, forward: Forward, device: torch.device) -> Engine:
+    custom = options.update is not None or bool(state.optimizers.need_closures)
+    sums = (GradientSums if custom else DDPGradientSums)(forward.processes)
     backward = Backward(
         forward=forward,
         device=device,
         precision=resolve_precision(options.precision, device),
         microbatches=options.microbatches,
+        sums=sums if forward.processes.size > 1 and not forward.sharded else None,
     )
     settings = Settings(
         loss=options.loss,
         backward=backward,
         clip_norm=options.clip_norm,
         check=options.nonfinite != "ignore" or state.scale is not None,
-        custom=options.update is not None or bool(state.optimizers.need_closures),
+        custom=custom,
     )
     return Engine(
         state=state,
