@@ -520,17 +520,55 @@ def test_the_average_takes_the_weights_place_within_autocast_too(tmp_path):
     steps.close()
 
 
-@pytest.mark.parametrize("in_a_sequence", [False, True])
-def test_a_finished_cosine_that_is_made_longer_warns_of_its_rate(tmp_path, in_a_sequence):
-    def trainer(steps, length):
+def warmed_up(optimizer, length):
+    warmup = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=length // 3)
+    cosine = lr_scheduler.CosineAnnealingLR(optimizer, length - length // 3)
+    return lr_scheduler.SequentialLR(optimizer, [warmup, cosine], [length // 3])
+
+
+def two_decays(optimizer, length):
+    linear = lr_scheduler.LinearLR(optimizer, 0.5, 0, length)
+    return [lr_scheduler.ExponentialLR(optimizer, 0.9), linear]
+
+
+OF_A_LENGTH = {
+    "cosine": lambda o, length: lr_scheduler.CosineAnnealingLR(o, length, 1e-5),
+    "linear": lambda o, length: lr_scheduler.LinearLR(o, 1, 0, length),
+    "polynomial": lambda o, length: lr_scheduler.PolynomialLR(o, length, 2),
+    "one cycle": lambda o, length: lr_scheduler.OneCycleLR(o, 0.1, total_steps=length),
+    "sequence": warmed_up,
+    "chain": lambda o, length: lr_scheduler.ChainedScheduler(two_decays(o, length)),
+    "list": two_decays,
+}
+
+
+@pytest.mark.parametrize("name", OF_A_LENGTH)
+def test_a_scheduler_of_a_new_length_gives_that_lengths_rates(tmp_path, name):
+    def trainer(run_dir, length, steps):
         def scheduler(optimizer):
-            cosine = lr_scheduler.CosineAnnealingLR(optimizer, length)
-            return lr_scheduler.SequentialLR(optimizer, [cosine], []) if in_a_sequence else cosine
+            return OF_A_LENGTH[name](optimizer, length)
 
-        return toys.trainer(tmp_path, steps=steps, scheduler=scheduler)
+        return toys.trainer(tmp_path / run_dir, steps=steps, scheduler=scheduler)
 
-    trainer(3, 5).run()
-    trainer(5, 5).run()
-    with pytest.warns(GlassrunWarning, match="has a new length.*stays at its lowest rate"):
-        trainer(10, 10).run()
-    assert glassrun.debug.rewind(trainer(10, 10), 2).exact
+    def rates(*arguments):
+        return [step.rates[0] for step in trainer(*arguments).iterate()]
+
+    rates("run", 6, 6)
+    assert rates("run", 12, 9) == rates("finished", 12, 9)[6:]
+    assert rates("run", 15, 15) == rates("unfinished", 15, 15)[9:]
+    for number in (3, 8, 12):
+        assert glassrun.debug.rewind(trainer("run", 15, 15), number).exact
+
+
+def test_a_group_that_training_added_keeps_its_rate_at_a_new_length(tmp_path):
+    def add(step):
+        if step.number == 2:
+            step.optimizers[0].add_param_group({"params": [*step.model[0].parameters()]})
+
+    def rates(length):
+        options = {"optimizer": lambda m: toys.sgd(m[2]), "hooks": {"add": add}, "steps": length}
+        options["scheduler"] = lambda one: lr_scheduler.LinearLR(one, 1, 0.5, length)
+        return [step.rates for step in toys.trainer(tmp_path, **options).iterate()]
+
+    rates(4)
+    assert list(rates(8)[0]) == pytest.approx([0.075, 0.1 * 0.5 / 0.75])

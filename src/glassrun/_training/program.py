@@ -171,7 +171,7 @@ def _state(options: Options, forward: Forward, device: torch.device, stopping: S
         private.broadcast(list(optimizers.outside.values()))
     is_evaluated = stopping.monitor.hook in options.hooks
     scheduler = options.scheduler and options.scheduler(built)
-    schedulers = Schedulers(scheduler, stopping.monitor, is_evaluated)
+    schedulers = Schedulers(scheduler, optimizers, stopping.monitor, is_evaluated)
     optimizers.note_initial()
     modes_unknown = not model.training
     enter_training(model, {id(weight) for weight in optimizers.weights() if weight.requires_grad})

@@ -4,18 +4,24 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from glassrun._runs.store import Monitor
 from glassrun._torch.nested import cloned
-from glassrun._training.optimizers import by_name
+from glassrun._training.optimizers import Optimizers, by_name
 from glassrun._util.errors import GlassrunError, warn
+
+_LENGTHS = ("T_max", "total_iters", "total_steps", "_milestones")
 
 
 class Schedulers:
     """Each moves once a step, but for `ReduceLROnPlateau`, which moves at each evaluation."""
 
-    def __init__(self, built: Any, monitor: Monitor, is_evaluated: bool) -> None:
+    def __init__(
+        self, built: Any, optimizers: Optimizers, monitor: Monitor, is_evaluated: bool
+    ) -> None:
+        self._optimizers = optimizers
         self.all = [] if built is None else list(by_name(built).values())
         if not all(
             hasattr(one, k) for one in self.all for k in ("step", "state_dict", "optimizer")
@@ -37,7 +43,7 @@ class Schedulers:
         if any(one.mode != wanted for one in self._on_plateau):
             raise GlassrunError(
                 f"ReduceLROnPlateau follows {monitor.metric!r}, so it needs mode={wanted!r}. "
-                "`monitor` chooses the metric."
+                "`monitor` chooses the metric, and min: or max: before its name the direction."
             )
 
     def after_step(self, *, applied: bool) -> None:
@@ -66,21 +72,42 @@ class Schedulers:
         return {"kinds": self._kinds(), "initial": self._initial, "states": states}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Call it once the optimizers are loaded, since a new length gives them other rates."""
         if saved["kinds"] != self._kinds():
             warn(
                 f"The schedulers were {saved['kinds']} and are now {self._kinds()}. They start "
                 "from their first step, and from the rates that the run has reached."
             )
             return
+        resized = {}
         sides = zip(self.all, saved["initial"], self._initial, saved["states"], strict=True)
         for scheduler, then, now, last in sides:
-            if _lengths(then) != _lengths(now) and repr(last) != repr(then):
-                warn(
-                    f"{type(scheduler).__name__} has a new length, but PyTorch computes each rate "
-                    "from the last, so a decay that had ended stays at its lowest rate. To "
-                    "stretch one over more steps, use `schedule` in its place."
-                )
             scheduler.load_state_dict(_merged(then, now, last))
+            if _lengths(then) != _lengths(now):
+                resized[scheduler.optimizer] = _position(last) - _position(then)
+        for optimizer, steps in resized.items():
+            self._run_again(optimizer, steps)
+
+    def _run_again(self, optimizer: Any, steps: int) -> None:
+        """PyTorch computes each rate from the last, so a new curve is followed from its start."""
+        own = [one for one in self._by_step if one.optimizer is optimizer]
+        for scheduler in own:
+            scheduler.load_state_dict(cloned(self._initial[self.all.index(scheduler)]))
+        first_rates = {
+            id(group): first.get("lr")
+            for one, initial in zip(self._optimizers.all, self._optimizers.initial, strict=True)
+            for group, first in zip(one.param_groups, initial, strict=False)
+        }
+        groups = optimizer.param_groups
+        # A group that training added has no curve from the start, and keeps its rate.
+        optimizer.param_groups = [group for group in groups if id(group) in first_rates]
+        for group in optimizer.param_groups:
+            rate, first = group["lr"], first_rates[id(group)]
+            group["lr"] = rate.new_tensor(first) if isinstance(rate, Tensor) else first
+        with warnings.catch_warnings(action="ignore"):  # Of moving before the optimizer has.
+            for scheduler in own * steps:
+                scheduler.step()
+        optimizer.param_groups = groups
 
     def start_from(self, initial: list[Any]) -> None:
         """Be as an earlier attempt built them. `initial` is from that attempt's `state_dict()`."""
@@ -94,11 +121,16 @@ class Schedulers:
 
 
 def _lengths(state: Any) -> list[Any]:
-    """Of the schedulers that decay to a floor, with those inside a sequence or a chain."""
+    """A scheduler's own, and those inside a sequence or a chain."""
     if not isinstance(state, dict):
         return []
-    inner = map(_lengths, state.get("_schedulers", ()))
-    return [state.get("T_max"), state.get("total_iters"), *inner]
+    return [*map(state.get, _LENGTHS), *map(_lengths, state.get("_schedulers", ()))]
+
+
+def _position(state: Mapping[str, Any]) -> int:
+    """A chain keeps no count of its own."""
+    inner = map(_position, state.get("_schedulers", ()))
+    return int(state["last_epoch"]) if "last_epoch" in state else next(inner, 0)
 
 
 def _merged(then: Any, now: Any, last: Any) -> Any:

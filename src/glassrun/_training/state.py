@@ -70,10 +70,10 @@ class State:
         self.number, self.skipped, self.is_whole = saved["number"], saved["skipped"], True
         if "model" in saved:
             load_fitting(self.model, saved["model"])
+        self.optimizers.load_state_dict(saved["optimizer"], scale_rates=bool(self.schedulers.all))
         for name, part in self.parts.items():
             if name in saved["parts"]:
                 part.load_state_dict(saved["parts"][name])
-        self.optimizers.load_state_dict(saved["optimizer"], scale_rates=bool(self.schedulers.all))
         if self.average is not None and saved["average"] is not None:
             self.average.load_state_dict(saved["average"])
 
