@@ -221,6 +221,20 @@ def test_an_average_is_the_mean_of_its_checkpoints(tmp_path):
     assert Run(tmp_path).steps == [5, 10]
 
 
+def test_an_average_of_a_run_with_ema_is_of_the_weights_that_are_loaded(tmp_path):
+    def net():
+        model = toys.noisy_net()
+        model[0].requires_grad_(False)
+        return model
+
+    run = toys.trainer(tmp_path, net, save_every=5, ema=0.9, optimizer=toys.sgd).run()
+    glassrun.average_checkpoints(run)
+    first, last, mean = (run.load(net, step=step).state_dict() for step in (5, 10, "average"))
+    assert not torch.allclose(last["3.weight"], toys.weights(tmp_path, 10)["3.weight"])
+    for name in ("0.weight", "1.running_mean", "3.weight"):
+        torch.testing.assert_close(mean[name], (first[name] + last[name]) / 2)
+
+
 def test_a_run_from_python_says_that_it_needs_its_model(tmp_path):
     run = toys.trainer(tmp_path).run()
     with pytest.raises(GlassrunError, match="only a registered model"):

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from glassrun._runs.checkpoints import MODEL, is_average, is_checkpoint, verified, write_checkpoint
+from glassrun._runs.checkpoints import (
+    AVERAGE,
+    MODEL,
+    is_average,
+    is_checkpoint,
+    verified,
+    write_checkpoint,
+)
 from glassrun._runs.run import Run
 from glassrun._runs.tensor_files import file_chunks, pack, read_tree
 from glassrun._util.errors import GlassrunError
@@ -29,7 +36,8 @@ def average_checkpoints(
 
     `steps` defaults to all that the run has kept. Load the result with `Run.load(step=name)` or
     `--checkpoint name`. Tensors that are not floating point, such as counters, are taken from the
-    newest of the checkpoints.
+    newest of the checkpoints. In a run with `ema`, the weights are the moving averages, which
+    `Run.load` gives too.
     """
     if not re.fullmatch(r"[A-Za-z][\w-]*", name) or name in ("latest", "best"):
         raise GlassrunError(
@@ -43,8 +51,10 @@ def average_checkpoints(
         raise GlassrunError(f"{target} is not an average. Move it, or choose another name.")
     means: dict[str, Any] = {}
     for count, folder in enumerate(map(run._folder, steps), 1):
-        state = verified(folder, only=(MODEL,)).state
+        _, state = saved = verified(folder, only=(MODEL, AVERAGE))
         newest = read_tree(folder / MODEL)
+        moving = read_tree(folder / AVERAGE) if saved.holds(AVERAGE) else {}
+        newest |= {key: moving[key].to(newest[key].dtype) for key in moving.keys() & newest}
         for key, value in newest.items():
             if isinstance(value, torch.Tensor) and value.is_floating_point():
                 # Equal values are left alone, or the -inf of a stored mask would become NaN.
