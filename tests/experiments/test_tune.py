@@ -54,11 +54,37 @@ def test_the_best_is_the_best_evaluation_and_poor_trials_stop_early(tmp_path):
     assert set(outcomes(tmp_path / "all")) == {"complete"}
 
 
-def test_no_combination_is_repeated_while_another_is_untried(tmp_path):
+def test_no_combination_is_repeated_and_the_sweep_ends_when_none_is_left(tmp_path, caplog):
     ranges = {"rate": [0.001, 0.01, 0.1, 0.3], "unused": "1..3"}
-    tune(lambda *given: make(*given, steps=4), ranges, sweep_dir=tmp_path, trials=13)
+    for trials in (13, 20):
+        tune(lambda *given: make(*given, steps=4), ranges, sweep_dir=tmp_path, trials=trials)
     points = [tuple(trial.params.values()) for trial in trials_in(tmp_path)]
-    assert (len(points), len(set(points[:12]))) == (13, 12)
+    assert len(points) == len(set(points)) == 12
+    assert caplog.text.count("All 12 combinations have been tried, so the sweep ends") == 2
+
+
+def test_workers_in_two_folders_that_choose_at_once_share_no_values(tmp_path, monkeypatch):
+    ran, choose = [], Sweep._sampler
+
+    def worker(folder):
+        def recording(hparams, run_dir):
+            ran.extend([hparams["rate"]] if run_dir.name.startswith("trial") else [])
+            return make(hparams, run_dir, steps=4)
+
+        shared = {"storage": f"sqlite:///{tmp_path / 'sweep.db'}", "study": "sweep"}
+        tune(recording, {"rate": [0.01, 0.1]}, sweep_dir=tmp_path / folder, trials=5, **shared)
+
+    def overtaken(*arguments):
+        """The other worker takes every value between this one's choice and its record of it."""
+        sampler = choose(*arguments)
+        monkeypatch.setattr(Sweep, "_sampler", choose)
+        worker("fast")
+        return sampler
+
+    monkeypatch.setattr(Sweep, "_sampler", overtaken)
+    worker("slow")
+    assert sorted(ran) == [0.01, 0.1]
+    assert outcomes(tmp_path) == ["withdrawn", "complete", "complete"]
 
 
 def test_floats_integers_and_choices_stay_in_their_ranges(tmp_path):
@@ -86,12 +112,12 @@ def test_the_sweep_goes_on_past_trials_that_diverge_or_cannot_start(tmp_path):
             {}, run_dir, loss=lambda *both: toys.loss(*both).exp().square() * scale, steps=2
         )
 
-    fates = {"fate": ["complete", "diverged", "refused"]}
-    assert tune(troubled, fates, sweep_dir=tmp_path, trials=6).hparams == {"fate": "complete"}
+    fates = {"fate": ["complete", "diverged", "refused"], "unused": "1..3"}
+    assert tune(troubled, fates, sweep_dir=tmp_path, trials=5).hparams["fate"] == "complete"
     found = outcomes(tmp_path)
     assert found == [trial.params["fate"] for trial in trials_in(tmp_path)]
-    assert set(found) == set(fates["fate"]) and len(found) - found.count("refused") == 6
-    with pytest.raises(GlassrunError, match=r"No trial is complete \(2 diverged\)"):
+    assert set(found) == set(fates["fate"]) and len(found) - found.count("refused") == 5
+    with pytest.raises(GlassrunError, match=r"No trial is complete \(1 diverged\)"):
         tune(troubled, {"fate": ["diverged"]}, sweep_dir=tmp_path / "lost", trials=2)
 
 

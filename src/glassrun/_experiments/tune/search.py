@@ -60,9 +60,9 @@ def tune(
         best = tune(trainer, {"rate": "1e-4..1e-1:log", "width": [32, 64]}, sweep_dir="sweep")
 
     A range is a list of choices, or an interval written "LOW..HIGH" or "LOW..HIGH:log". `trials`
-    is the total for the sweep: calling it again resumes, and several workers share them. With
-    `prune`, poor trials stop early. `storage` is a database's URL, for workers on several
-    machines, and `study` is the sweep's name there.
+    is the total for the sweep: calling it again resumes, and several workers share them. It ends
+    sooner if every combination has been tried. With `prune`, poor trials stop early. `storage` is
+    a database's URL, for workers on several machines, and `study` is the sweep's name there.
     """
     trials = checked("argument", "trials", trials, PositiveInt)
     if not ranges:
@@ -174,7 +174,7 @@ def _best(sweep: Sweep, monitor: Monitor) -> BestTrial:
         advice = (
             "Run this again once the other workers have ended."
             if "running" in outcomes
-            else "Ask for more trials, or search lower learning rates in a new folder."
+            else "Search other values in a new folder, or ask for more trials if some are untried."
         )
         raise GlassrunError(f"No trial is complete ({tally}). {advice}")
     log.info(f"Trials: {tally}.")

@@ -25,7 +25,7 @@ _CONNECTION_ATTEMPTS = 3
 
 
 class Sweep:
-    """A trial's `outcome` is complete, pruned, diverged or refused."""
+    """A trial's `outcome` is complete, pruned, diverged, refused or withdrawn."""
 
     def __init__(self, folder: Path, ranges: Mapping[str, Range], cleanup: ExitStack) -> None:
         if Store(folder).exists():
@@ -75,15 +75,26 @@ class Sweep:
     @contextmanager
     def next_trial(self, budget: int, seed: int) -> Iterator[tuple[Trial, dict[str, Any]] | None]:
         """A trial that a dead worker left, or else a new one, with its values."""
-        with ExitStack() as held:
-            with holding(self._turn):
-                trial, values = self._abandoned(held) or self._new(budget, held), {}
-                if trial is not None:
-                    # Seeded by its number, a trial does not depend on when the sweep was killed.
-                    own_seed = derive_seed("trial", seed, trial.number) % 2**32
-                    self._study.sampler = self._sampler(trial.number, own_seed)
-                    values = {k: one.suggest(trial, k) for k, one in self.ranges.items()}
-            yield None if trial is None else (trial, values)
+        while True:
+            with ExitStack() as held:
+                with holding(self._turn):
+                    trial = self._abandoned(held) or self._new(budget, held)
+                    values = trial and self._suggest(trial, seed)
+                if trial is None or values:
+                    yield trial and (trial, values)
+                    return
+
+    def _suggest(self, trial: Trial, seed: int) -> dict[str, Any] | None:
+        """Its values, unless another trial has them: workers in other folders take no turns."""
+        # Seeded by its number, a trial does not depend on when the sweep was killed.
+        own_seed = derive_seed("trial", seed, trial.number) % 2**32
+        self._study.sampler = self._sampler(trial.number, own_seed)
+        values = {k: one.suggest(trial, k) for k, one in self.ranges.items()}
+        if frozenset(trial.params.items()) not in self._tried(but=trial.number):
+            return values
+        trial.set_user_attr("outcome", "withdrawn")
+        self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)
+        return None
 
     def finish(self, trial: Trial, outcome: str, value: float | None) -> None:
         trial.set_user_attr("outcome", outcome)
@@ -119,7 +130,8 @@ class Sweep:
 
     def _tried(self, but: int | None = None) -> set[frozenset[Any]]:
         whole = (one for one in self.trials if len(one.params) == len(self.ranges))
-        return {frozenset(one.params.items()) for one in whole if one.number != but}
+        taken = (one for one in whole if one.user_attrs.get("outcome") != "withdrawn")
+        return {frozenset(one.params.items()) for one in taken if one.number != but}
 
     def _abandoned(self, held: ExitStack) -> Trial | None:
         for one in self.trials:
@@ -135,11 +147,12 @@ class Sweep:
 
     def _new(self, budget: int, held: ExitStack) -> Trial | None:
         trials = self.trials
-        spent = sum(bool(t.params) and t.user_attrs.get("outcome") != "refused" for t in trials)
-        if spent >= budget:
+        outcomes = [one.user_attrs.get("outcome") for one in trials if one.params]
+        if sum(outcome not in ("refused", "withdrawn") for outcome in outcomes) >= budget:
             return None
         if len(self._tried()) >= self._combinations:
-            log.info(f"All {self._combinations} combinations have been tried, so one is repeated.")
+            log.info(f"All {self._combinations} combinations have been tried, so the sweep ends.")
+            return None
         if (taken := self.run_dir(len(trials))).exists():
             raise GlassrunError(
                 f"{taken} is a trial of another study. Give the storage that this folder was "
