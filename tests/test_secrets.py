@@ -142,7 +142,12 @@ def test_no_planted_secret_reaches_a_file_a_page_or_a_message(cli, monkeypatch, 
     command("compare script forked warm child")
     storage = f"--storage sqlite:///study.db?password={HUSH}"
     command(f"tune --sweep-dir sweep {given} --trials 1 --range learning_rate=0.01..0.1 {storage}")
+    choices = f"--trials 2 --range api_key={HUSH}1,{HUSH}2"
+    command(f"tune --sweep-dir keys {given.replace(key, '')} {choices}")
     glassrun.datagen(Placed(), "placed")
+    for action in ("info", "verify"):
+        command(f"records {action} {Placed().existing('eval')[0]}")
+    command(f"average --run-dir {run} --last 1")
 
     command(f"train {given} --run-dir refused --hparams api_key=[{HUSH}1]", status=1)
     command(f"train {given} --run-dir refused --hparams api_key={HUSH},oops", status=1)

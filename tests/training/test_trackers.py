@@ -75,6 +75,16 @@ def test_wandb_gets_one_run_across_a_resume(tmp_path):
     assert all(f"{loss:.8f}"[:6].encode() in written for loss in curves["train"]["loss"].values)
 
 
+def test_wandb_is_sent_no_secret(tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setattr(sys, "argv", ["train.py", "--api-key", "hushhush", "--width", "wide"])
+    toys.trainer("run", hparams={"password": "hushhush"}, tracker="wandb").run()
+    wandb.teardown()
+    written = b"".join(one.read_bytes() for one in tmp_path.rglob("*") if one.is_file())
+    assert b"hushhush" not in written
+    assert b"wide" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+
+
 ENDINGS = {
     "stop": (lambda step: step.stop(), "FINISHED", 0),
     "error": (lambda step: 1 / 0, "FAILED", 1),

@@ -170,7 +170,8 @@ class _WandB:
             project=os.environ.get("WANDB_PROJECT", "glassrun"),
             resume="allow",
             reinit="create_new",
-            settings=wandb.Settings(console="off"),
+            # Its own record of the command and of Git's remote would not be redacted.
+            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True),
         )
         # Its own step may only grow, and a resume after a kill goes back a few.
         self._run.define_metric("*", step_metric="step")

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from glassrun._util.errors import GlassrunError, unknown_name
 from glassrun._util.order import ExampleOrder
+from glassrun._util.redaction import redacted
 from glassrun.records._column import HEADER, Array, Ints, MalformedError, starts_of
 from glassrun.records._decode import ABSENT, Decoded, MismatchError, decode
 from glassrun.records._feature import Feature
@@ -73,7 +74,7 @@ class Records:
 
     def __repr__(self) -> str:
         more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
-        return f"<Records: {len(self):,} in {self.paths[0]}{more}>"
+        return f"<Records: {len(self):,} in {redacted(self.paths[0])}{more}>"
 
     @cached_property
     def features(self) -> dict[str, Feature]:

@@ -9,6 +9,7 @@ from typer import Option
 
 from glassrun._cli.app import app
 from glassrun._util.errors import GlassrunError
+from glassrun._util.redaction import redacted
 
 records = typer.Typer(help="Look into TFRecord files.", no_args_is_help=True)
 app.add_typer(records, name="records")
@@ -66,7 +67,7 @@ def verify(source: Source, limit: Limit = _LIMIT) -> None:
     for path, sound, errors in check_files(source, max_record_bytes=limit):
         for error in errors:
             print(error, file=sys.stderr)
-        print(f"{path}: {'damaged' if errors else 'ok'}, {sound:,} sound records")
+        print(f"{redacted(str(path))}: {'damaged' if errors else 'ok'}, {sound:,} sound records")
         damaged, files = damaged + bool(errors), files + 1
     if damaged:
         raise GlassrunError(

@@ -19,6 +19,7 @@ from glassrun._torch.devices import pick_device
 from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._util.errors import in_command, option, warn
 from glassrun._util.files import read_json
+from glassrun._util.redaction import redacted
 
 _SHOWN = ("accuracy", "auc", "f1", "f1_micro", "rmse", "mae", "r2")
 
@@ -87,7 +88,7 @@ def _trivial_results(run: Run, split: str) -> Mapping[str, Any]:
 
 
 def _next_steps(run: Run) -> list[str]:
-    here = run._store.location.removeprefix(f"{Path.cwd()}{os.sep}")
+    here = redacted(run._store.location).removeprefix(f"{Path.cwd()}{os.sep}")
     if not in_command.get():
         return [
             "glassrun.predict(run, new_data)",

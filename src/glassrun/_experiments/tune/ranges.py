@@ -8,6 +8,7 @@ from typing import Any
 
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._util.errors import GlassrunError
+from glassrun._util.redaction import is_redacted, redacted
 from glassrun._util.settings import parse_value
 
 Written = str | Sequence[Any]
@@ -72,7 +73,7 @@ Range = Interval | Choices
 
 def read_range(name: str, written: Written) -> Range:
     if isinstance(written, list) and written:
-        return Choices({spelled(value): value for value in written})
+        return Choices({_label(name, value, place): value for place, value in enumerate(written)})
     match = isinstance(written, str) and re.fullmatch(
         r"(.+?)\.\.([^:]+)(?::(log|linear))?", written
     )
@@ -86,6 +87,12 @@ def read_range(name: str, written: Written) -> Range:
     if interval.log and low <= 0:
         raise GlassrunError(f"The range of {name!r} is log, so it must start above 0: {written}.")
     return interval
+
+
+def _label(name: str, value: Any, place: int) -> str:
+    """Choices may differ only in their secrets, which the study must not store."""
+    label = spelled(redacted(value, name))
+    return f"{place}:{label}" if is_redacted(label) else label
 
 
 def ranges_from_flags(flags: Sequence[str], hparams: HParams) -> dict[str, Written]:
