@@ -79,9 +79,9 @@ class Sweep:
             with ExitStack() as held:
                 with holding(self._turn):
                     trial = self._abandoned(held) or self._new(budget, held)
-                    values = trial and self._suggest(trial, seed)
+                    values = None if trial is None else self._suggest(trial, seed)
                 if trial is None or values:
-                    yield trial and (trial, values)
+                    yield (trial, values) if values else None
                     return
 
     def _suggest(self, trial: Trial, seed: int) -> dict[str, Any] | None:
