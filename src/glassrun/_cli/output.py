@@ -1,6 +1,7 @@
 """Writes a command's lines to `--output`, or to standard output."""
 
 import gzip
+import os
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -15,6 +16,11 @@ from glassrun._util.files import StrPath, output_file
 def check_output(output: Path | None, run_dir: StrPath, *inputs: StrPath | None) -> None:
     if output and str(output) != "-":
         outputs.check_output(output, Store(run_dir), *inputs)
+
+
+def files_among(*lists: Iterable[str] | None) -> list[str]:
+    """Of a script's words, or of what is imported."""
+    return [word for words in lists for word in words or () if os.path.isfile(word)]  # noqa: PTH113
 
 
 def write_lines(lines: Iterable[str], path: Path | None) -> None:

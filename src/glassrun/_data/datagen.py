@@ -7,12 +7,14 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from glassrun._data import freshness
 from glassrun._data.choosing import chosen
 from glassrun._data.info import MANIFEST, DataInfo, Dataset
+from glassrun._data.own_files import ASSET_FILES, data_files, manifest_in
 from glassrun._data.problem import Problem
 from glassrun._data.remote import sent_afterwards
 from glassrun._data.several import disagreement
@@ -20,17 +22,18 @@ from glassrun._data.writing import digest_of, write_dataset
 from glassrun._util.errors import GlassrunError, flags_as_options, log, option
 from glassrun._util.files import (
     TEMPORARY_SUFFIX,
-    DamagedFileError,
     StrPath,
     make_folder,
-    sync_directory,
     url_in,
     write_json,
 )
+from glassrun._util.folders import files_in, recover, refuse_overwriting, staging_of, swap
 from glassrun._util.locks import SharedLock, holding
 from glassrun._util.redaction import is_redacted
 from glassrun._util.withheld import given_again
 from glassrun.records import Records
+
+_SHARD_BYTES = 64 << 20
 
 
 def datagen(
@@ -38,7 +41,7 @@ def datagen(
     data_dir: StrPath,
     *,
     force: bool = False,
-    shard_bytes: int = 64 << 20,
+    shard_bytes: int = _SHARD_BYTES,
     **options: Any,
 ) -> dict[str, Records]:
     """Write the problem's splits under `data_dir/problem.name`, and return them.
@@ -54,14 +57,44 @@ def datagen(
     changed, or `force` is true. `shard_bytes` is the rough size of each file. Several processes
     may call this at once: the first does the work, and the others wait for it.
     """
-    problems = chosen(problem, options)
-    sharing = [
-        one for one in problems if type(one).prepare_together is not Problem.prepare_together
-    ]
-    alone = [[one] for one in problems if type(one).prepare_together is Problem.prepare_together]
-    folders: dict[str, Path] = {}
-    for group in filter(None, [sharing, *alone]):
-        folders |= _make(group, data_dir, force, shard_bytes, several=len(problems) > 1)
+    return make_data(chosen(problem, options), data_dir, force=force, shard_bytes=shard_bytes)
+
+
+def make_data(
+    problems: list[Problem],
+    place: StrPath,
+    *,
+    force: bool = False,
+    shard_bytes: int = _SHARD_BYTES,
+    keep_former: bool = False,
+) -> dict[str, Records]:
+    """With `keep_former`, data that is replaced moves to `former_of` its folder."""
+    with ExitStack() as sent:
+        folders = {k.name: sent.enter_context(sent_afterwards(place, k.name)) for k in problems}
+        outdated = []
+        for group in _groups(problems, folders):
+            if force or not group.is_current():
+                outdated.append(group)
+                continue
+            for name in group.definitions:
+                log.info(f"{url_in(place) or place}/{name} is up to date.")
+        with ExitStack() as cleanup, _each_notice_once():
+            for name in sorted(name for group in outdated for name in group.definitions):
+                make_folder(folders[name])
+                cleanup.enter_context(holding(SharedLock(folders[name] / f".{name}.lock")))
+                recover(folder := (folders[name] / name).resolve(), data_files)
+                cleanup.callback(shutil.rmtree, staging_of(folder), ignore_errors=True)
+            # Old data goes only once all the problems have been made, since any may be refused.
+            replacements = []
+            for group in (group for group in outdated if force or not group.is_current()):
+                for folder in group.stage(shard_bytes, several=len(problems) > 1):
+                    if data_files(folder):
+                        replacements.append(folder)
+                    else:
+                        swap(folder, staging_of(folder), data_files)
+            for folder in replacements:
+                former = former_of(folder) if keep_former else None
+                swap(folder, staging_of(folder), data_files, keep_as=former)
     splits: dict[str, Records] = {}
     first_of_kind: dict[type, DataInfo] = {}
     for name in (one.name for one in problems):
@@ -77,46 +110,76 @@ def datagen(
     return splits
 
 
-def _make(
-    group: list[Problem], place: StrPath, force: bool, shard_bytes: int, *, several: bool
-) -> dict[str, Path]:
-    """Make them all, unless all are current. Returns each one's local data directory."""
-    definitions = {one.name: freshness.definition_digest(one) for one in group}
-    # Problems that are made together depend on one another's definitions.
-    company = digest_of(definitions, ()) if len(group) > 1 else ""
-    with ExitStack() as stack:
-        folders = {name: stack.enter_context(sent_afterwards(place, name)) for name in definitions}
+def former_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.former{TEMPORARY_SUFFIX}")
 
-        def are_current() -> bool:
-            each = (_is_current(k, folders[k], v + company) for k, v in definitions.items())
-            # A kill may have left some of the group from one making, and some from another.
-            makings = (Dataset(folders[name], name).manifest.get("making") for name in folders)
-            return not force and all(each) and len(set(makings)) == 1
 
-        if are_current():
-            for name in folders:
-                log.info(f"{url_in(place) or place}/{name} is up to date.")
-            return folders
-        with ExitStack() as locks, _each_notice_once():
-            for name in sorted(folders):
-                make_folder(folders[name])
-                locks.enter_context(holding(SharedLock(folders[name] / f".{name}.lock")))
-            if are_current():
-                return folders
-            flags = {flag for one in group for flag in inspect.signature(type(one)).parameters}
-            making = {"making": uuid.uuid4().hex} if company else {}
-            with flags_as_options(flags):
-                for one in group if company else ():
-                    one.prepare_together(group)
-                for one in group:
-                    definition = definitions[one.name]
-                    try:
-                        _replace(one, folders[one.name], shard_bytes, definition, company, making)
-                    except GlassrunError as error:
-                        if not several:
-                            raise
-                        raise GlassrunError(f"The problem {one.name!r}: {error}") from error
-    return folders
+@dataclass(frozen=True)
+class _Group:
+    """Problems that are made together, and so depend on one another's definitions."""
+
+    problems: list[Problem]
+    definitions: Mapping[str, str]
+    data_dirs: Mapping[str, Path]
+
+    @property
+    def _company(self) -> str:
+        return digest_of(self.definitions, ()) if len(self.problems) > 1 else ""
+
+    def is_current(self) -> bool:
+        dirs = self.data_dirs
+        each = (_is_current(k, dirs[k], v + self._company) for k, v in self.definitions.items())
+        # A kill may have left some of the group from one making, and some from another.
+        makings = (Dataset(dirs[name], name).manifest.get("making") for name in self.definitions)
+        return all(each) and len(set(makings)) == 1
+
+    def stage(self, shard_bytes: int, *, several: bool) -> list[Path]:
+        """Make each one's data under a temporary name. Returns the folders that it is meant for."""
+        flags = {flag for one in self.problems for flag in inspect.signature(type(one)).parameters}
+        making = {"making": uuid.uuid4().hex} if self._company else {}
+        folders = []
+        with flags_as_options(flags):
+            for one in self.problems if self._company else ():
+                one.prepare_together(self.problems)
+            for one in self.problems:
+                try:
+                    folders.append(self._stage(one, shard_bytes, making))
+                except GlassrunError as error:
+                    if not several:
+                        raise
+                    raise GlassrunError(f"The problem {one.name!r}: {error}") from error
+        return folders
+
+    def _stage(self, problem: Problem, shard_bytes: int, making: Mapping[str, str]) -> Path:
+        data_dir = self.data_dirs[problem.name]
+        own = data_files(folder := (data_dir / problem.name).resolve())
+        _refuse_other_files(folder, own)
+        if own:
+            log.info(f"Replacing {folder}. To keep both, give each its own {option('data_dir')}.")
+        shutil.rmtree(staging := staging_of(folder), ignore_errors=True)
+        (staging / "assets").mkdir(parents=True)
+        manifest = write_dataset(problem, staging, data_dir, shard_bytes)
+        for path in own & {Path(source).resolve() for source in manifest["sources"]}:
+            if path.suffix == ".tfrecord":
+                raise GlassrunError(
+                    f"The new data would replace its own source, {path}. "
+                    f"Choose another {option('data_dir')}."
+                )
+        # A problem may change itself as it runs, and is then asked again in either state.
+        states = (self.definitions[problem.name], freshness.definition_digest(problem))
+        manifest |= {"definitions": [one + self._company for one in states], **making}
+        write_json(staging / MANIFEST, manifest | {ASSET_FILES: files_in(staging / "assets")})
+        if ASSET_FILES in manifest_in(folder):
+            refuse_overwriting(folder, staging, own)
+        return folder
+
+
+def _groups(problems: list[Problem], data_dirs: Mapping[str, Path]) -> Iterator[_Group]:
+    alone = [one for one in problems if type(one).prepare_together is Problem.prepare_together]
+    sharing = [one for one in problems if not any(one is other for other in alone)]
+    for group in filter(None, [sharing, *([one] for one in alone)]):
+        definitions = {one.name: freshness.definition_digest(one) for one in group}
+        yield _Group(group, definitions, data_dirs)
 
 
 @contextmanager
@@ -153,46 +216,11 @@ def _is_current(name: str, data_dir: Path, definition: str) -> bool:
     )
 
 
-def _replace(
-    problem: Problem,
-    data_dir: Path,
-    shard_bytes: int,
-    definition: str,
-    company: str,
-    making: Mapping[str, str],
-) -> None:
-    folder = data_dir / problem.name
-    _refuse_other_files(folder)
-    if (folder / MANIFEST).is_file():
-        log.info(f"Replacing {folder}. To keep both, give each its own {option('data_dir')}.")
-    staging = data_dir / f".{problem.name}{TEMPORARY_SUFFIX}"
-    outdated = data_dir / f".{problem.name}.old{TEMPORARY_SUFFIX}"
-    for leftover in (staging, outdated):
-        shutil.rmtree(leftover, ignore_errors=True)
-    try:
-        (staging / "assets").mkdir(parents=True)
-        manifest = write_dataset(problem, staging, shard_bytes)
-        # A problem may change itself as it runs, and is then asked again in either state.
-        definitions = [one + company for one in (definition, freshness.definition_digest(problem))]
-        write_json(staging / MANIFEST, {**manifest, **making, "definitions": definitions})
-        if folder.exists():
-            folder.rename(outdated)
-        staging.rename(folder)
-        sync_directory(data_dir)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-    shutil.rmtree(outdated, ignore_errors=True)
-
-
-def _refuse_other_files(folder: Path) -> None:
-    others = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
-    if MANIFEST in others:
-        try:
-            shards = set(Dataset(folder.parent, folder.name).manifest["shard_bytes"])
-        except DamagedFileError:
-            shards = {path.name for path in folder.glob("*-?????-of-?????.tfrecord")}
-        ours = {MANIFEST, "assets", *shards}
-        others = [name for name in others if name not in ours and not name.startswith(".")]
+def _refuse_other_files(folder: Path, own: set[Path]) -> None:
+    """The folder may be the user's. Hidden files, and those among the assets, are left in place."""
+    known = {*own, folder / "assets"} if own else own
+    entries = folder.iterdir() if folder.exists() else ()
+    others = sorted(one.name for one in entries if one not in known and one.name[0] != ".")
     if others:
         raise GlassrunError(
             f"{folder} holds files that datagen did not write, such as {others[0]}. "

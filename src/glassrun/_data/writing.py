@@ -19,7 +19,9 @@ from glassrun._util.withheld import remember
 from glassrun.records import Records, RecordWriter
 
 
-def write_dataset(problem: Problem, folder: Path, shard_bytes: int) -> dict[str, Any]:
+def write_dataset(
+    problem: Problem, folder: Path, data_dir: Path, shard_bytes: int
+) -> dict[str, Any]:
     """Fill `folder` with the problem's shards and assets, and return its manifest."""
     named = freshness.named_paths(problem)
     files: dict[str, list[str]] = {}
@@ -44,7 +46,7 @@ def write_dataset(problem: Problem, folder: Path, shard_bytes: int) -> dict[str,
         },
         "shard_bytes": shards,
         "sources": sorted(sources),
-        "sources_digest": freshness.sources_digest(sources, folder.parent),
+        "sources_digest": freshness.sources_digest(sources, data_dir),
     }
 
 

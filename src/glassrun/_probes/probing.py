@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from glassrun._probes.views import all_numbers, heat_map, series, statistics, wi
 from glassrun._torch.devices import device_of
 from glassrun._torch.nested import count_rows, named_tensors, slice_rows, to_device
 from glassrun._util.errors import GlassrunError
-from glassrun._util.files import atomic_file
+from glassrun._util.files import output_file
 
 _MOST_NUMBERS_PRINTED = 1024
 
@@ -83,21 +83,27 @@ def describe(name: str, values: Sequence[Tensor]) -> str:
     return "\n".join(lines)
 
 
-def save_probes(found: Series, folder: Path) -> None:
-    """NAME.npz and NAME.png for each tensor."""
-    folder.mkdir(parents=True, exist_ok=True)
+def save_probes(found: Series, folder: Path, check: Callable[[Path], None] | None = None) -> None:
+    """NAME.npz and NAME.png for each tensor, once `check` has refused none of those files."""
+    stems: dict[str, str] = {}
     taken: set[str] = set()
-    for name, values in found.items():
+    for name in found:
         stem = re.sub(r"[^\w.-]+", "_", name).strip("._")[-120:] or "probe"
         while stem.lower() in taken:
             stem += "_"
         taken.add(stem.lower())
+        stems[name] = stem
+        if check:
+            check(folder / f"{stem}.npz")
+            check(folder / f"{stem}.png")
+    for name, stem in stems.items():
+        values = found[name]
         # `savez` takes names as keywords, and keeps two for itself.
         key = f"{name}_" if name in ("file", "allow_pickle") else name
-        with atomic_file(folder / f"{stem}.npz") as file:
+        with output_file(folder / f"{stem}.npz") as file:
             np.savez(file, **_arrays(key, values))
         if picture := heat_map(name, values):
-            with atomic_file(folder / f"{stem}.png") as file:
+            with output_file(folder / f"{stem}.png") as file:
                 picture.save(file, "PNG")
 
 

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from glassrun._core.journal import JOURNAL
@@ -28,20 +29,25 @@ def check_output(path: Path, store: Store, *inputs: StrPath | None) -> None:
         )
     if not path.is_file():
         return
-    places = [store.path.resolve() / config.get(k, "") for k in ("data_dir", "data_dir_from_run")]
+    run_dir = store.path.resolve()
+    places = [run_dir / config.get(k, "") for k in ("data_dir", "data_dir_from_run")]
     problems = config.get("problems", [config["problem"]] if "problem" in config else [])
     folders = [place / problem for place in places for problem in problems]
     sources = [one for folder in folders for one in manifest_in(folder).get("sources", ())]
     hooks = config.get("trainer", {}).get("hooks", ())
+    asked = config.get("fit", {}).get("asked", {})
+    starts = [asked.get("pretrained"), config.get("options", {}).get("warm_start")]
     needed: dict[str, list[StrPath | None]] = {
         "the input": [*inputs],
-        "the run's source": [config.get("fit", {}).get("asked", {}).get("source"), *sources],
+        "the run's source": [asked.get("source"), *sources, *starts],
         "the run's data": [one for at in folders for one in (*data_files(at), at / "assets")],
         "the run's own file": [*records_of_steps(store.path, ["eval", *hooks])],
     }
     for what, names in needed.items():
         for found in (one for name in names if name for one in _named_by(os.fspath(name))):
-            if _is_in(path, found):
+            # A folder of sources may hold the run, which is no part of them.
+            is_beside = run_dir in path.resolve().parents and found.resolve() in run_dir.parents
+            if _is_in(path, found) and not is_beside:
                 where = f"a file of {what}" if found.is_dir() else what
                 raise GlassrunError(f"{path} would replace {where}, {found}. Choose another file.")
 
@@ -58,8 +64,8 @@ def _named_by(name: str) -> Iterator[Path]:
 
 def _is_in(path: Path, place: Path) -> bool:
     """Whether `path` is that file, or one that the folder holds or links to."""
-    if not path.is_file():
+    if not (path.is_file() and place.exists()):
         return False
-    files = place.rglob("*") if place.is_dir() else [place]
-    status = path.stat()
-    return any(file.is_file() and os.path.samestat(status, file.stat()) for file in files)
+    spellings = (real := path.resolve(), *real.parents)
+    links = (one for one in place.rglob("*") if one.is_symlink() and one.exists())
+    return any(one.samefile(top) for top in chain([place], links) for one in spellings)

@@ -46,8 +46,8 @@ class Restart:
         shutil.copy2(config := self._run_dir / CONFIG, aside(config))
         self._files.append(config)
         for path in self._own_files():
-            aside(path).parent.mkdir(exist_ok=True)
-            path.rename(aside(path))
+            self._aside(path).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(self._aside(path))
             self._files.append(path)
         self._is_aside = True
 
@@ -60,10 +60,14 @@ class Restart:
         if aside(assets := (self._run_dir / "assets").resolve()).exists():
             swap(assets, aside(assets), asset_files)
         for path in self._files:
-            aside(path).replace(path)
+            self._aside(path).replace(path)
         for folder in reversed(self._checkpoints):
             swap(folder, aside(folder), checkpoint_files)
         delete_set_aside(self._run_dir)
+
+    def _aside(self, file: Path) -> Path:
+        top, *rest = file.relative_to(self._run_dir).parts
+        return Path(self._run_dir, top, _ASIDE, *rest) if rest else aside(file)
 
     def _own_checkpoints(self) -> list[Path]:
         places = (Checkpoints(self._run_dir / name) for name in (EARLIER, "checkpoints"))

@@ -1,7 +1,6 @@
 """`earlier/`: the few outdated checkpoints that a run holds on to, for replays to start from."""
 
 import bisect
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from glassrun._core.spikes import LEVEL_STEPS, find_spikes
 from glassrun._runs.checkpoints import STATE, Checkpoints, move
 from glassrun._runs.own_files import checkpoint_files
 from glassrun._util.files import DamagedFileError, link_or_copy, read_json
+from glassrun._util.folders import staging_of
 
 EARLIER = "earlier"
 _MOST_BESIDES_SPIKES = 6
@@ -46,7 +46,10 @@ class Earlier(Checkpoints):
 
     def share_with(self, checkpoint: Path) -> None:
         """Take a checkpoint of another run. Its files never change, so links to them will do."""
-        shutil.copytree(checkpoint, self.folder / checkpoint.name, copy_function=link_or_copy)
+        (staging := staging_of(self.folder / checkpoint.name)).mkdir(parents=True)
+        for file in checkpoint_files(checkpoint):
+            link_or_copy(str(file), str(staging / file.name))
+        staging.rename(self.folder / checkpoint.name)
 
     def _before_spikes(self, steps: list[int]) -> set[int]:
         """Far enough before each for `explain`, which starts from the calm steps."""

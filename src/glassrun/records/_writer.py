@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from glassrun._util.errors import GlassrunError, unknown_name
-from glassrun._util.files import StrPath, atomic_file
+from glassrun._util.files import StrPath, output_file
 from glassrun.records._column import BYTES, FLOAT, FRAMING, INT64, Array
 from glassrun.records._feature import Feature
 from glassrun.records._files import filesystem, is_url
@@ -62,8 +62,7 @@ class RecordWriter:
             self._stack.push(lambda failed, *_: upload.discard() if failed else upload.commit())
             self._stack.enter_context(upload)
         else:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._stack.enter_context(atomic_file(path))
+            self._file = self._stack.enter_context(output_file(path))
         self._closed = False
 
     def write(self, record: bytes | Mapping[str, Any]) -> None:

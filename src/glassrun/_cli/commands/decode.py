@@ -94,7 +94,7 @@ def decode(
     imports: Imports = None,
 ) -> None:
     """Continue, translate or answer lines of text. Each gives one line of output."""
-    from glassrun._cli.output import check_output, write_lines
+    from glassrun._cli.output import check_output, files_among, write_lines
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, vocabulary_of
     from glassrun._data.text.sources import stored_rows
@@ -117,7 +117,7 @@ def decode(
         settings.setdefault("temperature", 1.0)
     options = construct("decode hparam", decoding.DecodeOptions, settings | {"scores": scores})
 
-    check_output(output, run_dir, source or "/dev/stdin", checkpoint)
+    check_output(output, run_dir, source or "/dev/stdin", checkpoint, *files_among(imports))
     run = open_run(run_dir, imports, problem)
     _check_names(run, model_name, hparams_set)
     model = run.load(step=checkpoint).to(pick_device(device))

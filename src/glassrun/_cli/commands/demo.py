@@ -24,7 +24,7 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
     from glassrun._experiments.assembly import recipe_trainer
     from glassrun._runs.run import Run
     from glassrun._runs.store import Store
-    from glassrun.debug._report.page import report_page
+    from glassrun.debug._report.page import report
 
     # Two processes with several threads each would slow one another down.
     torch.set_num_threads(1)
@@ -47,7 +47,7 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
     results = store.read_results("eval", store.checkpoints.steps()[-1])
     print(f"Accuracy on {results['examples']} held-out digits: {results['accuracy']:.2%}")
     if importlib.util.find_spec("uplot"):
-        (page := run_dir / "report.html").write_text(report_page(Run(run_dir)), encoding="utf-8")
+        page = report(Run(run_dir), run_dir / "report.html")
         print(f"Open the report: {page.absolute().as_uri()}")
     else:
         print('With the extra "report" installed, the demo also writes a report of the run.')

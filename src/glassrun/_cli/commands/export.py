@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from glassrun._cli.app import Checkpoint, Imports, RunDir, WhichProblem, app
+from glassrun._util.files import is_stream
 
 
 @app.command()
@@ -28,11 +29,15 @@ def export(
     imports: Imports = None,
 ) -> None:
     """Write a run's model for use without glassrun, and check that the two agree."""
+    from glassrun._cli.output import check_output, files_among
     from glassrun._cli.runs import open_run
     from glassrun._serving.export import export as write
 
     options: dict[str, Any] = {"format": file_format, "step": checkpoint, "length": length}
+    check_output(output, run_dir, *files_among(imports))
     difference = write(open_run(run_dir, imports, problem), output, **options)
+    if is_stream(output):
+        return
     files = output.iterdir() if output.is_dir() else [output]
     size = sum(file.stat().st_size for file in files) / 1e6
     print(f"Wrote {output} ({size:.3g} MB). It agrees with the model within {difference:.1g}.")

@@ -44,8 +44,10 @@ def predict(
     imports: Imports = None,
 ) -> None:
     """Run a model on new input, and write one line of results for each example, in order."""
-    from glassrun._cli.output import check_output, write_lines
+    from glassrun._cli.output import check_output, files_among, write_lines
     from glassrun._cli.runs import open_run
+    from glassrun._data.images.folder import ImageFolder
+    from glassrun._data.images.pictures import is_picture
     from glassrun._serving.predict import results, writing
 
     writers = {"csv": writing.as_csv, "jsonl": writing.as_json_lines}
@@ -55,7 +57,10 @@ def predict(
     name = file_format or ("jsonl" if suffix in (".jsonl", ".ndjson", ".json") else "csv")
     if name not in writers:
         raise unknown_name("--format", name, writers)
-    check_output(output, run_dir, source, checkpoint)
+    # Of a folder of pictures only those are read, so the results may lie beside them.
+    is_other = output and output.exists() and not is_picture(output.resolve())
+    is_beside = is_other and Path(source).is_dir() and ImageFolder(Path(source)).files
+    check_output(output, run_dir, None if is_beside else source, checkpoint, *files_among(imports))
     options: dict[str, Any] = {"top": top, "keep_columns": keep_column or (), "decimal": decimal}
     options |= {"encoding": encoding, "no_header": no_header, "sheet": sheet}
     run = open_run(run_dir, imports, problem)

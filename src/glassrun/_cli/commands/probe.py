@@ -1,5 +1,6 @@
 """`glassrun probe`"""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,8 @@ import glassrun
 from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, WhichProblem, app
 from glassrun._cli.subjects import OptionalRunDir, on_run
 from glassrun._util.errors import GlassrunError, log
+
+Check = Callable[[Path], None]  # Refuses a file that must not be replaced.
 
 
 @app.command()
@@ -43,6 +46,7 @@ def probe(
     imports: Imports = None,
 ) -> None:
     """Run a checkpoint, or any step of training, and show the tensors inside it."""
+    from glassrun._cli.output import check_output, files_among
     from glassrun._cli.runs import open_run
     from glassrun._probes import probing
     from glassrun._torch.devices import pick_device
@@ -58,19 +62,23 @@ def probe(
             "--split, --example or --batch-size."
         )
 
+    def checker(place: Any) -> Check:
+        return lambda path: check_output(path, place, checkpoint, *files_among(script, imports))
+
     def at_step(run: Any) -> None:
         from glassrun.debug._replay.replay import trainer_of
 
         assert step is not None
         moment = glassrun.debug.rewind(run := trainer_of(run), step)
+        check = checker(run.run_dir)
         log.info(str(moment).splitlines()[0])
         if text is not None:
             if run_dir and "problems" in getattr(run, "names", ()):
                 open_run(run_dir, (), problem).recipe()._task._tell_problem(moment.model)
-            _draw(getattr(run, "recipe", None), moment.model, text, patterns, output)
+            _draw(getattr(run, "recipe", None), moment.model, text, patterns, output, check)
             return
         with moment.seeded():
-            _show(moment.model, run.loss, moment.batch, patterns, time, output)
+            _show(moment.model, run.loss, moment.batch, patterns, time, output, check)
 
     if step is not None:
         on_run(at_step, run_dir, script, imports, data_dir=data_dir, device=device)
@@ -81,15 +89,21 @@ def probe(
     recipe = run.recipe()
     model = run.load(step=checkpoint).to(pick_device(device))
     if text is not None:
-        _draw(recipe, model, text, patterns, output)
+        _draw(recipe, model, text, patterns, output, checker(run_dir))
         return
     reader = recipe.reader(run.records(split, data_dir), False)
     batch = probing.take_examples(reader, example, batch_size)
-    _show(model, recipe.loss, batch, patterns, time, output)
+    _show(model, recipe.loss, batch, patterns, time, output, checker(run_dir))
 
 
 def _show(
-    model: Any, loss: Any, batch: Any, patterns: list[str], time: int | None, output: Path | None
+    model: Any,
+    loss: Any,
+    batch: Any,
+    patterns: list[str],
+    time: int | None,
+    output: Path | None,
+    check: Check,
 ) -> None:
     from glassrun._probes import probing
 
@@ -98,18 +112,20 @@ def _show(
         return
     found = probing.run_probes(model, loss, batch, *patterns, time=time)
     if output:
-        probing.save_probes(found, output)
+        probing.save_probes(found, output, check)
         log.info(f"Saved the arrays and pictures in {output}")
     print("\n\n".join(probing.describe(name, values) for name, values in found.items()))
 
 
-def _draw(recipe: Any, model: Any, text: str, patterns: list[str], output: Path | None) -> None:
+def _draw(
+    recipe: Any, model: Any, text: str, patterns: list[str], output: Path | None, check: Check
+) -> None:
     from glassrun._cli.output import write_lines
     from glassrun.debug._attention import attention_layers, attention_page
 
     if recipe is None:
         raise GlassrunError("--text needs a registered model, whose run holds its vocabulary.")
-    page = (output or Path()) / "attention.html"
+    check(page := (output or Path()) / "attention.html")
     layers = attention_layers(recipe, model, text, patterns)
     write_lines([attention_page(layers, text)], page)
     log.info(f"Drew {sum(len(layer.weights) for layer in layers)} heads in {page}")

@@ -24,7 +24,7 @@ def report(
     imports: Imports = None,
 ) -> None:
     """Write one page about a run: its curves, spikes, findings, suspects and settings."""
-    from glassrun._cli.output import check_output, write_lines
+    from glassrun._cli.output import check_output, files_among, write_lines
     from glassrun.debug._replay.replay import store_of
     from glassrun.debug._report.page import report_page
 
@@ -35,7 +35,7 @@ def report(
     page = output or Path("report.html")
 
     def job(run: Any) -> None:
-        check_output(page, store_of(run).location, *words)
+        check_output(page, store_of(run).location, *files_among(words, imports))
         write_lines([report_page(run, quick=quick)], page)
         log.info(f"Wrote {page}")
 

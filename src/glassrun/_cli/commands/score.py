@@ -43,7 +43,7 @@ def score(
     imports: Imports = None,
 ) -> None:
     """Print each line's natural log-probability, perplexity and number of tokens."""
-    from glassrun._cli.output import check_output, write_lines
+    from glassrun._cli.output import check_output, files_among, write_lines
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, vocabulary_of
     from glassrun._tasks import decoding
@@ -51,7 +51,7 @@ def score(
     from glassrun._tasks.decoding.text import Scored
     from glassrun._torch.devices import pick_device
 
-    check_output(output, run_dir, source or "/dev/stdin", checkpoint)
+    check_output(output, run_dir, source or "/dev/stdin", checkpoint, *files_among(imports))
     run = open_run(run_dir, imports, problem)
     model = run.load(step=checkpoint).to(pick_device(device))
     if (vocabulary := vocabulary_of(run, model)) is None:

@@ -22,13 +22,13 @@ def suspects(
     imports: Imports = None,
 ) -> None:
     """Rank the training examples by how likely their label is to be wrong."""
-    from glassrun._cli.output import check_output, write_lines
+    from glassrun._cli.output import check_output, files_among, write_lines
     from glassrun.debug._replay.replay import store_of
 
     words = script_of(context, script)
 
     def job(run: Any) -> None:
-        check_output(output, store_of(run).location, *words)
+        check_output(output, store_of(run).location, *files_among(words, imports))
         print(found := glassrun.debug.suspects(run))
         if output:
             write_lines(_table(found), output)

@@ -95,7 +95,7 @@ def _is_default(context: typer.Context, name: str) -> bool:
 def _stored_flags(sweep_dir: Path) -> dict[str, Any]:
     if not (sweep_dir / _FLAGS).is_file():
         raise GlassrunError(f"{sweep_dir} has no {_FLAGS} to resume from. Give each --range.")
-    return dict(read_json(sweep_dir / _FLAGS, "Give the whole command again, with each --range."))
+    return dict(read_json(sweep_dir / _FLAGS, "Delete it, and give each --range again."))
 
 
 def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> None:
@@ -115,6 +115,8 @@ def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> No
             write_json(sweep_dir / _FLAGS, redacted({name: flags[name] for name in _STORED}))
         return recipe_trainer(run_dir, **names, overrides=fixed | values, options=options)
 
+    if (path := sweep_dir / _FLAGS).exists() and "ranges" not in read_json(path, "Move it."):
+        raise GlassrunError(f"glassrun did not write {path}, and needs that name. Move it.")
     import_user_code(imports)
     fixed = parse_overrides(",".join(flags["hparams"] or ())) | given("train_steps", "epochs")
     usual = resolve_hparams(flags["model"], flags["hparams_set"], fixed)[1]

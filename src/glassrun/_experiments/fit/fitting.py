@@ -11,13 +11,14 @@ import torch
 from pydantic import PositiveFloat
 
 from glassrun._data import freshness
-from glassrun._data.datagen import datagen
+from glassrun._data.datagen import make_data
 from glassrun._data.images.folder import ImageFolder
 from glassrun._data.images.pictures import is_picture
 from glassrun._data.info import Dataset
 from glassrun._data.split_names import split_named_in, visible
 from glassrun._experiments.assembly import RecipeTrainer, recipe_trainer
 from glassrun._experiments.fit import plans
+from glassrun._experiments.fit.own_data import delete_former_data, recover_data, replacing_data
 from glassrun._experiments.fit.scores import summary
 from glassrun._runs.run import Run
 from glassrun._runs.store import Store
@@ -107,52 +108,40 @@ def fit_without_summary(
         if seconds == run.config["fit"]["seconds"]:
             del limits["seconds"]  # The run has what was left of them after datagen.
         return _train(recipe_trainer(run_dir, overrides=overrides, options=limits))
-    if store.exists():
-        _refuse_if_training(run_dir)
 
     from_scratch = pretrained is not None and str(pretrained).lower() == "none"
-    name = _make_data(source, store, options, from_scratch)
-    left = seconds and max(seconds - (time.monotonic() - started), seconds / 2)
-    wishes = plans.Wishes(
-        pretrained=None if pretrained is None or from_scratch else str(pretrained),
-        from_scratch=from_scratch,
-        seconds=seconds,
-        device=pick_device(device),
-        hparams=overrides,
-    )
-    plan = plans.choose(Dataset(store.own_data, name), wishes)
-    log.info(plan.reason)
-    trainer = recipe_trainer(
-        run_dir,
-        problem=name,
-        model=plan.model,
-        overrides=plan.hparams,
-        data_dir=store.own_data,
-        options={
-            **plan.options,
-            "device": device,
-            "resume": resume,
-            "seconds": left and float(f"{max(left - plan.setup, left / 4):.4g}"),
-        },
-        fit={"asked": asked, "seconds": seconds, "tuning": overrides.get("tuning")},
-    )
-    return _train(trainer)
-
-
-def _refuse_if_training(run_dir: StrPath) -> None:
-    """Our own trainer would refuse too, but only after the other's data had been replaced."""
-    store = Store(run_dir, training=True)
-    try:
-        store.claim(())
-    finally:
-        store.release()
+    with replacing_data(store, name := problem_of(source)):
+        _make_data(name, source, store, options, from_scratch)
+        left = seconds and max(seconds - (time.monotonic() - started), seconds / 2)
+        wishes = plans.Wishes(
+            pretrained=None if pretrained is None or from_scratch else str(pretrained),
+            from_scratch=from_scratch,
+            seconds=seconds,
+            device=pick_device(device),
+            hparams=overrides,
+        )
+        plan = plans.choose(Dataset(store.own_data, name), wishes)
+        log.info(plan.reason)
+        trainer = recipe_trainer(
+            run_dir,
+            problem=name,
+            model=plan.model,
+            overrides=plan.hparams,
+            data_dir=store.own_data,
+            options={
+                **plan.options,
+                "device": device,
+                "resume": resume,
+                "seconds": left and float(f"{max(left - plan.setup, left / 4):.4g}"),
+            },
+            fit={"asked": asked, "seconds": seconds, "tuning": overrides.get("tuning")},
+        )
+        return _train(trainer)
 
 
 def _make_data(
-    source: StrPath, store: Store, options: Mapping[str, Any], from_scratch: bool
-) -> str:
-    """Write the data into the run, and return its problem's name."""
-    name = problem_of(source)
+    name: str, source: StrPath, store: Store, options: Mapping[str, Any], from_scratch: bool
+) -> None:
     if name == "image_folder" and store.path.resolve().is_relative_to(Path(source).resolve()):
         raise GlassrunError(f"{store.path} would be a class of {source}. Put the run elsewhere.")
     if name == "image_folder" and "label" in options:
@@ -161,9 +150,8 @@ def _make_data(
     problem._for_fit, problem._sizes_eval = True, "eval_fraction" not in options
     if not from_scratch:
         problem._usual_side = plans.PICTURE_SIDES[0]
-    splits = datagen(problem, store.own_data)
+    splits = make_data([problem], store.own_data, keep_former=True)
     log.info(", ".join(f"{split}: {len(one):,} examples" for split, one in splits.items()) + ".")
-    return name
 
 
 def _train(trainer: RecipeTrainer) -> Run:
@@ -171,6 +159,8 @@ def _train(trainer: RecipeTrainer) -> Run:
     asked, store = trainer.names["fit"], Store(trainer.run_dir)
     chose_tuning = trainer.hparams.get("tuning", "frozen") != "frozen" and not asked["tuning"]
     for step in trainer.iterate():
+        if step.number == 1:
+            delete_former_data(store, trainer.names["problem"])
         if step.number == 1 and chose_tuning:
             results = store.read_results("eval", 1)
             mistakes = round((1 - results.get("accuracy", 0)) * results.get("examples", 0))
@@ -224,6 +214,7 @@ def _check_same_request(run: Run, asked: Mapping[str, Any]) -> None:
                 f"{place} was fitted with {name} {before.get(name)!r}, not "
                 f"{asked.get(name)!r}. {advice}"
             )
+    recover_data(run._store, run.config["problem"])
     data_dir = run._data_dir()
     dataset = Dataset(data_dir, run.config["problem"])
     manifest, data_dir = dataset.manifest, dataset.folder.parent

@@ -14,7 +14,8 @@ from glassrun._serving.export.interface import Served
 from glassrun._tasks.decoding import engine
 from glassrun._tasks.decoding.model import reads_source
 from glassrun._util.errors import GlassrunError
-from glassrun._util.files import TEMPORARY_SUFFIX, make_folder, sync_directory
+from glassrun._util.files import local_path, make_folder, sync_directory
+from glassrun._util.folders import staging_of
 
 Check = Callable[[Served], float]
 _TOLERANCE = 1e-3  # Of a token's log-probability
@@ -56,13 +57,13 @@ def _staged(path: Path) -> Iterator[Path]:
     """The folder appears only once the block has filled it, and checked what it holds."""
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise GlassrunError(f"{path} already holds something. Name a new folder.")
-    make_folder(path.parent)
-    staging = path.absolute().with_name(f".{path.absolute().name}{TEMPORARY_SUFFIX}")
-    shutil.rmtree(staging, ignore_errors=True)
+    make_folder((path := local_path(path).resolve()).parent)
+    shutil.rmtree(staging := staging_of(path), ignore_errors=True)
     try:
         staging.mkdir()
         yield staging
         if path.exists():
+            shutil.copymode(path, staging)
             path.rmdir()
         staging.rename(path)
     finally:
