@@ -1,9 +1,11 @@
 import os
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from glassrun import GlassrunError
-from glassrun.records import Records, RecordWriter, _remote, read_examples
+from glassrun.records import Records, RecordWriter, _index, _remote, read_examples
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,38 @@ def test_shards_on_s3_read_like_local_ones(s3):
     assert len(list(read_examples("s3://data/set", storage_options=s3))) == 100
     with pytest.raises(GlassrunError, match="No file matches"):
         Records("s3://data/set/b*", storage_options=s3)
+
+
+@pytest.fixture
+def scans(monkeypatch, tmp_path):
+    """The files for which an index has been built."""
+    built, build = [], _index._build
+    monkeypatch.setenv("GLASSRUN_CACHE", str(tmp_path))
+    monkeypatch.setattr(_index, "_build", lambda *all: built.append(all[0]) or build(*all))
+    return built
+
+
+def test_a_shard_keeps_its_index_however_it_is_named_until_it_changes(s3, scans):
+    for count, numbers in enumerate([[1, 2], [3, 4]], 1):
+        upload("s3://data/named/a", numbers, s3)
+        for source in ("s3://data/named", "s3://data/named/a", "s3://data/named/*"):
+            for spelling in (source, source.replace("s3:", "s3a:")):
+                assert Records(spelling, storage_options=s3).batch([0, 1])["n"].tolist() == numbers
+        assert len(scans) == count
+
+
+def test_a_shard_with_a_generation_keeps_its_index_when_only_its_metadata_changes(scans):
+    metadata = {"generation": "1", "etag": "a"}
+
+    class Generations(MemoryFileSystem):
+        def info(self, path, **options):
+            return super().info(path, **options) | metadata
+
+    fsspec.register_implementation("generations", Generations, clobber=True)
+    upload("generations://shard", range(3), None)
+    for change, count in [({}, 1), ({"etag": "b"}, 1), ({"generation": "2"}, 2)]:
+        metadata.update(change)
+        assert (len(Records("generations://shard")), len(scans)) == (3, count)
 
 
 def test_local_and_remote_shards_mix_in_one_batch(s3, tmp_path):

@@ -53,10 +53,21 @@ class File:
     def at(cls, path: str, options: Options = None) -> "File":
         if is_url(path):
             system, name = filesystem(path, options)
-            return cls(path, system.size(name), system.ukey(name), options=options)
+            # A listing and a request for one object describe it apart, and `ukey` hashes it all.
+            entry = system.info(name)
+            mark = entry.get("generation") or entry.get("ETag") or entry.get("etag")
+            return cls(path, entry["size"], str(mark or system.ukey(name)), options=options)
         status = Path(path).stat()
         version = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
         return cls(path, status.st_size, version, status.st_mtime_ns)
+
+    @property
+    def key(self) -> str:
+        """The same however a URL is spelt, as with gs:// and gcs://."""
+        if not is_url(self.path) or "::" in self.path:
+            return self.path
+        system, name = filesystem(self.path, self.options)
+        return str(system.unstrip_protocol(name))
 
     def open(self) -> BinaryIO:
         if is_url(self.path):

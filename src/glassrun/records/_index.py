@@ -59,7 +59,7 @@ def _cache_stems(file: File) -> Iterator[Path]:
     if not chosen and not is_url(file.path):
         yield Path(file.path).parent / ".glassrun" / Path(file.path).name
     user = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
-    name = hashlib.sha256(os.fsencode(file.path)).hexdigest()[:32]
+    name = hashlib.sha256(os.fsencode(file.key)).hexdigest()[:32]
     yield Path(os.path.expanduser(chosen or f"{user}/glassrun"), "records", name)  # noqa: PTH111
 
 
