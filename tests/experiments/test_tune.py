@@ -1,8 +1,10 @@
+import errno
 import shlex
 import shutil
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import optuna
 import pytest
@@ -14,7 +16,9 @@ import glassrun
 from glassrun import GlassrunError, Run, every, tune
 from glassrun._experiments.tune.ranges import ranges_from_flags
 from glassrun._experiments.tune.sweep import Sweep
+from glassrun._runs.store import Store
 from glassrun._tasks.hparams import HParams
+from glassrun._util import locks
 from glassrun.summary import compare_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
@@ -129,7 +133,12 @@ def test_a_sweep_whose_trials_never_start_gives_up(tmp_path):
 WORKER = """
 import sys, time, torch, glassrun, toys
 from pathlib import Path
-sweep, gate, storage = map(Path, sys.argv[1:])
+from glassrun._util import locks
+sweep, gate, storage = map(Path, sys.argv[1:4])
+
+if sys.argv[4] == "another machine":
+    import fcntl
+    fcntl.flock, locks._machine, locks.RENEWAL_SECONDS = lambda *_: None, lambda: "another", 0.05
 
 def wait(step):
     if step.number == 10 and step.run_dir.name == "trial-0001":
@@ -149,10 +158,16 @@ glassrun.tune(
 """
 
 
-def test_workers_share_a_storage_and_a_killed_ones_trial_resumes_exactly(tmp_path, spawn, caplog):
+@pytest.mark.parametrize(
+    "where", ["this machine", pytest.param("another machine", marks=pytest.mark.slow)]
+)
+def test_workers_share_a_storage_and_a_killed_ones_trial_resumes_exactly(
+    tmp_path, spawn, caplog, monkeypatch, where
+):
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.05)
     sweep, gate, database = tmp_path / "shared", tmp_path / "gate", tmp_path / "sweep.db"
     tests = toys.__file__.removesuffix("toys.py")
-    worker = spawn("-c", WORKER, sweep, gate, database, cwd=tests)
+    worker = spawn("-c", WORKER, sweep, gate, database, where, cwd=tests)
     while not gate.exists():
         assert worker.poll() is None, worker.stderr.read()
         time.sleep(0.05)
@@ -165,6 +180,7 @@ def test_workers_share_a_storage_and_a_killed_ones_trial_resumes_exactly(tmp_pat
     assert states() == ["COMPLETE", "RUNNING", "COMPLETE"]
     worker.kill()
     worker.wait()
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.2)
     # A worker with a folder of its own has no checkpoint to go on from, and leaves the trial.
     tune(make, RATES, sweep_dir=tmp_path / "elsewhere", study="shared", **shared)
     assert states() == ["COMPLETE", "RUNNING", "COMPLETE"]
@@ -175,6 +191,36 @@ def test_workers_share_a_storage_and_a_killed_ones_trial_resumes_exactly(tmp_pat
     toys.assert_identical(
         *(toys.weights(tmp_path / n / "trial-0001") for n in ("shared", "unbroken"))
     )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="imitates POSIX file systems")
+def test_a_second_worker_leaves_a_live_trial_alone_without_flock(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def second_worker(step):
+        if step.number == 1:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(tune, make, RATES, sweep_dir=tmp_path, trials=2).result()
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.05)
+    hooks = {"second": second_worker}
+    tune(lambda *both: make(*both, hooks=hooks), RATES, sweep_dir=tmp_path, trials=2)
+    assert outcomes(tmp_path) == ["complete"] * 2
+
+
+def test_a_trial_that_another_trainer_holds_is_not_called_refused(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        hooks = {"crash": lambda step: 1 / 0}
+        tune(lambda *both: make(*both, hooks=hooks), RATES, sweep_dir=tmp_path, trials=1)
+    other = Store(tmp_path / "trial-0000", training=True)
+    other.claim([])
+    with pytest.raises(GlassrunError, match="Another trainer"):
+        tune(make, RATES, sweep_dir=tmp_path, trials=1)
+    other.release()
+    tune(make, RATES, sweep_dir=tmp_path, trials=1)
+    assert outcomes(tmp_path) == ["complete"]
 
 
 def test_a_moved_sweep_takes_more_trials_but_no_other_settings(tmp_path):

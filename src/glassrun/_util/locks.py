@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -181,11 +181,26 @@ class SharedLock:
         return False
 
     def is_taken(self) -> bool:
-        return self._here.is_taken() or self.lease.is_taken(only_elsewhere=self._here.works)
+        return self._here.is_taken() or self.is_leased()
+
+    def is_leased(self) -> bool:
+        """Whether there may be a holder that the kernel cannot see."""
+        return self.lease.is_taken(only_elsewhere=self._here.works)
 
     def release(self) -> None:
         self.lease.release()
         self._here.release()
+
+
+def wait_for_signs_of_life(locks: Iterable[SharedLock]) -> None:
+    """Watch all at once until each lease is renewed or has lapsed, so that `is_taken` is sure."""
+    records = {lock: lock.lease.record() for lock in locks if lock.is_taken()}
+    while records := {
+        lock: record
+        for lock, record in records.items()
+        if lock.is_leased() and lock.lease.record() == record
+    }:
+        time.sleep(RENEWAL_SECONDS / 10)
 
 
 def _machine() -> str:

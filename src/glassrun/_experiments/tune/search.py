@@ -142,7 +142,8 @@ def _run_trial(
         return "diverged", None, str(error).splitlines()[0]
     except (GlassrunError, torch.OutOfMemoryError) as error:
         # Values that do not go together fail at once. A later error would meet every trial.
-        if started:
+        # Nor are the values at fault if another trainer holds the trial's directory.
+        if started or store.has_trainer():
             raise
         return "refused", None, str(error)
     evaluations = [read_json(path) for path in (run_dir / monitor.hook).glob("[0-9]*.json")]

@@ -13,7 +13,7 @@ from glassrun._experiments.tune.ranges import Range
 from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError, import_extra, log
 from glassrun._util.files import write_json
-from glassrun._util.locks import ProcessLock, holding
+from glassrun._util.locks import SharedLock, holding, wait_for_signs_of_life
 from glassrun._util.order import derive_seed
 from glassrun._util.redaction import redacted
 
@@ -31,7 +31,7 @@ class Sweep:
         if Store(folder).exists():
             raise GlassrunError(f"{folder} holds a run. A sweep needs a folder of its own.")
         self.folder, self.ranges, self._cleanup = folder, ranges, cleanup
-        self._turn = ProcessLock(folder / ".sweep.lock")
+        self._turn = folder / ".sweep.lock"
         self._optuna = import_extra("optuna", "tune")
         cleanup.callback(self._optuna.logging.set_verbosity, self._optuna.logging.get_verbosity())
         self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
@@ -40,7 +40,7 @@ class Sweep:
         """Create the study, or join one that has the same `settings`."""
         self.folder.mkdir(parents=True, exist_ok=True)
         settings = redacted(settings)
-        with holding(self._turn):
+        with holding(SharedLock(self._turn)):
             self._storage = self._connect(url)
             self._study = self._optuna.create_study(
                 storage=self._storage,
@@ -75,10 +75,13 @@ class Sweep:
     @contextmanager
     def next_trial(self, budget: int, seed: int) -> Iterator[tuple[Trial, dict[str, Any]] | None]:
         """A trial that a dead worker left, or else a new one, with its values."""
+        begun = (one.number for one in self.trials if one.state.name == "RUNNING")
+        locks = {number: self._lock(number) for number in begun if self.run_dir(number).is_dir()}
+        wait_for_signs_of_life(locks.values())  # Before its turn, so that no other waits too.
         while True:
             with ExitStack() as held:
-                with holding(self._turn):
-                    trial = self._abandoned(held) or self._new(budget, held)
+                with holding(SharedLock(self._turn)):
+                    trial = self._abandoned(locks, held) or self._new(budget, held)
                     values = None if trial is None else self._suggest(trial, seed)
                 if trial is None or values:
                     yield (trial, values) if values else None
@@ -133,15 +136,15 @@ class Sweep:
         taken = (one for one in whole if one.user_attrs.get("outcome") != "withdrawn")
         return {frozenset(one.params.items()) for one in taken if one.number != but}
 
-    def _abandoned(self, held: ExitStack) -> Trial | None:
-        for one in self.trials:
-            running = one.state.name == "RUNNING" and self.run_dir(one.number).is_dir()
-            if running and self._hold(one.number, held):
-                if self.trials[one.number].state.is_finished():
+    def _abandoned(self, locks: Mapping[int, SharedLock], held: ExitStack) -> Trial | None:
+        for number, lock in locks.items():
+            if not lock.is_taken() and lock.acquire():
+                held.callback(lock.release)
+                if self.trials[number].state.is_finished():
                     continue  # Its worker finished it after the list was read.
-                log.info(f"Trial {one.number} was left unfinished, and goes on.")
+                log.info(f"Trial {number} was left unfinished, and goes on.")
                 study = self._storage.get_study_id_from_name(self._study.study_name)
-                key = self._storage.get_trial_id_from_study_id_trial_number(study, one.number)
+                key = self._storage.get_trial_id_from_study_id_trial_number(study, number)
                 return self._optuna.Trial(self._study, key)
         return None
 
@@ -160,14 +163,12 @@ class Sweep:
             )
         trial = self._study.ask()
         self.run_dir(trial.number).mkdir()
-        self._hold(trial.number, held)
+        held.enter_context(holding(self._lock(trial.number)))
         return trial
 
-    def _hold(self, number: int, held: ExitStack) -> bool:
-        """The lock ends with its process, which is how others know that a worker has died."""
-        lock = ProcessLock(self.run_dir(number) / ".trial.lock")
-        held.callback(lock.release)
-        return lock.acquire()
+    def _lock(self, number: int) -> SharedLock:
+        """It ends with its process, which is how others know that a worker has died."""
+        return SharedLock(self.run_dir(number) / ".trial.lock")
 
     def _connect(self, url: str | None) -> Any:
         sqlalchemy = import_extra("sqlalchemy", "tune")
