@@ -1,4 +1,6 @@
+import _thread
 import asyncio
+import contextlib
 import http.client
 import io
 import json
@@ -22,7 +24,7 @@ from quick_runs import FORMULA, TOWNS, people, train
 
 import glassrun
 from glassrun._data.tables.rows import FieldError
-from glassrun._serving.serve import app
+from glassrun._serving.serve import app, connections
 from glassrun._serving.serve.answers import answers_of
 from glassrun._serving.serve.batching import Batcher
 from glassrun._serving.sources import task_of
@@ -135,10 +137,11 @@ def test_the_documented_example_is_a_request_that_works(client):
     assert example["inputs"][0].keys() == ROW.keys()
     assert client.post("/predict", json=example).status_code == 200
     assert [client.get(path).status_code for path in ("/", "/docs", "/health")] == [200] * 3
+    assert [client.head(path).status_code for path in ("/", "/docs", "/health")] == [200] * 3
     assert "https://" not in client.get("/docs").text  # It must work without the internet.
 
 
-def test_a_full_queue_refuses_at_once_and_health_still_answers(table, monkeypatch):
+def test_a_full_queue_refuses_at_once_and_health_says_so(table, monkeypatch):
     monkeypatch.setattr(app, "MOST_REQUESTS", 1)
     entered, released = threading.Event(), threading.Event()
 
@@ -150,7 +153,174 @@ def test_a_full_queue_refuses_at_once_and_health_still_answers(table, monkeypatc
         entered.wait()
         statuses = client.post("/predict", json={"inputs": [ROW]}), client.get("/health")
         released.set()
-        assert [one.status_code for one in (*statuses, first.result())] == [503, 200, 200]
+        assert [one.status_code for one in (*statuses, first.result())] == [503, 503, 200]
+        assert statuses[1].json()["status"] == "full" and client.get("/health").status_code == 200
+
+
+def test_health_tells_a_broken_model_from_an_odd_request_and_sees_it_recover(table):
+    broken = set()
+
+    def fragile(answers):
+        return lambda inputs: 1 / 0 if inputs[0]["age"] in broken else answers(inputs)
+
+    with TestClient(client_of(table, fragile).app, raise_server_exceptions=False) as client:
+        assert client.post("/predict", json={"inputs": [ROW]}).status_code == 200
+        for ages, status in [({99}, "ok"), ({99, ROW["age"]}, "failing")]:
+            broken.update(ages)
+            assert client.post("/predict", json={"inputs": [ROW | {"age": 99}]}).status_code == 500
+            assert client.get("/health").json()["status"] == status
+        broken.clear()
+        assert client.get("/health").status_code == 200
+
+
+class Served:
+    """A real server, whose model waits at a gate and pads each answer as its input asks."""
+
+    def __init__(self, answers):
+        self.calls, self.entered, self.gate = [], threading.Event(), threading.Event()
+        self.gate.set()
+        served = app.create_app(answers, Batcher(self._answer, 2), {})
+        config = uvicorn.Config(served, http=connections.Connection, log_level="error")
+        self.server, self.listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0))
+        self.listener.listen(1024)
+        self.clients = contextlib.ExitStack()
+
+    def _answer(self, inputs):
+        self.calls.append(inputs)
+        self.entered.set()
+        self.gate.wait()
+        return [{"padding": " " * size} for size in inputs]
+
+    def send(self, content):
+        client = self.clients.enter_context(socket.create_connection(self.listener.getsockname()))
+        client.sendall(content)
+        return client
+
+    def wait_for(self, connections):
+        until(lambda: len(self.server.server_state.connections) == connections)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def request(*inputs, spaces=0):
+    body = json.dumps({"inputs": inputs}) + " " * spaces
+    head = f"Host: x\r\nConnection: close\r\nContent-Length: {len(body)}"
+    return f"POST /predict HTTP/1.1\r\n{head}\r\n\r\n{body}".encode()
+
+
+HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n"
+
+
+def answer_to(client):
+    with client, client.makefile("rb") as stream:
+        head, _, body = stream.read().partition(b"\r\n\r\n")
+    return int(head.split()[1]), json.loads(body)
+
+
+@pytest.fixture
+def served(table):
+    served = Served(answers_of(table.load(), task_of(table), 1))
+    with served.listener, ThreadPoolExecutor(1) as thread, served.clients:
+        thread.submit(served.server.run, [served.listener])
+        yield served
+        served.gate.set()
+        served.server.should_exit = True
+
+
+def test_stalled_uploads_keep_nobody_out(served):
+    for _ in range(app.MOST_REQUESTS):
+        served.send(request(1)[:-5])
+    until(lambda: len(served.server.server_state.tasks) == app.MOST_REQUESTS)
+    assert answer_to(served.send(request(1)))[0] == answer_to(served.send(HEALTH))[0] == 200
+
+
+def test_uploads_that_fill_the_memory_keep_out_only_large_ones(served, monkeypatch):
+    monkeypatch.setattr(app, "MOST_BYTES_ARRIVING", 1500)
+    monkeypatch.setattr(app, "SMALL_BODY", 100)
+    large = request(1, spaces=1000)
+    stalled = served.send(large[:-1])
+    until(lambda: answer_to(served.send(large))[0] == 503)
+    assert answer_to(served.send(request(1)))[0] == 200
+    stalled.close()
+    until(lambda: answer_to(served.send(large))[0] == 200)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", request(1)[:30], request(1)[:-5], request(50 << 20)],
+    ids=["silent", "head", "body", "answer"],
+)
+def test_a_client_that_stalls_is_dropped_and_one_that_waits_for_the_model_is_not(
+    served, monkeypatch, content
+):
+    monkeypatch.setattr(connections, "SECONDS_BETWEEN_CHECKS", 0.3)
+    served.send(content)
+    until(lambda: served.calls or not content.endswith(b"}"))
+    served.gate.clear()
+    patient = served.send(request(1))
+    until(lambda: [1] in served.calls)
+    served.wait_for(connections=1)
+    time.sleep(0.7)
+    served.gate.set()
+    assert answer_to(patient)[0] == 200
+
+
+def test_a_trickle_is_dropped_and_a_steady_upload_is_not(served, monkeypatch):
+    monkeypatch.setattr(connections, "SECONDS_BETWEEN_CHECKS", 0.5)
+    steady = served.send(request(1, spaces=10**7)[:200])
+    trickle = served.send(request(1, spaces=10**7)[:200])
+    with pytest.raises(ConnectionError):
+        for pieces in range(1, 400):  # noqa: B007
+            steady.sendall(b" " * 20_000)
+            trickle.sendall(b" ")
+            time.sleep(0.02)
+    steady.sendall(request(1, spaces=10**7)[200 + pieces * 20_000 :])
+    assert answer_to(steady)[0] == 200
+
+
+def test_the_model_is_not_called_for_clients_that_have_left(served, monkeypatch):
+    monkeypatch.setattr(app, "MOST_REQUESTS", 4)
+    served.gate.clear()
+    clients = [served.send(request(1, 2, 3, 4))]
+    served.entered.wait()
+    clients += [served.send(request(5)) for _ in range(3)]
+    until(lambda: answer_to(served.send(HEALTH))[1]["status"] == "full")
+    for client in clients:
+        client.close()
+    until(lambda: not served.server.server_state.tasks)
+    assert answer_to(served.send(HEALTH))[0] == 200
+    monkeypatch.setattr(app, "STUCK_SECONDS", 0)
+    assert answer_to(served.send(HEALTH)) == (503, {"status": "stuck"})
+    served.gate.set()
+    assert answer_to(served.send(request(6)))[0] == answer_to(served.send(HEALTH))[0] == 200
+    assert served.calls == [[1, 2], [6]]
+
+
+def test_it_serves_inside_an_event_loop_until_it_is_interrupted(table, caplog):
+    def use_then_interrupt():
+        until(lambda: "Serving" in caplog.text)
+        try:
+            port = int(re.search(r"127\.0\.0\.1:(\d+)", caplog.text)[1])
+            client = socket.create_connection(("127.0.0.1", port))
+            client.sendall(request(ROW))
+            return answer_to(client)[0]
+        finally:
+            _thread.interrupt_main()
+
+    async def cell():
+        before = signal.getsignal(signal.SIGINT)
+        glassrun.serve(table, port=0)
+        assert signal.getsignal(signal.SIGINT) is before
+
+    with ThreadPoolExecutor(1) as other:
+        status = other.submit(use_then_interrupt)
+        asyncio.run(cell())
+    assert status.result() == 200
 
 
 def test_waiting_requests_share_a_call_and_a_bad_one_fails_alone():

@@ -4,7 +4,8 @@ import signal
 import socket
 import threading
 import warnings
-from contextlib import ExitStack, closing, suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
 from typing import Annotated
 
 import torch
@@ -48,6 +49,7 @@ def serve(
     import_extra("fastapi", "serve")
     uvicorn = import_extra("uvicorn", "serve")
     from glassrun._serving.serve.app import create_app
+    from glassrun._serving.serve.connections import Connection
 
     folder, task = run.checkpoint(step), task_of(run)
     if precision:
@@ -63,19 +65,24 @@ def serve(
         listener = cleanup.enter_context(_listen(host, port))
         config = uvicorn.Config(
             create_app(answers, batcher, about),
+            http=Connection,
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=_SECONDS_TO_FINISH,
         )
         server = uvicorn.Server(config)
         if threading.current_thread() is threading.main_thread():
-            # uvicorn raises the signal again when it has finished, which would kill the caller.
-            before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-            cleanup.callback(signal.signal, signal.SIGTERM, before)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                cleanup.callback(signal.signal, number, signal.signal(number, server.handle_exit))
         address = f"[{host}]" if ":" in host else host
         log.info(f"Serving step {about['step']} at http://{address}:{listener.getsockname()[1]}")
-        with suppress(KeyboardInterrupt):
-            server.run([listener])
+        # A thread of its own, since in a notebook this one already runs an event loop.
+        thread = cleanup.enter_context(ThreadPoolExecutor(1, "glassrun-http"))
+        cleanup.callback(setattr, server, "should_exit", True)
+        serving = thread.submit(server.run, [listener])
+        while not serving.done():
+            wait([serving], 0.2)  # On Windows, no signal interrupts a wait.
+        serving.result()
 
 
 def _listen(host: str, port: int) -> socket.socket:
