@@ -140,7 +140,7 @@ def test_text_is_tuned_only_where_validation_can_judge_it(cli, tmp_path, monkeyp
 
 
 def test_a_download_that_fit_chose_itself_may_fail(tmp_path, monkeypatch):
-    def refuse(name):
+    def refuse(name, **options):
         raise GlassrunError("There is no network.")
 
     monkeypatch.setattr(plans, "download_pretrained", refuse)

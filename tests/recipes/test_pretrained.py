@@ -1,4 +1,6 @@
+import contextlib
 import json
+import os
 import shutil
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from hub import COMMIT, hub_service
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -99,6 +102,70 @@ def test_a_models_own_code_and_pickles_are_never_run(tmp_path, reviews):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(GlassrunError, match="safetensors"):
         train(tmp_path, **reviews)
+
+
+def without_tokenizer(folder):
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    return str(folder)
+
+
+@pytest.mark.parametrize("tuning", ["frozen", "lora"])
+def test_an_encoder_without_its_tokenizer_is_refused(tmp_path, reviews, tuning):
+    without_tokenizer(tmp_path / "bert")
+    with pytest.raises(GlassrunError, match="tokenizer of .* cannot tell words apart"):
+        train(tmp_path, tuning=tuning, head_steps=0, **reviews)
+    assert not (tmp_path / "run/run.json").exists()
+
+
+def test_a_language_model_without_its_tokenizer_is_refused(tmp_path):
+    (lines := tmp_path / "lines.txt").write_text("the cat sat down\n" * 60)
+    folder = tiny_models.language_model(tmp_path / "gpt")
+    glassrun.datagen("text", tmp_path / "data", source=lines, vocabulary=str(folder))
+    without_tokenizer(folder)
+    with pytest.raises(GlassrunError, match="tokenizer of .* cannot tell words apart"):
+        glassrun.datagen("text", tmp_path / "other", source=lines, vocabulary=str(folder))
+    with pytest.raises(GlassrunError, match="tokenizer of .* cannot tell words apart"):
+        train(tmp_path, "text", "pretrained_lm")
+
+
+@pytest.mark.parametrize(
+    ("words", "merges", "is_sound"),
+    [
+        ("a b c ab bc", ["a b", "b c"], True),
+        ("a b c ab bc", [], False),
+        ("a b c", [], True),
+        ("a", [], False),
+    ],
+)
+def test_a_tokenizer_must_give_back_its_own_words(tmp_path, words, merges, is_sound):
+    without_tokenizer(tiny_models.language_model(tmp_path))
+    (tmp_path / "vocab.json").write_text(json.dumps({w: n for n, w in enumerate(words.split())}))
+    (tmp_path / "merges.txt").write_text("\n".join(merges))
+    with contextlib.nullcontext() if is_sound else pytest.raises(GlassrunError, match="apart"):
+        assert glassrun.download_pretrained(tmp_path, tokenizer=True) == tmp_path
+
+
+def test_a_new_process_completes_a_partial_download_and_then_needs_no_hub(tmp_path, spawn):
+    model = tiny_models.text_encoder(tmp_path / "models/someone/tiny")
+    cached = tmp_path / "home/hub/models--someone--tiny"
+    snapshot = cached / "snapshots" / COMMIT
+    without_tokenizer(shutil.copytree(model, snapshot))  # As AutoModel.from_pretrained leaves it.
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(COMMIT)
+    with hub_service(tmp_path / "models", tmp_path / "home") as hub:
+
+        def download():
+            hub.requests.clear()
+            code = "import glassrun; print(glassrun.download_pretrained('someone/tiny'))"
+            out, errors = spawn("-c", code, env=os.environ | hub.variables).communicate()
+            assert out == f"{snapshot}\n", errors
+            assert all((snapshot / file.name).is_file() for file in model.iterdir())
+            return hub.requests
+
+        assert download() and not download()
+        (snapshot / "tokenizer.json").unlink()
+        download()
 
 
 def test_a_model_of_the_wrong_sort_is_named(tmp_path, reviews):

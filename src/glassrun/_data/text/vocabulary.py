@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from glassrun._data.lines import read_lines
-from glassrun._data.pretrained import download_pretrained
+from glassrun._data.pretrained import download_pretrained, load_tokenizer
 from glassrun._data.text import units
 from glassrun._util.errors import GlassrunError, import_extra, unknown_name
 from glassrun._util.files import StrPath, check_format, read_json, write_json
@@ -181,11 +181,8 @@ class _Pretrained(Vocabulary):
 
     @classmethod
     def of(cls, name: StrPath) -> "_Pretrained":
-        library, folder = import_extra("transformers", "pretrained"), download_pretrained(name)
-        try:
-            loaded = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (ValueError, OSError) as error:
-            raise GlassrunError(f"Cannot load the tokenizer of {name}: {error!s:.300}") from error
+        folder = download_pretrained(name)
+        loaded = load_tokenizer(folder, name)
         if loaded.eos_token_id is None:
             raise GlassrunError(f"{name} has no token that ends a text: it is no language model.")
         source = str(folder.resolve()) if Path(name).is_dir() else str(name)

@@ -170,7 +170,8 @@ def _pretrained(
     data: DataInfo, wishes: Wishes, name: str, reading: float, hparams: Mapping[str, Any]
 ) -> Plan | None:
     """`reading` is the operations of one pass over all the data."""
-    if not wishes.pretrained and not _is_available(name):
+    kind: Any = data.kind
+    if not wishes.pretrained and not _is_available(name, tokenizer=bool(kind.texts)):
         return None
     epochs = min(_TUNING_EPOCHS, (wishes.operations - reading) / (2.5 * reading))
     worthwhile = epochs >= 1 and data.sizes["eval"] >= _FEWEST_TO_JUDGE_TUNING
@@ -204,12 +205,12 @@ def _pretrained(
     return plan
 
 
-def _is_available(name: str) -> bool:
+def _is_available(name: str, *, tokenizer: bool) -> bool:
     """A model that fit chose by itself is no reason to fail."""
     try:
         if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
             raise GlassrunError("It needs the 'pretrained' extra: pip install \".[pretrained]\"")
-        download_pretrained(name)
+        download_pretrained(name, tokenizer=tokenizer)
     except GlassrunError as error:
         warn(f"Training from scratch, though {name} would probably do better. {error}")
         return False

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from glassrun import GlassrunError
+from glassrun import GlassrunError, download_pretrained
 from glassrun._recipes.pretrained.loading import load, load_model
 
 PADDING = -1
@@ -23,7 +23,7 @@ class Tokenizer:
     """A row's texts, one below another, as `[batch, time]` ids filled out with `PADDING`."""
 
     def __init__(self, folder: Path, max_length: int) -> None:
-        loaded = load("AutoTokenizer", folder)
+        loaded = load("AutoTokenizer", download_pretrained(folder, tokenizer=True))
         self._tokenizer = loaded.backend_tokenizer  # Unlike its wrapper, it suits threads.
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(min(max_length, loaded.model_max_length))

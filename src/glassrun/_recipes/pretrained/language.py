@@ -99,10 +99,9 @@ class PretrainedLanguageModel(Recipe):
 
     def build(self) -> nn.Module:
         folder, vocabulary = self._folder, Vocabulary.load(self.data.assets)
-        if self.hparams.pretrained and Vocabulary.load(folder).tokens != vocabulary.tokens:
-            raise GlassrunError(
-                f"The data was made with another vocabulary than {self.hparams.pretrained}'s."
-            )
+        if Vocabulary.load(folder).tokens != vocabulary.tokens:
+            name = self.hparams.pretrained or folder
+            raise GlassrunError(f"The data was made with another vocabulary than {name}'s.")
         model = loading.load_model("AutoModelForCausalLM", folder)
         longest = getattr(model.config, "max_position_embeddings", None) or self.hparams.max_length
         if self.hparams.max_length > longest:

@@ -43,7 +43,7 @@ def copy_into(assets: Path, source: Path) -> None:
 @contextmanager
 def quietly() -> Iterator[None]:
     """transformers reports each head that is left behind, and draws a bar for every load."""
-    logs = library("transformers").utils.logging
+    logs = library("transformers.utils.logging")
     level, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
