@@ -165,15 +165,15 @@ class Checkpoints:
         return None
 
     def clear_after(self, step: int) -> None:
-        """Remove half-written checkpoints, and set aside the damaged ones that follow `step`."""
-        for leftover in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):
-            if re.fullmatch(rf"\.({STEP})\.((old|pruned|damaged)\.)*partial", leftover.name):
-                shutil.rmtree(leftover, ignore_errors=True)
+        """Set aside the damaged checkpoints that follow `step`."""
         for unsound in (self.path(later) for later in self.steps() if later > step):
             move(unsound, unsound.with_suffix(".damaged"))
 
     def recover(self) -> None:
-        """Finish a replacement that a kill cut short between its renames."""
+        """Remove what a kill left half written, and finish a replacement that it cut short."""
+        for leftover in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):
+            if re.fullmatch(rf"\.({STEP})\.((old|pruned|damaged)\.)*partial", leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
         for state in self.folder.glob(f".*{REPLACED}/{STATE}"):
             recover(self.folder / state.parent.name[1:].removesuffix(REPLACED), checkpoint_files)
 

@@ -94,9 +94,9 @@ def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
 
 
 def half_written_in(folder: Path) -> list[Path]:
-    """What `atomic_file` left when its process was killed."""
+    """What `atomic_file`, or a lease, left when its process was killed."""
     files = filter(Path.is_file, folder.glob(f".*{TEMPORARY_SUFFIX}"))
-    return [file for file in files if re.fullmatch(r"\..+\.\d+-\d+", file.stem)]
+    return [file for file in files if re.fullmatch(r"\..+\.(\d+-|lease\.)\d+", file.stem)]
 
 
 @contextmanager
