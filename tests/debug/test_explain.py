@@ -161,7 +161,7 @@ def test_no_skip_is_promised_where_a_fork_would_start_the_data_again(tmp_path):
     data = {k: torch.as_tensor(v) for k, v in troubled.spoiled_points(spoiled=[1000]).items()}
     batches = [{k: v[n : n + 16] for k, v in data.items()} for n in range(0, 1600, 16)]
     with pytest.warns(GlassrunWarning, match="no state_dict"):
-        found = explained(tmp_path, data=batches, steps=64)
+        found = explained(tmp_path, data=dict(enumerate(batches)).values(), steps=64)
     assert found.cause == "data" and "Mend the data" in str(found) and "--skip" not in found.command
 
 

@@ -126,8 +126,7 @@ def test_rows_are_counted_across_processes_and_none_is_dropped(tmp_path):
     own = [list(Stream(sizes, 10 * rank)) for rank, sizes in enumerate(SIZES)]
     parts = [[batches[step] for batches in own if step < len(batches)] for step in range(3)]
     joined = [{k: torch.cat([torch.tensor(p[k]) for p in step]) for k in "xy"} for step in parts]
-    with pytest.warns(GlassrunWarning, match="no state_dict"):
-        toys.trainer(tmp_path / "alone", data=joined, optimizer=toys.sgd, steps=3).run()
+    toys.trainer(tmp_path / "alone", data=joined, optimizer=toys.sgd, steps=3).run()
     for parallel in ("ddp", "fsdp"):
         torch.testing.assert_close(
             toys.weights(tmp_path / parallel), toys.weights(tmp_path / "alone")

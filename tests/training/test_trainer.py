@@ -297,13 +297,11 @@ def test_checkpoints_move_between_compiled_and_eager_runs(tmp_path):
     torch.testing.assert_close(toys.weights(tmp_path / "a"), toys.weights(tmp_path / "b"))
 
 
-def test_a_data_loader_trains_and_says_that_resume_is_inexact(tmp_path):
+def test_a_data_loader_trains_for_whole_epochs(tmp_path):
     dataset = TensorDataset(*map(torch.from_numpy, toys.points().values()))
     loss = glassrun.supervised(nn.CrossEntropyLoss())
     trainer = toys.trainer(tmp_path, loss=loss, data=DataLoader(dataset, 20), steps=None, epochs=2)
-    with pytest.warns(GlassrunWarning, match="will not be exact") as caught:
-        assert trainer.run().steps == [12]
-    assert sum(one.category is GlassrunWarning for one in caught) == 1
+    assert trainer.run().steps == [12]
 
 
 class Counting:

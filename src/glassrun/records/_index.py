@@ -21,13 +21,14 @@ from glassrun.records._files import File, is_url
 from glassrun.records._stream import Fault, Skipped, Stream
 from glassrun.records._survey import Survey, Usage
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 @dataclass
 class Index:
     offsets: Ints
     sizes: Array  # uint32, with the framing
+    checksum: int  # of the checksums that the records end with
     survey: Survey
     skipped: Skipped
     compression: str | None
@@ -86,11 +87,13 @@ def _build(file: File, skip_bad: bool, record_limit: int, inflated_limit: int) -
     survey, skipped = Survey(), Skipped()
     stream = Stream(file, record_limit, skipped.add if skip_bad else None)
     offsets, sizes = [np.empty(0, np.int64)], [np.empty(0, np.uint32)]
-    stem, copy = _writable_stem(file), None
+    stem, copy, checksum = _writable_stem(file), None, 0
     with ExitStack() as stack:
         for run in survey.runs(stream):
             offsets.append(run.offset + run.bounds[:-1])
             sizes.append(np.diff(run.bounds).astype(np.uint32))
+            ends = np.frombuffer(run.data, np.uint8)[run.bounds[1:, None] - np.arange(1, 5)]
+            checksum = zlib.crc32(ends.tobytes(), checksum)
             if stream.compression:  # Deflate has no random access, so keep a plain copy.
                 if run.offset + run.bounds[-1] > inflated_limit:
                     cause = (
@@ -105,9 +108,8 @@ def _build(file: File, skip_bad: bool, record_limit: int, inflated_limit: int) -
             copy.flush()
             os.utime(copy.name, ns=(file.modified, file.modified))
     plain = File.at(f"{stem}.plain") if copy else file
-    index = Index(
-        np.concatenate(offsets), np.concatenate(sizes), survey, skipped, stream.compression, plain
-    )
+    places = np.concatenate(offsets), np.concatenate(sizes)
+    index = Index(*places, checksum, survey, skipped, stream.compression, plain)
     with suppress(OSError):  # Another process may be saving it; a full disk costs a scan.
         _save(index, file, stem)
     return index
@@ -117,6 +119,7 @@ def _save(index: Index, file: File, stem: Path) -> None:
     """A line of JSON, the offsets, the sizes, and a checksum of all three."""
     head = {
         "source": [_FORMAT, file.size, file.version],
+        "checksum": index.checksum,
         "survey": index.survey,
         "skipped": index.skipped,
         "compression": index.compression,
@@ -158,6 +161,7 @@ def _load(file: File, stem: Path) -> Index | None:
     return Index(
         np.frombuffer(data, np.int64, count, start),
         np.frombuffer(data, np.uint32, count, start + 8 * count),
+        head["checksum"],
         Survey(features, lists, survey["obstacle"]),
         Skipped(skipped["count"], skipped["first"] and Fault(*skipped["first"])),
         head["compression"],

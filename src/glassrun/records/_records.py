@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import zlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -35,7 +36,8 @@ class Records:
 
     Without `features`, they are inferred from every record. It is a map-style dataset for
     `torch.utils.data.DataLoader`, and may be pickled, forked and shared between threads.
-    `skip_bad` leaves out damaged records, and `skipped` counts them.
+    `skip_bad` leaves out damaged records, and `skipped` counts them. `checksum` changes when
+    any record does.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Records:
         indexes = [open_index(file, skip_bad, record_limit, max_inflated_bytes) for file in files]
         self.paths = [file.path for file in files]
         self.skipped = sum(index.skipped.count for index in indexes)
+        self.checksum = zlib.crc32(np.array([index.checksum for index in indexes], "<u4").data)
         self._survey = Survey()
         for shard, index in enumerate(indexes):
             index.skipped.announce(self.paths[shard])

@@ -72,7 +72,6 @@ def test_float64_is_rounded_where_the_device_lacks_it(tmp_path, device):
     assert batch["weight"].tolist() == pytest.approx([0.1] * 16)
 
 
-@pytest.mark.filterwarnings("ignore:The data, a DataLoader, has no state_dict")
 def test_a_data_loaders_large_batches_add_no_wait(tmp_path, device, waits_in):
     rows = TensorDataset(torch.rand(64, 4), torch.randint(3, (64,)), torch.rand(64, 9999))
 

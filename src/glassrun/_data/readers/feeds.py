@@ -8,10 +8,11 @@ import torch
 from torch.utils.data import IterableDataset
 
 from glassrun._core.batch import Batch
+from glassrun._data.readers.loaders import LoaderFeed, is_indexed
 from glassrun._data.readers.mixing import MixedBatches, sources_changed
 from glassrun._data.readers.mixture import Mixture
 from glassrun._data.readers.reader import InputReader
-from glassrun._data.readers.streams import StreamFeed, own_part, same_on_every_process, slices
+from glassrun._data.readers.streams import StreamFeed, slices, stream_once
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.seeding import seed_globals, step_seed
 from glassrun._util.errors import GlassrunError
@@ -60,15 +61,17 @@ def check_batches(data: object) -> None:
 
 
 def feed_for(data: Iterable[Any], seed: int, processes: Processes, device: torch.device) -> Feed:
-    kind = ReaderFeed if isinstance(data, InputReader) else StreamFeed
-    return kind(data, seed, processes, device)  # type: ignore[arg-type]
+    if isinstance(data, InputReader):
+        return ReaderFeed(data, seed, processes, device)
+    return (LoaderFeed if is_indexed(data) else StreamFeed)(data, seed, processes, device)
 
 
 def batches_once(data: Iterable[Any], group: Processes, device: torch.device) -> Generator[Batch]:
     if isinstance(data, InputReader):
         return data._batches_once(group, device)
-    sliced = same_on_every_process(data)
-    return (own_part(batch, group if sliced else Processes(), device) for batch in data)
+    if is_indexed(data):
+        return LoaderFeed(data, 0, group, device).once()
+    return stream_once(data, group, device)
 
 
 class ReaderFeed:

@@ -14,9 +14,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader, Dataset
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from glassrun._torch.seeding import globals_preserved
 from glassrun._util.cores import cores
 
 Job = TypeVar("Job")
@@ -66,19 +66,30 @@ def in_groups(
 def in_processes(
     load: Callable[[Job], Loaded], jobs: Iterator[Job], workers: int
 ) -> Generator[Loaded]:
-    """A DataLoader keeps the order, and turns a worker's exception or death into an error."""
-    loader = DataLoader(
-        _Jobs(load),
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        worker_init_fn=_leave_signals_to_the_trainer,
-        multiprocessing_context=_start_method(),
-    )
-    with globals_preserved():
-        results = iter(loader)
-    yield from results
+    return Workers(load, num_workers=workers, multiprocessing_context=_start_method()).run(jobs)
+
+
+class Workers:
+    """A DataLoader keeps the order, and turns a worker's exception or death into an error.
+
+    The `options` are that loader's, and `dataset` is what `get_worker_info` shows.
+    """
+
+    def __init__(self, load: Callable[[Any], Any], dataset: Any = None, **options: Any) -> None:
+        self._jobs, self._generator = _Jobs(), torch.Generator()
+        work = _Work(load, dataset, options.pop("worker_init_fn", None))
+        options |= {"worker_init_fn": work.start, "generator": self._generator}
+        self._loader = DataLoader(work, None, sampler=self._jobs, collate_fn=unchanged, **options)
+
+    def run(self, jobs: Iterator[Any], seed: int = 0, done: int = 0) -> Generator[Any]:
+        """Each job goes to the worker that would have it had `done` others come first."""
+        idle = done % max(1, self._loader.num_workers)
+        self._jobs.pending = itertools.chain([None] * idle, jobs)
+        self._generator.manual_seed(seed)
+        try:
+            yield from itertools.islice(self._loader, idle, None)
+        finally:
+            self._jobs.pending = iter(())
 
 
 def _start_method() -> str | None:
@@ -91,19 +102,35 @@ def _start_method() -> str | None:
     return "fork" if by_default and sys.platform == "linux" else None
 
 
+class _Jobs:
+    pending: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.pending
+
+
 @dataclass
-class _Jobs(Dataset[Any]):
+class _Work(Dataset[Any]):
     load: Callable[[Any], Any]
+    dataset: Any
+    worker_init_fn: Callable[[int], None] | None
 
     def __getitem__(self, job: Any) -> Any:
-        return self.load(job)
+        return None if job is None else self.load(job)
+
+    def start(self, worker: int) -> None:
+        _leave_signals_to_the_trainer()
+        if self.dataset is not None:
+            object.__setattr__(get_worker_info(), "dataset", self.dataset)  # It is frozen.
+        if self.worker_init_fn:
+            self.worker_init_fn(worker)
 
 
-def _unchanged(loaded: Any) -> Any:
+def unchanged(loaded: Any) -> Any:
     return loaded
 
 
-def _leave_signals_to_the_trainer(worker: int) -> None:
+def _leave_signals_to_the_trainer() -> None:
     """A scheduler signals every process of a job, and the trainer needs its workers to finish."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform != "win32":

@@ -1,13 +1,22 @@
 """A digest of a source's rows, by which a resume notices other data."""
 
 import itertools
+import math
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
+from glassrun._core.reachable import holds_state
+from glassrun._core.snapshot import Snapshot
 from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.prefetch import spare_cores
+from glassrun._data.readers.reseeding import OwnGenerators, outside_rows
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import content_digest
 from glassrun._torch.seeding import globals_preserved, seed_globals
@@ -15,10 +24,12 @@ from glassrun._util.order import permute
 from glassrun.records import Records
 
 _MOST_ROWS, _MOST_BYTES, _MOST_SECONDS = 4096, 16 << 20, 0.5
+_PIECE_BYTES, _MOST_MAPPED_BYTES = 4 << 20, 4 << 30
 
 
 def rows_digest(source: Any, earlier: Any = None) -> str | dict[str, str | None] | None:
-    """As `count:checksum`, over rows from all through the source, for as long as that is quick.
+    """As `count:sample:whole`. The sample is of rows from all through the source, read for as long
+    as that is quick, and the whole is of the arrays and files behind them.
 
     Given an `earlier` digest, it reads as many rows as that one did. A mixture has one by source.
     """
@@ -33,17 +44,60 @@ def rows_digest(source: Any, earlier: Any = None) -> str | dict[str, str | None]
 def _digest(source: Any, earlier: str | None, parts: int) -> str | None:
     if not (hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source)):
         return None
-    count = min(len(source), int(earlier.partition(":")[0]) if earlier else -(-_MOST_ROWS // parts))
-    digest, size, read = len(source) & 0xFFFFFFFF, 0, 0
-    deadline = time.monotonic() + _MOST_SECONDS / parts
-    with globals_preserved():
+    objects = [one for _, one in outside_rows({"source": source})]
+    count, *checksums = (earlier or str(-(-_MOST_ROWS // parts))).split(":")
+    is_older = len(checksums) == 1  # Formats 1 and 2 have only the sample's, and seeded less.
+    generators = OwnGenerators(source=source)
+
+    def sample() -> tuple[int, int]:
         seed_globals(0, CPU)
-        for row in _rows(source, permute(0, len(source), np.arange(count)).tolist()):
+        if not is_older:
+            generators.seed(0)
+            getattr(source, "set_epoch", int)(0)
+        digest, size, read = len(source) & 0xFFFFFFFF, 0, 0
+        deadline = time.monotonic() + _MOST_SECONDS / parts
+        indices = permute(0, len(source), np.arange(min(len(source), int(count))))
+        for row in _rows(source, indices.tolist()):
             digest, added = content_digest(row, start=digest)
             size, read = size + added, read + 1
             if not earlier and (size > _MOST_BYTES / parts or time.monotonic() > deadline):
                 break
-    return f"{read}:{digest:08x}"
+        return read, digest
+
+    # A file that reading opens here must not be inherited by workers.
+    with globals_preserved(), Snapshot() as snapshot:
+        for holder in (one for one in objects if holds_state(one) and hasattr(one, "__dict__")):
+            snapshot.add_container(vars(holder))
+        try:
+            read, digest = generators.run(sample)
+        except (AttributeError, KeyError, TypeError):  # It needs a worker, or keys of its own.
+            read, digest = 0, 0
+    if is_older:
+        return f"{read}:{digest:08x}"
+    whole = 0 if read == len(source) else _whole_checksum(objects, len(source))
+    return f"{read}:{digest:08x}:{whole:08x}"
+
+
+def _whole_checksum(objects: list[Any], rows: int) -> int:
+    """Of all the arrays, lists of numbers and record files that a source holds."""
+    checksums = [one.checksum for one in objects if isinstance(one, Records)]
+    pieces = [piece for one in objects for piece in _pieces(one, rows)]
+    with ThreadPoolExecutor(spare_cores() + 1) as threads:
+        checksums += threads.map(lambda piece: content_digest(piece)[0], pieces)
+    return content_digest(checksums)[0]
+
+
+def _pieces(value: Any, rows: int) -> list[Any]:
+    if type(value) is list and len(value) >= rows and type(value[0]) in (int, float):
+        return [value]
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+    is_data = isinstance(value, np.ndarray) or (is_dense and not isinstance(value, nn.Parameter))
+    if not (is_data and value.ndim and math.prod(value.shape) > 1):  # That may be a counter.
+        return []
+    if isinstance(value, np.memmap) and value.filename and value.nbytes > _MOST_MAPPED_BYTES:
+        return [Path(value.filename).stat().st_mtime_ns]
+    each = max(1, len(value) * _PIECE_BYTES // max(1, value.nbytes))
+    return [value[start : start + each] for start in range(0, len(value), each)]
 
 
 def _rows(source: Any, indices: list[int]) -> Iterator[Any]:

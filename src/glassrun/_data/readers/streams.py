@@ -1,12 +1,14 @@
 """Training batches from any iterable, which is started again each time it ends."""
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from glassrun._core.batch import Batch
+from glassrun._core.generators import Generators, generators_in
+from glassrun._core.snapshot import Snapshot
 from glassrun._data.readers.reader import rows_or_stand_ins
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import content_digest
@@ -14,44 +16,107 @@ from glassrun._torch.distributed.processes import ALONE, Processes
 from glassrun._torch.nested import as_tensor, cloned, count_rows, map_leaves, slice_rows, to_device
 from glassrun._torch.seeding import seed_globals, step_seed
 from glassrun._util.errors import warn
-from glassrun._util.order import derive_seed
+from glassrun._util.order import Indices, derive_seed
 
 _VALUES_COMPARED = 4096
 _END = object()
 
 
-def same_on_every_process(data: Iterable[Any]) -> bool:
-    """Whether the data yields global batches, of which each process takes its part."""
+def sampler_of(loader: DataLoader[Any]) -> Any:
+    """The one that gives single examples."""
+    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return outer if hasattr(outer, "num_replicas") else getattr(outer, "sampler", outer)
+
+
+def yields_global_batches(data: Iterable[Any]) -> bool:
+    """Whether the data is the same on every process, each of which then takes its part."""
     if isinstance(data, DataLoader):
-        sampler = getattr(data.batch_sampler, "sampler", data.sampler)
-        return not (isinstance(data.dataset, IterableDataset) or hasattr(sampler, "num_replicas"))
+        return _has_sampler(data) and not hasattr(sampler_of(data), "num_replicas")
     return isinstance(data, Sequence)
 
 
-def own_part(batch: Any, group: Processes, device: torch.device) -> Batch:
-    batch = map_leaves(as_tensor, batch)
-    rows = total_rows = count_rows(batch)
-    if group.size > 1:
-        part, rows = rows_or_stand_ins(group, total_rows)
-        batch = slice_rows(batch, total_rows, part)
-    return Batch(to_device(batch, device), rows, total_rows)
+def own_part(data: Any, group: Processes, examples: Indices | None = None) -> Batch:
+    rows = count_rows(data := map_leaves(as_tensor, data))
+    whole = Batch(data, rows, rows, None if examples is None or len(examples) != rows else examples)
+    return _part(whole, group) if group.size > 1 else whole
 
 
 def slices(batch: Batch, processes: int) -> tuple[Batch, ...]:
     """Each process's part of a global batch."""
-    parts = (rows_or_stand_ins(Processes(rank, processes), batch.rows) for rank in range(processes))
-    return tuple(
-        Batch(
-            slice_rows(batch.data, batch.rows, part),
-            rows,
-            batch.rows,
-            None if batch.examples is None else batch.examples[part],
-        )
-        for part, rows in parts
-    )
+    return tuple(_part(batch, Processes(rank, processes)) for rank in range(processes))
 
 
-class StreamFeed:
+def _part(whole: Batch, group: Processes) -> Batch:
+    part, rows = rows_or_stand_ins(group, whole.rows)
+    examples = None if whole.examples is None else whole.examples[part]
+    return Batch(slice_rows(whole.data, whole.rows, part), rows, whole.rows, examples)
+
+
+class IterableFeed:
+    """What the feeds of loaders and of streams have in common."""
+
+    def __init__(
+        self, data: Iterable[Any], seed: int, processes: Processes, device: torch.device
+    ) -> None:
+        self.data: Any = data
+        self.processes, self.device, self.seed = processes, device, derive_seed("input", seed)
+        self.is_global = yields_global_batches(data)
+        self.splitting = processes if self.is_global else ALONE
+        has_rows = self.is_global or _has_sampler(data)
+        self.source = getattr(data, "dataset", data) if has_rows else None
+        self._compared = processes.size == 1
+        lengths = processes.gather(length_of(data))
+        self.steps_per_epoch: float | None = None if None in lengths else max(map(int, lengths))
+
+    def per_process(self, number: int, batch: Batch, processes: int) -> tuple[Batch, ...]:
+        return slices(batch, processes) if self.is_global else ()
+
+    def settings(self) -> dict[str, Any]:
+        is_global = isinstance(self.data, DataLoader) and self.is_global
+        return {"batch_size": self.data.batch_size} if is_global else {}
+
+    def figures(self, after: int, last: int) -> dict[str, float]:
+        return {}
+
+    def set_epoch(self, epoch: int, but: Any = None) -> None:
+        data, batch_sampler = self.data, getattr(self.data, "batch_sampler", None)
+        parts: list[Any] = [data, getattr(data, "dataset", None), getattr(data, "sampler", None)]
+        parts += [batch_sampler, getattr(batch_sampler, "sampler", None)]
+        for part in {id(part): part for part in parts if part is not but}.values():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def counted(self, own: Batch | None, some_lack: bool) -> Batch:
+        """On the device, with the rows of all processes counted."""
+        if some_lack:  # A process whose epoch ended early runs borrowed rows, which do not count.
+            offered = own and to_device(slice_rows(own.data, own.rows, slice(0, 2)), CPU)
+            lent = next(one for one in self.processes.gather(offered) if one is not None)
+            own = own or Batch(lent, 0, 0)
+        assert own is not None
+        total_rows = own.total_rows if self.is_global else self.processes.sum(own.rows)
+        return Batch(to_device(own.data, self.device), own.rows, total_rows, own.examples)
+
+    def compare_processes(self, data: Any) -> None:
+        """Once, with the first batch as it was read, or None."""
+        if self._compared:
+            return
+        self._compared = True
+        digest = None if data is None else content_digest(data)[0]
+        digests = [one for one in self.processes.gather(digest) if one is not None]
+        if self.is_global and len(set(digests)) > 1:
+            warn(
+                "The processes read different batches from data that is taken to yield the global "
+                "batch, so each drops all but its part of the rows. Give every process the same "
+                "data, or use a DistributedSampler."
+            )
+        elif not self.is_global and len(set(digests)) < len(digests):
+            warn(
+                "Several processes read the same batch, so they train on identical rows. A stream "
+                "must yield each process its own, by torch.distributed.get_rank()."
+            )
+
+
+class StreamFeed(IterableFeed):
     """A position is the data's state from before the step's batch, and that batch's digest.
 
     So a step that fails leaves the one before it fit to be saved. And a resume, by reading the
@@ -61,80 +126,48 @@ class StreamFeed:
     def __init__(
         self, data: Iterable[Any], seed: int, processes: Processes, device: torch.device
     ) -> None:
-        self.data: Any = data
-        self.processes, self.device = processes, device
-        self._seed = derive_seed("input", seed)
-        self._sliced = same_on_every_process(data)
-        self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-        self.resumes_exactly = self._stateful
-        self.source = getattr(data, "dataset", data) if self._sliced or _has_sampler(data) else None
-        lengths = processes.gather(_length(data))
-        self.steps_per_epoch: float | None = None if None in lengths else max(map(int, lengths))
-        self._epoch, self._spent = 0, False
+        super().__init__(data, seed, processes, device)
+        self.resumes_exactly = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self._epoch, self._spent, self._started = 0, False, False
         self._batches: Iterator[Any] | None = None
         self._restored: Any = None
         self._positions: dict[int, dict[str, Any]] = {}
         self._to_read_again = 0
-        self._started = False
-        # A loader's state leaves out where these stand, and the next epoch's order comes from them.
-        owners = data, getattr(data, "sampler", None)
-        generators = (getattr(owner, "generator", None) for owner in owners)
-        self._generators = [one for one in generators if isinstance(one, torch.Generator)]
-        self._at_start: list[torch.Tensor] = []
+        self._generators = Generators({"data": data} if self.resumes_exactly else {})
+        self._at_start: dict[str, Any] = {}
 
     def batch(self, number: int) -> Batch | None:
-        if self._to_read_again and self._to_read_again != number:
-            self.batch(self._to_read_again)
-        self._to_read_again = 0
-        seed_globals(step_seed(self._seed, number - 1), self.device)
-        position = {"epoch": self._epoch, "spent": self._spent, "data": self._state_of_data()}
-        saved = self._positions.get(number, {})
-        if (found := self._read(saved.get("generators_at_start"))) is None:
-            return None
-        self._put_generators(saved.get("generators"))
-        if self._stateful:
-            position |= {
-                "generators": self._generator_states(),
-                "generators_at_start": self._at_start,
-            }
-        batch, everyone_has_one = found
-        share = None if batch is _END else own_part(batch, self._sharers(), CPU)
-        if self._stateful or not self._started:
-            position["digest"] = share and content_digest(share.data, most=_VALUES_COMPARED)[0]
-        if not self._started:
-            self._check_start(batch, position, saved)
-        self._positions = {number - 1: self._positions.get(number - 1, {}), number: position}
-        if not everyone_has_one:
-            share = self._own_or_stand_in(share)
-        assert share is not None
-        total_rows = share.total_rows if self._sliced else self.processes.sum(share.rows)
-        return Batch(to_device(share.data, self.device), share.rows, total_rows)
-
-    def per_process(self, number: int, batch: Batch, processes: int) -> tuple[Batch, ...]:
-        return slices(batch, processes) if self._sliced else ()
-
-    def settings(self) -> dict[str, Any]:
-        is_global = isinstance(self.data, DataLoader) and self._sliced
-        return {"batch_size": self.data.batch_size} if is_global else {}
-
-    def figures(self, after: int, last: int) -> dict[str, float]:
-        return {}
+        if again := self._to_read_again:
+            self._to_read_again = 0
+            if (batch := self._read_again(again)) is None or again == number:
+                return batch
+        if not (self._started or self.resumes_exactly):
+            warn(
+                f"The data, a {type(self.data).__name__}, has no state_dict, so a resume will not "
+                "be exact: it starts the data again. An InputReader, a list and a plain "
+                "DataLoader over a dataset with indexing resume exactly."
+            )
+        return self._take(number)
 
     def state_after(self, number: int) -> dict[str, Any]:
+        if not self.resumes_exactly:
+            return {"epoch": self._epoch if number else 0, "data": None}
         if not number:  # Asked before it is iterated, a loader would start its workers.
-            asked = self._stateful and not isinstance(self.data, DataLoader)
-            return {"epoch": 0, "data": cloned(self.data.state_dict()) if asked else None}
-        position = self._positions[number]
-        return position if self._stateful else {"epoch": self._epoch, "data": None}
+            state = None if isinstance(self.data, DataLoader) else cloned(self.data.state_dict())
+            return {"epoch": 0, "data": state, "generators_now": self._generators.state_dict()}
+        if self._to_read_again:
+            return self._positions[number]
+        now = self._positions.get(number + 1, {}).get("generators_before")
+        return self._positions[number] | {"generators_now": now or self._generators.state_dict()}
 
     def go_on_after(self, number: int, states: list[Any]) -> None:
         same_count = len(states) == self.processes.size
         position = dict(states[self.processes.rank if same_count else 0] or {})
-        self._epoch = position.get("epoch", 0)
+        self._epoch, self._batches, self._spent = position.get("epoch", 0), None, False
         self._positions = {number: position}
-        if not self._stateful:
+        if not self.resumes_exactly:
             return
-        if not same_count and not self._sliced:
+        if not same_count and not self.is_global:
             self._epoch += 1
             self._positions = {number: {"epoch": self._epoch, "data": None}}
             warn(
@@ -143,101 +176,117 @@ class StreamFeed:
                 "not exact: the data starts a new epoch, and rows may be repeated or passed over."
             )
             return
-        self._spent, self._restored = position.get("spent", False), position.get("data")
         self._to_read_again = number if "digest" in position else 0
         if not same_count:  # The digest is of another part of the batch.
             position.pop("digest", None)
-        if self._restored is not None:
-            self._set_epoch()
-            self.data.load_state_dict(cloned(self._restored))
+        self._put_back(position, position.get("generators_now"))
 
     def close(self) -> None:
         self._batches = None
 
-    def _generator_states(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in self._generators]
+    def _put_back(self, position: dict[str, Any], generators: Any) -> None:
+        self._epoch, self._batches = position.get("epoch", 0), None
+        self._spent, self._restored = position.get("spent", False), position.get("data")
+        if self._restored is not None:
+            self.set_epoch(self._epoch)
+            self.data.load_state_dict(cloned(self._restored))
+        self._put_generators(generators)
+
+    def _generator_states(self) -> dict[str, Any]:
+        """Of those that are known, since looking for more takes too long for every batch."""
+        return Generators(self._generators.found).state_dict()
 
     def _put_generators(self, states: Any) -> None:
-        for generator, state in zip(self._generators, states or (), strict=False):
+        if isinstance(states, dict):
+            self._generators.load_state_dict(states)
+            return
+        # Format 2 has a list of those of a loader and its sampler.
+        owners = self.data, getattr(self.data, "sampler", None)
+        found = (getattr(owner, "generator", None) for owner in owners)
+        generators = (one for one in found if isinstance(one, torch.Generator))
+        for generator, state in zip(generators, states or (), strict=False):
             generator.set_state(state)
 
-    def _sharers(self) -> Processes:
-        return self.processes if self._sliced else ALONE
+    def _read_again(self, number: int) -> Batch | None:
+        """A generator that shuffles must stand as at the epoch's start, and one that adds noise
+        as before the batch. The digest tells which these are.
+        """
+        saved = self._positions[number]
+        batch = self._take(number, saved.get("generators_at_start"))
+        differs = "digest" in saved and saved["digest"] != self._positions[number].get("digest")
+        if self.processes.any([differs and bool(saved.get("generators_before"))])[0]:
+            self._put_back(saved, saved.get("generators_before"))
+            batch = self._take(number)
+            differs = saved.get("digest") != self._positions[number].get("digest")
+        if differs:
+            warn(
+                "This resume is not exact: put back to its saved state, the data, a "
+                f"{type(self.data).__name__}, gave another batch than it did then. Its rows have "
+                "changed, or its state leaves something out, such as a shuffle buffer."
+            )
+        self._put_generators(saved.get("generators_now", saved.get("generators")))
+        self._at_start = saved.get("generators_at_start", {})
+        self._positions[number] |= {k: v for k, v in saved.items() if k.startswith("generators_")}
+        return batch
 
-    def _state_of_data(self) -> Any:
+    def _take(self, number: int, generators: Any = None) -> Batch | None:
+        seed_globals(step_seed(self.seed, number - 1), self.device)
         # Asked before it is iterated, a loader would start its workers.
-        started = self._stateful and self._batches is not None
-        return cloned(self.data.state_dict()) if started else self._restored
+        is_running = self.resumes_exactly and self._batches is not None
+        state = cloned(self.data.state_dict()) if is_running else self._restored
+        position = {"epoch": self._epoch, "spent": self._spent, "data": state}
+        position["generators_before"] = self._generator_states()
+        if (found := self._read(generators)) is None:
+            return None
+        position["generators_at_start"] = self._at_start
+        if not self._started:
+            self._generators.look_again()
+        self._started, (data, some_lack) = True, found
+        self.compare_processes(data)
+        own = None if data is None else own_part(data, self.splitting)
+        if self.resumes_exactly:
+            position["digest"] = own and content_digest(own.data, most=_VALUES_COMPARED)[0]
+        self._positions = {number - 1: self._positions.get(number - 1, {}), number: position}
+        return self.counted(own, some_lack)
 
-    def _read(self, generators_at_start: Any) -> tuple[Any, bool] | None:
-        """This process's batch or `_END`, and whether all have one. None when none ever will."""
+    def _read(self, generators: Any) -> tuple[Any, bool] | None:
+        """This process's batch or None, and whether any has none. None when none ever will.
+
+        An iteration that begins here begins from these states of its `generators`.
+        """
         # Restored to the very end of an epoch, the data is empty once.
         fresh = self._batches is None and self._restored is None and not self._spent
         while True:
             if self._batches is None and not self._spent:
-                self._set_epoch()
-                self._put_generators(generators_at_start)
+                self.set_epoch(self._epoch)
+                self._put_generators(generators)
                 self._at_start = self._generator_states()
                 self._batches = iter(self.data)
             batch = _END if self._spent else next(self._batches, _END)  # type: ignore[arg-type]
             self._spent = batch is _END
             some_have, some_lack = self.processes.any([not self._spent, self._spent])
             if some_have:
-                return batch, not some_lack
+                return None if self._spent else batch, bool(some_lack)
             if fresh:
                 return None
             self._epoch, self._spent, self._batches, fresh = self._epoch + 1, False, None, True
 
-    def _own_or_stand_in(self, share: Batch | None) -> Batch:
-        """A process whose epoch has ended early runs borrowed rows that count for nothing."""
-        offered = share and to_device(slice_rows(share.data, share.rows, slice(0, 2)), CPU)
-        lent = next(one for one in self.processes.gather(offered) if one is not None)
-        return share or Batch(lent, 0, count_rows(lent))
 
-    def _set_epoch(self) -> None:
-        data, batch_sampler = self.data, getattr(self.data, "batch_sampler", None)
-        parts: list[Any] = [data, getattr(data, "dataset", None), getattr(data, "sampler", None)]
-        parts += [batch_sampler, getattr(batch_sampler, "sampler", None)]
-        for part in {id(part): part for part in parts if hasattr(part, "set_epoch")}.values():
-            part.set_epoch(self._epoch)
-
-    def _check_start(self, batch: Any, position: dict[str, Any], saved: dict[str, Any]) -> None:
-        self._started, kind = True, type(self.data).__name__
-        if not self._stateful:
-            warn(
-                f"The data, a {kind}, has no state_dict, so a resume will not be exact: it "
-                "starts the data again. An InputReader resumes exactly."
-            )
-        elif saved.get("digest", position["digest"]) != position["digest"]:
-            warn(
-                f"This resume is not exact: put back to its saved state, the data, a {kind}, gave "
-                "another batch than it did then. Its rows have changed, or its state leaves "
-                "something out, such as a shuffle buffer or a random generator."
-            )
-        if self.processes.size > 1:
-            self._compare_processes(None if batch is _END else content_digest(batch)[0])
-
-    def _compare_processes(self, digest: int | None) -> None:
-        digests = [one for one in self.processes.gather(digest) if one is not None]
-        if self._sliced and len(set(digests)) > 1:
-            warn(
-                "The processes read different batches from data that is taken to yield the global "
-                "batch, so each drops all but its part of the rows. Give every process the same "
-                "data, or use a DistributedSampler."
-            )
-        elif not self._sliced and len(set(digests)) < len(digests):
-            warn(
-                "Several processes read the same batch, so they train on identical rows. A stream "
-                "must yield each process its own, by torch.distributed.get_rank()."
-            )
+def stream_once(data: Iterable[Any], group: Processes, device: torch.device) -> Generator[Batch]:
+    """Its generators are put back, so that no pass depends on how many came before."""
+    with Snapshot() as snapshot:
+        snapshot.add_generators(generators_in({"data": data}).values())
+        group = group if yields_global_batches(data) else ALONE
+        for batch in (own_part(one, group) for one in data):
+            yield batch._replace(data=to_device(batch.data, device))
 
 
 def _has_sampler(data: Iterable[Any]) -> bool:
     return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
 
 
-def _length(data: Iterable[Any]) -> Any:
+def length_of(data: Iterable[Any]) -> Any:
     try:
         return len(data) if isinstance(data, Sized) else None
-    except TypeError:  # A DataLoader has a length only if its dataset does.
+    except TypeError:  # A DataLoader has a length only if its dataset and sampler do.
         return None
