@@ -16,7 +16,7 @@ import typer
 import glassrun
 from glassrun._cli import commands
 from glassrun._cli.app import app
-from glassrun._cli.problem_flags import explained, field_notes
+from glassrun._cli.problem_flags import explained, own_field_notes
 from glassrun._util import names
 
 FOLDER = Path(__file__).parent / "reference"
@@ -63,7 +63,7 @@ def members(name, cls):
     own = [base for base in reversed(cls.__mro__) if base.__module__.startswith("glassrun.")]
     own = [base for base in own if base not in parent.__mro__]
     public = {k: v for base in own for k, v in vars(base).items() if k[0] != "_"}
-    notes = {k: v for base in own for k, v in field_notes(base).items() if k[0] != "_"}
+    notes = {k: v for base in own for k, v in own_field_notes(base).items() if k[0] != "_"}
     fields = getattr(cls, "__dataclass_fields__", ())
     methods = {}
     for member, value in ((k, v) for k, v in public.items() if not hasattr(parent, k)):

@@ -262,6 +262,7 @@ def test_local_processes_stay_on_loopback_and_save_together_on_sigterm(cli, spaw
     [
         "import glassrun.records, glassrun.summary",
         "import glassrun._cli.main as m; m.main(['--help'])",
+        "import glassrun._cli.main as m; m.main(['train', '--help'])",
     ],
 )
 def test_the_light_parts_load_neither_torch_nor_tensorboard(spawn, code):

@@ -134,17 +134,6 @@ TrainSteps = Annotated[
     int | None,
     typer.Option("--train-steps", "--max-steps", help="The step at which training ends."),
 ]
-
-Weights = Annotated[
-    str | None,
-    typer.Option(
-        help="Several problems' shares of the examples: 3,1 or a=3,b=1. Default: by size."
-    ),
-]
-MixtureTemperature = Annotated[
-    float | None,
-    typer.Option(help="In place of --weights, weigh each problem by size ** (1 / this)."),
-]
 Encoding = Annotated[str | None, typer.Option(help="The input's text encoding, such as cp1251.")]
 
 

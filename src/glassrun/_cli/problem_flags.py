@@ -58,7 +58,7 @@ def refuse_unknown(options: Mapping[str, Any], problem: Any, context: typer.Cont
 
 def explained(problem: type) -> str:
     """The problem's docstring, and each flag with the string below its field."""
-    notes = {k: v for cls in reversed(problem.__mro__) for k, v in field_notes(cls).items()}
+    notes = field_notes(problem)
     lines = [about, ""] if (about := docstring_of(problem)) else []
     for name, parameter in inspect.signature(problem).parameters.items():
         default, note = parameter.default, notes.get(name, "")
@@ -85,6 +85,11 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def field_notes(cls: type) -> dict[str, str]:
+    """The string below each field, in this class or in one that it derives from."""
+    return {k: v for base in reversed(cls.__mro__) for k, v in own_field_notes(base).items()}
+
+
+def own_field_notes(cls: type) -> dict[str, str]:
     try:
         definition: Any = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
     except (OSError, TypeError):  # It has no source file.

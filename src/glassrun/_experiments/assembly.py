@@ -15,7 +15,7 @@ from glassrun._data.own_files import ASSET_FILES, asset_files, manifest_in
 from glassrun._data.readers.mixture import Mixture
 from glassrun._data.several import Datasets
 from glassrun._data.split_records import by_problem
-from glassrun._experiments.options import DEFAULT_STEPS, MIXING, TrainOptions
+from glassrun._experiments.options import DEFAULT_STEPS, MIXING, TrainOptions, layered
 from glassrun._experiments.problems import mixed, named_problems
 from glassrun._experiments.watching import check_monitor, evaluation_period, hooks_of
 from glassrun._runs.checkpoints import STATE
@@ -24,7 +24,9 @@ from glassrun._runs.run import Run, data_places
 from glassrun._runs.store import Store, checkpoint_folder
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._torch.devices import pick_device
+from glassrun._training.options import replayed_settings
 from glassrun._training.schedules import Schedule
+from glassrun._training.settings import Settings
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import StrPath, atomic_file, read_json, write_json
@@ -34,10 +36,8 @@ from glassrun._util.redaction import is_redacted
 from glassrun._util.settings import AtResume, marked, parse_overrides
 from glassrun.records import Records
 
-HPARAMS_WITH_FLAGS = ("seed", "train_steps", "epochs")
 
-
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, repr=False)
 class RecipeTrainer(Trainer):
     """Stores enough in the run for its model to be rebuilt from the directory alone."""
 
@@ -48,8 +48,8 @@ class RecipeTrainer(Trainer):
     def _config(self, settings: dict[str, Any]) -> dict[str, Any]:
         return {**self.names, **settings, "data": self.dataset.fingerprints()}
 
-    def _changeable_hparams(self) -> set[str]:
-        return marked(type(self.recipe.hparams), AtResume.CHANGEABLE)
+    def _hparams_marked(self, *marks: AtResume) -> set[str]:
+        return marked(type(self.recipe.hparams), *marks)
 
     def _stored_rows(self) -> Records | Mixture | None:
         if (kind := self.dataset.info.kind) and kind._is_one_stream:
@@ -123,7 +123,7 @@ def trainer_by_name(
     **options: Any,
 ) -> RecipeTrainer:
     overrides = parse_overrides(hparams) if isinstance(hparams, str) else dict(hparams)
-    flags = {name: options.pop(name, None) for name in HPARAMS_WITH_FLAGS}
+    flags = {name: options.pop(name, None) for name in ("seed", "train_steps", "epochs")}
     return recipe_trainer(
         run_dir,
         problem=problem,
@@ -176,7 +176,8 @@ def recipe_trainer(
         # later must not move the means that the model was built with.
         info = Run(run_dir).data if several else dataset.info
         info = dataclasses.replace(info, assets=store.assets, sizes=dataset.info.sizes)
-    chosen = TrainOptions.layered(stored.get("options", {}), options)
+    given = layered(stored.get("options", {}), options)
+    chosen = TrainOptions(**given)
     recipe = find("model", model)(hparams, info)
     recipe.device = pick_device(chosen.device)
     records = dataset.records("train")
@@ -184,11 +185,12 @@ def recipe_trainer(
 
     steps = hparams.train_steps or (None if hparams.epochs or chosen.seconds else DEFAULT_STEPS)
     if chosen.eval_every is None:
-        chosen = dataclasses.replace(chosen, eval_every=evaluation_period(recipe, reader, steps))
-    if chosen.monitor and chosen.monitor != recipe.monitor and "eval" in dataset.info.sizes:
+        chosen.eval_every = given["eval_every"] = evaluation_period(recipe, reader, steps)
+    chosen.monitor = chosen.monitor or recipe.monitor
+    if chosen.monitor != recipe.monitor and "eval" in dataset.info.sizes:
         check_monitor(recipe, dataset, chosen.monitor)
     places = data_places(data_dir, store.path)
-    shared = ("seed", "epochs", "clip_norm", "ema", "microbatches", "precision", "compile")
+    kept = {k: v for k, v in given.items() if k not in marked(Settings, AtResume.FORGOTTEN)}
     return RecipeTrainer(
         recipe.build,
         recipe.loss,
@@ -203,11 +205,11 @@ def recipe_trainer(
         hparams=asdict(hparams),
         recipe=recipe,
         dataset=dataset,
-        names={"problem": problems[0], "model": model, **places, "options": chosen.stored()}
+        names={"problem": problems[0], "model": model, **places, "options": kept}
         | ({"problems": problems} if several else {})
         | ({"fit": fit} if fit else {}),
-        **{name: getattr(hparams, name) for name in shared},
-        **{"monitor": recipe.monitor, **chosen.for_trainer()},
+        **{name: getattr(hparams, name) for name in replayed_settings() if hasattr(HParams, name)},
+        **{field.name: getattr(chosen, field.name) for field in dataclasses.fields(Settings)},
     )
 
 

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from glassrun._torch.devices import Precision
+from glassrun._training.options import Options
 from glassrun._training.schedules import Decay
+from glassrun._training.settings import ClipNorm, Ema, Epochs, Microbatches, Seed, Steps
 from glassrun._util.errors import unknown_name
 from glassrun._util.redaction import is_redacted
 from glassrun._util.settings import AtResume, check_fields
@@ -17,6 +19,7 @@ from glassrun._util.withheld import given_again, needed, withheld
 T = TypeVar("T")
 # It defines neither the model nor the data, so a resume may change it.
 Steering = Annotated[T, AtResume.CHANGEABLE]
+Fixed = Annotated[T, AtResume.FIXED]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -29,12 +32,12 @@ class HParams:
     such as `clip_norm` and `hold`, are passed on to them.
     """
 
-    batch_size: PositiveInt = 64
+    batch_size: Fixed[PositiveInt] = 64
     """The examples in a step. For models of text it counts tokens."""
     eval_batch_size: Steering[PositiveInt | None] = None
-    train_steps: Steering[PositiveInt | None] = None
+    train_steps: Steps = Options.steps
     """The length of training. With neither this nor `epochs`, a run takes 1,000 steps."""
-    epochs: Steering[PositiveFloat | None] = None
+    epochs: Epochs = Options.epochs
     optimizer: Literal["adamw", "adam", "sgd", "adadelta", "muon"] = "adamw"
     """`muon` gives the hidden matrices and filters to Muon, and the other weights to AdamW."""
     learning_rate: Steering[NonNegativeFloat] = 1e-3
@@ -48,15 +51,15 @@ class HParams:
     """How the learning rate decays: `constant`, `linear`, `cosine` or `inverse_sqrt`."""
     warmup_steps: Steering[NonNegativeInt] = 0
     hold: Steering[Fraction] = 0.0
-    clip_norm: Steering[PositiveFloat | None] = None
-    label_smoothing: Fraction = 0.0
+    clip_norm: ClipNorm = Options.clip_norm
+    label_smoothing: Fixed[Fraction] = 0.0
     class_weights: Literal["balanced"] | tuple[PositiveFloat, ...] | None = None
     """Each class's weight in the loss. `balanced` makes all classes count alike."""
-    ema: Steering[Annotated[float, Field(gt=0, lt=1)] | None] = None
-    microbatches: Steering[PositiveInt] = 1
+    ema: Ema = Options.ema
+    microbatches: Microbatches = Options.microbatches
     precision: Steering[Precision] = "auto"
-    compile: Steering[bool] = False
-    seed: int = 0
+    compile: Steering[bool] = Options.compile
+    seed: Seed = Options.seed
 
     def __post_init__(self) -> None:
         check_fields(self, "hparam")

@@ -20,15 +20,11 @@ from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.redaction import is_redacted
 from glassrun._util.settings import AtResume, flattened, marked, plain_fields
 
+Change = tuple[Any, Any]  # A setting as it was, and as it is.
 _UNANNOUNCED = ("options.", "definition.", "format", "trainer.resume", "trainer.check")
 _DIGESTS = ("data.fingerprint", "data.sample")
 _DEFINING = ("problem", "model", "data", "optimizers")
-# A script's hparams have no types to say so, but by their usual meaning these define nothing.
-_STEERING = {
-    *("train_steps", "steps", "epochs", "lr", "schedule", "warmup_steps", "weight_decay"),
-    *("momentum", "beta2", "clip_norm", "ema", "eval_batch_size", "microbatches", "precision"),
-    *("hold", "compile"),
-}
+_STEERED = ("trainer.", "definition.optimizer.", "definition.schedule")
 
 
 def describe(options: Options, program: Program, earlier: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,7 +70,9 @@ def check_resumable(
         changed.pop(name, None)  # Each source has these under its own name too.
     for digest in (name for name in changed if name.startswith(_DIGESTS)):
         changed[digest] += " (the examples, or their classes or vocabulary)"
-    if refused := [line for name, line in changed.items() if _is_fixed(options, name)]:
+    fixed = {f"trainer.{name}" for name in marked(Options, AtResume.FIXED)}
+    fixed |= _defining_hparams(options, {name: (before[name], now[name]) for name in changed})
+    if refused := [v for k, v in changed.items() if k in fixed or k.split(".")[0] in _DEFINING]:
         raise GlassrunError(
             f"The run in {options.run_dir} cannot resume, because these settings have changed:\n  "
             + "\n  ".join(refused)
@@ -96,11 +94,36 @@ def check_resumable(
             log.info(f"Changed {line}")
 
 
-def _is_fixed(options: Options, name: str) -> bool:
-    section, _, setting = name.partition(".")
-    if section == "hparams":
-        steers = setting in _STEERING or setting.endswith("learning_rate")
-        return not (steers or setting in options._changeable_hparams())
-    return section in _DEFINING or (
-        section == "trainer" and setting in marked(Options, AtResume.FIXED)
-    )
+def _defining_hparams(options: Options, changes: Mapping[str, Change]) -> set[str]:
+    """The changed hparams that neither their type nor a like change shows to only steer training.
+
+    A like change is that of a setting that may change at a resume: between the same values, or in
+    the same proportion, as when the steps are computed from the hparam `epochs`.
+    """
+    hparams = {k.partition(".")[2]: v for k, v in changes.items() if k.startswith("hparams.")}
+    steered = [pair for k, v in changes.items() if k.startswith(_STEERED) for pair in _parts(v)]
+
+    def is_seen(change: Change) -> bool:  # An hparam that is None stands for some default.
+        return any(all(a in (b, None) for a, b in zip(change, one, strict=True)) for one in steered)
+
+    seen = {name for name, change in hparams.items() if all(map(is_seen, _parts(change)))}
+    # Twice the steps, which an hparam of their own explains, are no evidence for twice the noise.
+    ratios = set(map(_ratio, steered)) - {_ratio(hparams[name]) for name in seen} - {None}
+    seen |= {name for name, change in hparams.items() if _ratio(change) in ratios}
+    seen -= options._hparams_marked(AtResume.FIXED)
+    seen |= options._hparams_marked(AtResume.CHANGEABLE, AtResume.REPLAYED)
+    return {f"hparams.{name}" for name in hparams.keys() - seen}
+
+
+def _parts(change: Change) -> list[Change]:
+    """Lists, such as Adam's betas, are compared item by item."""
+    old, new = change
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [(a, b) for a, b in zip(old, new, strict=True) if a != b]
+    return [change]
+
+
+def _ratio(change: Change) -> str | None:
+    """To three digits, since a number of steps is rounded."""
+    is_scaled = all(type(value) in (int, float) and value for value in change)
+    return f"{change[1] / change[0]:.3g}" if is_scaled else None

@@ -9,17 +9,15 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any
 
-from pydantic import PositiveInt
-
 from glassrun._core.snapshot import Stateful
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.seeding import seed_globals, step_seed
+from glassrun._training.settings import Period
 from glassrun._training.step import Step
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import derive_seed
 from glassrun._util.settings import checked
 
-Period = PositiveInt | timedelta
 Hook = Callable[[Step], Any]
 
 

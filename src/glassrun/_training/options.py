@@ -2,30 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
 from glassrun._core.losses import Loss, check_loss
 from glassrun._data.readers.feeds import check_batches
 from glassrun._runs.store import Monitor
 from glassrun._torch.devices import Precision
-from glassrun._torch.distributed.parallel import Parallel
-from glassrun._training.hooks import Hook, Period, Periodic, check_hooks
-from glassrun._training.trackers import TrackerName, check_installed
+from glassrun._training.hooks import Hook, Periodic, check_hooks
+from glassrun._training.settings import ClipNorm, Ema, Epochs, Microbatches, Seed, Settings, Steps
+from glassrun._training.trackers import check_installed
 from glassrun._training.update import Update
 from glassrun._util.errors import GlassrunError, in_command, option
 from glassrun._util.files import StrPath
 from glassrun._util.settings import AtResume, check_fields, marked
-
-T = TypeVar("T")
-Replayed = Annotated[T, AtResume.REPLAYED]
-Nonfinite = Literal["stop", "skip", "ignore"]
-Resume = Literal["auto", "never", "restart"]
 
 
 def _adamw(model: nn.Module) -> torch.optim.Optimizer:
@@ -33,51 +26,28 @@ def _adamw(model: nn.Module) -> torch.optim.Optimizer:
 
 
 @dataclass(eq=False)
-class Options:
+class Options(Settings):
     """Each may change at a resume, unless its type says otherwise."""
 
-    model: nn.Module | Callable[[], nn.Module]
-    loss: Loss
-    data: Iterable[Any]
+    model: nn.Module | Callable[[], nn.Module] = field(repr=False)
+    loss: Loss = field(repr=False)
+    data: Iterable[Any] = field(repr=False)
     _: KW_ONLY
     run_dir: StrPath
-    seed: Annotated[int, AtResume.FIXED] = 0
-    hooks: Mapping[str, Hook | Periodic] = field(default_factory=dict)
-    hparams: Mapping[str, Any] = field(default_factory=dict)
-    # When to stop
-    steps: Replayed[PositiveInt | None] = None
-    epochs: Replayed[PositiveFloat | None] = None
-    seconds: PositiveFloat | None = None
-    tolerance: PositiveFloat | None = None
-    patience: PositiveInt | None = None
-    monitor: Replayed[str] = "loss"
-    # The update
-    optimizer: Callable[[nn.Module], Any] = _adamw
-    update: Callable[[Update], Any] | None = None
-    schedule: Callable[[int], float] | None = None
-    scheduler: Callable[[Any], Any] | None = None
-    clip_norm: Replayed[PositiveFloat | None] = None
-    ema: Replayed[Annotated[float, Field(gt=0, lt=1)] | None] = None
-    nonfinite: Replayed[Nonfinite] = "stop"
-    check: bool = False
-    # How it is computed
-    microbatches: Replayed[PositiveInt] = 1
-    recompute: Replayed[bool] = False
-    precision: Replayed[Precision] = "float32"
-    compile: Replayed[bool] = False
-    deterministic: Replayed[bool] = False
-    cudnn_benchmark: Replayed[bool] = False
-    parallel: Parallel = "ddp"
-    device: str | torch.device | None = None
-    # What is kept
-    log_every: PositiveInt = 10
-    tracker: TrackerName | None = None
-    save_every: Period = timedelta(minutes=5)
-    keep: PositiveInt | None = 3
-    earlier_gb: NonNegativeFloat = 2.0
-    save_frozen: bool = True
-    resume: Resume = "auto"
-    warm_start: StrPath | None = None
+    seed: Seed = 0
+    hooks: Mapping[str, Hook | Periodic] = field(default_factory=dict, repr=False)
+    hparams: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    steps: Steps = None
+    epochs: Epochs = None
+    optimizer: Callable[[nn.Module], Any] = field(default=_adamw, repr=False)
+    update: Callable[[Update], Any] | None = field(default=None, repr=False)
+    schedule: Callable[[int], float] | None = field(default=None, repr=False)
+    scheduler: Callable[[Any], Any] | None = field(default=None, repr=False)
+    clip_norm: ClipNorm = None
+    ema: Ema = None
+    microbatches: Microbatches = 1
+    precision: Annotated[Precision, AtResume.REPLAYED] = "float32"
+    compile: Annotated[bool, AtResume.REPLAYED] = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -109,7 +79,7 @@ class Options:
     def _config(self, settings: dict[str, Any]) -> dict[str, Any]:
         return settings
 
-    def _changeable_hparams(self) -> set[str]:
+    def _hparams_marked(self, *marks: AtResume) -> set[str]:
         return set()
 
     def _stored_rows(self) -> Any:
@@ -128,7 +98,7 @@ class Options:
 
 def replayed_settings() -> set[str]:
     """The settings that shape a step. A replay takes them as they were when it was trained."""
-    return marked(Options, AtResume.FIXED) | marked(Options, AtResume.REPLAYED)
+    return marked(Options, AtResume.FIXED, AtResume.REPLAYED)
 
 
 _FUNCTIONS = {

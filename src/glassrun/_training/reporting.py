@@ -14,8 +14,9 @@ from glassrun._runs.store import Store
 from glassrun._torch.devices import autocast, memory_in_use
 from glassrun._training.engine import Engine
 from glassrun._training.evaluation.evaluator import describe, summarize
+from glassrun._training.settings import TrackerName
 from glassrun._training.step import Step
-from glassrun._training.trackers import Tracker, TrackerName
+from glassrun._training.trackers import Tracker
 from glassrun._util.errors import GlassrunError, GlassrunWarning, log, warn
 from glassrun._util.settings import flattened
 from glassrun.summary import SummaryWriter

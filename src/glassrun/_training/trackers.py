@@ -15,10 +15,10 @@ from typing import Any, Literal
 
 import glassrun
 from glassrun._runs.store import Store
+from glassrun._training.settings import TrackerName
 from glassrun._util.errors import import_extra, log
 from glassrun._util.files import read_json, write_json
 
-TrackerName = Literal["mlflow", "wandb"]
 Outcome = Literal["finished", "interrupted", "failed"]
 _Point = tuple[str, Any, int]
 _SECONDS_BETWEEN_SENDS, _SECONDS_TO_FINISH = 2.0, 30.0

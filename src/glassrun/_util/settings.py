@@ -11,12 +11,11 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
-
 from glassrun._util.errors import GlassrunError, option, unknown_name
 from glassrun._util.redaction import redacted
 
 T = TypeVar("T")
+_PLAIN = (bool, int, float, str, timedelta, types.NoneType, ...)
 
 
 class AtResume(enum.Enum):
@@ -25,16 +24,27 @@ class AtResume(enum.Enum):
     FIXED = "a change is refused"
     CHANGEABLE = "a change is applied and announced"
     REPLAYED = "as CHANGEABLE, but it shapes a step, so a replay takes it as it was then"
-    FORGOTTEN = "it belongs to one attempt, and is not stored"
+    FORGOTTEN = "it belongs to one attempt, and `train` does not store it"
 
 
-def marked(cls: type, mark: AtResume) -> set[str]:
-    """The fields that carry `mark`, in this class or in one that it derives from."""
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """A setting's place in a command's help, and its spellings if they are not just its name."""
+
+    panel: str | None = None
+    spellings: tuple[str, ...] = ()
+
+    def spelled(self, *spellings: str) -> "Flag":
+        return Flag(self.panel, spellings)
+
+
+def marked(cls: type, *marks: AtResume) -> set[str]:
+    """The fields that carry any of `marks`, in this class or in one that it derives from."""
     return {
         name
         for base in cls.__mro__
         for name, hint in inspect.get_annotations(base).items()
-        if mark in getattr(hint, "__metadata__", ())
+        if any(mark in getattr(hint, "__metadata__", ()) for mark in marks)
     }
 
 
@@ -78,6 +88,8 @@ def parse_period(name: str, text: object) -> int | timedelta:
 
 def checked(what: str, name: str, value: Any, annotation: Any) -> Any:
     """`value` as the type that `annotation` gives it, within that type's bounds."""
+    from pydantic import ValidationError  # Here, so that `glassrun --help` does not wait.
+
     adapter = _adapter(annotation)
     readings = [value]
     if isinstance(value, str):
@@ -131,17 +143,28 @@ def _plain_hints(cls: Any) -> dict[str, Any]:
     return {name: hints[name] for name in names if _is_plain(hints[name])}
 
 
-def _is_plain(annotation: Any) -> bool:
+def alternatives(annotation: Any) -> list[Any]:
+    """The types that an annotation admits, without their bounds and marks."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Annotated:
-        return _is_plain(arguments[0])
-    if origin in (typing.Union, types.UnionType, tuple, list):
-        return all(map(_is_plain, arguments))
-    plain = (bool, int, float, str, timedelta, types.NoneType, ...)
-    return origin is typing.Literal or annotation in plain
+        return alternatives(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [one for argument in arguments for one in alternatives(argument)]
+    return [annotation]
+
+
+def _is_plain(annotation: Any) -> bool:
+    return all(
+        all(map(_is_plain, typing.get_args(one)))
+        if (origin := typing.get_origin(one)) in (tuple, list)
+        else origin is typing.Literal or one in _PLAIN
+        for one in alternatives(annotation)
+    )
 
 
 @functools.cache
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
+def _adapter(annotation: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter
+
     config = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
     return TypeAdapter(annotation, config=None if dataclasses.is_dataclass(annotation) else config)

@@ -11,34 +11,33 @@ import typer
 from typer import Option
 
 from glassrun._cli.app import (
-    Device,
     HParamsSet,
     Imports,
-    MixtureTemperature,
     ModelName,
     Overrides,
     ProblemName,
     TrainingData,
     TrainSteps,
-    Weights,
     app,
     requeue_if_interrupted,
 )
+from glassrun._cli.option_flags import option_flags
 from glassrun._cli.problem_flags import flag_of
 from glassrun._util.errors import GlassrunError, log
 from glassrun._util.files import read_json, url_in, write_json
 from glassrun._util.redaction import redacted
 
 _FLAGS = "sweep.json"
+_OPTIONS = ("weights", "mixture_temperature", "monitor", "eval_every", "eval_steps")
 # Not the imports, which are code, the storage, which may hold a password, or a worker's device.
 _STORED = (
     *("ranges", "problem", "model", "hparams_set", "hparams", "data_dir", "trials", "train_steps"),
-    *("epochs", "monitor", "eval_every", "eval_steps", "prune", "search_seed", "study"),
-    *("weights", "mixture_temperature"),
+    *("epochs", "prune", "search_seed", "study", *_OPTIONS),
 )
 
 
 @app.command()
+@option_flags(*_OPTIONS, "device")
 def tune(
     context: typer.Context,
     sweep_dir: Annotated[
@@ -53,19 +52,10 @@ def tune(
     hparams_set: HParamsSet = None,
     hparams: Overrides = None,
     data_dir: TrainingData = None,
-    weights: Weights = None,
-    mixture_temperature: MixtureTemperature = None,
     imports: Imports = None,
     trials: Annotated[int, Option(min=1, help="The number of trials in all.")] = 20,
     train_steps: TrainSteps = None,
     epochs: Annotated[float | None, Option(help="Each trial's passes over the data.")] = None,
-    monitor: Annotated[str | None, Option(help="The metric that trials are judged by.")] = None,
-    eval_every: Annotated[
-        str | None, Option(help="How often to evaluate, as steps (500) or a time (30s, 5m).")
-    ] = None,
-    eval_steps: Annotated[
-        int | None, Option(min=1, help="The most batches in an evaluation.")
-    ] = None,
     prune: Annotated[bool, Option(help="Whether to stop poor trials early.")] = True,
     search_seed: Annotated[
         int, Option(help="Seeds the search. The hparam seed seeds training.")
@@ -77,7 +67,7 @@ def tune(
     study: Annotated[
         str | None, Option(help="The sweep's name in --storage. Default: the folder's.")
     ] = None,
-    device: Device = None,
+    **options: Any,
 ) -> None:
     """Search ranges of hparams. The same command again, or --sweep-dir alone, resumes."""
     place = data_dir and (url_in(data_dir) or str(data_dir.absolute()))
@@ -124,9 +114,7 @@ def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> No
     for name in fixed.keys() & space.keys():
         raise GlassrunError(f"The hparam {name!r} has both a value and a --range. Leave one out.")
     names = given("problem", "model", "hparams_set", "data_dir")
-    options = given(
-        "weights", "mixture_temperature", "monitor", "eval_every", "eval_steps", "device"
-    )
+    options = given(*_OPTIONS, "device")
     pick_device(flags["device"])  # A device that is not there fails now, and not in every trial.
     how = given("trials", "prune", "search_seed", "storage", "study")
     with requeue_if_interrupted(), StopSignals(at_once=True):

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ class InputReader:
     on the device. Without a `seed` the reader takes the trainer's.
     """
 
-    source: Any
+    source: Any = field(repr=False)
     _: KW_ONLY
     batch_size: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None

@@ -24,7 +24,7 @@ from glassrun._runs.run import Run
 from glassrun._runs.store import Store
 from glassrun._serving.predict.file_types import holds_records, refuse_remote_file
 from glassrun._torch.devices import pick_device
-from glassrun._training.options import Resume
+from glassrun._training.settings import Resume
 from glassrun._util import names
 from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.files import StrPath

@@ -3,17 +3,16 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from glassrun._torch.distributed import Parallel
 from glassrun._torch.distributed.blocks import blocks_of
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.shards import local_part, own_rows
-
-Parallel = Literal["ddp", "fsdp"]
 
 
 class _WithLoss(nn.Module):

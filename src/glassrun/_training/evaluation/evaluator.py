@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -67,7 +67,7 @@ class Evaluator:
     """
 
     loss: Loss
-    data: Iterable[Any]
+    data: Iterable[Any] = field(repr=False)
     _: KW_ONLY
     max_batches: PositiveInt | None = None
     precision: Precision = "float32"
