@@ -195,7 +195,7 @@ def test_comparing_keeps_the_hparams_that_differ_and_finds_each_best(tmp_path):
         SummaryWriter(tmp_path / name).add_hparams({"rate": rate, "same": 1}, {})
         with SummaryWriter(tmp_path / name / "eval") as writer:
             for value in (np.nan, 3, 1, 2):
-                for tag in ("loss", "accuracy", "regret"):
+                for tag in ("loss", "accuracy", "regret", "mape"):
                     writer.add_scalar(tag, value)
     runs = compare_runs([tmp_path], minimize="regret")
     assert [run.hparams for run in runs.values()] == [{"rate": 0.1}, {"rate": 0.2}]
@@ -204,4 +204,5 @@ def test_comparing_keeps_the_hparams_that_differ_and_finds_each_best(tmp_path):
         "eval/loss": (1, 2, 2),
         "eval/accuracy": (3, 1, 2),
         "eval/regret": (1, 2, 2),
+        "eval/mape": (None, None, 2),
     }

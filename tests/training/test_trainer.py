@@ -378,7 +378,7 @@ def test_other_peoples_files_are_left_alone(tmp_path, name):
         ({"loss": lambda model, batch: model(batch["x"])}, r"shape \[16, 3\]"),
         ({"loss": lambda model, batch: toys.loss(model, batch).detach()}, "does not depend"),
         ({"loss": lambda m, b: functional.mse_loss(m(b["x"])[:, :1], b["x"][:, 0])}, "broadcasts"),
-        ({"hooks": {"eval": toys.evaluator()}, "monitor": "los"}, "Did you mean 'loss'"),
+        ({"hooks": {"eval": toys.evaluator()}, "monitor": "min:los"}, "Did you mean 'loss'"),
     ],
 )
 def test_mistakes_are_named(tmp_path, options, message):

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from glassrun._util.direction import lower_is_better
+from glassrun._util.direction import known_sign, split_direction, stored_sign
+from glassrun._util.errors import GlassrunError, option, warn
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,27 @@ class Monitor:
 
     @staticmethod
     def parse(text: str, hooks: Iterable[str] = ()) -> "Monitor":
-        direction, _, name = text.partition(":") if text[:4] in ("min:", "max:") else ("", "", text)
+        sign, name = split_direction(text)
         hook, slash, metric = name.partition("/")
         if not slash or hook not in ("eval", *hooks):
             hook, metric = "eval", name
-        lower = direction == "min" or (not direction and lower_is_better(metric))
-        return Monitor(hook, metric, -1 if lower else 1)
+        return Monitor(hook, metric, sign or stored_sign(metric))
+
+    def directed(self, text: str) -> str:
+        """`text`, which this was parsed from, with the direction if its name leaves that open."""
+        is_clear = split_direction(text)[0] or known_sign(self.metric)
+        return text if is_clear else f"{'min' if self.sign < 0 else 'max'}:{text}"
+
+    def check_direction(self, text: str, *, is_stored: bool) -> None:
+        """Ask for a direction that is not certain, unless a run or a sweep has one already."""
+        if (directed := self.directed(text)) == text:
+            return
+        if not is_stored:
+            raise GlassrunError(
+                f"The name {self.metric!r} does not tell whether lower or higher is better. Write "
+                f"{option('monitor', f'min:{text}')} or {option('monitor', f'max:{text}')}."
+            )
+        warn(f"Training goes on as it began, with {directed!r}. Check that this is the right way.")
 
     def merit(self, results: Mapping[str, Any]) -> float:
         """Greater for better results, and least for none."""

@@ -13,6 +13,7 @@ import glassrun
 from glassrun._data.readers.mixture import Mixture
 from glassrun._data.readers.sampling import rows_digest
 from glassrun._runs.checkpoints import RUN_FORMAT, redacted_config
+from glassrun._runs.monitor import Monitor
 from glassrun._training import definition
 from glassrun._training.options import Options
 from glassrun._training.program import Program
@@ -29,6 +30,9 @@ _STEERED = ("trainer.", "definition.optimizer.", "definition.schedule")
 
 def describe(options: Options, program: Program, earlier: Mapping[str, Any]) -> dict[str, Any]:
     """The content of `run.json`, as it will read back."""
+    monitor, then = Monitor.parse(options.monitor, options.hooks), earlier.get("trainer")
+    is_stored = then is not None and Monitor.parse(then["monitor"], then["hooks"]) == monitor
+    monitor.check_direction(options.monitor, is_stored=is_stored)
     settings = {
         "hparams": options.hparams,
         "data": program.feed.settings(),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from glassrun._cli.app import app
-from glassrun._util.errors import GlassrunError, unknown_name
+from glassrun._util.errors import GlassrunError, log, unknown_name
 from glassrun._util.files import read_json
 from glassrun._util.terminal import printable
 
@@ -50,6 +50,9 @@ def compare(
     # A line for each run reads best, but many metrics fit a screen only as a line for each.
     console = Console()
     _print(grid if _width(grid) <= console.width else min(grid, _transposed(grid), key=_width))
+    unknown = {k for run in runs.values() for k, one in run.metrics.items() if one.best is None}
+    if shown := sorted(name for name in unknown if f"{name} best" in grid[0]):
+        log.info(f"For the best of {printable(shown[0])}, name it in --minimize or --maximize.")
     is_sweep = "outcome" in grid[0][:2]  # Its trials differ in their hparams and nothing else.
     if not (tag or is_sweep) and (settings := _other_settings(runs))[1:]:
         print()

@@ -73,7 +73,7 @@ def tune(
         sample = make_trainer({k: one.first for k, one in space.items()}, sweep.folder)
         monitor = _monitor_of(sample)
         name = study or (sweep.folder.resolve().name if storage else "sweep")
-        sweep.open(storage, name, monitor.sign, _settings(sample, space))
+        sweep.open(storage, name, monitor, _settings(sample, space))
         refusals = 0
         while True:
             with sweep.next_trial(trials, search_seed) as taken:
@@ -129,6 +129,7 @@ def _run_trial(
     try:
         trainer = make_trainer(dict(values), run_dir)
         monitor, trainer.run_dir = _monitor_of(trainer), run_dir
+        trainer.monitor = monitor.directed(trainer.monitor)  # An older sweep may have it bare.
         shown = {k: v if isinstance(v, int | float) else spelled(v) for k, v in values.items()}
         trainer.hparams = {**shown, **trainer.hparams}
         if trainer.compile:  # Or earlier trials' graphs would use up the limit on recompiling.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from glassrun._experiments.tune.ranges import Range
+from glassrun._runs.monitor import Monitor
 from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError, import_extra, log
 from glassrun._util.files import write_json
@@ -36,16 +37,20 @@ class Sweep:
         cleanup.callback(self._optuna.logging.set_verbosity, self._optuna.logging.get_verbosity())
         self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
 
-    def open(self, url: str | None, name: str, sign: int, settings: Mapping[str, str]) -> None:
+    def open(
+        self, url: str | None, name: str, monitor: Monitor, settings: Mapping[str, str]
+    ) -> None:
         """Create the study, or join one that has the same `settings`."""
         self.folder.mkdir(parents=True, exist_ok=True)
         settings = redacted(settings)
         with holding(SharedLock(self._turn)):
             self._storage = self._connect(url)
+            is_stored = name in self._optuna.get_all_study_names(self._storage)
+            monitor.check_direction(settings["monitor"], is_stored=is_stored)
             self._study = self._optuna.create_study(
                 storage=self._storage,
                 study_name=name,
-                direction="maximize" if sign > 0 else "minimize",
+                direction="maximize" if monitor.sign > 0 else "minimize",
                 pruner=self._optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING),
                 load_if_exists=True,
             )
