@@ -2,19 +2,15 @@
 
 import os
 import sys
-import sysconfig
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
-from glassrun._torch import private
+from glassrun._probes.tracing import Operation, Tracer, frames_within, is_users, memory_of
 from glassrun._torch.nested import tensors_in
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"}
@@ -25,9 +21,6 @@ DRAWS = {
     *("bernoulli", "native_dropout", "rand", "rand_like", "randn", "randn_like", "randint"),
     *("randint_like", "randperm", "normal", "uniform", "random", "exponential", "multinomial"),
 }
-_OWN = Path(__file__).parents[1]
-_NOT_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{_OWN}{os.sep}", "<frozen")
-_STANDARD = sysconfig.get_path("stdlib")
 
 
 @dataclass(eq=False, repr=False)
@@ -85,14 +78,7 @@ class Call(NamedTuple):
 Watcher = Callable[["Graph", Node, tuple[Any, ...], Tensor], None]
 
 
-def address(tensor: Tensor) -> int:
-    try:
-        return tensor.untyped_storage().data_ptr() or id(tensor)
-    except (RuntimeError, NotImplementedError):  # Sparse tensors and subclasses have no storage.
-        return id(tensor)
-
-
-class Graph:
+class Graph(Tracer):
     """Values are told apart by their memory. Each watcher sees every operation as it happens."""
 
     def __init__(
@@ -102,64 +88,53 @@ class Graph:
         watchers: Collection[Watcher] = (),
         before_write: Callable[[int], None] = lambda _: None,
     ) -> None:
+        super().__init__()
         self.nodes: list[Node] = []
         self.weights: dict[Tensor, Node] = {}  # In the order of their first use
         self.calls: list[Call] = []
         self._paths, self._watchers, self._before_write = paths, watchers, before_write
-        self._inside: list[str] = []
         self._inputs: list[Tensor] = []
-        self._at = {
-            address(one): Node("batch", features=frozenset([name]), shape=tuple(one.shape))
-            for name, one in features.items()
-        }
+        for name, one in features.items():
+            node = Node("batch", features=frozenset([name]), shape=tuple(one.shape))
+            self.by_memory[memory_of(one)] = node
 
     def node_of(self, tensor: Tensor) -> Node:
-        node = self._at.get(key := address(tensor))
+        node: Node | None = self.by_memory.get(memory := memory_of(tensor))
         is_leaf = not node and tensor.requires_grad and tensor.is_leaf
         if (is_leaf or isinstance(tensor, nn.Parameter)) and tensor not in self.weights:
             if not node or node.op != "weight":
-                node = self._at[key] = Node("weight", learned=True, shape=tuple(tensor.shape))
+                node = Node("weight", learned=True, shape=tuple(tensor.shape))
                 node.module, node.line = self._module(), _users_line()
+                self.by_memory[memory] = node
             self.weights[tensor] = node
         return node or Node("constant", shape=tuple(tensor.shape))
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with (
-            torch_modules.register_module_forward_pre_hook(self._enter),
-            torch_modules.register_module_forward_hook(self._leave, always_call=True),
-            private.intercepting(self._run, "Checking a program"),
-        ):
+        with self.following_modules(), self.tracing("Checking a program"):
             yield
 
-    def _module(self) -> str | None:
-        return self._inside[-1] if self._inside else None
-
-    def _enter(self, module: nn.Module, args: Any) -> None:
+    def on_enter(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._paths:
-            if not self._inside:
+            if not self.modules:
                 self._inputs = [one for one in tensors_in(args) if self.node_of(one).is_data]
-            self._inside.append(self._paths[id(module)])
+            super().on_enter(module, args)
 
-    def _leave(self, module: nn.Module, _: Any, output: Any) -> None:
-        if id(module) in self._paths and self._inside:
-            self._inside.pop()
-            if not self._inside:
-                floats = [one for one in tensors_in(output) if one.is_floating_point() and one.ndim]
-                self.calls.append(Call(self._inputs, list(map(sketch, floats)), module.training))
+    def on_leave(self, module: nn.Module, output: Any) -> None:
+        super().on_leave(module, output)
+        if not self.modules:
+            floats = [one for one in tensors_in(output) if one.is_floating_point() and one.ndim]
+            self.calls.append(Call(self._inputs, list(map(sketch, floats)), module.training))
 
-    def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = operator.__name__.partition(".")[0]
-        op, operands = name.removesuffix("_"), tensors_in([args, kwargs])
-        parents = tuple(map(self.node_of, operands))
-        writes = op != name or "out" in kwargs
-        for written in tensors_in(kwargs.get("out", args[:1])) if writes else ():
-            self._before_write(address(written))
-        result = operator(*args, **kwargs)
-        if not (outputs := tensors_in(result)):
+    def on_operation(self, operation: Operation) -> Any:
+        op, parents = operation.name.removesuffix("_"), tuple(map(self.node_of, operation.inputs))
+        for tensor in operation.written:
+            with suppress(RuntimeError):  # Sparse tensors and subclasses have no address.
+                self._before_write(tensor.untyped_storage().data_ptr())
+        if not (outputs := tensors_in(result := operation.run())):
             return result
         if op == "lift_fresh" or op.endswith("_like") or op.startswith("new_"):
-            parents, operands = (), []
+            parents = ()
         node = Node(
             op,
             parents,
@@ -169,14 +144,17 @@ class Graph:
             self._module(),
             _users_line(),
         )
-        viewed = () if writes else set(map(address, operands))
-        fresh = [key for key in map(address, outputs) if key not in viewed]
+        are_all_fresh = operation.written or not parents
+        fresh = list(map(memory_of, outputs)) if are_all_fresh else operation.new_memory(result)
         node.facts["is_view"] = not fresh
         self.nodes.append(node)
         for watcher in self._watchers:
-            watcher(self, node, args, outputs[0])
-        self._at.update(dict.fromkeys(fresh, node))
+            watcher(self, node, operation.args, outputs[0])
+        self.by_memory.update((memory, node) for memory in fresh)
         return result
+
+    def _module(self) -> str | None:
+        return self._paths[id(self.modules[-1])] if self.modules else None
 
 
 def sketch(tensor: Tensor) -> Tensor:
@@ -186,11 +164,7 @@ def sketch(tensor: Tensor) -> Tensor:
 
 
 def _users_line() -> str:
-    frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_code.co_name != "_call_users_code":
-        file = frame.f_code.co_filename
-        standard = file.startswith(_STANDARD) and "-packages" not in file
-        if not (file.startswith(_NOT_USERS) or standard):
+    for frame in frames_within("_call_users_code", sys._getframe(1)):
+        if is_users(file := frame.f_code.co_filename):
             return f"{file.rpartition(os.sep)[2]}:{frame.f_lineno}"
-        frame = frame.f_back
     return ""

@@ -9,25 +9,21 @@ import ast
 import functools
 import linecache
 import math
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from glassrun._probes import tracing
 from glassrun._probes.capturing import module_paths
+from glassrun._probes.tracing import Operation, Tracer, memory_of
 from glassrun._torch import private
 from glassrun._torch.nested import map_leaves, named_tensors, tensors_in
-from glassrun._util.names import SHIPPED_FOLDER
 
-_TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
-_OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 # In rising order of harm: -inf is usually a mask, and NaN is never meant.
 _FINITE, _MINUS_INFINITY, _INFINITY, _NAN = range(4)
 _WORDS = ("finite values", "-inf", "inf", "NaN")
@@ -35,23 +31,23 @@ _WORDS = ("finite values", "-inf", "inf", "NaN")
 
 def find_culprit(model: nn.Module, batch: Any, replay: Callable[[], None]) -> str:
     """Say what spoiled the step whose forward and backward passes `replay` runs on `batch`."""
-    watcher = _Watcher(model)
+    tracer = _Origins(model)
     for name, tensor in named_tensors("batch", batch):
-        watcher.blame(tensor, f"The data itself is not finite: {name}")
+        tracer.blame(tensor, f"The data itself is not finite: {name}")
     for name, tensor in model.named_parameters():
-        watcher.blame(tensor, f"The parameter {name} was not finite before the step: it")
+        tracer.blame(tensor, f"The parameter {name} was not finite before the step: it")
     for name, tensor in model.named_buffers():
-        watcher.blame(tensor, f"The buffer {name} was not finite before the step: it", meant=True)
+        tracer.blame(tensor, f"The buffer {name} was not finite before the step: it", meant=True)
     try:
-        with torch.compiler.set_stance("force_eager"), private.intercepting(watcher.run):
+        with torch.compiler.set_stance("force_eager"), tracer.tracing(private.REPORT):
             replay()
     except Exception as error:  # whatever went wrong, the first failure is the one to report
-        first = next((origin for origin in watcher.history if not origin.meant), None)
+        first = next((origin for origin in tracer.history if not origin.meant), None)
         stopped = f"The replay stopped early ({type(error).__name__}: {error})."
         return stopped if first is None else f"{first.report}\n{stopped}"
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    spoiled = [watcher.origin_of(gradient) for gradient in gradients if _harm(gradient)]
-    spoiled = [watcher.loss_origin] if watcher.loss_origin else spoiled
+    spoiled = [tracer.origin_of(gradient) for gradient in gradients if _harm(gradient)]
+    spoiled = [tracer.loss_origin] if tracer.loss_origin else spoiled
     if origins := [origin for origin in spoiled if origin]:
         return min(origins, key=lambda origin: (origin.meant, origin.order)).report
     return (
@@ -85,12 +81,12 @@ class _Place:
             yield f"  loop:      iteration {self.iteration} of this line, from 0{variables}"
 
 
-class _Watcher:
+class _Origins(Tracer):
     def __init__(self, model: nn.Module) -> None:
+        super().__init__()
         self.paths = module_paths(model)
         self.history: list[_Origin] = []
         self.loss_origin: _Origin | None = None
-        self._origins: dict[tuple[torch.device, int], _Origin] = {}
         self._visits: Counter[object] = Counter()
         self._forward_places: dict[int, _Place] = {}  # by the number of the autograd node
 
@@ -98,19 +94,17 @@ class _Watcher:
         if _harm(tensor):
             first = (~_values(tensor).isfinite()).nonzero()[0].tolist()
             report = f"{subject} is {_describe(tensor)}, the first at index {first}."
-            self._origins[_storage(tensor)] = self._new_origin(report, meant)
+            self.by_memory[memory_of(_values(tensor))] = self._new_origin(report, meant)
 
     def origin_of(self, value: Any) -> _Origin | None:
-        return self._origins.get(_storage(value)) if isinstance(value, Tensor) else None
+        return self.by_memory.get(memory_of(_values(value))) if isinstance(value, Tensor) else None
 
-    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        name = func.name().removeprefix("aten::").partition(".")[0]
-        if name == "lift_fresh":  # a new constant, perhaps at the address of a freed tensor
-            self._origins.pop(_storage(args[0]), None)
-        if getattr(func, "is_view", False) or "empty" in name:
-            return func(*args, **kwargs)
+    def on_operation(self, operation: Operation) -> Any:
+        name, args = operation.name, operation.args
+        if getattr(operation.operator, "is_view", False) or "empty" in name:
+            return operation.run()
         leaves: list[Any] = []
-        map_leaves(leaves.append, (args, kwargs))
+        map_leaves(leaves.append, (args, operation.kwargs))
         inputs = [x for x in leaves if isinstance(x, Tensor | float)]
         if name in ("copy_", "fill_", "zero_") or name.startswith("new_"):
             inputs = inputs[1:]  # its values are not read
@@ -119,8 +113,8 @@ class _Watcher:
             self.loss_origin = self.loss_origin or spoiled[0][1]
         if name.endswith("_"):  # it is about to overwrite its first input
             inputs = [x.clone() if x is args[0] else x for x in inputs]
-        heading, place = self._locate(name)
-        result = func(*args, **kwargs)
+        heading, place = self._locate(operation)
+        result = operation.run()
         for output in tensors_in(result):
             if harm := _harm(output):
                 worst, origin = max(spoiled, key=_suspicion, default=(_FINITE, None))
@@ -129,53 +123,47 @@ class _Watcher:
                     report += [f"  input:     {_describe(x)}" for x in inputs[:6]]
                     report += [f"  output:    {_describe(output)}"]
                     origin = self._new_origin("\n".join(report), meant=harm <= worst)
-                self._origins[_storage(output)] = origin
+                self.by_memory[memory_of(_values(output))] = origin
         return result
 
     def _new_origin(self, report: str, meant: bool) -> _Origin:
         self.history.append(_Origin(report, len(self.history), meant))
         return self.history[-1]
 
-    def _locate(self, operation: str) -> tuple[str, _Place]:
+    def _locate(self, operation: Operation) -> tuple[str, _Place]:
         """The pass that is running, and the line of the forward pass that it belongs to."""
         node = private.current_node()
         if node is None or torch.is_grad_enabled():  # the latter: a checkpoint's recomputation
             place = self._current_place(operation)
             self._forward_places.setdefault(private.next_node_number() - 1, place)
-            return f"In the forward pass, {operation}", place
+            return f"In the forward pass, {operation.name}", place
         self._visits.clear()  # the next micro-batch counts its iterations afresh
         known = self._forward_places.get(private.member(node, "_sequence_nr")())
-        heading = f"In the backward pass, {node.name()} (at its operation {operation})"
+        heading = f"In the backward pass, {node.name()} (at its operation {operation.name})"
         return heading, known or self._current_place(operation)
 
-    def _current_place(self, operation: str) -> _Place:
+    def _current_place(self, operation: Operation) -> _Place:
         frames: list[tuple[str, int]] = []
         module, site, variables = None, [], []
-        frame: FrameType | None = sys._getframe(4)  # past this class and the interceptor
-        while frame and frame.f_code is not find_culprit.__code__:
+        for frame in tracing.frames_within("find_culprit", operation.caller):
             file, line = frame.f_code.co_filename, frame.f_lineno
             site.append((frame.f_code, frame.f_lasti))
+            # Unlike `following_modules`, this sees a module's other methods too.
             if module is None and frame.f_code.co_varnames[:1] == ("self",):
                 owner = frame.f_locals.get("self")
                 module = owner if isinstance(owner, nn.Module) and owner in self.paths else None
             # The trainer's own lines and loops matter only if the fault lies in one of them.
-            if not file.startswith(_TORCH_FOLDER) and not (frames and _is_machinery(file)):
+            if tracing.is_users(file) or not (frames or tracing.is_library(file)):
                 frames.append((file, line))
                 for name in _loop_variables(file, line):
                     if isinstance(value := frame.f_locals.get(name), int):
                         variables.append(f"{name} = {value}")
-            frame = frame.f_back
-        key = (module, operation, *site)
+        key = (module, operation.name, *site)
         self._visits[key] += 1
         where = "none (outside the model)"
         if module is not None:
             where = f"{self.paths[module] or 'the model itself'} ({type(module).__name__})"
         return _Place(where, tuple(frames), self._visits[key] - 1, tuple(variables))
-
-
-def _is_machinery(file: str) -> bool:
-    """glassrun's own code, but for the models that it ships."""
-    return file.startswith(_OWN_FOLDER) and not file.startswith(f"{_OWN_FOLDER}{SHIPPED_FOLDER}")
 
 
 @functools.cache
@@ -208,11 +196,6 @@ def _values(value: Tensor | float) -> Tensor:
     assert isinstance(value, Tensor)
     value = private.sparse_values(value) if value.is_sparse else value
     return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-
-
-def _storage(tensor: Tensor) -> tuple[torch.device, int]:
-    """Views and in-place writes share a storage, and so an origin."""
-    return tensor.device, _values(tensor).untyped_storage().data_ptr()
 
 
 def _harm(value: Tensor | float) -> int:

@@ -2,21 +2,22 @@
 
 import inspect
 import reprlib
-import threading
 import warnings
-import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as all_modules
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from glassrun._probes.rehearsal import Undo, memory_of, stand_in
+from glassrun._core.generators import generators_in, is_generator
+from glassrun._core.snapshot import Snapshot
+from glassrun._probes.stand_in import stand_in
+from glassrun._probes.tracing import Operation, Tracer, memory_of
 from glassrun._torch import private
 from glassrun._torch.nested import parts_of, tensors_in
 from glassrun._torch.seeding import globals_preserved
@@ -33,32 +34,22 @@ class Node(NamedTuple):
     details: str
 
 
-class _Scope(NamedTuple):
-    module: nn.Module | None
-    prefix: str
-    names: dict[int, str]  # of the modules, parameters and buffers within, by id
-
-
 def watch(model: Any, given: Any) -> list[Node]:
     """What `model` computes from these inputs in evaluation mode. Nothing is changed by it."""
     model, given = stand_in((model, given), {})
     args, kwargs = _arguments(model.forward if isinstance(model, nn.Module) else model, given)
     inputs = [*_named_tensors("", args[0] if len(args) == 1 else args), *_named_tensors("", kwargs)]
     weights = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
-    with _undisturbed([*weights, *(tensor for _, tensor in inputs)]), Undo(weights) as undo:
-        watcher = _Watcher(undo)
+    with _undisturbed([*weights, *(tensor for _, tensor in inputs)]) as snapshot:
+        snapshot.add_generators(generators_in({"model": model, "inputs": given}).values())
+        graph = _Graph(snapshot)
         for name, tensor in inputs:
-            watcher.add("input/", name or "x", "Input", [], [tensor])
-        with (
-            all_modules.register_module_forward_pre_hook(watcher.enter),
-            all_modules.register_module_forward_hook(watcher.leave, always_call=True),
-            private.intercepting(watcher.run_operator, private.GRAPHS),
-            watcher,
-        ):
+            graph.add(name or "x", "Input", [], [tensor], scope="input/")
+        with graph.following_modules(), graph.tracing(private.GRAPHS), graph:
             outputs = model(*args, **kwargs)
         for name, tensor in _named_tensors("", outputs):
-            watcher.add("output/", name or "y", "Output", watcher.sources([tensor]), [tensor])
-    return watcher.nodes
+            graph.add(name or "y", "Output", graph.sources([tensor]), [tensor], scope="output/")
+    return graph.nodes
 
 
 def _arguments(forward: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -81,93 +72,91 @@ def _arguments(forward: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, An
 
 
 @contextmanager
-def _undisturbed(tensors: list[Tensor]) -> Iterator[None]:
-    """Put the global generators back afterwards, compile nothing, and leave warnings for later."""
-    with ExitStack() as stack:
+def _undisturbed(tensors: list[Tensor]) -> Iterator[Snapshot]:
+    """Put gradients and generators back afterwards, compile nothing, and show no warning."""
+    with Snapshot() as snapshot, ExitStack() as stack:
+        for weight in tensors:
+            if isinstance(weight, nn.Parameter) and not is_lazy(weight):
+                snapshot.add_flag(weight)
+                snapshot.add_callback(setattr, weight, "grad", weight.grad)
         stack.enter_context(globals_preserved())
         for device in {one.device for one in tensors if one.device.type not in ("cpu", "meta")}:
             stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        yield
+        yield snapshot
 
 
-class _Watcher(TorchFunctionMode):
-    """Makes a node of each call to PyTorch, and of each operator that runs outside such a call."""
+class _Graph(Tracer, TorchFunctionMode):
+    """Makes a node of each call to PyTorch, and of each operator that runs outside such a call.
 
-    def __init__(self, undo: Undo) -> None:
+    A stand-in shares the model's memory, so `snapshot` gets whatever is about to be overwritten.
+    `by_memory` has the last node that wrote there, with its place in `nodes`.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
         self.nodes: list[Node] = []
-        self._undo = undo
-        self._thread = threading.get_ident()
-        self._scopes = [_Scope(None, "", {})]
-        self._names: dict[nn.Module, dict[int, str]] = {}
+        self._snapshot = snapshot
+        self._scopes = [""]  # by depth
+        self._names: dict[nn.Module, dict[int, str]] = {}  # of all that a module holds, by id
         self._uses: Counter[str] = Counter()
-        # Activations are not kept alive. With each source is its node's place in `nodes`.
-        self._makers: dict[int, tuple[weakref.ref[Tensor], int, str]] = {}
-        self._writers: weakref.WeakKeyDictionary[object, tuple[int, str]]
-        self._writers = weakref.WeakKeyDictionary()
+        self._makers: Any = WeakIdKeyDictionary()  # as `by_memory`, for the node that made a tensor
+        self._new_memory: Any = WeakIdKeyDictionary()
         self._written: list[Tensor] | None = None  # by the call in progress
 
-    def enter(self, module: nn.Module, inputs: Any) -> None:
-        if threading.get_ident() != self._thread:
-            return
+    def on_enter(self, module: nn.Module, args: Any) -> None:
         if module not in self._names:
             members = [*module.named_modules(), *module.named_parameters(), *module.named_buffers()]
             self._names[module] = {id(member): name for name, member in members}
-        name = self._name_of(module)
+        name, depth = self._name_of(module), len(self.modules)
         label = f"{type(module).__name__}[{name}]" if name else type(module).__name__
-        prefix = f"{self._scopes[-1].prefix}{label.translate(_RESERVED)}/"
-        self._scopes.append(_Scope(module, prefix, self._names[module]))
-
-    def leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if threading.get_ident() == self._thread and self._scopes[-1].module is module:
-            self._scopes.pop()
+        self._scopes[depth + 1 :] = [f"{self._scopes[depth]}{label.translate(_RESERVED)}/"]
+        super().on_enter(module, args)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._undo.before_function(func, args)
-        with self._node(func, args, kwargs or {}) as results:
-            results.append(func(*args, **kwargs or {}))
-        return results[0]
+        if getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__set__":
+            # `weight.data = ...` reaches no operator.
+            self._snapshot.add_callback(setattr, args[0], "data", args[0].data)
+        return self._call(func, args, kwargs or {})
 
-    def run_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        with self._node(operator, args, kwargs) as results:
-            result, written = self._undo.run(operator, args, kwargs)
-            results.append(result)
-            if self._written is not None:
-                self._written += written
+    def on_operation(self, operation: Operation) -> Any:
+        operator, args, kwargs = operation[:3]
+        for tensor in operation.written:
+            if memory_of(tensor) not in self._new_memory:
+                self._snapshot.add_values(tensor)
+        self._snapshot.add_generators(filter(is_generator, (*args, *kwargs.values())))
+        result = self._call(operator, args, kwargs, operation.written)
+        self._new_memory.update((memory, True) for memory in operation.new_memory(result))
         return result
 
-    @contextmanager
-    def _node(self, function: Any, args: Any, kwargs: Any) -> Iterator[list[Any]]:
-        """The block appends the call's result. Calls within it are part of the same node."""
-        results: list[Any] = []
+    def _call(self, function: Any, args: Any, kwargs: Any, writes: Sequence[Tensor] = ()) -> Any:
+        """Calls within this one are part of the same node."""
         if self._written is not None:
-            yield results
-            return
-        written = self._written = []
+            self._written += writes
+            return function(*args, **kwargs)
+        written = self._written = [*writes]
         try:
-            yield results
-            if outputs := tensors_in(results) or written:
-                label, operation = _names_of(function)
+            result = function(*args, **kwargs)
+            if outputs := tensors_in(result) or written:
                 inputs = self.sources(tensors_in((args, kwargs)))
-                details = _settings(args, kwargs)
-                name = self.add(self._scopes[-1].prefix, label, operation, inputs, outputs, details)
-                for memory in map(memory_of, written):
-                    if isinstance(memory, torch.UntypedStorage):
-                        self._writers[memory] = len(self.nodes), name
+                name = self.add(*_names_of(function), inputs, outputs, _settings(args, kwargs))
+                for tensor in written:
+                    self.by_memory[memory_of(tensor)] = len(self.nodes), name
+            return result
         finally:
             self._written = None
 
     def add(
         self,
-        prefix: str,
         label: str,
         operation: str,
         inputs: list[str],
         outputs: list[Tensor],
         details: str = "",
+        scope: str = "",
     ) -> str:
-        name = base = prefix + label.translate(_RESERVED)
+        name = base = (scope or self._scopes[len(self.modules)]) + label.translate(_RESERVED)
         while self._uses[name]:
             name = f"{base}_{self._uses[base]}"
             self._uses[base] += 1
@@ -175,26 +164,25 @@ class _Watcher(TorchFunctionMode):
         shapes = [() if is_lazy(one) or one.is_nested else tuple(one.shape) for one in outputs]
         self.nodes.append(Node(name, operation, inputs, shapes, details or str(outputs[0].dtype)))
         for index, tensor in enumerate(outputs if operation != "Output" else ()):
-            source = f"{name}:{index}" if index else name
-            self._makers[id(tensor)] = weakref.ref(tensor), len(self.nodes), source
+            self._makers[tensor] = len(self.nodes), f"{name}:{index}" if index else name
         return name
 
     def sources(self, tensors: list[Tensor]) -> list[str]:
         """The nodes that made the tensors, and any that wrote to their memory since."""
         found = []
         for tensor in tensors:
-            if id(tensor) not in self._makers or self._makers[id(tensor)][0]() is not tensor:
+            if tensor not in self._makers:
                 name = self._name_of(tensor)
                 kind = "Parameter" if isinstance(tensor, nn.Parameter) else name and "Buffer"
-                self.add(self._scopes[-1].prefix, name or "constant", kind or "Const", [], [tensor])
-            _, made, maker = self._makers[id(tensor)]
-            changed, writer = self._writers.get(memory_of(tensor), (0, ""))
+                self.add(name or "constant", kind or "Const", [], [tensor])
+            made, maker = self._makers[tensor]
+            changed, writer = self.by_memory.get(memory_of(tensor), (0, ""))
             found += [maker, writer] if changed > made else [maker]
         return list(dict.fromkeys(found))
 
     def _name_of(self, member: object) -> str:
         """Its path from the innermost running module that holds it."""
-        paths = (scope.names.get(id(member)) for scope in reversed(self._scopes))
+        paths = (self._names[module].get(id(member)) for module in reversed(self.modules))
         return next(filter(None, paths), "")
 
 

@@ -29,14 +29,14 @@ class _Part(NamedTuple):
 
 
 GRAPHS = "Drawing a graph"
-_REPORT = "The NaN report"
+REPORT = "The NaN report"
 _CAPTURE = "Capturing probes"
 _COMPILED = "Capturing probes in compiled code"
 _RECURRENT = "Exporting an LSTM or GRU for sequences of any length"
 _NEEDED = {
-    "current_node": _Part("torch:_C._current_autograd_node", _REPORT),
-    "next_node_number": _Part("torch:autograd._get_sequence_nr", _REPORT),
-    "sparse_values": _Part("torch:Tensor._values", _REPORT),
+    "current_node": _Part("torch:_C._current_autograd_node", REPORT),
+    "next_node_number": _Part("torch:autograd._get_sequence_nr", REPORT),
+    "sparse_values": _Part("torch:Tensor._values", REPORT),
     "current_backward_pass": _Part("torch:_C._current_graph_task_id", _CAPTURE),
     "tree_map_only": _Part("torch.utils._pytree:tree_map_only", _COMPILED),
     "with_side_effects": _Part(
@@ -51,13 +51,13 @@ _NEEDED = {
 }
 # Attributes of PyTorch's objects, and the features that read them.
 _MEMBERS = {
-    "_sequence_nr": _REPORT,
+    "_sequence_nr": REPORT,
     "_forward_pre_hooks": _CAPTURE,
     "_forward_hooks": _CAPTURE,
     "_forward_hooks_always_called": _CAPTURE,
     "_base": "Capturing gradients",
     "_version": "Capturing gradients",
-    "_schema": GRAPHS,
+    "_schema": "Watching operators",
     "_dispatch_cache": _RECURRENT,
 }
 
@@ -216,9 +216,7 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
             choose(function.__code__, strategy(skip, skip))
 
 
-def intercepting(
-    run: Callable[[Any, Any, Any], Any], feature: str = _REPORT
-) -> AbstractContextManager[Any]:
+def intercepting(run: Callable[[Any, Any, Any], Any], feature: str) -> AbstractContextManager[Any]:
     """Have `run(operator, args, kwargs)` carry out every operator, in backward passes too."""
     base: Any = _need(_Part("torch.utils._python_dispatch:TorchDispatchMode", feature))
 
