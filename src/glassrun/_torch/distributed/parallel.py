@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from glassrun._torch.distributed import Parallel
 from glassrun._torch.distributed.blocks import blocks_of
 from glassrun._torch.distributed.processes import Processes
-from glassrun._torch.shards import local_part, own_rows
+from glassrun._torch.private import fsdp
 
 
 class _WithLoss(nn.Module):
@@ -31,15 +31,6 @@ def _nothing(model: nn.Module, batch: None) -> None:
     pass
 
 
-def _substitute(optimizers: Sequence[Optimizer], others: dict[int, Tensor]) -> None:
-    """Have the optimizers hold the very weights that the model does just now."""
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["params"] = [others.get(id(weight), weight) for weight in group["params"]]
-        for weight in [weight for weight in optimizer.state if id(weight) in others]:
-            optimizer.state[others[id(weight)]] = optimizer.state.pop(weight)
-
-
 class Forward:
     """Calls `loss(model, batch)`. The loss always gets the user's own module."""
 
@@ -51,8 +42,7 @@ class Forward:
         self.compiled = compile
         self._joint: Any = _WithLoss(model)
         self._blocks: list[Any] = []
-        # For each gathered weight: itself, FSDP2's memory for it, and this process's shard.
-        self._lent: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._unsharded: ExitStack | None = None
         self._undecided = False
         self._optimizers: Sequence[Optimizer] = ()
         if compile:
@@ -107,7 +97,7 @@ class Forward:
     def as_shards(self) -> Iterator[None]:
         """Within a hook, work on the shards, and then gather them again."""
         self.gather()
-        gathered = bool(self._lent)
+        gathered = self._unsharded is not None
         self._reshard()
         try:
             yield
@@ -127,26 +117,10 @@ class Forward:
         with torch.no_grad():
             self._joint(_nothing, None)
         self.settle()
-        shards = list(self.model.parameters())
-        for block in self._blocks:
-            block.unshard()
-            block.set_reshard_after_forward(False, recurse=False)
-        # FSDP2 frees its memory by resizing it, which fails once a hook has called .numpy() on it.
-        for weight, shard in zip(self.model.parameters(), shards, strict=True):
-            gathered, weight.data = weight.data, weight.data.clone()
-            gathered.untyped_storage().resize_(0)
-            self._lent.append((weight, gathered, shard))
-        _substitute(self._optimizers, {id(shard): weight for weight, _, shard in self._lent})
+        self._unsharded = ExitStack()
+        self._unsharded.enter_context(fsdp.unsharded(self._joint, self._blocks, self._optimizers))
 
     def _reshard(self) -> None:
-        if not self._lent:
-            return
-        _substitute(self._optimizers, {id(weight): shard for weight, _, shard in self._lent})
-        while self._lent:
-            weight, gathered, shard = self._lent.pop()
-            local_part(shard.detach()).copy_(weight.detach()[own_rows(shard)])
-            shard.requires_grad_(weight.requires_grad)
-            weight.data, weight.grad = gathered, None
-        for block in self._blocks:
-            block.reshard()
-            block.set_reshard_after_forward(block is not self._joint, recurse=False)
+        if unsharded := self._unsharded:
+            self._unsharded = None
+            unsharded.close()
