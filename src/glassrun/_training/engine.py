@@ -100,7 +100,7 @@ class Engine:
         return undo, Update(settings, state, share, weights)
 
     def _undo(self, undo: Snapshot, deep: bool = False) -> None:
-        self.forward.settle()
+        self.forward.reshard()
         undo.restore()
         self.state.is_whole |= deep or self.settings.custom
         clock.set(self.state.number)

@@ -46,7 +46,7 @@ class Scene:
     def lent_to(self, step: "Step", hook: str) -> Iterator[None]:
         step._hook = hook
         try:
-            with self.engine.forward.lending(self.engine.state.optimizers.holders):
+            with self.engine.forward.gathering_on_demand(self.engine.state.optimizers.holders):
                 yield
         finally:
             self.mode.settle()

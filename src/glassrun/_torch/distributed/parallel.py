@@ -67,13 +67,13 @@ class Forward:
         for before, block in itertools.pairwise([self._joint, *self._blocks[:-1]]):
             block.set_modules_to_backward_prefetch([before])
 
-    def settle(self) -> None:
+    def reshard(self) -> None:
         """After a pass that was cut short, let go of whatever it had gathered."""
         for block in self._blocks:
             block.reshard()
 
     @contextmanager
-    def lending(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    def gathering_on_demand(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         """Around a hook: the whole weights on every process, once any of them asks by `gather`.
 
         What the hook changes is kept: values, what is frozen, and whatever it does to `optimizers`.
@@ -88,7 +88,7 @@ class Forward:
             self._decide(wanted=False)
         finally:
             self._undecided = False
-            self._reshard()
+            self._restore_shards()
 
     def gather(self) -> None:
         self._decide(wanted=True)
@@ -98,7 +98,7 @@ class Forward:
         """Within a hook, work on the shards, and then gather them again."""
         self.gather()
         gathered = self._unsharded is not None
-        self._reshard()
+        self._restore_shards()
         try:
             yield
         finally:
@@ -116,11 +116,11 @@ class Forward:
         # FSDP2 takes the first module that is called for the root, and a hook may come first.
         with torch.no_grad():
             self._joint(_nothing, None)
-        self.settle()
+        self.reshard()
         self._unsharded = ExitStack()
         self._unsharded.enter_context(fsdp.unsharded(self._joint, self._blocks, self._optimizers))
 
-    def _reshard(self) -> None:
+    def _restore_shards(self) -> None:
         if unsharded := self._unsharded:
             self._unsharded = None
             unsharded.close()
