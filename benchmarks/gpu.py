@@ -54,8 +54,8 @@ def write_data(folder, examples):
 def bare_loop(trainer, device, count):
     reader, transform = trainer.data, trainer.data.transform
     plain = dataclasses.replace(reader, transform=None)
-    with contextlib.closing(plain._shares(plain._plan(trainer.seed), 0, ALONE, CPU)) as shares:
-        batches = [share.data for share in itertools.islice(shares, count)]
+    with contextlib.closing(plain._batches_from(plain._plan(trainer.seed), 0, ALONE, CPU)) as read:
+        batches = [batch.data for batch in itertools.islice(read, count)]
     if pinned := device.type == "cuda":
         batches = [{name: one.pin_memory() for name, one in batch.items()} for batch in batches]
     model = trainer.model()

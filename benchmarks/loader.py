@@ -1,6 +1,7 @@
 """The time that training waits for a DataLoader's batches, beside that of iterating the loader.
 
-Also the time to digest data for a resume. Each figure is the best of several rounds.
+Also the time to digest data for a resume. Each figure is the best of several rounds, in CPU
+time unless there are workers.
 """
 
 import time
@@ -16,7 +17,7 @@ from glassrun._data.readers.sampling import rows_digest
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE
 
-ROUNDS, EPOCHS, ROWS = 9, 2, 16_384
+ROUNDS, EPOCHS, ROWS = 7, 2, 16_384
 
 
 class Pictures:
@@ -49,9 +50,10 @@ def feed(loader):
 
 
 def seconds(work, data):
-    started = time.perf_counter()
+    clock = time.perf_counter if getattr(data, "num_workers", 0) else time.process_time
+    started = clock()
     work(data)
-    return time.perf_counter() - started
+    return clock() - started
 
 
 if __name__ == "__main__":

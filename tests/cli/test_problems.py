@@ -219,7 +219,7 @@ def test_datagen_builds_one_vocabulary_and_a_language_model_learns_both(cli):
     Path("in.txt").write_text("def f\n")
     assert cli("decode", "--run-dir=run", "--input=in.txt").stdout.startswith("def f ( y )")
     trainer = Run("run").trainer()
-    share = next(trainer.data._shares(trainer.data._plan(0), 0, ALONE, CPU))
+    share = next(trainer.data._batches_from(trainer.data._plan(0), 0, ALONE, CPU))
     shown = [Viewer(trainer).show(share, row, "") for row in (0, 1)]
     assert sorted(one.title.split()[-1] for one in shown) == ["(code)", "(web)"]
     assert all("a window from record" in one.place for one in shown)

@@ -50,6 +50,9 @@ class Carrying:
     def __init__(self):
         self.order, self.passes, self.rng = list(range(10)), 0, np.random.RandomState(3)
 
+    def set_epoch(self, epoch):
+        random.shuffle(self.order)
+
     def __iter__(self):
         self.rng.shuffle(self.order)
         for index in self.order[: 7 + self.passes % 3]:
@@ -135,6 +138,7 @@ def test_a_loader_resumes_at_any_step_and_loads_nothing_earlier(tmp_path, sampli
         assert set(again.dataset.loaded) == set(whole[stop]["id"].tolist())
         start = max(1, stop)  # A step's hooks may be left to run.
         toys.assert_identical(read(again, range(start, 13), after), whole[start - 1 :])
+    assert first.dataset.epoch == 0
     toys.assert_identical(read(first, [11, 2, 7]), [whole[10], whole[1], whole[6]])
 
 
@@ -231,6 +235,13 @@ def test_a_dataset_may_load_a_whole_batch():
     ]:
         with feed(given) as one:
             assert (batch := one.batch(5)).examples.tolist() == batch.data[key].tolist()
+
+
+def test_tensors_come_as_the_loader_would_give_them():
+    pictures = torch.rand(7, 2, 3, 4).permute(0, 3, 1, 2)
+    given = DataLoader(data.TensorDataset(pictures, torch.arange(7)), 3, True, generator=seeded())
+    found = read(given, [1, 2, 3])
+    torch.testing.assert_close(found, list(given), rtol=0, atol=0, check_stride=True)
 
 
 def test_a_list_of_batches_resumes_exactly(tmp_path):

@@ -1,6 +1,7 @@
 import itertools
 import os
 import random
+import sys
 import time
 
 import numpy as np
@@ -67,10 +68,10 @@ def test_workers_do_not_change_the_batches_or_the_global_generators():
 def test_processes_share_the_same_global_batches(size, transform):
     reader = InputReader(Noisy(), batch_size=5, transform=transform)
     streams = [
-        reader._shares(reader._plan(0), 0, Processes(rank, size), CPU) for rank in range(size)
+        reader._batches_from(reader._plan(0), 0, Processes(rank, size), CPU) for rank in range(size)
     ]
-    for whole, *shares in take(zip(reader, *streams, strict=True), 4):
-        toys.assert_identical(torch.cat([s.data["x"][: s.rows] for s in shares]), whole["x"])
+    for whole, *parts in take(zip(reader, *streams, strict=True), 4):
+        toys.assert_identical(torch.cat([p.data["x"][: p.rows] for p in parts]), whole["x"])
 
 
 def test_a_slow_source_keeps_its_order_in_threads():
@@ -146,6 +147,9 @@ def test_a_failing_worker_is_an_error_and_no_hang(work, message):
         ([], {"batch_size": 1}, "no examples"),
         ([1], {}, "either batch_size or batch_tokens"),
         ([1], {"batch_size": -1}, "'batch_size' cannot be -1"),
+        ([{"a": 1}, {"a": 1, "b": 2}], {"batch_size": 2}, "different keys"),
+        ([{"ids": [1]}], {"batch_size": 1, "padding_value": {"idz": 1}}, "idz.*ids"),
+        ([1], {"batch_size": 1, "padding_value": 1, "collate": list}, "not to `collate`"),
         (iter([1]), {"batch_size": 1}, "length and indexing"),
         ([{"x": np.ones((2, 2))}, {"x": np.ones((2, 3))}], {"batch_size": 2}, r"'x'.*\[2, 3\]"),
     ],
@@ -166,3 +170,72 @@ def test_one_process_can_tell_what_each_of_several_was_given(transform):
         assert part.examples.tolist() == given.examples.tolist()
         torch.testing.assert_close(part.data, given.data)
     assert rank == 3
+
+
+class Jitter:
+    """Draws on a generator of each kind, and on one that it makes when it is first called."""
+
+    def __init__(self):
+        self.held = [np.random.default_rng(), np.random.RandomState(), random.Random()]
+        self.of_torch = torch.Generator()
+
+    def __call__(self, *given):
+        self.late = getattr(self, "late", None) or np.random.default_rng()
+        drawn = [one.random() for one in (*self.held, self.late)]
+        return torch.tensor([[*drawn, torch.rand((), generator=self.of_torch)]], dtype=float)
+
+
+class Jittered:
+    def __init__(self):
+        self.jitter = Jitter()
+
+    def __len__(self):
+        return 4
+
+
+class JitteredRows(Jittered):
+    def __getitem__(self, index):
+        return self.jitter()
+
+
+class JitteredBatches(Jittered):
+    def batch(self, indices):
+        return {"x": self.jitter()}
+
+
+@pytest.mark.parametrize("place", ["map", "collate", "transform", JitteredRows, JitteredBatches])
+def test_generators_of_the_users_own_are_seeded_and_then_put_back(place):
+    def read(start, workers=0):
+        source, options = (range(4), {place: Jitter()}) if type(place) is str else (place(), {})
+        jitter = options.get(place) or source.jitter
+        before = jitter.held[2].getstate()
+        reader = InputReader(source, batch_size=2, workers=workers, **options)
+        batches = take(reader.batches(start=start), 6 - start)
+        assert jitter.held[2].getstate() == before
+        return torch.stack([one["x"] if isinstance(one, dict) else one for one in batches])
+
+    whole = read(0)
+    assert len(whole.unique()) == whole.numel()
+    toys.assert_identical(read(3, workers=2 * (sys.platform == "linux")), whole[3:])
+
+
+@pytest.mark.parametrize("mapped", [None, lambda example, rng: example])
+def test_a_batchs_keys_do_not_depend_on_its_rows(mapped):
+    rows = [{"ids": [1] * (2 + (n == 40)), "x": np.ones(3)} for n in range(65)]
+    batches = list(InputReader(rows, batch_size=16, map=mapped).once())
+    assert all(batch.keys() == {"ids", "ids_length", "x"} for batch in batches)
+    assert batches[-1]["ids_length"].tolist() == [2]
+
+
+def test_padding_is_the_value_that_is_asked_for(sentences):
+    def first(source, value):
+        return next(InputReader(source, batch_size=2, padding_value=value).once())
+
+    pairs = [([1], [2]), ([3, 4], [5, 6])]
+    assert [one[0].tolist() for one in first(pairs, {1: -100})] == [[1, 0], [2, -100]]
+    assert [one[0].tolist() for one in first(pairs, 7)] == [[1, 7], [2, 7]]
+    assert first([{"ids": [1]}], {"ids": 9})["ids_length"].tolist() == [1]
+    for source in (sentences, [sentences[0], sentences[1]]):
+        tokens = first(source, {"tokens": -1})["tokens"]
+        assert (tokens == 1).sum(1).tolist() == sentences.lengths("tokens")[:2].tolist()
+        assert tokens.unique().tolist() == [-1, 1]

@@ -1,5 +1,6 @@
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -91,6 +92,28 @@ def test_a_shuffling_loader_resumes_exactly_at_any_step(tmp_path, seeded):
     whole = rows("whole", 14)
     for stop in (1, 3, 4, 5, 7):
         assert rows(stop, stop) + rows(stop, 14, start=stop) == whole, stop
+
+
+class Noising(Stream):
+    def __iter__(self):
+        return ({**one, "x": one["x"] + self.rng.random()} for one in super().__iter__())
+
+
+class Shuffling(Stream):
+    def __iter__(self):
+        order = self.rng.permutation(3)
+        for _ in super().__iter__():
+            yield toys.points(8, order[self.position - 1])
+
+
+@pytest.mark.parametrize("kind", [Noising, Shuffling])
+def test_a_generator_that_a_streams_state_leaves_out_is_saved(tmp_path, kind):
+    def rows(name, steps):
+        (stream := kind([8] * 3)).rng = np.random.default_rng(0)
+        trainer = toys.trainer(tmp_path / name, data=stream, steps=steps)
+        return [step.batch["x"].tolist() for step in trainer.iterate()]
+
+    assert [one for steps in (2, 3, 4, 5, 9) for one in rows("cut", steps)] == rows("whole", 9)
 
 
 SIZES = [[9, 3, 20], [1, 14]]

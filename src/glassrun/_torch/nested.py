@@ -2,15 +2,18 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from glassrun._torch.transfers import Transfer
 from glassrun._util.errors import GlassrunError
+
+Padding = float | Mapping[str | int, float]  # One value, or one for each name or place in a tuple
 
 
 def map_leaves(
@@ -113,31 +116,48 @@ def slice_rows(batch: Any, rows: int, part: slice | list[int]) -> Any:
     return map_leaves(lambda leaf: take(leaf) if has_rows(leaf) else leaf, batch, has_rows)
 
 
-def collate_examples(examples: Sequence[Any]) -> Any:
-    """Stack examples. A mapping's entry `x` that varies in length is padded, with `x_length`."""
+def padding_of(padding: Padding, name: str | int) -> float:
+    return padding.get(name, 0) if isinstance(padding, Mapping) else padding
+
+
+def collate_examples(
+    examples: Sequence[Any], varying: Container[str | int] = (), padding: Padding = 0
+) -> Any:
+    """Stack examples. A mapping's entry `x` that varies in length is padded, with `x_length`.
+
+    The entries in `varying` have that even where these examples are of one length.
+    """
     first = examples[0]
     if isinstance(first, Mapping):
+        for other in (one for one in examples if one.keys() != first.keys()):
+            raise GlassrunError(
+                f"Cannot stack examples with different keys: {list(first)} and {list(other)}. "
+                "Give them the same keys in `map`, or pass `collate`."
+            )
         batch = {}
         for name in first:
-            batch[name], lengths = _stack([example[name] for example in examples], name)
+            batch[name], lengths = _stack([one[name] for one in examples], name, varying, padding)
             if lengths is not None and f"{name}_length" not in first:
                 batch[f"{name}_length"] = lengths
         return batch
     if isinstance(first, tuple):
-        columns = [collate_examples(column) for column in zip(*examples, strict=True)]
+        places = enumerate(zip(*examples, strict=True))
+        columns = [_stack(column, place, varying, padding)[0] for place, column in places]
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
-    return _stack(examples, "example")[0]
+    return _stack(examples, "example", varying, padding)[0]
 
 
-def _stack(values: Sequence[Any], name: str) -> tuple[Any, Tensor | None]:
+def _stack(
+    values: Sequence[Any], name: str | int, varying: Container[str | int], padding: Padding
+) -> tuple[Any, Tensor | None]:
     if isinstance(values[0], Mapping | tuple):
-        return collate_examples(values), None
+        return collate_examples(values, varying, padding), None
     try:
         tensors = [torch.as_tensor(as_tensor(value)) for value in values]
     except (TypeError, ValueError, RuntimeError):  # Text, and other things that are no numbers.
         return list(values), None
     shapes = sorted({tuple(tensor.shape) for tensor in tensors})
-    if len(shapes) == 1:
+    if len(shapes) == 1 and not (name in varying and shapes[0]):
         return torch.stack(tensors), None
     if len({shape[1:] for shape in shapes}) > 1 or () in shapes:
         raise GlassrunError(
@@ -145,5 +165,5 @@ def _stack(values: Sequence[Any], name: str) -> tuple[Any, Tensor | None]:
             "Give them one size in `map`, or pass `collate`."
         )
     dtype = max(tensors, key=len).dtype  # An empty list would otherwise make integers floats.
-    padded = torch.nn.utils.rnn.pad_sequence([one.to(dtype) for one in tensors], batch_first=True)
+    padded = pad_sequence([one.to(dtype) for one in tensors], True, padding_of(padding, name))
     return padded, torch.tensor([len(tensor) for tensor in tensors])

@@ -1,7 +1,7 @@
 """From a step's number to this process's batch, for an InputReader or for any iterable."""
 
+import functools
 from collections.abc import Generator, Iterable
-from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -46,7 +46,7 @@ class Feed(Protocol):
         """This process's position after that step, if the number alone does not give it."""
 
     def go_on_after(self, number: int, states: list[Any]) -> None:
-        """Take up what each process of the earlier sitting gave as its `state_after`."""
+        """Take up what each process of the earlier attempt gave as its `state_after`."""
 
     def close(self) -> None: ...
 
@@ -86,29 +86,26 @@ class ReaderFeed:
         self.plan, self.source = reader._plan(seed), reader._source
         self.steps_per_epoch: float | None = self.plan.steps_per_epoch
         self._seed, self._next = derive_seed("input", seed), 0
-        self._shares: Generator[Batch] | None = None
+        self._batches: Generator[Batch] | None = None
 
     def batch(self, number: int) -> Batch:
-        if self._shares is None or number != self._next:
+        if self._batches is None or number != self._next:
             self.close()
-            self._shares = self.reader._shares(self.plan, number - 1, self.processes, self.device)
+            self._batches = self.reader._batches_from(
+                self.plan, number - 1, self.processes, self.device
+            )
         if self.reader.transform:
             seed_globals(step_seed(self._seed, number - 1), self.device)
         self._next = number + 1
-        return next(self._shares)
+        return next(self._batches)
 
     def per_process(self, number: int, batch: Batch, processes: int) -> tuple[Batch, ...]:
         if self.reader.transform:  # It sees the global batch.
             return slices(batch, processes)
         job = (number - 1, *self.plan.at(number - 1))
-        here, groups = replace(self.reader, workers=0), range(processes)
-        return tuple(
-            part
-            for rank in groups
-            for part in here._deliver(
-                iter([job]), self.plan.order.seed, Processes(rank, processes), self.device
-            )
-        )
+        groups, seed = (Processes(n, processes) for n in range(processes)), self.plan.order.seed
+        deliver = functools.partial(self.reader._deliver, device=self.device, ahead=False)
+        return tuple(part for group in groups for part in deliver(iter([job]), seed, group))
 
     def settings(self) -> dict[str, Any]:
         return self.reader._settings()
@@ -128,6 +125,6 @@ class ReaderFeed:
             raise sources_changed(mixed["sources"], ())
 
     def close(self) -> None:
-        if self._shares is not None:
-            self._shares.close()
-            self._shares = None
+        if self._batches is not None:
+            self._batches.close()
+            self._batches = None

@@ -9,7 +9,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+)
 
 from glassrun._core.batch import Batch
 from glassrun._data.readers.prefetch import Workers, unchanged
@@ -150,12 +157,14 @@ class LoaderFeed(IterableFeed):
         self._stop_loading()
         self._close_ranks()
         self._order.reset()
+        self._fetch.reset()
         if self._workers and self._loader.persistent_workers:
             _idle_workers[self._loader] = self._workers
         self._workers = None
 
     def _start_epoch(self, epoch: int) -> None:
-        self._fetch.start_epoch(epoch, derive_seed(self.seed, epoch))
+        with globals_preserved():
+            self._fetch.start_epoch(epoch, derive_seed(self.seed, epoch))
         self.set_epoch(epoch, but=self._loader.dataset)
 
     def _load(self, number: int, draw: Draw) -> Generator[_Loaded]:
@@ -200,7 +209,11 @@ class _Fetch:
         self.collate, self.joins = loader.collate_fn, loader.batch_sampler is not None
         self.generators = OwnGenerators(dataset=self.dataset, collate=self.collate)
         self.epoch: int | None = None
+        self._as_given: dict[str, Any] = {}
         self.is_default = self.joins and self.collate is default_collate
+        tensors = self.dataset.tensors if type(self.dataset) is TensorDataset else [None]
+        is_dense = all(type(one) is Tensor and one.layout is torch.strided for one in tensors)
+        self.is_tensors = self.is_default and is_dense
         self.keeps_order: bool | None = True if self.is_default else None
 
     def __call__(self, job: _Job) -> tuple[_Loaded, bool | None]:
@@ -213,8 +226,15 @@ class _Fetch:
 
     def start_epoch(self, epoch: int, seed: int | None) -> None:
         if seed is not None and epoch != self.epoch and hasattr(self.dataset, "set_epoch"):
+            before = dict(attributes := getattr(self.dataset, "__dict__", {}))
             self.generators.run(self._seeded, seed, self.dataset.set_epoch, epoch)
-            self.epoch = epoch
+            changed = {k: v for k, v in before.items() if attributes.get(k) is not v}
+            self.epoch, self._as_given = epoch, changed | self._as_given
+
+    def reset(self) -> None:
+        """Undo `set_epoch`, so that the rows are those that the run began with."""
+        getattr(self.dataset, "__dict__", {}).update(self._as_given)
+        self.epoch, self._as_given = None, {}
 
     def _seeded(self, seed: int, work: Any, *arguments: Any) -> Any:
         seed_globals(seed, CPU)
@@ -222,7 +242,11 @@ class _Fetch:
         return work(*arguments)
 
     def _batch(self, keys: Any) -> _Loaded:
-        return self._collated(keys, self._items(keys))
+        examples = _as_indices(keys)
+        if self.is_tensors and examples is not None:  # One gather, in place of one for each row
+            rows = torch.from_numpy(examples)
+            return [one[rows].contiguous() for one in self.dataset.tensors], examples
+        return self._collated(examples, self._items(keys))
 
     def _items(self, keys: Any) -> Any:
         if not self.joins:
@@ -230,16 +254,16 @@ class _Fetch:
         several = getattr(self.dataset, "__getitems__", None)
         return several(keys) if several else [self.dataset[key] for key in keys]
 
-    def _collated(self, keys: Any, items: Any) -> _Loaded:
+    def _collated(self, examples: Indices | None, items: Any) -> _Loaded:
         """The examples are in the order in which the collate function left the list of items."""
-        examples = _as_indices(keys)
         if self.is_default or examples is None or not (self.joins and type(items) is list):
             return self.collate(items), examples
-        before = list(map(id, given := items.copy()))
+        given = items.copy()
         data = self.collate(items)
+        before, after = list(map(id, given)), list(map(id, items))
         if id(None) in before or len(given) != len(examples):  # It may fill the gap with another.
             return data, None
-        if (after := list(map(id, items))) == before:
+        if after == before:
             return data, examples
         index_of = dict(zip(before, examples.tolist(), strict=True))
         is_clear = list(map(index_of.get, before)) == examples.tolist() and index_of.keys() >= set(
@@ -256,17 +280,18 @@ class _Fetch:
             if self.joins and type(items := self._items(keys)) is list:
                 found = {k: one for k, one in zip(keys, items, strict=True) if one is not None}
                 keys = [key for key in keys if key in found]
-                data, examples = self._collated(keys, [copy.deepcopy(found[key]) for key in keys])
+                twins = [copy.deepcopy(found[key]) for key in keys]
+                data, examples = self._collated(np.array(keys), twins)
             else:
                 data, examples = self._batch(keys)
         except Exception:  # It cannot join these examples, which training may never ask of it.
             return False
         if examples is None:
             return False
-        twins = torch.tensor([examples.tolist().index(one) for one in examples])
+        firsts = torch.tensor([examples.tolist().index(one) for one in examples])
         columns = [one for one in tensors_in(map_leaves(as_tensor, data)) if one.ndim]
         return any(
-            len(one) == len(twins) and one.equal(one[twins]) and not one.equal(one.roll(1, 0))
+            len(one) == len(firsts) and one.equal(one[firsts]) and not one.equal(one.roll(1, 0))
             for one in columns
             if one.layout is torch.strided and not one.is_nested
         )
@@ -274,7 +299,7 @@ class _Fetch:
 
 def _as_indices(keys: Any) -> Indices | None:
     """A sampler may also give names, or pairs of an index and a size."""
-    is_flat = isinstance(keys, list | range | np.ndarray | torch.Tensor)
+    is_flat = isinstance(keys, list | range | np.ndarray | Tensor)
     if not (is_flat and getattr(keys, "ndim", 1) == 1 and len(keys)):
         return None
     if isinstance(keys[0], tuple | list) or (indices := np.array(keys)).dtype.kind not in "iu":

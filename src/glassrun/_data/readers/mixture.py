@@ -226,7 +226,7 @@ class Mixture:
         return {"sources": self.names, "weights": weights, "schedule": later}
 
     def _as_stored(self, stored: Mapping[str, Any] | None) -> Self:
-        """This mixture as an earlier sitting had it. With None, that read the first source."""
+        """This mixture as an earlier attempt had it. With None, that read the first source."""
         names = stored["sources"] if stored else self.names[:1]
         for name in (name for name in names if name not in self.names):
             raise GlassrunError(f"The run read a source {name!r}, which this Mixture lacks.")

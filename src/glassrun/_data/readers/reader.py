@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import math
 import sys
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -15,23 +16,34 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from glassrun._core.batch import Batch
+from glassrun._core.generators import generators_in
 from glassrun._data.readers import prefetch
 from glassrun._data.readers.batching import FixedBatches, TokenBatches, once_by_rows, once_by_tokens
 from glassrun._data.readers.columns import Columns
 from glassrun._data.readers.mixing import MixedBatches
 from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.padding import check_padded_names, repadded, varying_features
+from glassrun._data.readers.reseeding import OwnGenerators
 from glassrun._data.readers.sending import on_device
 from glassrun._data.readers.sources import as_source, identity_of, lengths_of, reads_batches
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE, Processes
-from glassrun._torch.nested import as_tensor, collate_examples, map_leaves, slice_rows
+from glassrun._torch.nested import (
+    Padding,
+    as_tensor,
+    cloned,
+    collate_examples,
+    map_leaves,
+    slice_rows,
+)
 from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._util.errors import GlassrunError
-from glassrun._util.order import ExampleOrder, Indices, derive_seed
+from glassrun._util.order import ExampleOrder, Indices, derive_seed, permute
 from glassrun._util.settings import check_fields
 
 _HASHED_BYTES = 16 << 20
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 2048, 1 << 20
+_SURVEYED_ROWS, _SURVEY_SECONDS = 4096, 0.25
 Plan = FixedBatches | TokenBatches | MixedBatches
 
 
@@ -61,7 +73,8 @@ class InputReader:
 
     Sizes are global, across all processes. `map(example, rng)` runs on each example, in `workers`
     processes; `collate(examples)` joins them; `transform(batch, context)` runs on the whole batch,
-    on the device. Without a `seed` the reader takes the trainer's.
+    on the device. A feature that varies in length is filled up with `padding_value`, which is a
+    number or a dict of them by feature. Without a `seed` the reader takes the trainer's.
     """
 
     source: Any = field(repr=False)
@@ -71,6 +84,7 @@ class InputReader:
     map: Callable[[Any, np.random.Generator], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     transform: Callable[[Any, BatchContext], Any] | None = None
+    padding_value: float | Mapping[str | int, float] = 0
     max_length: PositiveInt | None = None
     shuffle: bool = True
     shuffle_block: PositiveInt | None = None
@@ -83,6 +97,8 @@ class InputReader:
             raise GlassrunError("InputReader takes either batch_size or batch_tokens.")
         if self.max_length and not self.batch_tokens:
             raise GlassrunError("max_length applies to batch_tokens, not to batch_size.")
+        if self.collate and self.padding_value:
+            raise GlassrunError("padding_value applies to the default collation, not to `collate`.")
         self._source: Any = as_source(self.source)
         if self._source is None:
             raise GlassrunError(
@@ -101,11 +117,11 @@ class InputReader:
 
     def batches(self, *, start: int = 0) -> Iterator[Any]:
         """The endless batches of training, from the zero-based step `start`."""
-        return (share.data for share in self._shares(self._plan(0), start, ALONE, CPU))
+        return (batch.data for batch in self._batches_from(self._plan(0), start, ALONE, CPU))
 
     def once(self) -> Iterator[Any]:
         """Batches that hold each example exactly once."""
-        return (share.data for share in self._batches_once(ALONE, CPU))
+        return (batch.data for batch in self._batches_once(ALONE, CPU))
 
     def _plan(self, default_seed: int) -> Plan:
         seed = default_seed if self.seed is None else self.seed
@@ -121,7 +137,7 @@ class InputReader:
         with warnings.catch_warnings(action="ignore"):  # Training itself reports what is left out.
             return self._plan(0).steps_per_epoch
 
-    def _shares(
+    def _batches_from(
         self, plan: Plan, start: int, group: Processes, device: torch.device
     ) -> Generator[Batch]:
         jobs = ((step, *plan.at(step)) for step in itertools.count(start))
@@ -139,35 +155,78 @@ class InputReader:
         return self._deliver(jobs, self.seed or 0, group, device)
 
     def _deliver(
-        self, jobs: Iterator["_Job"], seed: int, group: Processes, device: torch.device
+        self,
+        jobs: Iterator["_Job"],
+        seed: int,
+        group: Processes,
+        device: torch.device,
+        *,
+        ahead: bool = True,
     ) -> Generator[Batch]:
         # A transform sees the global batch, so that its result is the same on any processes.
         loading_group = ALONE if self.transform else Processes(group.rank, group.size)
-        load = _Loader(self._source, self._by_example, self.map, self.collate, seed, loading_group)
-        # Where workers are spawned, `map` must be picklable, so there they wait to be asked for.
-        by_default = prefetch.spare_cores() if self.map and sys.platform == "linux" else 0
-        if workers := by_default if self.workers is None else self.workers:
-            results = prefetch.in_processes(load, jobs, workers)
-        elif (steps := self._steps_at_once()) > 1:
+        load = self._loader(seed, loading_group, self._varying)
+        if ahead and self._workers:
+            results = prefetch.in_processes(load, jobs, self._workers)
+        elif ahead and (steps := self._steps_at_once()) > 1:
             results = prefetch.in_groups(load.several, jobs, steps)
-        elif self._by_example or isinstance(self._source, Columns):
+        elif load.is_seeded or isinstance(self._source, Columns) or not ahead:
             results = (load(job) for job in jobs)
         else:
             results = prefetch.in_threads(load, jobs)
         if device is not CPU:
             results = on_device(results, device)
+        generators = OwnGenerators(transform=self.transform)
+
+        def transformed(job: _Job, batch: Any, is_first: bool) -> Any:
+            generators.seed(own_seed := derive_seed("transform", seed, job[0]))
+            generator = torch.Generator().manual_seed(own_seed)
+            context = BatchContext(generator, torch.tensor(job[1]), torch.tensor(job[2]))
+            # The first may be run twice, and may work in place.
+            return self.transform and self.transform(cloned(batch) if is_first else batch, context)
+
         with closing(results):
-            for (step, examples, epochs), batch in results:
+            for count, (job, batch) in enumerate(results):
+                if not (count or self._mixture):
+                    check_padded_names(batch, self.padding_value)
                 if self.transform:
-                    generator = torch.Generator().manual_seed(derive_seed("transform", seed, step))
-                    context = BatchContext(generator, torch.tensor(examples), torch.tensor(epochs))
-                    batch = self.transform(batch, context)
-                rows = total_rows = len(examples)
+                    batch = generators.run(transformed, job, batch, not count)
+                rows = total_rows = len(examples := job[1])
                 if group.size > 1:
                     part, rows = rows_or_stand_ins(group, total_rows)
                     batch = slice_rows(batch, total_rows, part) if self.transform else batch
                     examples = examples[part]
                 yield Batch(batch, rows, total_rows, examples)
+
+    def _loader(self, seed: int, group: Processes, varying: Container[str | int]) -> "_Loader":
+        source, padding = self._source, self.padding_value
+        collate = self.collate or functools.partial(
+            collate_examples, varying=varying, padding=padding
+        )
+        generators = OwnGenerators(source=source, map=self.map, collate=self.collate)
+        is_seeded = self._by_example or bool(generators_in({"source": source}))
+        joining = collate if self._by_example else None
+        return _Loader(source, self.map, joining, padding, seed, group, generators, is_seeded)
+
+    @property
+    def _workers(self) -> int:
+        # Where workers are spawned, `map` must be picklable, so there they wait to be asked for.
+        by_default = prefetch.spare_cores() if self.map and sys.platform == "linux" else 0
+        return by_default if self.workers is None else self.workers
+
+    @functools.cached_property
+    def _varying(self) -> set[str | int]:
+        """The features that have their `_length` in every batch, whichever rows it holds."""
+        named = set(self.padding_value) if isinstance(self.padding_value, Mapping) else set()
+        if self.collate or not self._by_example:
+            return named
+        if isinstance(self._source, list | tuple) and not self.map:
+            return named | varying_features(self._source, math.inf)
+        size, survey = len(self._source), self._loader(0, ALONE, ()).varying_features
+        rows = iter([permute(0, size, np.arange(min(size, _SURVEYED_ROWS)))])
+        return named.union(
+            *(prefetch.in_processes(survey, rows, 1) if self._workers else map(survey, rows))
+        )
 
     def _steps_at_once(self) -> int:
         """Each source of a mixture gives few rows of a batch, and every read has a fixed cost."""
@@ -184,6 +243,7 @@ class InputReader:
         """What must stay the same for a run to resume."""
         names = ("batch_size", "batch_tokens", "max_length", "shuffle", "shuffle_block", "seed")
         settings = {name: getattr(self, name) for name in names}
+        settings["padding_value"] = str(self.padding_value)
         if not self._mixture:
             return settings | identity_of(self._source, _HASHED_BYTES)
         # The run may have begun with the first source alone.
@@ -197,26 +257,41 @@ _Job = tuple[int, Indices, Indices]  # A step, and its rows' example numbers and
 @dataclass(frozen=True)
 class _Loader:
     source: Any
-    by_example: bool
     map: Callable[[Any, np.random.Generator], Any] | None
-    collate: Callable[[list[Any]], Any] | None
+    collate: Callable[[list[Any]], Any] | None  # None for a source that reads whole batches
+    padding: Padding
     seed: int
     group: Processes
+    generators: OwnGenerators
+    is_seeded: bool
 
     def __call__(self, job: _Job) -> tuple[_Job, Any]:
-        examples, epochs = self._own_rows(job)
-        if not self.by_example:
-            return job, _as_tensors(self.source.batch(examples))
+        if not self.is_seeded:
+            return job, self._as_tensors(self.source.batch(self._own_rows(job)[0]))
         with globals_preserved():
-            loaded = list(map(self._example, examples.tolist(), epochs.tolist()))
-            batch = (self.collate or collate_examples)(loaded)
-        if isinstance(self.source, Mixture):
-            batch = self.source._labelled(batch, examples)
-        return job, map_leaves(as_tensor, batch)
+            return job, self.generators.run(self._seeded_batch, job)
 
     def several(self, jobs: list[_Job]) -> list[tuple[_Job, Any]]:
         batches = self.source._batches([self._own_rows(job)[0] for job in jobs])
-        return list(zip(jobs, map(_as_tensors, batches), strict=True))
+        return list(zip(jobs, map(self._as_tensors, batches), strict=True))
+
+    def varying_features(self, rows: Indices) -> set[str]:
+        def survey() -> set[str]:
+            examples = (self._example(number, 0) for number in rows.tolist())
+            return varying_features(examples, _SURVEY_SECONDS)
+
+        with globals_preserved():
+            return self.generators.run(survey)
+
+    def _seeded_batch(self, job: _Job) -> Any:
+        examples, epochs = self._own_rows(job)
+        if not self.collate:
+            self.generators.seed(derive_seed("batch", self.seed, job[0], self.group.rank))
+            return self._as_tensors(self.source.batch(examples))
+        batch = self.collate(list(map(self._example, examples.tolist(), epochs.tolist())))
+        if isinstance(self.source, Mixture):
+            batch = self.source._labelled(batch, examples)
+        return map_leaves(as_tensor, batch)
 
     def _own_rows(self, job: _Job) -> tuple[Indices, Indices]:
         _, examples, epochs = job
@@ -228,9 +303,9 @@ class _Loader:
     def _example(self, number: int, epoch: int) -> Any:
         seed = derive_seed("example", self.seed, epoch, number)
         seed_globals(seed, CPU)
+        self.generators.seed(seed)
         example = self.source[number]
         return self.map(example, np.random.default_rng(seed)) if self.map else example
 
-
-def _as_tensors(batch: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: as_tensor(one) for name, one in batch.items()}
+    def _as_tensors(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        return repadded({name: as_tensor(one) for name, one in batch.items()}, self.padding)

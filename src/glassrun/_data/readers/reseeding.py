@@ -22,7 +22,8 @@ class OwnGenerators:
         self._roots = roots
         self._found: dict[str, Generator] = {}
         self._looked_in = 0  # A worker has copies of its own, and `worker_init_fn` may add more.
-        self._sizes: list[tuple[dict[str, Any], int]] = []
+        self._tables: list[dict[str, Any]] = []
+        self._sizes: list[int] = []
         self._slots: list[tuple[dict[str, Any], str, Any]] = []
 
     def seed(self, seed: int) -> None:
@@ -56,18 +57,20 @@ class OwnGenerators:
         self._looked_in = os.getpid()
         # Looking takes too long for every batch, so the likely places for a new one are watched.
         holders = [one for one in objects.values() if holds_state(one)][:_FEW]
-        self._sizes = [(vars(one), len(vars(one))) for one in holders if hasattr(one, "__dict__")]
+        self._tables = [vars(one) for one in holders if hasattr(one, "__dict__")]
+        self._sizes = list(map(len, self._tables))
         self._slots = [
             (attributes, name, value)
-            for attributes, _ in self._sizes
+            for attributes in self._tables
             for name, value in attributes.items()
             if value is None or is_generator(value)
         ]
 
     def _attributes_changed(self) -> bool:
-        return any(len(attributes) != size for attributes, size in self._sizes) or any(
-            attributes.get(name) is not value for attributes, name, value in self._slots
-        )
+        for attributes, name, value in self._slots:
+            if attributes.get(name) is not value:
+                return True
+        return list(map(len, self._tables)) != self._sizes
 
 
 def outside_rows(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -94,8 +94,8 @@ class SamplerOrder:
 
     def _begin(self) -> Iterator[Any]:
         self._at_start = self._state.read()
-        self._set_epoch(self.epoch)
         seed_globals(step_seed(self._seed, self.first - 1), CPU)
+        self._set_epoch(self.epoch)
         iterator = iter(self._sampler)
         # The loader draws its workers' seed here, so this keeps the order that it would have.
         torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)

@@ -19,11 +19,14 @@ from glassrun._data.readers.prefetch import spare_cores
 from glassrun._data.readers.reseeding import OwnGenerators, outside_rows
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import content_digest
+from glassrun._torch.nested import parts_of
 from glassrun._torch.seeding import globals_preserved, seed_globals
+from glassrun._util.errors import GlassrunError
 from glassrun._util.order import permute
 from glassrun.records import Records
 
 _MOST_ROWS, _MOST_BYTES, _MOST_SECONDS = 4096, 16 << 20, 0.5
+_FEW, _MOST_HELD = 64, 5000  # Nothing inside a longer list or dict is reachable.
 _PIECE_BYTES, _MOST_MAPPED_BYTES = 4 << 20, 4 << 30
 
 
@@ -44,7 +47,6 @@ def rows_digest(source: Any, earlier: Any = None) -> str | dict[str, str | None]
 def _digest(source: Any, earlier: str | None, parts: int) -> str | None:
     if not (hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source)):
         return None
-    objects = [one for _, one in outside_rows({"source": source})]
     count, *checksums = (earlier or str(-(-_MOST_ROWS // parts))).split(":")
     is_older = len(checksums) == 1  # Formats 1 and 2 have only the sample's, and seeded less.
     generators = OwnGenerators(source=source)
@@ -53,7 +55,6 @@ def _digest(source: Any, earlier: str | None, parts: int) -> str | None:
         seed_globals(0, CPU)
         if not is_older:
             generators.seed(0)
-            getattr(source, "set_epoch", int)(0)
         digest, size, read = len(source) & 0xFFFFFFFF, 0, 0
         deadline = time.monotonic() + _MOST_SECONDS / parts
         indices = permute(0, len(source), np.arange(min(len(source), int(count))))
@@ -66,22 +67,29 @@ def _digest(source: Any, earlier: str | None, parts: int) -> str | None:
 
     # A file that reading opens here must not be inherited by workers.
     with globals_preserved(), Snapshot() as snapshot:
-        for holder in (one for one in objects if holds_state(one) and hasattr(one, "__dict__")):
-            snapshot.add_container(vars(holder))
+        for _, one in outside_rows({"source": source}):
+            if holds_state(one) and hasattr(one, "__dict__"):
+                snapshot.add_container(vars(one))
         try:
             read, digest = generators.run(sample)
-        except (AttributeError, KeyError, TypeError):  # It needs a worker, or keys of its own.
+        except GlassrunError:
+            raise
+        except Exception:  # It may need a worker, or a sampler's keys. If not, training will say.
             read, digest = 0, 0
-    if is_older:
-        return f"{read}:{digest:08x}"
-    whole = 0 if read == len(source) else _whole_checksum(objects, len(source))
-    return f"{read}:{digest:08x}:{whole:08x}"
+        if is_older:
+            return f"{read}:{digest:08x}"
+        return f"{read}:{digest:08x}:{0 if read == len(source) else _whole_checksum(source):08x}"
 
 
-def _whole_checksum(objects: list[Any], rows: int) -> int:
+def _whole_checksum(source: Any) -> int:
     """Of all the arrays, lists of numbers and record files that a source holds."""
+    objects, rows = [one for _, one in outside_rows({"source": source})], len(source)
+    # A long dict or list of small arrays may be a cache, which fills as training goes on.
+    tables = (one for one in objects if isinstance(one, dict | list) and len(one) > _FEW)
+    held = (part for one in tables if len(one) <= _MOST_HELD for _, part in parts_of(one))
+    cached = {id(one) for one in held if getattr(one, "shape", (rows,))[:1] != (rows,)}
     checksums = [one.checksum for one in objects if isinstance(one, Records)]
-    pieces = [piece for one in objects for piece in _pieces(one, rows)]
+    pieces = [piece for one in objects if id(one) not in cached for piece in _pieces(one, rows)]
     with ThreadPoolExecutor(spare_cores() + 1) as threads:
         checksums += threads.map(lambda piece: content_digest(piece)[0], pieces)
     return content_digest(checksums)[0]

@@ -94,7 +94,8 @@ class IterableFeed:
             own = own or Batch(lent, 0, 0)
         assert own is not None
         total_rows = own.total_rows if self.is_global else self.processes.sum(own.rows)
-        return Batch(to_device(own.data, self.device), own.rows, total_rows, own.examples)
+        data = own.data if self.device is CPU else to_device(own.data, self.device)
+        return Batch(data, own.rows, total_rows, own.examples)
 
     def compare_processes(self, data: Any) -> None:
         """Once, with the first batch as it was read, or None."""
