@@ -323,6 +323,24 @@ def test_it_serves_inside_an_event_loop_until_it_is_interrupted(table, caplog):
     assert status.result() == 200
 
 
+IN_BACKGROUND = """
+import sys, threading, glassrun
+serving = lambda: glassrun.serve(glassrun.Run(sys.argv[1]), port=0)
+threading.Thread(target=serving, daemon=True).start()
+sys.stdin.read()
+"""
+
+
+def test_a_server_on_a_daemon_thread_lets_python_exit(table, spawn):
+    program = spawn("-c", IN_BACKGROUND, table.path, stdin=subprocess.PIPE)
+    port = int(re.search(r"127\.0\.0\.1:(\d+)", program.stderr.readline())[1])
+    client = socket.create_connection(("127.0.0.1", port))
+    client.sendall(request(ROW))
+    assert answer_to(client)[0] == 200
+    program.stdin.close()
+    assert program.wait(60) == 0
+
+
 def test_waiting_requests_share_a_call_and_a_bad_one_fails_alone():
     calls = []
 

@@ -4,9 +4,8 @@ import signal
 import socket
 import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, PositiveInt
@@ -76,13 +75,30 @@ def serve(
                 cleanup.callback(signal.signal, number, signal.signal(number, server.handle_exit))
         address = f"[{host}]" if ":" in host else host
         log.info(f"Serving step {about['step']} at http://{address}:{listener.getsockname()[1]}")
-        # A thread of its own, since in a notebook this one already runs an event loop.
-        thread = cleanup.enter_context(ThreadPoolExecutor(1, "glassrun-http"))
-        cleanup.callback(setattr, server, "should_exit", True)
-        serving = thread.submit(server.run, [listener])
-        while not serving.done():
-            wait([serving], 0.2)  # On Windows, no signal interrupts a wait.
-        serving.result()
+        _run_aside(server, listener)
+
+
+def _run_aside(server: Any, listener: socket.socket) -> None:
+    """In a notebook this thread already runs an event loop, so the server gets one of its own."""
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            server.run([listener])
+        except BaseException as error:
+            errors.append(error)
+
+    # An executor's thread would keep Python from exiting when the caller's is a daemon.
+    thread = threading.Thread(target=run, name="glassrun-http", daemon=True)
+    thread.start()
+    try:
+        while thread.is_alive():
+            thread.join(0.2)  # On Windows, no signal interrupts a wait.
+    finally:
+        server.should_exit = True
+        thread.join()
+    if errors:
+        raise errors[0]
 
 
 def _listen(host: str, port: int) -> socket.socket:
