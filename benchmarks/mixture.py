@@ -14,6 +14,7 @@ import torch
 
 import glassrun
 from glassrun import Feature, InputReader, Mixture
+from glassrun._training.step import context_of
 from glassrun.records import Records, RecordWriter
 
 ROUNDS, STEPS, FAR = 3, 1024, 10_000_000
@@ -106,7 +107,7 @@ def resuming():
         step = next(steps)
         taken = time.process_time() - started
         # Ten million steps would take hours, so the count is put forward before the run is saved.
-        step._scene.engine.state.number = FAR
+        context_of(step).engine.state.number = FAR
         steps.close()
         return step.number, taken
 

@@ -51,7 +51,7 @@ def one_process(folder, steps):
     print(json.dumps(memory("VmHWM") - before))
 
 
-def sitting(folder, steps):
+def attempt(folder, steps):
     shared = {
         "GLASSRUN_RENDEZVOUS": Path(folder, f"meeting{steps}").as_uri(),
         "GLOO_SOCKET_IFNAME": "lo",
@@ -74,7 +74,7 @@ if __name__ == "__main__":
     else:
         with tempfile.TemporaryDirectory() as temporary:
             for label, steps in (("fresh", 4), ("resumed", 5)):
-                growth = sitting(temporary, steps)
+                growth = attempt(temporary, steps)
                 print(
                     f"{label}: the processes grew by {[round(one / 2**20) for one in growth]} MiB, "
                     f"at most {max(growth) / WEIGHT_BYTES:.2f} of the weights' size"

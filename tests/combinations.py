@@ -1,10 +1,11 @@
-"""Draws combinations of features and a way to stop, and checks that resuming changes nothing.
+"""Draws combinations of features and a way to stop, and checks that resumes and replays are exact.
 
 python tests/combinations.py CASES [PROCESSES] [FIRST_SEED]
 """
 
 import contextlib
 import logging
+import os
 import random
 import signal
 import sys
@@ -13,12 +14,14 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 import toys
 from ranks import on_processes
 from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
+from torch.utils import data
 
 import glassrun
 from glassrun import every
@@ -44,7 +47,10 @@ CHOICES = {
     "microbatches": [1, 3],
     "recompute": [False, False, True],
     "clip_norm": [None, 0.5],
-    "stream": [False, True],
+    "data": ["reader", "stream", "loader", "loader"],
+    "sampler": ["shuffled", "weighted", "own", "distributed"],
+    "workers": [0, 0, 2],
+    "generators": [False, True],
     "save_frozen": [True, False],
     "skips": [False, False, True],
     "parallel": ["ddp", "ddp", "fsdp"],
@@ -95,6 +101,43 @@ class Stream:
         self.position = state["position"]
 
 
+class Augmented(data.Dataset):
+    def __init__(self, has_generator):
+        self.points = toys.points(75)
+        self.generator = np.random.default_rng(0) if has_generator else np.random
+
+    def __len__(self):
+        return 75
+
+    def __getitem__(self, index):
+        noise = 0.1 * (torch.randn(4) + self.generator.normal() + random.random())
+        return {"x": torch.tensor(self.points["x"][index]) + noise, "y": self.points["y"][index]}
+
+
+class OwnOrder(data.Sampler):
+    """Each epoch's order follows from the one before."""
+
+    def __init__(self):
+        self.order, self.generator = list(range(72)), random.Random(0)
+
+    def __iter__(self):
+        self.generator.shuffle(self.order)
+        return iter(self.order.copy())
+
+
+def loader(case, rank, processes):
+    rows, size = Augmented(case["generators"]), 18
+    samplers = {
+        "shuffled": data.RandomSampler(rows, generator=torch.Generator().manual_seed(0)),
+        "weighted": data.WeightedRandomSampler(range(1, 76), 60),
+        "own": OwnOrder(),
+        "distributed": data.DistributedSampler(rows, processes, rank),
+    }
+    size //= processes if case["sampler"] == "distributed" else 1
+    options = {"sampler": samplers[case["sampler"]], "num_workers": case["workers"]}
+    return data.DataLoader(rows, size, drop_last=True, **options)
+
+
 def sam(update):
     update.backward()
     weights = [weight for weight in update.model.parameters() if weight.grad is not None]
@@ -118,6 +161,10 @@ class Program:
     case: dict
     rank: int
     stops: bool
+    processes: int = 1
+
+    def __post_init__(self):
+        self.of_loss, self.of_hook = np.random.default_rng(1), torch.Generator().manual_seed(2)
 
     def is_due(self, how):
         return self.stops and (self.case["stop"], self.case["at"]) == (how, glassrun.step_number())
@@ -134,6 +181,10 @@ class Program:
 
     def loss(self, model, batch):
         value = self.first_loss(model, batch) * (1 + 1 / glassrun.step_number())
+        if self.case["generators"]:  # Processes with other rows draw other amounts.
+            value = (
+                value * self.of_loss.uniform(0.9, 1.1, len(batch["y"]) + batch["y"][0].item())[-1]
+            )
         if model.training and self.is_due("loss"):
             raise PlantedError
         if not model.training and self.is_due("evaluation"):
@@ -167,19 +218,25 @@ class Program:
             step.optimizers["head"].param_groups[0]["lr"] *= 0.9
             step.model.blocks[1][2].p = step.number / 50
             step.model.blocks[1][1].train(step.number % 4 < 2)
-            step.model.head.bias.data += 0.01 * torch.randn(3)
+            step.model.head.bias.data += 0.01 * torch.randn(
+                3, generator=self.of_hook if case["generators"] else None
+            )
             step.model.eval()
 
     def trainer(self, run_dir):
         case = self.case
         held_out = glassrun.InputReader(toys.points(24, seed=1), batch_size=8)
-        reader = glassrun.InputReader(toys.points(), batch_size=18)
+        batches = {
+            "reader": glassrun.InputReader(toys.points(), batch_size=18),
+            "stream": Stream(self.rank),
+            "loader": loader(case, self.rank, self.processes),
+        }
         scheduler = SCHEDULERS.get(case["scheduler"])
         same = ("ema", "precision", "microbatches", "recompute", "clip_norm", "save_frozen")
         return glassrun.Trainer(
             Net,
             self.loss,
-            Stream(self.rank) if case["stream"] else reader,
+            batches[case["data"]],
             run_dir=run_dir,
             steps=STEPS,
             optimizer=self.optimizers,
@@ -216,23 +273,34 @@ def outcome(run_dir):
 
 def check(seed, folder, rank=0):
     case, whole, broken = draw(seed), folder / f"{seed}-whole", folder / f"{seed}-broken"
+    processes = int(os.environ.get("WORLD_SIZE", 1))
     with warnings.catch_warnings():
         warnings.simplefilter("error", glassrun.GlassrunWarning)
         warnings.filterwarnings("ignore", "Step .* is not finite")
-        Program(case, rank, stops=False).trainer(whole).run()
-        steps = Program(case, rank, stops=True).trainer(broken).iterate()
+        Program(case, rank, stops=False, processes=processes).trainer(whole).run()
+        steps = Program(case, rank, stops=True, processes=processes).trainer(broken).iterate()
         with contextlib.suppress(PlantedError, KeyboardInterrupt), contextlib.closing(steps):
             for step in steps:
                 if case["stop"] == "break" and step.number == case["at"]:
                     break
         stopped_at = glassrun.Run(broken).steps[-1]
-        Program(case, rank, stops=False).trainer(broken).run()
+        Program(case, rank, stops=False, processes=processes).trainer(broken).run()
     assert stopped_at == case["at"] - (case["stop"] == "loss"), (seed, case)
     (tensors, rest), (expected_tensors, expected_rest) = outcome(broken), outcome(whole)
     torch.testing.assert_close(
         tensors, expected_tensors, rtol=0, atol=0, msg=lambda text: f"{seed} {case}: {text}"
     )
     assert rest == expected_rest, (seed, case)
+
+
+def check_replay(seed, folder, processes=1):
+    """In one process, across the resume. It cannot know other processes' streams or shards."""
+    case = draw(seed)
+    if processes > 1 and (case["data"] == "stream" or case["parallel"] == "fsdp"):
+        return
+    trainer = Program(case, 0, stops=False).trainer(folder / f"{seed}-broken")
+    for step in {case["at"], STEPS - 1}:
+        assert glassrun.debug.rewind(trainer, step).exact, (seed, case, step)
 
 
 def check_all(rank, seeds, folder):
@@ -251,4 +319,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         seeds, folder = range(first, first + count), Path(temporary)
         on_processes(processes, check_all, seeds, folder, seconds=60 * count)
-    print(f"{count} combinations on {processes} processes resumed bit for bit.")
+        for seed in seeds:
+            check_replay(seed, folder, processes)
+    print(f"{count} combinations on {processes} processes resumed and replayed bit for bit.")

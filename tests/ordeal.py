@@ -124,6 +124,6 @@ def main(run_dir, signal_at=None, spoil_at=None, **options):
 
 
 if __name__ == "__main__":
-    for sitting in sys.argv[2:]:
-        options = json.loads(sitting)
+    for attempt in sys.argv[2:]:
+        options = json.loads(attempt)
         main(os.path.join(sys.argv[1], options.pop("name", "")), **options)  # noqa: PTH118

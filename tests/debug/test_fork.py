@@ -63,6 +63,25 @@ def test_a_fork_of_a_fork_keeps_the_earlier_skips(parent, tmp_path):
     assert min(min(step[2]) for step in seen.values()) == 60
 
 
+def test_a_fork_from_before_its_parents_own_fork_keeps_those_skips_too(parent, tmp_path):
+    child = fork(parent[0], tmp_path / "child", step=12, skip_examples=range(50), skip_steps=[15])
+    child.run()
+    grandchild = fork(child, tmp_path / "grandchild", step=4).run()
+    assert (read_journal(grandchild.path) == read_journal(tmp_path / "child")).all()
+    assert fork(child, tmp_path / "grandchild", step=4).run().steps[-1] == 20
+
+
+@pytest.mark.parametrize("step", [0, 5])
+def test_a_fork_of_a_run_that_was_since_trained_anew_is_not_taken_for_a_new_one(
+    parent, tmp_path, step
+):
+    fork(parent[0], tmp_path / "child", step=step).run()
+    fork(parent[0], tmp_path / "child", step=step)
+    (again := trainer(tmp_path / "parent", seed=1, resume="restart")).run()
+    with pytest.raises(GlassrunError, match="trained anew"):
+        fork(again, tmp_path / "child", step=step)
+
+
 def test_a_fork_takes_changed_settings_from_its_step_on(parent, tmp_path):
     changed = trainer(tmp_path / "parent", optimizer=adam(0.5))
     journal = read_journal(fork(changed, tmp_path / "child", step=7).run().path)

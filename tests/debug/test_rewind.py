@@ -55,7 +55,7 @@ def take_the_average(step):
     step.model[3].weight.data.copy_(averaged)
 
 
-def sitting(run_dir, steps, rate, **options):
+def attempt(run_dir, steps, rate, **options):
     hooks = {"shake": every(4, Shaker()), "average": every(7, take_the_average)}
     hooks["eval"] = every(3, toys.evaluator())
     options = {"model": toys.noisy_net, "ema": 0.9, "hooks": hooks} | options
@@ -73,10 +73,10 @@ def sitting(run_dir, steps, rate, **options):
 )
 def test_any_step_is_relived_across_resumes_with_other_settings(tmp_path, options):
     options = {"keep": 1, **options}
-    seen = lived(sitting(tmp_path, 10, 0.05, schedule=Schedule("cosine", warmup=3), **options))
-    lived(sitting(tmp_path, 21, 0.01, schedule=lambda n: 0.9**n, clip_norm=0.3, **options), seen)
-    lived(sitting(tmp_path, 30, 0.03, microbatches=2, **options), seen)
-    last = sitting(tmp_path, 30, 0.03, **options)
+    seen = lived(attempt(tmp_path, 10, 0.05, schedule=Schedule("cosine", warmup=3), **options))
+    lived(attempt(tmp_path, 21, 0.01, schedule=lambda n: 0.9**n, clip_norm=0.3, **options), seen)
+    lived(attempt(tmp_path, 30, 0.03, microbatches=2, **options), seen)
+    last = attempt(tmp_path, 30, 0.03, **options)
     before = troubled.contents(tmp_path)
     # The weights that enter steps 11 and 22 have also been through the hooks of a run's end.
     assert_relived(last, seen, [1, 10, 12, 23, 30, *random.Random(0).sample(range(2, 10), 2), 17])
@@ -95,7 +95,7 @@ def test_a_scheduler_replays_with_the_settings_that_it_had(tmp_path):
 
 def test_a_hook_that_runs_by_the_clock_is_replayed_where_it_ran(tmp_path):
     def trainer(period):
-        return sitting(tmp_path, 12, 0.05, hooks={"shake": every(period, Shaker())})
+        return attempt(tmp_path, 12, 0.05, hooks={"shake": every(period, Shaker())})
 
     seen = lived(trainer(timedelta(microseconds=1)))
     assert_relived(trainer(timedelta(hours=1)), seen, [9])
@@ -104,7 +104,7 @@ def test_a_hook_that_runs_by_the_clock_is_replayed_where_it_ran(tmp_path):
 def test_live_objects_are_given_back_and_training_goes_on_as_it_would_have(tmp_path):
     def trainer(name):
         torch.manual_seed(0)
-        return sitting(tmp_path / name, 20, 0.05, model=toys.noisy_net(), save_every=12)
+        return attempt(tmp_path / name, 20, 0.05, model=toys.noisy_net(), save_every=12)
 
     seen, watched = lived(trainer("alone")), trainer("watched")
     for step in watched.iterate():
@@ -154,8 +154,7 @@ def test_a_stream_with_a_state_is_replayed(tmp_path):
     assert_relived(trainer, lived(trainer), [1, 4, 7, 9])
 
 
-@pytest.mark.filterwarnings("ignore:.*has no state_dict")
-def test_a_plain_loader_is_read_again_from_where_its_sitting_began(tmp_path):
+def test_a_plain_loader_is_replayed(tmp_path):
     def trainer(steps):
         rows = TensorDataset(*map(torch.tensor, toys.points().values()))
         loss = glassrun.supervised(torch.nn.functional.cross_entropy)
@@ -248,11 +247,14 @@ def train_and_rewind(rank, run_dir):
 
 
 @forks
-def test_several_processes_relive_their_run_and_one_says_that_it_cannot(tmp_path):
+def test_several_processes_relive_their_run_and_so_does_one_alone(tmp_path):
     on_processes(2, train_and_rewind, tmp_path / "run")
-    with pytest.warns(GlassrunWarning, match="another number of processes"):
-        moment = rewind(toys.trainer(tmp_path / "run", toys.noisy_net), 5)
+    moment = rewind(toys.trainer(tmp_path / "run", toys.noisy_net), 5)
     toys.assert_identical(dict(moment.model.state_dict()), toys.weights(tmp_path / "run", 4))
+    assert (
+        len(moment.examples) == 16
+        and rewind(toys.trainer(tmp_path / "run", toys.noisy_net), 8).exact
+    )
 
 
 def test_the_moment_computes_at_the_steps_precision(tmp_path):

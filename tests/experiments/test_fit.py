@@ -14,7 +14,7 @@ from PIL import Image
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning
 from glassrun._experiments.fit import fitting, plans, scores
-from glassrun._training import trainer
+from glassrun._training.loop import Loop
 from glassrun.records import RecordWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
@@ -55,15 +55,15 @@ def test_a_table_becomes_a_run_that_holds_its_data_and_uses_its_best_weights(cli
 def test_an_interrupted_fit_resumes_to_the_same_weights(tmp_path, monkeypatch):
     options = {"label": "sold", "hparams": f"{SMALL},train_steps=60"}
     whole = glassrun.fit(houses(tmp_path / "a.csv"), run_dir=tmp_path / "whole", **options)
-    step = trainer._next_step
+    step = Loop.take_step
 
-    def stopping(keeper):
-        if keeper.state.number == 30:
+    def stopping(loop):
+        if glassrun.step_number() == 30:
             raise KeyboardInterrupt
-        return step(keeper)
+        return step(loop)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trainer, "_next_step", stopping)
+        patch.setattr(Loop, "take_step", stopping)
         glassrun.fit(tmp_path / "a.csv", run_dir=tmp_path / "run", **options)
     houses(tmp_path / "a.csv", seed=5)
     with pytest.warns(GlassrunWarning, match="has changed, and the run goes on"):

@@ -101,8 +101,6 @@ def test_a_stored_average_evaluates_as_it_did(expected):
     assert_same(stored.evaluate("mlp", "average"), expected["average"])
 
 
-# On another processor than the record's, a replay differs in its last bits, and says so.
-@pytest.mark.filterwarnings("ignore:The replay does not reproduce the run")
 @pytest.mark.parametrize("name", ["fit", "rewound"])
 def test_a_stored_fit_predicts_and_a_stored_run_rewinds_as_they_did(expected, name):
     if name not in expected:

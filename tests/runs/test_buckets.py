@@ -142,7 +142,7 @@ def nudge(step):
 
 @forks
 def test_a_kill_between_any_two_requests_leaves_a_whole_checkpoint(url):
-    """The sitting replaces the checkpoint of step 4, and ends by deleting that of step 2."""
+    """The attempt replaces the checkpoint of step 4, and ends by deleting that of step 2."""
     expected = toys.weights(trainer("local", steps=4, hooks={"n": every(100, nudge)}).run().path)
     steps = trainer(f"{url}/start", keep=2).iterate()
     while next(steps).number < 4:

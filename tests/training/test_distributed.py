@@ -17,13 +17,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's l
 QUIET = {"noisy": False}
 
 
-def start(folder, count, *sittings):
+def start(folder, count, *attempts):
     meeting = folder / f"meeting{len(list(folder.glob('meeting*.used')))}"
     meeting.with_suffix(".used").touch()
     shared = {"GLASSRUN_RENDEZVOUS": meeting.as_uri(), "GLOO_SOCKET_IFNAME": "lo"}
     return [
         subprocess.Popen(
-            [sys.executable, ordeal.__file__, folder, *map(json.dumps, sittings)],
+            [sys.executable, ordeal.__file__, folder, *map(json.dumps, attempts)],
             env={**os.environ, **shared, "WORLD_SIZE": str(count), "RANK": str(rank)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -66,8 +66,8 @@ def runs(tmp_path_factory):
         *({"name": f"{p['parallel']}-whole", **p} for p in both),
         *({"name": f"{p['parallel']}-resumed", "steps": n, **p} for p in both for n in (12, 20)),
     ]
-    for count, sittings in ((2, two), (3, three)):
-        for rank, (output, status) in enumerate(finish(start(folder, count, *sittings))):
+    for count, attempts in ((2, two), (3, three)):
+        for rank, (output, status) in enumerate(finish(start(folder, count, *attempts))):
             assert status == 0, output
             (folder / f"output-{count}-{rank}").write_text(output)
     ordeal.trainer(folder / "fsdp2-1", **QUIET).run()

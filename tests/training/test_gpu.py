@@ -90,8 +90,8 @@ class Stacked(nn.Module):
     ids=["lstm", "compiled"],
 )
 def test_dropout_with_a_generator_of_its_own_resumes_exactly(tmp_path, options):
-    for name, sittings in (("whole", [9]), ("resumed", [5, 9])):
-        for steps in sittings:
+    for name, attempts in (("whole", [9]), ("resumed", [5, 9])):
+        for steps in attempts:
             toys.trainer(
                 tmp_path / name, device="cuda", deterministic=True, steps=steps, **options
             ).run()

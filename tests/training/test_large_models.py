@@ -91,7 +91,7 @@ def test_a_hugging_face_model_on_meta_trains(tmp_path):
     assert first == pytest.approx(math.log(5), abs=0.1) and last < first / 2
 
 
-def sharded_sittings(rank, folder, steps):
+def sharded_attempts(rank, folder, steps):
     gathered = []
 
     def look(step):
@@ -110,10 +110,10 @@ def sharded_sittings(rank, folder, steps):
 def test_shards_are_saved_apart_and_read_by_any_number_of_processes(tmp_path):
     trainer(tmp_path / "alone").run()
     trainer(tmp_path / "adapted alone", adapted, warm_start=tmp_path / "alone").run()
-    assert on_processes(2, sharded_sittings, tmp_path, 4) == [(1, []), (1, [[3, 4]])]
+    assert on_processes(2, sharded_attempts, tmp_path, 4) == [(1, []), (1, [[3, 4]])]
     files = {path.name for path in Run(tmp_path / "sharded").checkpoint().glob("model.*")}
     assert files == {f"model.0000{rank}-of-00002.safetensors" for rank in (0, 1)}
-    assert on_processes(4, sharded_sittings, tmp_path, 10) == [(0, [])] * 4
+    assert on_processes(4, sharded_attempts, tmp_path, 10) == [(0, [])] * 4
     for ours, alone in (("sharded", "alone"), ("adapted", "adapted alone")):
         models = [Run(tmp_path / name).load(on_meta).state_dict() for name in (ours, alone)]
         torch.testing.assert_close(*models)

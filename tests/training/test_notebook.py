@@ -1,7 +1,9 @@
 """What people meet who build trainers of their own, and run the same cell again."""
 
+import signal
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,3 +74,22 @@ def test_the_check_finds_a_batch_that_cannot_be_split(tmp_path):
     trainer = toys.trainer(tmp_path, loss=loss, data=reader, microbatches=2)
     messages = {one.name: one.message for one in glassrun.debug.check(trainer).findings}
     assert "fails when the batch is split into 2" in messages["split-batch"]
+
+
+def test_ctrl_c_interrupts_other_code_while_a_loop_is_paused_and_the_loop_can_go_on(tmp_path):
+    next(steps := toys.trainer(tmp_path).iterate())
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    assert [step.number for step in steps] == list(range(2, 11))
+
+
+def test_ctrl_c_in_the_body_of_a_scripts_loop_still_saves_its_step(tmp_path, spawn):
+    program = """
+import signal, sys, toys
+steps = toys.trainer(sys.argv[1]).iterate()
+for step in steps:
+    step.number == 4 and signal.raise_signal(signal.SIGINT)
+"""
+    process = spawn("-c", program, tmp_path, cwd=Path(toys.__file__).parent)
+    assert "KeyboardInterrupt" in process.communicate()[1]
+    assert glassrun.Run(tmp_path).steps == [4]

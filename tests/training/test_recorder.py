@@ -67,7 +67,7 @@ def test_a_restart_forgets_the_past(tmp_path):
     toys.trainer(tmp_path, steps=22).run()
     toys.trainer(tmp_path, steps=3, resume="restart").run()
     assert (len(read_journal(tmp_path)), Earlier(tmp_path).steps()) == (3, [0])
-    assert [one.after for one in History.read(tmp_path).sittings] == [0]
+    assert [one.after for one in History.read(tmp_path).attempts] == [0]
 
 
 def test_earlier_checkpoints_thin_with_age_and_one_stays_before_a_spike(tmp_path):
@@ -110,8 +110,8 @@ def test_what_defines_a_run_is_recorded_and_no_secret_is(tmp_path, monkeypatch, 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_the_journal_does_not_wait_for_the_device(tmp_path, monkeypatch):
-    monkeypatch.setattr("glassrun._training.recorder._SECONDS_BETWEEN_WRITES", 0)
-    monkeypatch.setattr("glassrun._training.progress.Progress.show", lambda *a, **k: None)
+    monkeypatch.setattr("glassrun._core.journal_writer._SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr("glassrun._util.progress.Progress.show", lambda *a, **k: None)
     steps = toys.trainer(
         tmp_path, steps=30, device="cuda", nonfinite="ignore", log_every=99
     ).iterate()

@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 
 import glassrun
 from glassrun import GlassrunError, GlassrunWarning, InputReader, Run, every
+from glassrun._training.step import context_of
 from glassrun.summary import read_scalars
 
 
@@ -99,7 +100,7 @@ def test_the_average_of_bfloat16_weights_is_kept_in_float32(tmp_path):
     expected = None
     for step in toys.trainer(tmp_path, net, loss, **options).iterate():
         if step.number == 1:
-            expected = step._scene.engine.state.average.weights["2.bias"].clone()
+            expected = context_of(step).engine.state.average.weights["2.bias"].clone()
         else:
             expected.lerp_(step.model[2].bias.detach().float(), 9 / (9 + step.number))
     torch.testing.assert_close(toys.weights(tmp_path, file="average")["2.bias"], expected)
@@ -273,8 +274,8 @@ def test_a_scheduler_gives_its_own_rates_times_the_schedule_across_a_resume(tmp_
         optimizer.step()
         scheduler.step()
     options = {"scheduler": SCHEDULERS[name], "schedule": glassrun.Schedule(warmup=7)}
-    sittings = (toys.trainer(tmp_path, steps=steps, **options) for steps in (5, 10))
-    rates = [step.rates[0] for trainer in sittings for step in trainer.iterate()]
+    attempts = (toys.trainer(tmp_path, steps=steps, **options) for steps in (5, 10))
+    rates = [step.rates[0] for trainer in attempts for step in trainer.iterate()]
     assert rates == pytest.approx(expected)
 
 
@@ -487,8 +488,8 @@ class Summing:
 
 def totals_of_a_process(rank, folder):
     totals = []
-    for name, sittings in (("whole", [10]), ("broken", [4, 10])):
-        for steps in sittings:
+    for name, attempts in (("whole", [10]), ("broken", [4, 10])):
+        for steps in attempts:
             toys.trainer(folder / name, hooks={"sum": (hook := Summing())}, steps=steps).run()
         totals.append(hook.total)
     nudge = {"nudge": lambda step: step.model[0].bias.data.add_(rank)}

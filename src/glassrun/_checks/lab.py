@@ -15,18 +15,16 @@ from glassrun._checks import batches, watchers
 from glassrun._checks.batches import Sample, copied, features_of, picked, rows_in
 from glassrun._checks.comparisons import Comparison, comparisons_in, keep_operands
 from glassrun._checks.graph import Graph, Node, Watcher
-from glassrun._checks.registry import NotRun
-from glassrun._checks.trial import Trial, train
+from glassrun._checks.report import NotRun
 from glassrun._core.batch import Batch
 from glassrun._core.losses import read_loss
 from glassrun._core.metrics import Mean
+from glassrun._core.program import Program
 from glassrun._core.snapshot import Snapshot
 from glassrun._torch.clock import clock
 from glassrun._torch.devices import Precision, autocast
 from glassrun._torch.modules import named_modules, named_weights
 from glassrun._torch.seeding import seed_globals
-from glassrun._training.options import Options
-from glassrun._training.program import Program
 
 T = TypeVar("T")
 
@@ -81,31 +79,40 @@ class Pass:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Lab:
-    """Runs the experiments, and keeps the results that several checks share."""
+    """Runs the experiments, and keeps the results that several checks given."""
 
-    options: Options
     program: Program
     original: Snapshot
     eval_data: Iterable[Any] | None
-    is_trainer: bool  # False for a bare model, loss and batches
+    is_bare: bool
     knows_optimizer: bool
     processes: int
     deadline: float
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.state, self.engine = self.program.state, self.program.engine
-        self.model, self.device = self.state.model, self.engine.device
+        program = self.program
+        self.model, self.device, self.setup = program.model, program.device, program.setup
+
+    def prepare(self) -> None:
+        """Take the snapshot that every experiment starts from."""
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            _call_users_code(self.options.loss, self.model, self.share(self.batch).data)
+            _call_users_code(self.program, self.as_batch(self.batch))
         self.modules = named_modules(self.model)
-        roots = {"model": self.model, "loss": self.options.loss, "update": self.options.update}
-        others = [self.state.optimizers.all, self.state.schedulers.all, self.state.scale]
-        self.start = Snapshot(self.original)
-        self.start.add_reachable(roots | {"state": [vars(self.state), others]})
-        if self.options.update is not None:  # A rule may write to any weight at any step.
-            self.start.before_writes_to(self.model.parameters())
         self.weights = {k: w for k, w in named_weights(self.model).items() if w.requires_grad}
+        self.start = Snapshot(self.original)
+        objects = {"model": self.model} | self.program.objects()
+        self.start.add_reachable({k: one for k, one in objects.items() if k != "data"})
+        if self.setup.custom_update:  # A rule may write to any weight at any step.
+            self.start.before_writes_to(self.model.parameters())
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for one in self.program.optimizers for group in one.param_groups]
+
+    @property
+    def optimized(self) -> list[Tensor]:
+        return [weight for group in self.groups for weight in group["params"]]
 
     def module_of(self, node: Node) -> nn.Module | None:
         return None if node.module is None else self.modules.get(node.module)
@@ -118,13 +125,14 @@ class Lab:
         """`awake` fills weights that start at zero, which would hide what lies behind them."""
         self.check_time()
         self.start.restore()
+        clock.set(1)
         self.model.zero_grad()
         generator = torch.Generator().manual_seed(0)
         for weight in self._zeros if awake else ():
             noise = torch.randn(weight.shape, generator=generator)
             weight.detach().copy_(noise * 0.5 / max(25, math.prod(weight.shape[1:])) ** 0.5)
 
-    def share(self, batch: Any) -> Batch:
+    def as_batch(self, batch: Any) -> Batch:
         return Batch(copied(batch, self.device), rows_in(batch), rows_in(batch))
 
     def observe(
@@ -145,15 +153,14 @@ class Lab:
             self.reset(awake)
         if not training:
             self.model.eval()
-        clock.set(self.state.number + 1)
-        share = self.share(batch)
+        given = self.as_batch(batch)
         paths = {id(module): path for path, module in self.modules.items()}
         watching = [watchers.settings, keep_operands, *watch]
-        graph = Graph(paths, features_of(share.data), watching, self.start.before_write)
+        graph = Graph(paths, features_of(given.data), watching, self.start.before_write)
         seed_globals(seed, self.device)
         with autocast(precision, self.device), graph.recording():
-            result = _call_users_code(self.options.loss, self.model, share.data)
-        value, metrics = read_loss(result, share.rows, only_means=True)
+            result = _call_users_code(self.program, given)
+        value, metrics = read_loss(result, given.rows, only_means=True)
         total: Any = value.total if isinstance(value, Mean) else value
         del result
         end = graph.node_of(total)
@@ -165,7 +172,7 @@ class Lab:
                 children.setdefault(parent, []).append(node)
         found = comparisons_in(graph, used, children)
         loss = float(metrics["loss"].compute())  # type: ignore[arg-type]
-        seen = Pass(graph, loss, end, used, children, found, share.rows, total.requires_grad)
+        seen = Pass(graph, loss, end, used, children, found, given.rows, total.requires_grad)
         for weight in graph.weights:  # The loss may reach weights in ways that no walk follows.
             self.original.add_reachable({"?": weight})
         if backward and total.requires_grad:
@@ -174,10 +181,23 @@ class Lab:
             seen.gradients = {w: float(w.grad.float().norm()) for w in known}  # type: ignore[union-attr]
         return seen
 
+    def backward(self, batch: Any, parts: int = 1) -> float:
+        """Add the gradients of a batch, taken in that many parts, and return its loss."""
+        whole, loss = self.as_batch(batch), Mean(0, 0)
+        for part in whole.split(min(parts, whole.rows)):
+            with autocast(self.precision, self.device):
+                value, metrics = read_loss(self.program.loss(part), part.rows, only_means=True)
+            total: Any = value.total if isinstance(value, Mean) else value.float() * part.rows
+            total.backward()
+            loss = loss.merge(metrics["loss"])  # type: ignore[arg-type]
+        for gradient in (w.grad for w in self.weights.values() if w.grad is not None):
+            gradient /= float(loss.count) or 1
+        return float(loss.compute())
+
     @property
     def precision(self) -> Precision:
         """Experiments are more exact without autocast, where the program allows that."""
-        return self.engine.settings.backward.precision if self.has_halves else "float32"
+        return self.setup.precision if self.has_halves else "float32"
 
     @once
     def has_halves(self) -> bool:
@@ -188,7 +208,7 @@ class Lab:
 
     @property
     def has_autocast(self) -> bool:
-        return self.engine.settings.backward.precision in ("bfloat16", "float16")
+        return self.setup.precision in ("bfloat16", "float16")
 
     def failure_in(self, precision: Precision) -> Exception | None:
         """What the loss raises on the first batch, if anything."""
@@ -202,17 +222,15 @@ class Lab:
 
     @once
     def sample(self) -> Sample:
-        return self._read(
-            batches.training_batches(self.options.data, self.options.seed, self.device)
-        )
+        return self._read(batches.training_batches(self.setup.data, self.setup.seed, self.device))
 
     @once
     def second_sample(self) -> Sample:
         """The same data in another order, as in a later epoch."""
         if not self.can_read_again:
             raise NotRun("the data cannot be read a second time")
-        seed = self.options.seed + 1
-        return self._read(batches.training_batches(self.options.data, seed, self.device))
+        seed = self.setup.seed + 1
+        return self._read(batches.training_batches(self.setup.data, seed, self.device))
 
     @property
     def can_read_again(self) -> bool:
@@ -257,11 +275,7 @@ class Lab:
         """How long a trial is. It goes by the work, since a clock would give varying results."""
         nodes = self.first.graph.nodes
         work = sum(300_000 + one.facts.get("work", 0) + 20 * math.prod(one.shape) for one in nodes)
-        return min(max(16, min(100, int(6e9 / work))), max(4, self.program.stopping.steps or 100))
-
-    @once
-    def trial(self) -> Trial:
-        return train(self)
+        return min(max(16, min(100, int(6e9 / work))), max(4, self.setup.steps or 100))
 
     @once
     def has_rows(self) -> bool:
@@ -319,7 +333,7 @@ class Lab:
 
     def _read(self, stream: Generator[Any]) -> Sample:
         with closing(stream):
-            sample = batches.read_sample(stream, arrays_as_tensors=self.is_trainer)
+            sample = batches.read_sample(stream, arrays_as_tensors=not self.is_bare)
         if not sample.batches:
             raise ValueError("The data yields no batches.")
         return sample
@@ -333,7 +347,7 @@ class Lab:
         return passes
 
 
-def _call_users_code(loss: Any, model: Any, batch: Any) -> Any:
+def _call_users_code(program: Program, batch: Batch) -> Any:
     """The search for a source line stops at this function."""
     with torch.enable_grad():
-        return loss(model, batch)
+        return program.loss(batch)

@@ -10,21 +10,15 @@ import importlib
 import pkgutil
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from glassrun._checks.report import Finding, Level, Report
+from glassrun._checks.lab import Lab
+from glassrun._checks.report import Finding, Level, NotRun, Report
 from glassrun._util.errors import GlassrunError
 
-if TYPE_CHECKING:
-    from glassrun._checks.lab import Lab
-
-Function = Callable[["Lab"], str | None]
+Function = Callable[[Lab], str | None]
 # Nothing that the model computes can be trusted after one of these.
 _BROKEN = ("failing-step", "not-finite")
-
-
-class NotRun(Exception):
-    """The check does not apply, or cannot be made. The message says why."""
 
 
 class Check(NamedTuple):
@@ -55,7 +49,7 @@ def all_checks() -> dict[str, Check]:
     return _checks
 
 
-def run_checks(lab: "Lab", waive: Collection[str]) -> Report:
+def run_checks(lab: Lab, waive: Collection[str]) -> Report:
     report, checks = Report(notes=lab.notes), all_checks()
     causes: dict[str, str | None] = {}
 

@@ -60,3 +60,7 @@ class Report:
             f"{found or 'No'} finding{'s' * (found != 1)}. "
             f"{passed} check{'s' * (passed != 1)} passed, and {len(self.not_run)} did not run."
         )
+
+
+class NotRun(Exception):
+    """The check does not apply, or cannot be made. The message says why."""

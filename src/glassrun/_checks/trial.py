@@ -1,18 +1,18 @@
 """A few real steps of training, by the program's own update rule and optimizers."""
 
+import functools
+import math
 import statistics
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from glassrun._checks import watchers
 from glassrun._checks.graph import Node
-from glassrun._training.engine import StepNotFiniteError
-
-if TYPE_CHECKING:
-    from glassrun._checks.lab import Lab
+from glassrun._checks.lab import Lab, once
+from glassrun._core.program import rates_changed
 
 
 @dataclass(repr=False)
@@ -36,41 +36,44 @@ class Trial:
         return statistics.median(self.losses[-max(3, len(self.losses) // 5) :])
 
 
-def train(lab: "Lab", rate_factor: float = 1.0) -> Trial:
-    trial, settings = Trial(), lab.engine.settings
+def train(lab: Lab, rate_factor: float = 1.0) -> Trial:
+    trial, program, steps, some = Trial(), lab.program, lab.steps, lab.sample.batches
 
-    def note_gradients(*_: Any) -> None:
-        for name, weight in lab.weights.items():
-            if name not in trial.pushed and weight.grad is not None:
-                trial.reached.add(name)
-                if (weight.grad.to_dense() if weight.grad.is_sparse else weight.grad).any():
-                    trial.pushed.add(name)
+    def note_gradient(name: str, weight: Tensor) -> None:
+        if name not in trial.pushed and weight.grad is not None:
+            trial.reached.add(name)
+            if (weight.grad.to_dense() if weight.grad.is_sparse else weight.grad).any():
+                trial.pushed.add(name)
 
-    backward = replace(settings.backward, inspect=note_gradients)
-    watched = replace(settings, backward=backward, check=True)
-    engine = replace(lab.engine, settings=watched, skip_nonfinite=False)
-    steps, some, optimizers = lab.steps, lab.sample.batches, lab.state.optimizers
     lab.reset()
-    schedule = optimizers.schedule
-    if rate_factor != 1:
-        optimizers.schedule = lambda step: rate_factor * (schedule(step) if schedule else 1.0)
-    try:
+    with ExitStack() as hooks:
+        for name, weight in lab.weights.items():  # A rule may clear a gradient before it ends.
+            note = functools.partial(note_gradient, name)
+            hooks.enter_context(weight.register_post_accumulate_grad_hook(note))
+        if rate_factor != 1:
+            hooks.enter_context(rates_changed(program.optimizers, lambda _, r: r * rate_factor))
         for number in range(steps):
             lab.check_time()
-            outcome = engine.step(lab.share(some[number % len(some)]))
-            note_gradients()
-            trial.losses.append(float(outcome.metrics["loss"].compute()))
-            trial.rates.append(max(map(float, outcome.rates)))
-    except StepNotFiniteError:
-        trial.is_finite = False
-    finally:
-        optimizers.schedule = schedule
+            result = program.step(lab.as_batch(some[number % len(some)]))
+            has_gradients = math.isfinite(result.gradient_norm) or lab.setup.precision == "float16"
+            if not (has_gradients and math.isfinite(result.loss)):
+                trial.is_finite = False
+                break
+            for name, weight in lab.weights.items():  # Or it may set one by hand.
+                note_gradient(name, weight)
+            trial.losses.append(float(result.loss))
+            trial.rates.append(rate_factor * max(map(float, result.rates)))
     for name, weight in lab.weights.items():
         _measure(trial, name, weight.detach(), lab.start.value_of(weight))
     if trial.is_finite:
         after = lab.observe(lab.batch, training=True, reset=False, watch=[watchers.activations])
         trial.dead, trial.loss_after = after.having("dead"), after.loss
     return trial
+
+
+def trial_of(lab: Lab) -> Trial:
+    """At the program's own rate. Several checks share it."""
+    return once(train).__get__(lab)
 
 
 def _measure(trial: Trial, name: str, now: Tensor, before: Tensor) -> None:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from glassrun._training.takeover import on_start
-from glassrun._training.trainer import Trainer
+from glassrun._training.trainer import Trainer, on_start
 from glassrun._util.errors import GlassrunError, in_command
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassrun._torch.nested import slice_rows
+from glassrun._torch.nested import join_rows, slice_rows
 from glassrun._util.order import Indices
 
 
@@ -22,6 +22,44 @@ class Batch(NamedTuple):
     skipped: bool = False  # The step gives its figures, and makes no update.
     # Where one process replays a run of several: what each of those was given.
     per_process: tuple["Batch", ...] = ()
+
+    def made_of(self, per_process: tuple["Batch", ...]) -> "Batch":
+        """With what several processes were given. Where each has a sampler, that is other rows."""
+        rows = sum(part.rows for part in per_process)
+        numbers = [one.examples[: one.rows] for one in per_process if one.examples is not None]
+        examples = np.concatenate(numbers) if 0 < len(numbers) == len(per_process) else None
+        if not rows or (rows == self.rows and np.all(examples == self.examples)):
+            return self._replace(per_process=per_process)
+        data = join_rows([part.data for part in per_process if part.rows])
+        return Batch(data, rows, rows, examples, per_process=per_process)
+
+    def holding(self, data: Any) -> "Batch":
+        """With other data for the same rows."""
+        if data is self.data:
+            return self
+        parts, start = [], 0
+        for part in self.per_process:
+            own = slice(start, start + part.rows) if part.rows else slice(0, 2)
+            parts.append(part._replace(data=slice_rows(data, self.rows, own)))
+            start += part.rows
+        return self._replace(data=data, per_process=tuple(parts))
+
+    def picked(self, rows: list[int]) -> "Batch":
+        """These rows, as a batch of their own."""
+        return Batch(slice_rows(self.data, self.rows, rows), len(rows), len(rows))
+
+    def split(self, count: int) -> list["Batch"]:
+        """Into micro-batches. One that gets no rows holds stand-ins."""
+        if count == 1 or not self.rows:
+            return [self] * count
+        parts = []
+        for index in range(count):
+            start, stop = index * self.rows // count, (index + 1) * self.rows // count
+            data = slice_rows(
+                self.data, self.rows, slice(start, stop) if start < stop else slice(0, 2)
+            )
+            parts.append(Batch(data, stop - start, self.total_rows))
+        return parts
 
     def without(self, dropped: Sequence[int], add_up: Callable[[int], int] = int) -> "Batch":
         """A step that is left with no rows is skipped. `add_up` sums over the processes."""

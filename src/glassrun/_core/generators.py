@@ -20,7 +20,15 @@ def is_generator(value: object) -> bool:
 
 
 def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:
-    return {path: value for path, value in reachable(roots) if is_generator(value)}
+    return {path: value for path, value in _objects_in(roots).items() if is_generator(value)}
+
+
+def _objects_in(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """One root after the other, so that no path changes when a later root is added or gone."""
+    found: dict[str, Any] = {}
+    for name, root in roots.items():
+        found |= reachable({name: root}, set(map(id, found.values())))
+    return found
 
 
 def state_of(generator: Generator) -> Any:
@@ -58,7 +66,7 @@ class Generators:
         return {path: (_kind(one), state_of(one)) for path, one in self.found.items()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        objects = dict(reachable(self._roots))
+        objects = _objects_in(self._roots)
         for path, (kind, state) in saved.items():
             holder, _, name = path.rpartition(".")
             attributes = getattr(objects.get(holder), "__dict__", {name: ...})

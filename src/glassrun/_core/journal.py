@@ -1,6 +1,7 @@
 """`journal.bin`: a record of fixed size for every step, so that a step's place gives its number."""
 
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ ENTRY = np.dtype(
         ("applied", "u1"),
     ]
 )
-HOOK_BITS = 32
+_HOOK_BITS = 32
+FIGURES = {"loss": "loss", "gradient_norm": "gradient norm", "rate": "learning rate"}
 Entries = NDArray[Any]
 
 
@@ -55,3 +57,32 @@ def write_entries(run_dir: Path, entries: Entries, after: int) -> None:
 def sync_journal(run_dir: Path) -> None:
     with (run_dir / JOURNAL).open("ab") as file:
         os.fsync(file.fileno())
+
+
+def hook_bits(names: Sequence[str]) -> dict[str, int]:
+    return {name: 1 << place for place, name in enumerate(names[:_HOOK_BITS])}
+
+
+def gaps(a: Entries, b: Entries, name: str) -> NDArray[np.float64]:
+    """How far apart a figure is in each step, as a share of its size. 0 where either is blank."""
+    x, y = a[name].astype(np.float64), b[name].astype(np.float64)
+    same = (x == y) | ~(np.isfinite(x) | np.isfinite(y)) | (a["step"] == 0) | (b["step"] == 0)
+    with np.errstate(all="ignore"):
+        apart = np.nan_to_num(abs(x - y) / np.maximum(abs(x), abs(y)), nan=np.inf)
+    return np.where(same, 0, apart)
+
+
+def first_difference(
+    a: Entries, b: Entries, names: Iterable[str] = FIGURES
+) -> tuple[int, list[str]] | None:
+    """The place of the first entry in which any of these figures differs, and those that do."""
+    unequal = {name: gaps(a, b, name) > 0 for name in names}
+    for place in np.flatnonzero(np.any([*unequal.values()], 0))[:1].tolist():
+        return place, [name for name in unequal if unequal[name][place]]
+    return None
+
+
+def describe_change(was: Any, now: Any, name: str) -> str:
+    return (
+        f"at step {now['step']} the {FIGURES[name]} was {was[name]:.9g}, and is now {now[name]:.9g}"
+    )

@@ -17,6 +17,8 @@ from glassrun._data.dates import Date
 from glassrun._util.errors import GlassrunError, unknown_name
 from glassrun.records import Feature, Records
 
+KEYWORD = "model:"
+
 Batch = dict[str, NDArray[Any]]
 
 

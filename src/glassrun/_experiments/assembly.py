@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -13,6 +13,7 @@ import glassrun
 from glassrun._data.info import MANIFEST, DataInfo, info_to_json
 from glassrun._data.own_files import ASSET_FILES, asset_files, manifest_in
 from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.reader import InputReader
 from glassrun._data.several import Datasets
 from glassrun._data.split_records import by_problem
 from glassrun._experiments.options import DEFAULT_STEPS, MIXING, TrainOptions, layered
@@ -63,6 +64,34 @@ class RecipeTrainer(Trainer):
             "model": self.names["model"],
             **self.hparams,
         }
+
+    def _with_hparams(self, hparams: Mapping[str, Any]) -> "RecipeTrainer":
+        given = {k: self.hparams[k] if is_redacted(v) else v for k, v in hparams.items()}
+        data_dir, options = self.names["data_dir"], self.names["options"]
+        return recipe_trainer(self.run_dir, overrides=given, data_dir=data_dir, options=options)
+
+    def _about_examples(self) -> dict[str, Any]:
+        def plain_data() -> InputReader:
+            records = self.dataset.records("train")
+            return mixed(self.recipe.reader(records, True), records, TrainOptions())
+
+        return {
+            "plain_data": plain_data,
+            "kind": self.recipe.data.kind,
+            "vocabulary": getattr(self.recipe._task, "vocabulary", None),
+            "write_samples": getattr(self.recipe._task, "sample_lines", None),
+        }
+
+    def _forked(self, target: Store, parent: Store) -> tuple[Self, dict[str, Any], list[Path]]:
+        (child, *_), own_data = super()._forked(target, parent), []
+        data_dir, inside = self.names["data_dir"], parent.path.resolve()
+        if Path(data_dir).is_relative_to(inside) and not target.mirror:
+            folders = (one.folder.resolve() for one in self.dataset.each.values())
+            own_data = [one.relative_to(inside) for one in folders]
+            data_dir = target.path / own_data[0].parent  # As after `fit`, the run holds its data.
+        places = data_places(data_dir, target.path)
+        child.names = {**self.names, **places}
+        return child, places, own_data
 
     def _initialize(self, model: nn.Module) -> None:
         self.recipe.initialize(model, self.dataset.records("train"))

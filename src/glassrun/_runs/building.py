@@ -1,6 +1,6 @@
 """Builds a run's model, in the same way for training, resuming and loading."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ class Origin:
 
     seed: int
     checkpoint: Checkpoint | None = None
+    weights: Mapping[str, Any] | None = None  # The checkpoint's, if they have been read
     initialize: Callable[[nn.Module], None] | None = None
     warm_start: Callable[[], Checkpoint] | None = None
 
@@ -72,7 +73,7 @@ def fill(
     afresh = not saved or (saved.state["left_out"] and "left_out_digests" not in saved.state)
     warm = origin.warm_start() if afresh and origin.warm_start else None
     if on_meta := is_on_meta(model):
-        _materialise(model, origin.seed, saved or warm, device or CPU, sharding)
+        _materialise(model, origin, saved or warm, device or CPU, sharding)
     if processes.size > 1 and any(map(nn.parameter.is_lazy, model.parameters())):
         raise GlassrunError(
             "Several processes cannot share a lazy module's weights before they exist. Call the "
@@ -83,7 +84,7 @@ def fill(
         origin.initialize(model)
     given = take_fitting(model, warm) if warm else set()
     if saved:
-        load_weights(model, saved)
+        load_weights(model, saved, origin.weights)
         given = set(saved.state["left_out"])
     same = {k for k, now in _frozen_signatures(model).items() if as_built.get(k) == now}
     if device is not None and not sharding:
@@ -109,7 +110,7 @@ def _frozen_signatures(model: nn.Module) -> dict[str, int]:
 
 def _materialise(
     model: nn.Module,
-    seed: int,
+    origin: Origin,
     source: Checkpoint | None,
     device: torch.device,
     sharding: Forward | None,
@@ -120,12 +121,15 @@ def _materialise(
         return value[rows_of(len(value), sharding.processes.rank, sharding.processes.size)].clone()
 
     shapes = {k: list(one.shape) for k, one in named_state(model).items() if torch.is_tensor(one)}
-    folders = [source.folder, *left_out_sources(source)] if source else []
+    folders = (
+        [*([] if origin.weights else [source.folder]), *left_out_sources(source)] if source else []
+    )
     stored = (entry for folder in folders for entry in stored_shapes(folder / MODEL).items())
     supplied = {name for name, shape in stored if shapes.get(name) == shape}
+    supplied |= set(origin.weights or ())
     if sharding and device == CPU:
         return_freed_memory()
-    values = meta.initial_values(model, seed, supplied, keep)
+    values = meta.initial_values(model, origin.seed, supplied, keep)
     if sharding:
         sharding.shard(device)
     meta.materialise(model, values, device if sharding else CPU)

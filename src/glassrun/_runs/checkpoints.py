@@ -24,7 +24,7 @@ from glassrun._util.files import (
 from glassrun._util.folders import REPLACED, recover, staging_of, swap
 from glassrun._util.redaction import redacted
 
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 MODEL = "model.safetensors"
 AVERAGE = "average.safetensors"
 OPTIMIZER = "optimizer.safetensors"

@@ -1,6 +1,6 @@
 """The settings in which runs differ."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from glassrun._runs.checkpoints import redacted_config
@@ -15,6 +15,19 @@ _INCIDENTAL = (
     "definition.command",
     "format",
 )
+DATA_DIGESTS = ("data.sample", "data.fingerprint", "rows")
+_REASONS = {
+    DATA_DIGESTS: "the data holds other rows",
+    ("model.", "code.model"): "the model has changed",
+    ("code.loss",): "the code of the loss has changed",
+    ("code.script", "code.revision"): "the script or its revision has changed",
+    ("versions.",): "the libraries have other versions",
+    ("threads",): "there is another number of threads",
+    ("device",): "this is other hardware",
+    ("optimizers",): "the optimizer is of another kind",
+    ("processes",): "there is another number of processes",
+    ("trainer.parallel",): "the shards have been joined, which rounds differently",
+}
 
 
 def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,3 +51,16 @@ def differences(*configs: Mapping[str, Any]) -> dict[str, list[Any]]:
     if len({str(one).partition(":")[0] for one in values.get("rows", ()) if one}) > 1:
         del values["rows"]
     return {name: each for name, each in values.items() if any(v != each[0] for v in each)}
+
+
+def reasons_to_differ(changed: Collection[str]) -> str:
+    """Why steps may come out otherwise than they did, given the names of the changed settings."""
+    reasons = [why for names, why in _REASONS.items() if any(k.startswith(names) for k in changed)]
+    reasons += [f"the hook {name[6:]!r} is gone" for name in changed if name.startswith("hooks.")]
+    if reasons:
+        return f"Since then, {'; '.join(reasons)}."
+    return (
+        "No recorded setting explains that. Look for changed code or rows, a loop over iterate() "
+        "that changes the model, state outside the model that has no state_dict, or randomness "
+        "that no seed controls."
+    )

@@ -1,4 +1,4 @@
-"""`history.json`: the settings of each sitting of a run, and what its forks left out."""
+"""`history.json`: the settings of each attempt of a run, and what its forks left out."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -13,7 +13,7 @@ HISTORY = "history.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sitting:
+class Attempt:
     """One start of the trainer, which took the steps that follow `after`."""
 
     after: int
@@ -38,7 +38,10 @@ def unpacked(structure: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Fork:
-    """The run left its `parent` after the step `after`. The skips hold from there on."""
+    """The run, or one that it descends from, left its `parent` after the step `after`.
+
+    The skips hold from there on.
+    """
 
     parent: str
     after: int
@@ -48,8 +51,8 @@ class Fork:
 
 @dataclass
 class History:
-    sittings: list[Sitting] = field(default_factory=list)
-    forks: list[Fork] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    forks: list[Fork] = field(default_factory=list)  # The run's own is the last.
 
     @staticmethod
     def read(run_dir: Path) -> "History":
@@ -59,22 +62,23 @@ class History:
             return History()
         stored = read_json(path, remedy)
         try:
-            sittings = [Sitting(**one) for one in stored["sittings"]]
-            return History(sittings, [Fork(**one) for one in stored["forks"]])
+            attempts = stored["sittings" if "sittings" in stored else "attempts"]  # Format 2's name
+            return History(
+                [Attempt(**one) for one in attempts], [Fork(**f) for f in stored["forks"]]
+            )
         except (KeyError, TypeError) as error:
             raise damaged(path, f"its entries are incomplete ({error})", remedy) from error
 
     def write(self, run_dir: Path) -> None:
         stored = asdict(self)
-        for sitting in stored["sittings"]:
-            sitting["settings"] = redacted_config(sitting["settings"])
+        for attempt in stored["attempts"]:
+            attempt["settings"] = redacted_config(attempt["settings"])
         write_json(run_dir / HISTORY, stored | {"forks": redacted(stored["forks"])})
 
-    def sitting_of(self, step: int) -> Sitting | None:
+    def attempt_of(self, step: int) -> Attempt | None:
         """None for a step that was taken before runs had a history."""
-        return next((one for one in reversed(self.sittings) if one.after < step), None)
+        return next((one for one in reversed(self.attempts) if one.after < step), None)
 
     def until(self, step: int) -> "History":
-        """The history of the first `step` steps."""
-        sittings = [one for one in self.sittings if one.after < step]
-        return History(sittings, [one for one in self.forks if one.after <= step])
+        """The attempts that took the first `step` steps. All skips stay, the later ones too."""
+        return History([one for one in self.attempts if one.after < step], list(self.forks))

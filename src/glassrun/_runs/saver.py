@@ -123,7 +123,11 @@ class Saver:
 
     def _start(self, job: Callable[[], None]) -> None:
         self._thread = threading.Thread(target=job, name="glassrun-save", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # Python is exiting, and starts no more threads.
+            self._thread = None
+            job()
 
     def _copy(self, file: str, packed: Packed) -> Packed:
         copies = {

@@ -35,10 +35,12 @@ def load_fitting(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, str]
     return unfit
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
+def load_weights(
+    model: nn.Module, checkpoint: Checkpoint, read: Mapping[str, Any] | None = None
+) -> None:
     """Load a whole model from a checkpoint, or refuse one that is another."""
     folder, state = checkpoint
-    weights = read_weights(folder / MODEL, model)
+    weights = read or read_weights(folder / MODEL, model)
     unfit = {k: why for k, why in _misfits(model, weights).items() if k not in state["left_out"]}
     if unfit:
         raise GlassrunError(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from glassrun._data.info import DataInfo
-from glassrun._data.kinds import Batch, Kind
+from glassrun._data.kinds import KEYWORD, Batch, Kind
 from glassrun._data.readers.reader import InputReader
 from glassrun._tasks import arrays
 from glassrun._tasks.choice import ProblemChoice
@@ -20,7 +20,6 @@ from glassrun._util.order import Indices
 from glassrun.records import Feature, Records
 
 EXAMPLE_ROWS = 37
-KEYWORD = "model:"
 """A batch's entry `model:NAME` is the model's keyword argument NAME."""
 
 

@@ -1,7 +1,7 @@
 """The step number that a loss or a model can ask for."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,6 +81,19 @@ def stamp(model: nn.Module, number: int | None, *, reads_it: bool = False) -> No
             model.register_forward_pre_hook(own.enter),
             model.register_forward_hook(own.leave, always_call=True),
         )
+
+
+def stamp_restorer(model: nn.Module) -> Callable[[], None]:
+    """To go with a snapshot, which puts the model's hooks back."""
+    tables: list[Any] = [_steps_of_weights, _handles]
+    before = [table.get(model) for table in tables]
+
+    def restore() -> None:
+        for table, value in zip(tables, before, strict=True):
+            table.pop(model, None)
+            table.update({} if value is None else {model: value})
+
+    return restore
 
 
 class _OwnStep:

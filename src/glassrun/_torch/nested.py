@@ -97,6 +97,25 @@ def count_rows(batch: Any) -> int:
     )
 
 
+def join_rows(batches: Sequence[Any]) -> Any:
+    """The rows of several batches as one. Tensors of other sizes are filled up with zeros."""
+    first = batches[0]
+    if isinstance(first, Tensor) and first.ndim:
+        shape = [max(sizes) for sizes in zip(*(one.shape[1:] for one in batches), strict=True)]
+        padded = [one.new_zeros(len(one), *shape) for one in batches]
+        for target, one in zip(padded, batches, strict=True):
+            target[tuple(map(slice, one.shape))] = one
+        return torch.cat(padded)
+    if isinstance(first, Mapping):
+        return {key: join_rows([one[key] for one in batches]) for key in first}
+    if not isinstance(first, list | tuple):
+        return first
+    if not tensors_in(first):  # An item for each row, such as text
+        return [item for one in batches for item in one]
+    columns = [join_rows(column) for column in zip(*batches, strict=True)]
+    return type(first)(*columns) if hasattr(first, "_fields") else type(first)(columns)
+
+
 def slice_rows(batch: Any, rows: int, part: slice | list[int]) -> Any:
     """A part of everything in `batch` that has one entry for each of its `rows` examples."""
 

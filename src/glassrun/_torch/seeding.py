@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,17 +31,24 @@ def seed_globals(seed: int, device: torch.device) -> None:
         (getattr(module, "manual_seed", None) or module.manual_seed_all)(seed)
 
 
+def global_states(device: torch.device = CPU) -> tuple[Any, ...]:
+    """Of the global generators of the host and of `device`."""
+    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return torch.get_rng_state(), np.random.get_state(), random.getstate(), own
+
+
+def set_global_states(states: tuple[Any, ...], device: torch.device = CPU) -> None:
+    torch.set_rng_state(states[0])
+    np.random.set_state(states[1])
+    random.setstate(states[2])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[3], device)
+
+
 @contextmanager
 def globals_preserved(device: torch.device = CPU) -> Iterator[None]:
-    """Put the global generators of the host and of `device` back as they were."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    module = None if device.type == "cpu" else torch.get_device_module(device)
-    on_device = module and module.get_rng_state(device)
+    states = global_states(device)
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
-        if module:
-            module.set_rng_state(on_device, device)
+        set_global_states(states, device)

@@ -16,7 +16,7 @@ from glassrun._runs.checkpoints import RUN_FORMAT, redacted_config
 from glassrun._runs.monitor import Monitor
 from glassrun._training import definition
 from glassrun._training.options import Options
-from glassrun._training.program import Program
+from glassrun._training.program import TrainingProgram
 from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.redaction import is_redacted
 from glassrun._util.settings import AtResume, flattened, marked, plain_fields
@@ -28,7 +28,9 @@ _DEFINING = ("problem", "model", "data", "optimizers")
 _STEERED = ("trainer.", "definition.optimizer.", "definition.schedule")
 
 
-def describe(options: Options, program: Program, earlier: Mapping[str, Any]) -> dict[str, Any]:
+def describe(
+    options: Options, program: TrainingProgram, earlier: Mapping[str, Any]
+) -> dict[str, Any]:
     """The content of `run.json`, as it will read back."""
     monitor, then = Monitor.parse(options.monitor, options.hooks), earlier.get("trainer")
     is_stored = then is not None and Monitor.parse(then["monitor"], then["hooks"]) == monitor
@@ -36,7 +38,7 @@ def describe(options: Options, program: Program, earlier: Mapping[str, Any]) -> 
     settings = {
         "hparams": options.hparams,
         "data": program.feed.settings(),
-        "optimizers": [type(one).__name__ for one in program.state.optimizers.all],
+        "optimizers": [type(one).__name__ for one in program.train_state.optimizers.all],
         "trainer": {**plain_fields(options), "hooks": list(options.hooks)},
     }
     if isinstance(program.feed.source, Mixture):

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from glassrun._training.program import Program
+from glassrun._training.program import TrainingProgram
 from glassrun._training.schedules import Schedule
 
 
-def describe(program: Program) -> dict[str, Any]:
-    optimizers, engine = program.state.optimizers, program.engine
+def describe(program: TrainingProgram) -> dict[str, Any]:
+    optimizers, engine = program.train_state.optimizers, program.engine
     modules = program.structure["settings"].items()
     groups = {
         f"{name}.{index}.{key}": value
@@ -27,7 +27,7 @@ def describe(program: Program) -> dict[str, Any]:
     }
     schedulers = {
         f"{type(one).__name__}.{key}": value
-        for one in program.state.schedulers.all
+        for one in program.train_state.schedulers.all
         for key, value in vars(one).items()
         if key[0] != "_" and key != "last_epoch" and isinstance(value, int | float | str)
     }

@@ -1,7 +1,7 @@
 """The gradients of one global batch, over its micro-batches and processes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +16,8 @@ from glassrun._torch import private
 from glassrun._torch.devices import Precision, autocast, backward_precision
 from glassrun._torch.distributed.gradient_sums import GradientSums
 from glassrun._torch.distributed.parallel import Forward
-from glassrun._torch.nested import slice_rows
 from glassrun._torch.shards import local_part
+from glassrun._training.turns import Turns
 from glassrun._util.errors import GlassrunError
 
 _FEW_VALUES = 1 << 18
@@ -60,12 +60,6 @@ class Gradients:
             return (math.isfinite(norm) or private.all_finite(self.tensors)) and math.isfinite(loss)
         return math.isfinite(self.norm() + loss)
 
-    def release(self) -> None:
-        """Keep only the norm, so that a step which someone holds does not hold this memory."""
-        if self._norm is not None or not self._are_few:
-            self.norm()
-            self.tensors = []
-
     def clip(self, most: float) -> None:
         private.foreach_mul_(self.tensors, (most / (self.norm() + 1e-6)).clamp(max=1.0))
 
@@ -77,25 +71,55 @@ class Backward:
     precision: Precision
     microbatches: int
     sums: GradientSums | None = None  # Between replicas, if there are any
+    turns: Turns | None = None  # In their place, where one process replays several
     # The NaN report looks at this process's own loss and gradients before they meet the others'.
     inspect: Callable[[Mean, Gradients], None] | None = None
 
     def __call__(
-        self, loss: Loss, share: Batch, weights: Sequence[Tensor], scale: float
+        self, loss: Loss, batch: Batch, weights: Sequence[Tensor], scale: float
     ) -> tuple[dict[str, Mean], Gradients]:
         """Fill in the global batch's gradients, and return its means too."""
-        forward, size = self.forward, self.forward.processes.size
+        if self.turns and batch.per_process:
+            size, parts = len(batch.per_process), self.turns.each(batch, weights)
+            each = [self._accumulate(loss, part, weights, scale, size) for part in parts]
+            metrics, counted = each[-1]
+            metrics = _from_numbers(metrics, sum(self._as_numbers(one) for one, _ in each))
+        else:
+            size = self.forward.processes.size
+            metrics, counted = self._accumulate(loss, batch, weights, scale, size)
+            if self.inspect:
+                self.inspect(metrics["loss"], Gradients(weights, self.forward))
+                if self.sums:
+                    self.sums.sum(weights)
+            if size > 1:
+                dist.all_reduce(numbers := self._as_numbers(metrics))
+                metrics = _from_numbers(metrics, numbers)
+        gradients = Gradients(weights, self.forward)
+        # The passes divided by rows, since the loss's own count was not yet known.
+        if counted:
+            count = _at_least_tiny(metrics["loss"].count)
+            private.foreach_mul_(gradients.tensors, 1 / scale * batch.total_rows / count)
+        elif scale != 1:
+            private.foreach_mul_(gradients.tensors, 1 / scale)
+        return metrics, gradients
+
+    def _accumulate(
+        self, loss: Loss, batch: Batch, weights: Sequence[Tensor], scale: float, processes: int
+    ) -> tuple[dict[str, Any], bool]:
+        """One process's passes. Returns its means, and whether the loss has a count of its own."""
         # FSDP2 takes the mean over processes, where replicas take the sum.
-        per_row = scale * (size if forward.sharded else 1) / share.total_rows
+        per_row = scale * (processes if self.forward.sharded else 1) / batch.total_rows
+        # It also needs the same number of passes on every process.
+        count = min(self.microbatches, max(1, batch.total_rows // processes))
         metrics: dict[str, Any] = {}
         counted = False
-        for batch, rows, last in self._microbatches(share):
+        for place, part in enumerate(batch.split(count), 1):
             with autocast(self.precision, self.device):
-                result = forward(loss, batch)
-            value, found = read_loss(result, rows, only_means=True)
+                result = self.forward(loss, part.data)
+            value, found = read_loss(result, part.rows, only_means=True)
             has_count = not isinstance(value, Tensor)
             total: Any = value if isinstance(value, Tensor) else value.total
-            scaling = per_row * (min(rows, 1) if has_count else rows)
+            scaling = per_row * (min(part.rows, 1) if has_count else part.rows)
             if not total.requires_grad:
                 raise GlassrunError(
                     "The loss does not depend on any trained weight. Look for .item(), "
@@ -103,43 +127,16 @@ class Backward:
                 )
             scaled = total if math.isclose(scaling, 1) else total.float() * scaling
             with backward_precision(self.precision):
-                if last and self.sums and not self.inspect:
+                if self.sums and place == count and not self.inspect:
                     self.sums.backward(scaled, weights)
                 else:
                     scaled.backward()
             metrics = merged(metrics, found) if metrics else found
             counted |= has_count
-        if self.inspect:
-            self.inspect(metrics["loss"], Gradients(weights, forward))
-            if self.sums:
-                self.sums.sum(weights)
-        if size > 1:
-            metrics = self._summed_over_processes(metrics)
-        gradients = Gradients(weights, forward)
-        # The passes divided by rows, since the loss's own count was not yet known.
-        if counted:
-            count = _at_least_tiny(metrics["loss"].count)
-            private.foreach_mul_(gradients.tensors, 1 / scale * share.total_rows / count)
-        elif scale != 1:
-            private.foreach_mul_(gradients.tensors, 1 / scale)
-        return metrics, gradients
+        return metrics, counted
 
-    def _microbatches(self, share: Batch) -> Iterable[tuple[Any, int, bool]]:
-        """Each one's batch, its rows, and whether it is the last."""
-        return [(share.data, share.rows, True)] if self.microbatches == 1 else self._cut(share)
-
-    def _cut(self, share: Batch) -> Iterator[tuple[Any, int, bool]]:
-        # FSDP2 needs the same number of passes on every process.
-        count = min(self.microbatches, max(1, share.total_rows // self.forward.processes.size))
-        for index in range(count):
-            start, stop = index * share.rows // count, (index + 1) * share.rows // count
-            part = slice(start, stop) if start < stop else slice(0, 2)
-            whole = count == 1 or not share.rows
-            batch = share.data if whole else slice_rows(share.data, share.rows, part)
-            yield batch, stop - start, index == count - 1
-
-    def _summed_over_processes(self, metrics: dict[str, Mean]) -> dict[str, Mean]:
-        """One all-reduce carries every total and count."""
+    def _as_numbers(self, metrics: dict[str, Mean]) -> Tensor:
+        """Every total and count, so that one all-reduce carries them."""
         numbers = [n for _, mean in sorted(metrics.items()) for n in (mean.total, mean.count)]
         dtype = torch.float64 if self.device.type == "cpu" else torch.float32
         parts = [
@@ -148,11 +145,14 @@ class Backward:
             else torch.full((), n, dtype=dtype, device=self.device)
             for n in numbers
         ]
-        dist.all_reduce(sums := torch.stack(parts))
-        return {
-            name: replace(mean, total=sums[2 * index], count=sums[2 * index + 1])
-            for index, (name, mean) in enumerate(sorted(metrics.items()))
-        }
+        return torch.stack(parts)
+
+
+def _from_numbers(metrics: dict[str, Mean], numbers: Any) -> dict[str, Mean]:
+    return {
+        name: replace(mean, total=numbers[2 * index], count=numbers[2 * index + 1])
+        for index, (name, mean) in enumerate(sorted(metrics.items()))
+    }
 
 
 def _at_least_tiny(count: Tensor | float) -> Tensor | float:

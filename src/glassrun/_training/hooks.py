@@ -13,7 +13,7 @@ from glassrun._core.snapshot import Stateful
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.seeding import seed_globals, step_seed
 from glassrun._training.settings import Period
-from glassrun._training.step import Step
+from glassrun._training.step import Step, context_of
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import derive_seed
 from glassrun._util.settings import checked
@@ -33,6 +33,10 @@ def every(period: int | timedelta, hook: Hook) -> Periodic:
     if not callable(hook):
         raise GlassrunError(f"every(period, hook) needs a callable hook, and got {hook!r}.")
     return Periodic(checked("argument", "period", period, Period), hook)
+
+
+def unwrapped(hook: Hook | Periodic) -> Hook:
+    return hook.hook if isinstance(hook, Periodic) else hook
 
 
 def check_hooks(hooks: object) -> None:
@@ -65,8 +69,8 @@ class Timer:
 class Hooks:
     """A run's hooks by name, with their timers, their state and their latest results.
 
-    `owed` are those that have yet to see the last step. It is saved, so a hook that an error or a
-    signal cut short runs first after a resume.
+    `pending` names those that have yet to see the last step. It is saved, so a hook that an error
+    or a signal cut short runs first after a resume.
     """
 
     def __init__(
@@ -78,7 +82,8 @@ class Hooks:
     ) -> None:
         periodic = {k: v if isinstance(v, Periodic) else every(1, v) for k, v in hooks.items()}
         self.hooks: dict[str, Any] = {name: one.hook for name, one in periodic.items()}
-        self.owed: list[str] = []
+        self.pending: list[str] = []
+        self.calls = 0
         self.results: dict[str, dict[str, Any]] = {}
         self._timers = {name: Timer(one.period) for name, one in periodic.items()}
         self._at_first_step = {name for name, one in periodic.items() if one.at_first_step}
@@ -97,12 +102,12 @@ class Hooks:
         flags = [timer.due(number) for timer in self._timers.values()]
         agreed = self._processes.any(flags) if self._by_time else flags
         early = self._at_first_step if number == 1 else ()
-        self.owed = [k for k, due in zip(self._timers, agreed, strict=True) if due or k in early]
+        self.pending = [k for k, due in zip(self._timers, agreed, strict=True) if due or k in early]
 
-    def run_owed(self, step: Step) -> None:
-        while self.owed:
-            self._run(self.owed[0], step)
-            del self.owed[0]
+    def run_pending(self, step: Step) -> None:
+        while self.pending:
+            self._run(self.pending[0], step)
+            del self.pending[0]
 
     def run_at_end(self, step: Step) -> None:
         for name in self.hooks:
@@ -110,9 +115,10 @@ class Hooks:
                 self._run(name, step, is_extra=True)
 
     def _run(self, name: str, step: Step, is_extra: bool = False) -> None:
-        scene = step._scene
-        seed_globals(step_seed(self._seeds[name], step.number), scene.engine.device)
-        with scene.lent_to(step, name):
+        context = context_of(step)
+        seed_globals(step_seed(self._seeds[name], step.number), context.engine.device)
+        self.calls += 1
+        with context.in_hook(name):
             result = self.hooks[name](step)
         self._last_run[name] = step.number
         self._timers[name].restart()
@@ -129,13 +135,18 @@ class Hooks:
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: part.state_dict() for name, part in self._stateful.items()}
-        return {"states": states, "results": self.results, "owed": self.owed, "ran": self._last_run}
+        return {
+            "states": states,
+            "results": self.results,
+            "owed": self.pending,
+            "ran": self._last_run,
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for name in self._stateful.keys() & saved["states"].keys():
             self._stateful[name].load_state_dict(saved["states"][name])
         self.results, self._last_run = dict(saved["results"]), dict(saved["ran"])
-        self.owed = [name for name in saved["owed"] if name in self.hooks]
+        self.pending = [name for name in saved["owed"] if name in self.hooks]
 
 
 def _is_number(name: object, value: object) -> bool:

@@ -20,7 +20,7 @@ class NonFiniteError(GlassrunError):
     """Training stopped at a step whose loss, gradients or weights were not finite."""
 
 
-def explain(engine: Engine, share: Batch, source: object, to: Path) -> NonFiniteError:
+def explain(engine: Engine, batch: Batch, source: object, to: Path) -> NonFiniteError:
     processes, number = engine.forward.processes, engine.state.number + 1
     passes: list[bool] = []
 
@@ -30,10 +30,10 @@ def explain(engine: Engine, share: Batch, source: object, to: Path) -> NonFinite
         if processes.any([not sound])[0]:
             raise NotFinite(loss.total)
 
-    with engine.rehearsal(share, inspect) as replay:
-        report = find_culprit(engine.state.model, share.data, replay)
+    with engine.rehearsal(batch, inspect) as replay:
+        report = find_culprit(engine.state.model, batch.data, replay)
     own = f"-process{processes.rank}" * (processes.size > 1)
-    lines = [report, *_records(share, source), _save(share, to / f"{number:08}{own}.safetensors")]
+    lines = [report, *_records(batch, source), _save(batch, to / f"{number:08}{own}.safetensors")]
     reports = dict(enumerate(processes.gather(("\n".join(lines), bool(passes) and all(passes)))))
     shown = {rank: text for rank, (text, fine) in reports.items() if not fine} or {0: reports[0][0]}
     body = [f"Process {rank}: " * (processes.size > 1) + text for rank, text in shown.items()]
@@ -46,11 +46,11 @@ def explain(engine: Engine, share: Batch, source: object, to: Path) -> NonFinite
     )
 
 
-def _records(share: Batch, source: object) -> list[str]:
-    if share.examples is None:
+def _records(batch: Batch, source: object) -> list[str]:
+    if batch.examples is None:
         return []
-    shown = share.examples[:_MOST_RECORDS].tolist()
-    more = f" and {len(share.examples) - len(shown)} more" * (len(share.examples) > len(shown))
+    shown = batch.examples[:_MOST_RECORDS].tolist()
+    more = f" and {len(batch.examples) - len(shown)} more" * (len(batch.examples) > len(shown))
     lines = [f"The batch holds the examples {shown}{more}."]
     by_file: dict[str, list[int]] = {}
     for path, record in map(source.locate, shown) if hasattr(source, "locate") else ():
@@ -58,11 +58,11 @@ def _records(share: Batch, source: object) -> list[str]:
     return lines + [f"  {path}: records {records}" for path, records in by_file.items()]
 
 
-def _save(share: Batch, path: Path) -> str:
+def _save(batch: Batch, path: Path) -> str:
     try:
         path.parent.mkdir(exist_ok=True)
         with atomic_file(path) as file:
-            file.writelines(file_chunks(pack({"batch": share.data, "examples": share.examples})))
+            file.writelines(file_chunks(pack({"batch": batch.data, "examples": batch.examples})))
     except (OSError, GlassrunError) as error:
         return f"The batch could not be saved: {error}"
     return f"The batch is saved in {path}, and running again replays the step."

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from glassrun._core.program import with_inner
 from glassrun._util.errors import GlassrunError, log, unknown_name
 
 Name = str | int | None
@@ -38,12 +39,7 @@ class Optimizers:
                 f"{built!r}. A scheduler has an option of its own, `scheduler`."
             )
         self.shown = MappingProxyType(self.named) if isinstance(built, Mapping) else tuple(self.all)
-        # A wrapper, as for SAM or Lookahead, leaves its state with the optimizer inside it.
-        inner = (
-            part for one in self.all for part in vars(one).values() if isinstance(part, Optimizer)
-        )
-        states = {id(one.state) for one in self.all}
-        self.holders = [*self.all, *(part for part in inner if id(part.state) not in states)]
+        self.holders = with_inner(self.all)
         self.schedule, self._named_weights = schedule, named_weights
         self.need_closures = [one for one in self.all if _needs_closure(one)]
         own = set(map(id, named_weights().values()))

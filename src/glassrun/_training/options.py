@@ -89,6 +89,14 @@ class Options(Settings):
     def _dashboard_row(self, default: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.hparams or default
 
+    def _with_hparams(self, hparams: Mapping[str, Any]) -> "Options":
+        """A script's hparams only describe it, and change nothing."""
+        return self
+
+    def _about_examples(self) -> dict[str, Any]:
+        """For the program's `Setup`."""
+        return {}
+
     def _initialize(self, model: nn.Module) -> None:
         pass
 

@@ -10,34 +10,19 @@ from torch import nn
 
 from glassrun._core.batch import Batch
 from glassrun._core.metrics import Metric
+from glassrun._core.program import StepResult
 from glassrun._runs.store import Store
 from glassrun._torch.devices import autocast, memory_in_use
 from glassrun._training.engine import Engine
 from glassrun._training.evaluation.evaluator import describe, summarize
 from glassrun._training.settings import TrackerName
-from glassrun._training.step import Step
+from glassrun._training.step import Silent
 from glassrun._training.trackers import Tracker
-from glassrun._util.errors import GlassrunError, GlassrunWarning, log, warn
+from glassrun._util.errors import GlassrunError, GlassrunWarning, log, warn, write_errors_tolerated
 from glassrun._util.settings import flattened
 from glassrun.summary import SummaryWriter
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@contextmanager
-def write_errors_tolerated() -> Iterator[None]:
-    """Summaries that cannot be written yet are kept for later, so training need not stop."""
-    try:
-        yield
-    except OSError as error:
-        warn(f"{error}. Training goes on.")
-
-
-class Silent:
-    """The writer of every process but the first."""
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *arguments, **options: None
 
 
 class _RunWriter(SummaryWriter):
@@ -59,8 +44,8 @@ class _RunWriter(SummaryWriter):
 class Reporter:
     def __init__(self, store: Store, resumed_step: int, writes: bool) -> None:
         self.store, self.resumed_step, self.writes = store, resumed_step, writes
-        self.examples, self.waited = 0, 0.0
-        self.last_logged, self.has_ended = resumed_step, False
+        self._examples, self._waited = 0, 0.0
+        self.last_logged, self._has_ended = resumed_step, False
         self._since = time.perf_counter()
         self._writers: dict[str, Any] = {}
         self._tracker: Tracker | None = None
@@ -90,7 +75,7 @@ class Reporter:
         if self._tracker and isinstance(error, Exception | SystemExit):
             self._tracker.close("failed")
         elif self._tracker:
-            self._tracker.close("finished" if self.has_ended else "interrupted")
+            self._tracker.close("finished" if self._has_ended else "interrupted")
 
     def track(self, name: TrackerName | None, config: Mapping[str, Any]) -> None:
         self._tracker = name and Tracker(name, self.store, flattened(config))
@@ -116,25 +101,32 @@ class Reporter:
         with write_errors_tolerated():
             self.store.write_results(name, number, {"step": number, **results})
 
-    def log(self, step: Step, of_the_data: Mapping[str, float]) -> None:
-        now, outcome, state = time.perf_counter(), step._outcome, step._scene.engine.state
-        scalars: dict[str, Any] = {name: one.compute() for name, one in outcome.metrics.items()}
-        for index, rate in enumerate(outcome.rates):
+    def note_batch(self, rows: int, seconds_waited: float) -> None:
+        self._examples += rows
+        self._waited += seconds_waited
+
+    def note_end(self) -> None:
+        self._has_ended = True
+
+    def log(self, engine: Engine, result: StepResult, of_the_data: Mapping[str, float]) -> None:
+        now, state = time.perf_counter(), engine.state
+        scalars: dict[str, Any] = {name: one.compute() for name, one in result.metrics.items()}
+        for index, rate in enumerate(result.rates):
             scalars[f"learning_rate/group_{index}" if index else "learning_rate"] = rate
-        scalars["gradient_norm"] = outcome.gradient_norm()
-        if self.examples:
-            scalars["examples_per_second"] = self.examples / (now - self._since)
-            scalars["data_wait_share"] = self.waited / (now - self._since)
-        if (memory := memory_in_use(step._scene.engine.device)) is not None:
+        scalars["gradient_norm"] = result.gradient_norm
+        if self._examples:
+            scalars["examples_per_second"] = self._examples / (now - self._since)
+            scalars["data_wait_share"] = self._waited / (now - self._since)
+        if (memory := memory_in_use(engine.device)) is not None:
             scalars["device_memory_gib"] = memory / 2**30
         if state.scale is not None:
             scalars["loss_scale"] = state.scale.value
         if state.skipped:
             scalars["skipped_steps"] = state.skipped
-        self.examples, self.waited, self._since, self.last_logged = 0, 0.0, now, step.number
+        self._examples, self._waited, self._since, self.last_logged = 0, 0.0, now, state.number
         writer = self.writer("train")
         for tag, value in {**scalars, **of_the_data}.items():
-            writer.add_scalar(tag, value, step.number)
+            writer.add_scalar(tag, value, state.number)
 
     def log_hparams(self, hparams: Mapping[str, Any]) -> None:
         """TensorBoard keeps the first hparams that it finds, so earlier ones must go."""
@@ -148,7 +140,7 @@ class Reporter:
                 writer.add_hparams({k: v for k, v in hparams.items() if v is not None}, {})
 
     @contextmanager
-    def graph_of_next_step(self, engine: Engine, share: Batch) -> Iterator[None]:
+    def graph_of_next_step(self, engine: Engine, batch: Batch) -> Iterator[None]:
         """Draw the graph from the first call that the block's step makes to the model."""
         model, calls = engine.state.model, list[_Call]()
 
@@ -160,7 +152,7 @@ class Reporter:
         # A hook on the model would be compiled in, so a compiled one begins a step of its own.
         with model.register_forward_pre_hook(note, with_kwargs=True) as watching:
             if engine.forward.compiled:
-                with engine.rehearsal(share, _stop) as begin, suppress(_CalledError):
+                with engine.rehearsal(batch, _stop) as begin, suppress(_CalledError):
                     begin()
                 watching.remove()
             yield

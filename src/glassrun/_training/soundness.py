@@ -7,25 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glassrun._core.program import State
 from glassrun._torch.digests import signatures
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.modules import named_state
 from glassrun._torch.shards import is_sharded, local_part
 from glassrun._training.nonfinite import NonFiniteError
-from glassrun._training.state import State
 from glassrun._util.errors import log, warn
 
 
 class Soundness:
-    def __init__(self, state: State, tolerant: bool) -> None:
+    def __init__(self, model: nn.Module, tolerant: bool) -> None:
         self._tolerant = tolerant
         # Those that start so, such as a mask of -inf, are meant to be.
-        self._meant = _not_finite(weights := named_state(state.model))
+        self._meant = _not_finite(weights := named_state(model))
         self._shapes = _shapes(weights)
 
-    def check(self, state: Mapping[str, Any], processes: Processes) -> list[str]:
+    def check(self, state: State, processes: Processes) -> list[str]:
         """Refuse weights that are not finite, or where that is tolerated, name a few."""
-        weights = state["model"]
+        weights = state.model
         self._warn_if_rebuilt(_shapes(weights))
         copied = {
             k: w for k, w in weights.items() if isinstance(w, nn.Parameter) and not is_sharded(w)
@@ -39,7 +39,7 @@ class Soundness:
                 "saved. Hooks and update rules must change weights and rates alike on all."
             )
         spoiled = sorted(set().union(*(names for names, _ in reports)))[:5]
-        told = f"After step {state['number']} these weights are not finite: {spoiled}."
+        told = f"After step {state.step} these weights are not finite: {spoiled}."
         if spoiled and not self._tolerant:
             raise NonFiniteError(
                 f"{told} They are not saved, and earlier checkpoints are kept. An update or a hook "

@@ -1,4 +1,4 @@
-"""Everything that a step reads."""
+"""The live objects that a step reads and changes."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -6,11 +6,8 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from glassrun._core.generators import Generators
 from glassrun._core.snapshot import Snapshot
-from glassrun._runs.weights import load_fitting
-from glassrun._torch.modules import (
-    named_state,
-)
 from glassrun._training.moving_average import MovingAverage
 from glassrun._training.optimizers import Optimizers
 from glassrun._training.schedulers import Schedulers
@@ -41,7 +38,7 @@ class LossScale:
 
 
 @dataclass(kw_only=True)
-class State:
+class TrainState:
     """`number` steps have been taken. Each process has its own `parts`."""
 
     model: nn.Module
@@ -49,36 +46,14 @@ class State:
     schedulers: Schedulers
     average: MovingAverage | None
     scale: LossScale | None
+    generators: Generators
     parts: dict[str, Part] = field(default_factory=dict)
     number: int = 0
     skipped: int = 0
     is_whole: bool = True  # False while an update that cannot be undone is under way.
 
-    def state_dict(self) -> dict[str, Any]:
-        """It refers to the live tensors. `cloned` makes a copy to come back to."""
-        return {
-            "number": self.number,
-            "skipped": self.skipped,
-            "model": named_state(self.model),
-            "optimizer": self.optimizers.state_dict(),
-            "average": self.average and self.average.state_dict(),
-            "parts": {name: part.state_dict() for name, part in self.parts.items()},
-        }
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Without `"model"`, the weights are taken to be in place already."""
-        self.number, self.skipped, self.is_whole = saved["number"], saved["skipped"], True
-        if "model" in saved:
-            load_fitting(self.model, saved["model"])
-        self.optimizers.load_state_dict(saved["optimizer"], scale_rates=bool(self.schedulers.all))
-        for name, part in self.parts.items():
-            if name in saved["parts"]:
-                part.load_state_dict(saved["parts"][name])
-        if self.average is not None and saved["average"] is not None:
-            self.average.load_state_dict(saved["average"])
-
     def snapshot(self, deep: bool) -> Snapshot:
-        """A forward pass changes only buffers and attributes, which are cheap to copy.
+        """A forward pass changes only buffers, attributes and generators, which are cheap to copy.
 
         With `deep`, for a rule that may change anything before it fails, the trained weights and
         the optimizers' state are copied too.
@@ -88,7 +63,10 @@ class State:
         for weight in self.optimizers.weights():
             snapshot.add_flag(weight)
         for name in ("loss", "update"):
-            snapshot.add_state(self.parts.get(name))
+            if name in self.parts:
+                snapshot.add_state(self.parts[name])
+        if self.generators.found:
+            snapshot.add_generators(self.generators.found.values())
         if deep:
             for weight in snapshot.weights.values():
                 snapshot.add_values(weight if weight.requires_grad else None)

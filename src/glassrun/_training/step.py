@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,16 +10,16 @@ from torch import nn
 
 from glassrun._core.batch import Batch
 from glassrun._core.losses import Loss
-from glassrun._core.metrics import Mean, Metric, computed
+from glassrun._core.metrics import Metric, computed
+from glassrun._core.program import StepResult
 from glassrun._torch.devices import autocast
-from glassrun._torch.distributed.processes import Processes
-from glassrun._training.engine import Engine, Outcome
+from glassrun._training.engine import Engine
 from glassrun._training.modes import WholeModelMode
 from glassrun._training.stopping import Stopping
 from glassrun.summary import SummaryWriter
 
 
-class Outlet(Protocol):
+class Writers(Protocol):
     """Where hooks write."""
 
     @property
@@ -31,20 +31,31 @@ class Outlet(Protocol):
     def record_monitored(self, name: str, number: int, results: Mapping[str, Any]) -> None: ...
 
 
+class Silent:
+    """Stands in for a writer, or for `Writers`, where nothing is to be written."""
+
+    def __init__(self, run_dir: Path = Path()) -> None:
+        self.run_dir = run_dir
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *arguments, **options: self if name == "writer" else None
+
+
 @dataclass(kw_only=True)
-class Scene:
-    """What is around a step."""
+class StepContext:
+    """What all of a program's steps share."""
 
     engine: Engine
     mode: WholeModelMode
     stopping: Stopping
     results: Callable[[], Mapping[str, Mapping[str, Any]]]
-    outlet: Outlet
-    is_interrupted: Callable[[], Any] = field(default=lambda: False)
+    writers: Writers
+    is_interrupted: Callable[[], bool]
+    hook: str = ""  # The name of the one that is running
 
     @contextmanager
-    def lent_to(self, step: "Step", hook: str) -> Iterator[None]:
-        step._hook = hook
+    def in_hook(self, name: str) -> Iterator[None]:
+        self.hook = name
         try:
             with self.engine.forward.gathering_on_demand(self.engine.state.optimizers.holders):
                 yield
@@ -52,23 +63,21 @@ class Scene:
             self.mode.settle()
 
 
-def restored_step(scene: Scene, share: Batch, saved: Mapping[str, Any]) -> "Step":
-    metrics = {name: Mean(value, 1) for name, value in saved["metrics"].items()}
-    return Step(scene, share, Outcome(metrics, saved["rates"], lambda: saved["norm"], True))
+def context_of(step: "Step") -> StepContext:
+    return step._context
 
 
 class Step:
     """A finished step. `number` counts from 1, and `batch` is this process's part.
 
-    `examples` are the numbers of that part's rows in an InputReader's source, and otherwise None.
+    `examples` are the numbers of that part's rows in the data set, or None if they have none.
     """
 
-    __slots__ = ("_hook", "_outcome", "_scene", "batch", "examples", "number")
+    __slots__ = ("_context", "_result", "batch", "examples", "number")
 
-    def __init__(self, scene: Scene, share: Batch, outcome: Outcome) -> None:
-        self.number, self.batch = scene.engine.state.number, share.data
-        self.examples = share.examples
-        self._scene, self._outcome, self._hook = scene, outcome, ""
+    def __init__(self, context: StepContext, batch: Batch, result: StepResult) -> None:
+        self.number, self.batch = context.engine.state.number, batch.data
+        self.examples, self._context, self._result = batch.examples, context, result
 
     def __repr__(self) -> str:
         return f"<Step {self.number}>"
@@ -76,58 +85,58 @@ class Step:
     @property
     def model(self) -> nn.Module:
         """The module that is being trained, with its weights after this step."""
-        self._scene.engine.forward.gather()
-        return self._scene.engine.state.model
+        self._context.engine.forward.gather()
+        return self._context.engine.state.model
 
     @property
     def metrics(self) -> dict[str, float]:
         """The global batch's loss and other means. Reading them waits for the device."""
-        return computed(self._outcome.metrics)
+        return computed(self._result.metrics)
 
     @property
     def gradient_norm(self) -> float:
         """Before clipping. Reading it waits for the device."""
-        return float(self._outcome.gradient_norm())
+        return float(self._result.gradient_norm)
 
     @property
     def optimizers(self) -> Any:
         """In order, or by name if `optimizer` returned a dict."""
-        return self._scene.engine.state.optimizers.shown
+        return self._context.engine.state.optimizers.shown
 
     @property
     def rates(self) -> list[float]:
         """The learning rate that each parameter group had in this step, schedule included."""
-        return list(map(float, self._outcome.rates))
+        return list(map(float, self._result.rates))
 
     @property
     def results(self) -> Mapping[str, Mapping[str, Any]]:
         """The latest results of each hook that returns any, as in `results["eval"]["loss"]`."""
-        return self._scene.results()
+        return self._context.results()
 
     @property
     def writer(self) -> SummaryWriter:
         """The writer of `train/`. On every process but the first it writes nothing."""
-        return self._scene.outlet.writer("train")
+        return self._context.writers.writer("train")
 
     @property
     def run_dir(self) -> Path:
         """Where the run is written. In a replay it is a temporary folder."""
-        return self._scene.outlet.run_dir
+        return self._context.writers.run_dir
 
     @property
     def loss_function(self) -> Loss:
         """The trainer's loss, for another pass over the batch."""
-        return self._scene.engine.settings.loss
+        return self._context.engine.settings.loss
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The precision that training runs the loss in."""
-        backward = self._scene.engine.settings.backward
+        backward = self._context.engine.settings.backward
         return autocast(backward.precision, backward.device)
 
     @contextmanager
     def averaged(self) -> Iterator[nn.Module]:
         """The model with the moving average in place of its weights, if the run has `ema`."""
-        engine = self._scene.engine
+        engine = self._context.engine
         if engine.state.average is None:
             yield self.model
             return
@@ -142,19 +151,4 @@ class Step:
 
     def stop(self) -> None:
         """End training after this step, on every process."""
-        self._scene.stopping.state.asked = True
-
-    def _saved(self) -> dict[str, Any]:
-        return {"metrics": self.metrics, "rates": self.rates, "norm": self.gradient_norm}
-
-    # What an Evaluator needs
-
-    @property
-    def _processes(self) -> Processes:
-        return self._scene.engine.forward.processes
-
-    def _is_interrupted(self) -> bool:
-        return bool(self._scene.is_interrupted())
-
-    def _record(self, results: Mapping[str, Any], metrics: Mapping[str, Metric]) -> None:
-        self._scene.outlet.record(self._hook, self.number, results, metrics)
+        self._context.stopping.state.asked = True

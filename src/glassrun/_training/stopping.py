@@ -4,9 +4,8 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, SupportsFloat
 
-from glassrun._core.metrics import Mean
 from glassrun._runs.store import Monitor
 from glassrun._util.errors import unknown_name
 
@@ -54,15 +53,15 @@ class Stopping:
 
     @property
     def elapsed(self) -> float:
-        """Time spent training, over all sittings."""
+        """Time spent training, over all attempts."""
         return time.monotonic() - self._started
 
-    def note_loss(self, number: int, loss: Mean) -> None:
+    def note_loss(self, number: int, loss: SupportsFloat) -> None:
         """Two windows are compared, since one batch's loss is mostly noise."""
         if self.tolerance is None:
             return
         state = self.state
-        state.window_total += float(loss.compute())
+        state.window_total += float(loss)
         if number % TOLERANCE_WINDOW == 0:
             mean, before = state.window_total / TOLERANCE_WINDOW, state.last_window_mean
             state.window_total, state.last_window_mean = 0.0, mean

@@ -51,6 +51,15 @@ def warn(message: str) -> None:
     warnings.warn(redacted(message), GlassrunWarning, stacklevel=3)
 
 
+@contextmanager
+def write_errors_tolerated() -> Iterator[None]:
+    """Summaries that cannot be written yet are kept for later, so training need not stop."""
+    try:
+        yield
+    except OSError as error:
+        warn(f"{error}. Training goes on.")
+
+
 in_command: ContextVar[bool] = ContextVar("in_command", default=False)
 
 

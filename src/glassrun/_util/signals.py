@@ -24,6 +24,7 @@ class StopSignals:
 
     def __init__(self, *, at_once: bool = False) -> None:
         self.received, self._at_once = 0, at_once
+        self.is_paused = False  # The user's own code runs, and Ctrl-C is meant for that.
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -38,6 +39,6 @@ class StopSignals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self._at_once:
             raise Interrupted
-        if self.received and number == signal.SIGINT:
+        if number == signal.SIGINT and (self.received or self.is_paused):
             raise KeyboardInterrupt
         self.received = self.received or number

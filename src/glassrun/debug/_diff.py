@@ -1,28 +1,25 @@
 """`diff`: the first step at which two runs part, and the first thing in it that differs."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from glassrun._core.journal import Entries
+from glassrun._core.journal import FIGURES, Entries, first_difference
 from glassrun._probes.capturing import Collector
-from glassrun._runs.checkpoints import MODEL, STATE, Checkpoints
 from glassrun._runs.differences import differences
-from glassrun._runs.retention import Earlier
+from glassrun._runs.past import journal_of, weight_checksums
 from glassrun._runs.store import Store
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import checksum, content_digest
 from glassrun._torch.modules import named_state, named_weights
 from glassrun._torch.nested import cloned, named_tensors, to_device
-from glassrun._util.files import read_json
-from glassrun.debug._replay.replay import Subject, can_rebuild, journal_of, replaying, store_of
+from glassrun.debug._replay import Subject, can_rebuild, replaying, store_of
 from glassrun.debug._shown import Result
 
-_FIGURES = {"loss": "loss", "gradient_norm": "gradient norm", "rate": "learning rate"}
 _MOST_SETTINGS, _MOST_OUTPUT_BYTES = 20, 1 << 33
 _Tensors = dict[str, Tensor]
 
@@ -91,30 +88,21 @@ def diff(a: Subject, b: Subject) -> Difference:
 
 
 def _first_in_journals(a: Entries, b: Entries) -> tuple[int | None, str]:
-    known = (a["step"] > 0) & (b["step"] > 0)
-    unequal = {k: (a[k] != b[k]) & ~(np.isnan(a[k]) & np.isnan(b[k])) & known for k in _FIGURES}
-    skipped = known & (a["applied"] != b["applied"])
-    for index in np.flatnonzero(np.any([*unequal.values(), skipped], 0))[:1].tolist():
-        found = [
-            f"the {label} is {a[name][index]:.9g} against {b[name][index]:.9g}"
-            for name, label in _FIGURES.items()
-            if unequal[name][index]
-        ]
-        return index + 1, ", and ".join(found) or "only one of them applied it"
-    return None, ""
+    if not (found := first_difference(a, b, [*FIGURES, "applied"])):
+        return None, ""
+    place, names = found
+    figures = [
+        f"the {FIGURES[name]} is {a[name][place]:.9g} against {b[name][place]:.9g}"
+        for name in names
+        if name in FIGURES
+    ]
+    return place + 1, ", and ".join(figures) or "only one of them applied it"
 
 
 def _checkpoints_compared(a: Store, b: Store, until: int) -> tuple[int, int | None]:
     """The last step after which the weights are known to be equal, and the first that are not."""
-
-    def checksums(store: Store) -> dict[int, int]:
-        places: list[Checkpoints] = [Earlier(store.path), store.checkpoints]
-        paths = {step: one.path(step) / STATE for one in places for step in one.steps()}
-        states = {step: read_json(path) for step, path in paths.items() if 0 < step <= until}
-        return {k: v["checksums"].get(MODEL) for k, v in states.items() if not v["left_out"]}
-
-    first, second, same = checksums(a), checksums(b), 0
-    for step in sorted(k for k in first if first[k] and second.get(k)):
+    first, second, same = weight_checksums(a), weight_checksums(b), 0
+    for step in sorted(k for k in first if 0 < k <= until and k in second):
         if first[step] != second[step]:
             return same, step
         same = step
@@ -128,7 +116,7 @@ def _marks(run: Subject, after: int, last: int) -> Iterator[Any]:
         while replay.number < last:
             batch = content_digest(replay.batch().data)
             replay.advance()
-            yield batch, [checksum(one) for one in _weights(replay.program.state.model).values()]
+            yield batch, [checksum(one) for one in _weights(replay.program.model).values()]
 
 
 def _weights(model: torch.nn.Module) -> _Tensors:
@@ -155,34 +143,44 @@ def _inside(run: Subject, step: int) -> _Inside:
     def kept(tensors: Any) -> Any:
         return to_device(cloned(dict(tensors)), CPU)
 
+    def note_gradients(*_: Any) -> None:
+        # A backward pass reaches the last layer first.
+        for name, weight in reversed(named_weights(model).items()):
+            if name not in gradients and weight.grad is not None:
+                gradients[name] = kept({name: weight.grad.to_dense()})[name]
+
     with replaying(run) as replay:
         replay.seek(step - 1)
-        share, program = replay.batch(), replay.program
-        model = program.state.model
-        batch, entering = kept(named_tensors("", share.data)), kept(_weights(model))
+        replay.mark()
+        batch, model, gradients = replay.batch(), replay.program.model, dict[str, Tensor]()
+        data, entering = kept(named_tensors("", batch.data)), kept(_weights(model))
         collector = Collector(model, ["*"], max_bytes=_MOST_OUTPUT_BYTES)
-        with program.engine.rehearsal(share) as rehearse:
-            with collector.collecting():
-                rehearse()
-            # A backward pass reaches the last layer first.
-            weights = reversed(named_weights(model).items())
-            gradients = kept({k: w.grad.to_dense() for k, w in weights if w.grad is not None})
+        replay.diverge()  # Without the compiler, the step may round otherwise than it did.
+        with ExitStack() as watching:
+            watching.enter_context(torch.compiler.set_stance("force_eager"))
+            watching.enter_context(collector.collecting())
+            for optimizer in replay.program.optimizers:
+                watching.enter_context(optimizer.register_step_pre_hook(note_gradients))
+            replay.update(batch)
+        note_gradients()
         outputs: _Tensors = {}
         for name, calls in collector.seen.items():
             outputs |= kept(named_tensors(name, calls if len(calls) > 1 else calls[0]))
-        taken = replay.advance()
-        return _Inside(
-            examples=None if share.examples is None else share.examples.tolist(),
-            batch=batch,
-            entering=entering,
-            outputs=outputs,
-            gradients=gradients,
-            leaving=kept(_weights(replay.program.state.model)),
-            rates=taken.rates,
-            loss=taken.metrics["loss"],
-            applied=taken._outcome.applied,
-            notes=replay.notes(),
-        )
+        replay.seek(step - 1)
+        result = replay.advance()
+        leaving = kept(_weights(replay.program.model))
+    return _Inside(
+        examples=None if batch.examples is None else batch.examples.tolist(),
+        batch=data,
+        entering=entering,
+        outputs=outputs,
+        gradients=gradients,
+        leaving=leaving,
+        rates=list(map(float, result.rates)),
+        loss=float(result.loss),
+        applied=result.applied,
+        notes=replay.notes,
+    )
 
 
 def _first_inside(a: _Inside, b: _Inside) -> str | None:

@@ -1,6 +1,7 @@
 """An example as a person reads it: its picture or text, and where it is stored."""
 
 import base64
+import dataclasses
 import io
 import itertools
 import math
@@ -12,14 +13,16 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
 from glassrun._core.batch import Batch
+from glassrun._core.program import Setup
+from glassrun._data.kinds import KEYWORD
 from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.reader import InputReader
 from glassrun._data.text.sources import Windows
 from glassrun._data.text.vocabulary import Vocabulary
-from glassrun._tasks.tasks import KEYWORD
 from glassrun._torch.nested import slice_rows
-from glassrun._training.trainer import Trainer
 
 _MOST_LETTERS, _MOST_NUMBERS, _MOST_PIXELS, _MOST_FIELDS = 300, 12, 96, 24
 _SHADES, _SKETCH_WIDTH = " .:-=+*#%@", 32
@@ -55,9 +58,18 @@ def png_url(picture: Image.Image) -> str:
     return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
 
 
-def sources_of(trainer: Trainer, examples: Iterable[int] | None) -> list[str] | None:
+def numbered(data: Iterable[Any]) -> InputReader | None:
+    """A reader of the same examples, under the numbers that they have in training."""
+    if isinstance(data, InputReader):
+        return dataclasses.replace(data, workers=0)
+    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+        return InputReader(data.dataset, batch_size=data.batch_size or 64, collate=data.collate_fn)
+    return None
+
+
+def sources_of(setup: Setup, examples: Iterable[int] | None) -> list[str] | None:
     """The name of each example's source, if the data is a mixture."""
-    mixture = getattr(trainer.data, "_source", None)
+    mixture = getattr(setup.data, "_source", None)
     if examples is None or not isinstance(mixture, Mixture):
         return None
     return [mixture.names[one] for one in mixture._sources_of(np.fromiter(examples, np.int64))]
@@ -66,13 +78,11 @@ def sources_of(trainer: Trainer, examples: Iterable[int] | None) -> list[str] | 
 class Viewer:
     """A registered run knows its vocabulary and classes. A script's batch is shown as it is."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._source = getattr(trainer.data, "_source", None)
-        recipe = getattr(trainer, "recipe", None)
-        kind = recipe and recipe.data.kind
+    def __init__(self, setup: Setup) -> None:
+        self._source, kind = getattr(setup.data, "_source", None), setup.kind
         self.classes: tuple[str, ...] = getattr(kind, "class_names", ())
         self._label = getattr(kind, "label", None)
-        self._vocabulary = getattr(recipe and recipe._task, "vocabulary", None)
+        self._vocabulary = setup.vocabulary
         arrays = kind and kind._arrays()
         self._dates = arrays.dates if arrays else {}
         # These only repeat other features, in the form that the model takes.
@@ -85,13 +95,13 @@ class Viewer:
     def class_name(self, number: int) -> str:
         return self.classes[number] if 0 <= number < len(self.classes) else str(number)
 
-    def show(self, share: Batch, row: int, remark: str) -> Example:
-        number = None if share.examples is None else int(share.examples[row])
+    def show(self, batch: Batch, row: int, remark: str) -> Example:
+        number = None if batch.examples is None else int(batch.examples[row])
         title = f"Row {row} of the batch" if number is None else f"Example {number}"
         if isinstance(self._source, Mixture) and number is not None:
             title += f" ({self._source.origin(number)[0]})"
         example = Example(title=title, remark=remark, place=self._place(number))
-        values = dict(_features("", slice_rows(share.data, share.rows, [row])))
+        values = dict(_features("", slice_rows(batch.data, batch.rows, [row])))
         for name, value in _unpadded(values).items():
             if name in self._derived or name.startswith(KEYWORD):
                 continue

@@ -1,8 +1,6 @@
 """`fork`: a new run that goes on from any step of an old one."""
 
-import copy
 import itertools
-import json
 import operator
 import shutil
 from collections.abc import Iterable
@@ -11,26 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from glassrun._core.journal import write_entries
-from glassrun._data.readers.reader import InputReader
-from glassrun._experiments.assembly import RecipeTrainer
-from glassrun._runs.checkpoints import CONFIG, STATE, redacted_config, verified
+import glassrun
+from glassrun._core.journal import first_difference, write_entries
+from glassrun._runs.checkpoints import CONFIG, STATE, Checkpoint, redacted_config, verified
 from glassrun._runs.history import Fork, History
+from glassrun._runs.past import all_checkpoints, journal_of, weight_checksums
 from glassrun._runs.retention import Earlier, link_or_copy
-from glassrun._runs.run import data_places
+from glassrun._runs.states import summary_of, write_state
 from glassrun._runs.store import Store
 from glassrun._torch.devices import pick_device
-from glassrun._torch.distributed.processes import ALONE, join_processes
-from glassrun._training.config import json_default
-from glassrun._training.program import assemble
-from glassrun._training.trainer import Trainer
+from glassrun._torch.distributed.processes import join_processes
 from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import DamagedFileError, StrPath, read_json, url_in
 from glassrun._util.folders import staging_of
 from glassrun._util.redaction import redacted
-from glassrun.debug._replay.past import reader_changes
-from glassrun.debug._replay.replay import Nowhere, Replay, Subject, replaying, store_of, trainer_of
-from glassrun.debug._replay.snapshot import write_snapshot
+from glassrun.debug._examples import numbered
+from glassrun.debug._replay import Replay, Subject, replaying, store_of, trainer_of
 from glassrun.summary import SummaryWriter, read_events
 
 _MOST_SKIPS = 1_000_000
@@ -43,7 +37,7 @@ def fork(
     step: int,
     skip_examples: Iterable[int] = (),
     skip_steps: Iterable[int] = (),
-) -> Trainer:
+) -> "glassrun.Trainer":
     """Make `run_dir` a copy of the run as it was after `step`, and return its Trainer.
 
         fork(trainer, "runs/b", step=1233, skip_examples=[17, 905]).run()
@@ -55,7 +49,7 @@ def fork(
     stored in `run_dir`, so they still hold when the fork is resumed. If `run_dir` already holds
     this very fork, nothing is copied and its Trainer is returned.
     """
-    trainer, parent = trainer_of(run), store_of(run)
+    trainer, parent, target = trainer_of(run), store_of(run), Store(run_dir)
     processes = join_processes(pick_device(trainer.device))
     edit = Fork(
         parent=redacted(parent.location),
@@ -63,48 +57,43 @@ def fork(
         skip_examples=_numbers("skip_examples", skip_examples),
         skip_steps=_numbers("skip_steps", skip_steps),
     )
-    child, target = copy.copy(trainer), Store(run_dir)
-    child.run_dir, child.resume = run_dir, "auto"
-    config, own_data = parent.read_config(), list[Path]()
-    if isinstance(child, RecipeTrainer):
-        data_dir = child.names["data_dir"]
-        if Path(data_dir).is_relative_to(parent.path.resolve()) and not target.mirror:
-            folders = (one.folder.resolve() for one in child.dataset.each.values())
-            own_data = [one.relative_to(parent.path.resolve()) for one in folders]
-            data_dir = target.path / own_data[0].parent  # As after `fit`, the run holds its data.
-        config |= (places := data_places(data_dir, target.path))
-        child.names = {**child.names, **places}
-    if processes.on_first(lambda: _is_there(edit, target)):
+    child, changes, own_data = trainer._forked(target, parent)
+    config = parent.read_config() | changes
+    if processes.on_first(lambda: _is_there(edit, parent, target)):
         return child
-    with replaying(trainer, processes) as replay, ExitStack() as cleanup:
+    staged = Store(staging_of(target.path.resolve()))
+    with replaying(trainer, together=True) as replay, ExitStack() as cleanup:
         edit = replace(edit, after=replay.check_step(step, first=0))
-        _check_skips(edit, trainer)
         replay.seek(edit.after)
-        # What a resume must keep, a fork may change, so long as the weights still fit.
-        config |= {"hparams": json.loads(json.dumps(child.hparams, default=json_default))}
-        config |= {"trainer": config["trainer"] | {"seed": child.seed}}
-        config |= {"data": config["data"] | reader_changes(child.data, config)}
-        staged, folder = Store(staging_of(target.path.resolve())), None
-        if not processes.rank:
+        state = replay.program.state()
+        _check_skips(edit, replay)
+        if _is_an_end(replay, edit.after):
+            ending = {"because": "its parent ended here", "limits": {}}
+            state.summary = {**state.summary, "finished": ending}
+
+        def write() -> None:
             shutil.rmtree(staged.path, ignore_errors=True)
             cleanup.callback(shutil.rmtree, staged.path, ignore_errors=True)
-            folder = staged.checkpoints.path(edit.after)
-        write_snapshot(replay.program, folder, config, at_an_end=_is_an_end(replay, edit.after))
-
-        def finish() -> None:
-            _check_fit(child, staged, config)
-            _write(replay, staged, edit, config)
+            start = Checkpoint(staged.checkpoints.path(edit.after), summary_of(state))
+            own = child._settings_as_fork(config, start, state.model)
+            write_state(start.folder, state, own)
+            _write(replay, staged, edit, own, trainer.earlier_gb)
             # Links would touch the files, which the parent's readers take for edits.
             for data in own_data:
                 shutil.copytree(parent.path / data, staged.path / data)
             _publish(staged.path, target)
 
-        processes.on_first(finish)
+        processes.on_first(write)
     return child
 
 
-def _is_there(edit: Fork, target: Store) -> bool:
+def _is_there(edit: Fork, parent: Store, target: Store) -> bool:
     if History.read(target.path).forks[-1:] == [edit] and target.checkpoints.steps():
+        if not _have_same_past(parent, target, edit.after):
+            raise GlassrunError(
+                f"{target.location} is a fork of an earlier run in {edit.parent}, which has been "
+                "trained anew since. Choose a new folder, or delete that one."
+            )
         return True
     if target.exists() or (not target.mirror and _holds_anything(target.path)):
         raise GlassrunError(
@@ -123,35 +112,18 @@ def _holds_anything(path: Path) -> bool:
 
 
 def _is_an_end(replay: Replay, step: int) -> bool:
-    later, starts = replay.history.sitting_of(step + 1), replay.starts()
+    later, starts = replay.history.attempt_of(step + 1), all_checkpoints(replay.store)
     if later and later.after == step and later.follows_an_end:
         return True
     return step in starts and bool(read_json(starts[step] / STATE)["finished"])
 
 
-def _check_fit(child: Trainer, staged: Store, config: dict[str, Any]) -> None:
-    """Load the snapshot as the fork will, so that one which cannot train is never made."""
-    then = copy.copy(child)
-    then.parallel, (step,) = "ddp", staged.checkpoints.steps()
-    with ExitStack() as cleanup:
-        try:
-            program = assemble(
-                then,
-                cleanup,
-                processes=ALONE,
-                device=pick_device(child.device),
-                outlet=Nowhere(staged.path),
-                checkpoint=verified(staged.checkpoints.path(step)),
-            )
-        except GlassrunError as error:
-            message = str(error).replace(str(staged.checkpoints.path(step)), "the run")
-            raise GlassrunError(f"No fork was made. {message}") from error
-    kinds = [type(one).__name__ for one in program.state.optimizers.all]
-    if kinds != config["optimizers"]:
-        raise GlassrunError(
-            f"No fork was made. The run holds the state of {'+'.join(config['optimizers'])}, which "
-            f"{'+'.join(kinds)} cannot take over. Start a new run with {option('warm_start')}."
-        )
+def _have_same_past(parent: Store, fork: Store, step: int) -> bool:
+    if not step:
+        starts = [weight_checksums(one).get(0) for one in (parent, fork)]
+        return None in starts or starts[0] == starts[1]
+    first, second = (journal_of(one)[:step] for one in (parent, fork))
+    return len(first) == len(second) and first_difference(first, second) is None
 
 
 def _publish(staged: Path, target: Store) -> None:
@@ -180,7 +152,7 @@ def _numbers(name: str, given: Iterable[int]) -> list[int]:
     return sorted(set(numbers))
 
 
-def _check_skips(edit: Fork, trainer: Trainer) -> None:
+def _check_skips(edit: Fork, replay: Replay) -> None:
     if edit.skip_steps and edit.skip_steps[0] <= edit.after:
         raise GlassrunError(
             f"The fork goes on after step {edit.after}, too late to skip step {edit.skip_steps[0]}."
@@ -188,23 +160,26 @@ def _check_skips(edit: Fork, trainer: Trainer) -> None:
         )
     if not edit.skip_examples:
         return
-    if not isinstance(trainer.data, InputReader):
+    reader = numbered(replay.program.setup.data)
+    if reader is None or (edit.after < replay.last and replay.batch().examples is None):
         raise GlassrunError(
-            "Only an InputReader numbers its examples, so none of this data's can be skipped. "
-            f"Use {option('skip_steps')}."
+            "This data does not number its examples, so none can be skipped. That takes an "
+            f"InputReader, or a DataLoader over an indexed dataset. Use {option('skip_steps')}."
         )
-    count = len(trainer.data._source)
+    count = len(reader._source)
     if wrong := [number for number in edit.skip_examples if not 0 <= number < count]:
         raise GlassrunError(f"There is no example {wrong[0]}. They run from 0 to {count - 1}.")
 
 
-def _write(replay: Replay, store: Store, edit: Fork, config: dict[str, Any]) -> None:
-    parent, step, starts = replay.store, edit.after, replay.starts()
+def _write(
+    replay: Replay, store: Store, edit: Fork, config: dict[str, Any], earlier_gb: float
+) -> None:
+    parent, step, starts = replay.store, edit.after, all_checkpoints(replay.store)
     store.write_config(config)
     write_entries(store.path, replay.journal[:step], after=0)
     history = replay.history.until(step)
-    History(history.sittings, [*history.forks, edit]).write(store.path)
-    earlier = Earlier(store.path, replay.trainer.earlier_gb)
+    History(history.attempts, [*history.forks, edit]).write(store.path)
+    earlier = Earlier(store.path, earlier_gb)
     for number in (number for number in starts if number < step and earlier.most_bytes):
         with suppress(DamagedFileError, FileNotFoundError):  # A trainer may have just pruned it.
             start = verified(starts[number]).folder if parent.mirror else starts[number]

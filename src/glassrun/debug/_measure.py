@@ -14,12 +14,12 @@ from torch.overrides import TorchFunctionMode
 from glassrun._core.batch import Batch
 from glassrun._core.losses import read_loss
 from glassrun._core.metrics import Mean
+from glassrun._core.program import Program
 from glassrun._core.snapshot import Snapshot
 from glassrun._torch.devices import autocast
 from glassrun._torch.modules import GradientsOnDemand
-from glassrun._torch.nested import cloned, slice_rows
+from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import seed_globals
-from glassrun._training.program import Program
 from glassrun._util.errors import GlassrunError
 
 Figures = NDArray[np.float64]
@@ -27,30 +27,23 @@ Figures = NDArray[np.float64]
 
 @contextmanager
 def _looking(program: Program, trains: Callable[[nn.Module], bool]) -> Iterator[None]:
-    backward, undo = (
-        program.engine.settings.backward,
-        Snapshot.of_forward_pass(program.state.model, program.engine.settings.loss),
-    )
-    for module in program.state.model.modules():
-        module.training = module.training and trains(module)
-    seed_globals(0, backward.device)
-    try:
-        with autocast(backward.precision, backward.device):
+    with Snapshot.of_forward_pass(program.model, program.objects().get("loss")):
+        for module in program.model.modules():
+            module.training = module.training and trains(module)
+        seed_globals(0, program.device)
+        with autocast(program.setup.precision, program.device):
             yield
-    finally:
-        undo.restore()
 
 
-def _loss_and_norm(program: Program, batch: Any, gradients: bool) -> tuple[float, float]:
-    model, loss = program.state.model, program.engine.settings.loss
-
+def _loss_and_norm(program: Program, batch: Batch, gradients: bool) -> tuple[float, float]:
     def run() -> Any:
-        return read_loss(loss(model, cloned(batch)), 1, only_means=True)[0]
+        copy = batch._replace(data=cloned(batch.data))
+        return read_loss(program.loss(copy), 1, only_means=True)[0]
 
     value = run() if gradients else GradientsOnDemand()(run)
     if isinstance(value, Mean):
         value = value.total / (value.count or 1)
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    weights = [weight for weight in program.model.parameters() if weight.requires_grad]
     if not (gradients and value.requires_grad):
         return value.item(), 0.0
     found = torch.autograd.grad(value, weights, allow_unused=True)
@@ -58,23 +51,23 @@ def _loss_and_norm(program: Program, batch: Any, gradients: bool) -> tuple[float
     return value.item(), torch.linalg.vector_norm(torch.stack(norms)).item() if norms else 0.0
 
 
-def batch_figures(program: Program, share: Batch) -> tuple[float, float]:
+def batch_figures(program: Program, batch: Batch) -> tuple[float, float]:
     """The loss and the gradient's norm, as training would find them."""
     with _looking(program, lambda module: True):
-        return _loss_and_norm(program, share.data, gradients=True)
+        return _loss_and_norm(program, batch, gradients=True)
 
 
-def row_figures(program: Program, share: Batch, gradients: bool = True) -> Figures:
+def row_figures(program: Program, batch: Batch, gradients: bool = True) -> Figures:
     """`[rows, 2]`: each row's own loss and gradient norm. What is not finite is infinite."""
 
     # Batch norm cannot train on one row. A loss asks the whole model whether this is training,
     # and cuDNN takes a recurrent layer's gradients only in that mode.
     def trains(module: nn.Module) -> bool:
-        return module is program.state.model or (gradients and isinstance(module, nn.RNNBase))
+        return module is program.model or (gradients and isinstance(module, nn.RNNBase))
 
     # A loss with a bare squeeze() fails on one row, and works on two copies of it.
     for copies in (1, 2):
-        rows = (slice_rows(share.data, share.rows, [row] * copies) for row in range(share.rows))
+        rows = (batch.picked([row] * copies) for row in range(batch.rows))
         try:
             with _looking(program, trains):
                 figures = np.array([_loss_and_norm(program, row, gradients) for row in rows])
@@ -106,12 +99,12 @@ class _Classifications(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def class_probabilities(program: Program, share: Batch) -> tuple[Tensor, Tensor] | None:
+def class_probabilities(program: Program, batch: Batch) -> tuple[Tensor, Tensor] | None:
     """`[rows, classes]` and the `[rows]` labels, if the loss gives each row one class."""
     with _looking(program, lambda module: False), _Classifications() as calls:
-        _loss_and_norm(program, share.data, gradients=False)
+        _loss_and_norm(program, batch, gradients=False)
     for scores, labels in calls.seen[:1]:
-        if scores.ndim == 2 and len(scores) == share.rows and scores.size(1) > 1:
+        if scores.ndim == 2 and len(scores) == batch.rows and scores.size(1) > 1:
             labels = labels.argmax(1) if labels.ndim == 2 else labels.long()
             return scores.detach().float().softmax(1).cpu(), labels.cpu()
     return None

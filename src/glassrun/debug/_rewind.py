@@ -2,20 +2,20 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from glassrun._core.snapshot import Snapshot
 from glassrun._torch.clock import at_step, clock, stamp
-from glassrun._torch.devices import Precision, autocast, device_of, pick_device
-from glassrun._torch.distributed.processes import join_processes
+from glassrun._torch.devices import Precision, autocast, device_of
 from glassrun._torch.nested import cloned
-from glassrun._torch.seeding import globals_preserved, seed_globals, step_seed
+from glassrun._torch.seeding import globals_preserved
 from glassrun.debug._examples import sources_of
-from glassrun.debug._replay.replay import Subject, replaying, trainer_of
+from glassrun.debug._replay import Subject, replaying
 from glassrun.debug._shown import Result, first_few
 
 
@@ -30,7 +30,7 @@ class Moment(Result):
     batch: Any
     """The step's batch, as the loss was given it."""
     examples: list[int] | None
-    """Each row's index in the reader's source, or None if the data is not an `InputReader`."""
+    """Each row's index in the data set, or None if the data does not number its examples."""
     sources: list[str] | None
     """The name of each row's source, if the data is a `Mixture`."""
     loss: float
@@ -41,15 +41,16 @@ class Moment(Result):
     """Whether every replayed step matched the run's journal, or None if that is not known."""
     notes: list[str]
     """Anything that casts doubt on the replay."""
-    _seed: int
+    _seed: Callable[[nn.Module, Snapshot], None]
     _precision: Precision
     _was_skipped: bool
 
     @contextmanager
     def seeded(self) -> Iterator[None]:
         """Within the block, dropout draws what it drew in this step, at the step's precision."""
-        with globals_preserved(device := device_of(self.model)), at_step(self.step):
-            seed_globals(self._seed, device)
+        device = device_of(self.model)
+        with globals_preserved(device), at_step(self.step), Snapshot() as undo:
+            self._seed(self.model, undo)
             with autocast(self._precision, device):
                 yield
 
@@ -76,30 +77,28 @@ def rewind(run: Subject, step: int) -> Moment:
     `run` is a Trainer, built as for training, or the Run of a registered model. `step` counts
     from 1. The run is replayed from its nearest checkpoint, and its directory is left as it is.
     """
-    trainer = trainer_of(run)
-    with replaying(trainer, join_processes(pick_device(trainer.device))) as replay:
-        step = replay.check_step(step)
+    with replaying(run, together=True) as replay:
+        step, program = replay.check_step(step), replay.program
         replay.seek(step - 1)
-        share, program = replay.batch(), replay.program
-        batch, taken = cloned(share.data), replay.peek()
-        loss, norm, reads_step = taken.metrics["loss"], taken.gradient_norm, clock.was_read
-        model = program.state.model
+        batch, seed = replay.batch(), program.seeder()
+        data, result = cloned(batch.data), replay.peek()
+        model, setup, reads_step = program.model, program.setup, clock.was_read
         model.zero_grad()
-        if model is trainer.model:
+        if id(model) in replay.original.paths:  # It is the user's own, and is given back.
             model = copy.deepcopy(model)
     stamp(model, step, reads_it=reads_step)
     entry = replay.journal[step - 1]
     return Moment(
         step=step,
         model=model,
-        batch=batch,
-        examples=None if share.examples is None else share.examples.tolist(),
-        sources=sources_of(trainer, share.examples),
-        loss=loss,
-        gradient_norm=norm,
+        batch=data,
+        examples=None if batch.examples is None else batch.examples.tolist(),
+        sources=sources_of(setup, batch.examples),
+        loss=float(result.loss),
+        gradient_norm=float(result.gradient_norm),
         exact=replay.fidelity.exact,
-        notes=replay.notes(),
-        _seed=step_seed(program.engine.seed, step - 1),
-        _precision=program.engine.settings.backward.precision,
+        notes=replay.notes,
+        _seed=seed,
+        _precision=setup.precision,
         _was_skipped=bool(entry["step"] and not entry["applied"]),
     )

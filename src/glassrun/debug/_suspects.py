@@ -1,28 +1,22 @@
 """`suspects`: the training examples whose labels are likeliest to be wrong."""
 
-import dataclasses
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset
 
 from glassrun._core.batch import Batch
+from glassrun._core.program import Program, Setup
 from glassrun._data.readers.reader import InputReader
-from glassrun._experiments.assembly import RecipeTrainer
-from glassrun._experiments.options import TrainOptions
-from glassrun._experiments.problems import mixed
+from glassrun._runs.past import all_checkpoints
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE
-from glassrun._torch.nested import slice_rows
-from glassrun._training.program import Program
-from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError
-from glassrun.debug._examples import Example, Viewer, sources_of
+from glassrun.debug._examples import Example, Viewer, numbered, sources_of
 from glassrun.debug._measure import class_probabilities, row_figures
-from glassrun.debug._replay.replay import Replay, Subject, replaying
+from glassrun.debug._replay import Replay, Subject, replaying
 from glassrun.debug._shown import Result, render
 
 _PARTS, _FEWEST_SHOWN, _MOST_SHOWN = 5, 6, 24
@@ -30,7 +24,7 @@ _PARTS, _FEWEST_SHOWN, _MOST_SHOWN = 5, 6, 24
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Suspects(Result):
-    """Every training example, the likeliest to be mislabelled first. The lists share that order."""
+    """Every training example, the likeliest to be mislabelled first. The lists have that order."""
 
     examples: list[int]
     """Each example's index in the reader's source."""
@@ -73,7 +67,7 @@ def suspects(run: Subject) -> Suspects:
 
 
 def rank_examples(replay: Replay) -> Suspects:
-    reader, viewer = _plain_reader(replay.trainer), Viewer(replay.trainer)
+    reader, viewer = _plain_reader(replay.program.setup), Viewer(replay.program.setup)
     count, steps = len(reader._source), _steps_to_ask(replay)
     totals: Any = 0
     for step in steps:
@@ -100,12 +94,12 @@ def rank_examples(replay: Replay) -> Suspects:
     order = np.argsort(-np.nan_to_num(scores, nan=np.inf), kind="stable").tolist()
     disputed = np.count_nonzero(~(scores <= 0.5)) if names else count
     shown, first = [], order[: np.clip(disputed, _FEWEST_SHOWN, _MOST_SHOWN)]
-    for number, share in zip(first, _shares_of(reader, first), strict=True):
+    for number, batch in zip(first, _alone(reader, first), strict=True):
         classes = [each[number] for each in names or ()]
-        shown.append(viewer.show(share, 0, _remark(scores[number], *classes)))
+        shown.append(viewer.show(batch, 0, _remark(scores[number], *classes)))
     return Suspects(
         examples=order,
-        sources=sources_of(replay.trainer, order),
+        sources=sources_of(replay.program.setup, order),
         scores=scores[order].tolist(),
         labels=[names[0][number] for number in order] if names else None,
         preferred=[names[1][number] for number in order] if names else None,
@@ -124,18 +118,12 @@ def _remark(score: float, label: str | None = None, preferred: str | None = None
     return f"labelled {label}, {opinion} ({score:.2f})"
 
 
-def _plain_reader(trainer: Trainer) -> InputReader:
+def _plain_reader(setup: Setup) -> InputReader:
     """A recipe's augmentation is left out. A script's may be all that makes its batches fit."""
-    data = trainer.data
-    if isinstance(trainer, RecipeTrainer):
-        records = trainer.dataset.records("train")
-        data = mixed(trainer.recipe.reader(records, True), records, TrainOptions())
-    if isinstance(data, InputReader):
-        return dataclasses.replace(data, workers=0)
-    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
-        return InputReader(data.dataset, batch_size=data.batch_size or 64, collate=data.collate_fn)
+    if reader := numbered(setup.plain_data() if setup.plain_data else setup.data):
+        return reader
     raise GlassrunError(
-        f"The data, a {type(data).__name__}, has no numbered examples to rank. That takes an "
+        f"The data, a {type(setup.data).__name__}, has no numbered examples to rank. That takes an "
         "InputReader, or a DataLoader over a dataset with a length."
     )
 
@@ -146,7 +134,7 @@ def _steps_to_ask(replay: Replay) -> list[int]:
     A checkpoint near such a step takes its place, which saves a replay.
     """
     last = replay.check_step(replay.last)
-    kept, steps = [step for step in replay.starts() if 0 < step <= last], set()
+    kept, steps = [step for step in all_checkpoints(replay.store) if 0 < step <= last], set()
     for look in range(2, _PARTS + 1):
         wanted = -(-last * look // _PARTS)
         nearest = min(kept, key=lambda step: abs(step - wanted), default=wanted)
@@ -161,35 +149,33 @@ def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
     # An example that is a sequence of tokens is no classification, however short it is.
     # Sources that come in whole batches may each have classes of their own.
     classifies = not (reader.batch_tokens or (reader._mixture and reader._mixture._whole_batches))
-    with closing(reader._batches_once(ALONE, program.engine.device)) as shares:
-        for share in shares:
-            found = class_probabilities(program, share) if classifies else None
+    with closing(reader._batches_once(ALONE, program.device)) as batches:
+        for batch in batches:
+            found = class_probabilities(program, batch) if classifies else None
             if figures is None:
                 classifies = found is not None
-                if found and _classes_are_rows(program, share, found[0].size(1)):
+                if found and _classes_are_rows(program, batch, found[0].size(1)):
                     raise GlassrunError(
                         "The loss compares the rows of a batch with each other, as a contrastive "
                         "loss does, so an example has no label or loss of its own to rank it by."
                     )
                 figures = np.zeros((count, found[0].size(1)) if found else count, np.float32)
             if found:
-                figures[share.examples] = found[0].clamp_min(1e-30).log().numpy()
-                labels[share.examples] = found[1].numpy()
+                figures[batch.examples] = found[0].clamp_min(1e-30).log().numpy()
+                labels[batch.examples] = found[1].numpy()
             else:
-                figures[share.examples] = row_figures(program, share, gradients=False)[:, 0]
+                figures[batch.examples] = row_figures(program, batch, gradients=False)[:, 0]
     return figures, labels if classifies else None
 
 
-def _classes_are_rows(program: Program, share: Batch, classes: int) -> bool:
+def _classes_are_rows(program: Program, batch: Batch, classes: int) -> bool:
     """Whether the number of classes grows with the batch."""
-    if classes < share.rows - 1:
+    if classes < batch.rows - 1:
         return False
-    rows = [*range(share.rows), 0]
-    more = Batch(slice_rows(share.data, share.rows, rows), len(rows), len(rows))
-    found = class_probabilities(program, more)
+    found = class_probabilities(program, batch.picked([*range(batch.rows), 0]))
     return found is not None and found[0].size(1) != classes
 
 
-def _shares_of(reader: InputReader, examples: list[int]) -> Iterator[Batch]:
+def _alone(reader: InputReader, examples: list[int]) -> Iterator[Batch]:
     jobs = ((0, np.array([number]), np.zeros(1, np.int64)) for number in examples)
     return reader._deliver(jobs, reader.seed or 0, ALONE, CPU)

@@ -101,8 +101,8 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_resume_is_bit_identical(tmp_path, device, program):
-    for name, sittings in (("whole", [9]), ("resumed", [5, 9])):
-        for steps in sittings:
+    for name, attempts in (("whole", [9]), ("resumed", [5, 9])):
+        for steps in attempts:
             options = {"device": device, "deterministic": True, **PROGRAMS[program]()}
             toys.trainer(tmp_path / name, toys.noisy_net, steps=steps, **options).run()
     for file in ("model", "optimizer"):

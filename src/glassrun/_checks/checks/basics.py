@@ -7,7 +7,8 @@ import torch
 from glassrun._checks import watchers
 from glassrun._checks.batches import features_of
 from glassrun._checks.lab import Lab
-from glassrun._checks.registry import NotRun, described, finds, listed
+from glassrun._checks.registry import described, finds, listed
+from glassrun._checks.report import NotRun
 
 
 @finds("failing-step")
@@ -22,7 +23,7 @@ def failing_step(lab: Lab) -> str | None:
         raise
     except Exception as error:
         return f"The loss fails on the first batch, with nothing changed: {described(error)}"
-    precision = lab.engine.settings.backward.precision
+    precision = lab.setup.precision
     if lab.has_autocast and not lab.has_halves and (failure := lab.failure_in(precision)):
         return f"The loss works in float32, and fails in {precision}: {described(failure)}"
     if first.has_gradient:

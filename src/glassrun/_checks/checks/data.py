@@ -14,7 +14,8 @@ from glassrun._checks import watchers
 from glassrun._checks.batches import features_of, training_batches
 from glassrun._checks.graph import Graph, Node
 from glassrun._checks.lab import Lab
-from glassrun._checks.registry import NotRun, finds
+from glassrun._checks.registry import finds
+from glassrun._checks.report import NotRun
 from glassrun._data.readers.reader import InputReader
 from glassrun._torch.devices import CPU
 from glassrun._torch.seeding import seed_globals
@@ -92,7 +93,7 @@ def constant_labels(lab: Lab) -> str | None:
 @finds("identical-rows")
 def identical_rows(lab: Lab) -> str | None:
     lab.need_rows()
-    names, data = lab.first.inputs, lab.options.data
+    names, data = lab.first.inputs, lab.setup.data
     if not names:
         raise NotRun("the model reads no tensor of the batch")
     keys, what = lab.sample.keys(names), " and ".join(sorted(names))
@@ -153,7 +154,7 @@ def _repeat(draws: list[Node], others: list[Node]) -> Node | None:
 
 def _reseeds(lab: Lab) -> bool:
     """An InputReader hides what loading an example does to the global generators."""
-    reader = lab.options.data
+    reader = lab.setup.data
     if not isinstance(reader, InputReader) or not reader._by_example or len(reader._source) < 2:
         return False
     next_draws = []
@@ -179,7 +180,7 @@ def repeated_randomness(lab: Lab) -> str | None:
     if not lab.can_read_again:
         return None
     reads: list[tuple[list[Node], Any, Any]] = []
-    with closing(training_batches(lab.options.data, lab.options.seed, lab.device)) as batches:
+    with closing(training_batches(lab.setup.data, lab.setup.seed, lab.device)) as batches:
         for _ in range(3):
             graph = Graph({}, {}, [watchers.settings])
             with graph.recording():

@@ -9,7 +9,8 @@ from glassrun._checks.batches import features_of
 from glassrun._checks.checks.leaks import changed, predictions
 from glassrun._checks.graph import COPIES, DRAWS, Node
 from glassrun._checks.lab import Lab, Pass
-from glassrun._checks.registry import NotRun, finds
+from glassrun._checks.registry import finds
+from glassrun._checks.report import NotRun
 from glassrun._checks.watchers import rms
 
 
@@ -106,7 +107,7 @@ def _poor_batch_norm(lab: Lab) -> str | None:
                 f"statistics {effect}, and evaluation will disagree with training. In PyTorch the "
                 "momentum is the weight of the new batch, usually 0.1."
             )
-        rows = first.rows // lab.options.microbatches // lab.processes
+        rows = first.rows // lab.setup.microbatches // lab.processes
         if node.facts["values"] * rows / first.rows < 4 and first.rows >= rows > 0:
             return (
                 f"The batch norm in {node.place} takes its statistics from a batch of only {rows} "

@@ -8,7 +8,8 @@ from glassrun._checks.batches import features_of, picked, rows_in, with_tensors
 from glassrun._checks.comparisons import LOGARITHMS
 from glassrun._checks.graph import COPIES, LAYERS, SELECTIONS, Node
 from glassrun._checks.lab import Lab, Pass
-from glassrun._checks.registry import NotRun, finds
+from glassrun._checks.registry import finds
+from glassrun._checks.report import NotRun
 
 # Graphs, routers and mixup bring rows together with these, on purpose.
 _DELIBERATE = {

@@ -8,7 +8,8 @@ import torch
 from glassrun._checks.comparisons import LOGARITHMS, NLL, Comparison, feeding_layers
 from glassrun._checks.graph import COPIES, LAYERS, SELECTIONS, Node
 from glassrun._checks.lab import Lab, Pass
-from glassrun._checks.registry import NotRun, finds
+from glassrun._checks.registry import finds
+from glassrun._checks.report import NotRun
 
 _RANGES = {"sigmoid": (0, 1), "_softmax": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf)}
 _MOVES = COPIES | SELECTIONS | {"cat", "stack"}
@@ -168,7 +169,7 @@ def loss_sign(lab: Lab) -> str | None:
     seen = lab.first
     main = seen.main
     pulls = [one.pull[one.pull != 0] for one in seen.comparisons if one.pull is not None]
-    if not pulls or lab.options.update is not None:
+    if not pulls or lab.setup.custom_update:
         raise NotRun("the direction of the loss is not known")
     if all(len(pull) > 3 and (pull < 0).all() for pull in pulls):
         return (

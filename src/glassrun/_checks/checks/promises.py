@@ -1,31 +1,26 @@
 """What glassrun promises, and a program can break: steps that repeat, split and compile alike."""
 
+import functools
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from glassrun._checks.lab import Lab
-from glassrun._checks.registry import NotRun, described, finds
+from glassrun._checks.registry import described, finds
+from glassrun._checks.report import NotRun
 from glassrun._core.losses import read_loss
+from glassrun._core.snapshot import Snapshot
 from glassrun._torch.clock import clock
 from glassrun._torch.devices import autocast
-from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import seed_globals
 
 
-def _next_loss(lab: Lab) -> float:
-    losses: list[float] = []
-    batch = lab.sample.batches[1 % len(lab.sample.batches)]
-
-    def note(loss: Any, _: Any) -> None:
-        losses.append(float(loss.compute()))
-
-    with lab.engine.rehearsal(lab.share(batch), note) as run:
-        run()
-    return sum(losses)
+def _second_step(lab: Lab) -> tuple[float, float]:
+    with Snapshot.of_forward_pass(lab.model):
+        result = lab.program.step(lab.as_batch(lab.sample.batches[1 % len(lab.sample.batches)]))
+    return float(result.loss), float(result.gradient_norm)
 
 
 def _differ(lab: Lab, old: float, new: float) -> bool:
@@ -35,39 +30,36 @@ def _differ(lab: Lab, old: float, new: float) -> bool:
 @finds("unrepeatable-step", level="warning", unless=["unregistered-weights", "high-rate"])
 def unrepeatable_step(lab: Lab) -> str | None:
     lab.reset()
-    if lab.is_trainer:
-        lab.engine.step(lab.share(lab.batch))
-    saved = cloned(lab.state.parts["attributes"].state_dict())
-    old = _next_loss(lab)
-    if lab.is_trainer:
-        lab.state.parts["attributes"].load_state_dict(saved)
-    else:  # Someone's own loop promises no resume, so there only what no seed controls is a fault.
-        lab.reset()
-    if not _differ(lab, old, new := _next_loss(lab)):
-        return None
-    return (
-        f"A step is not reproducible: repeated from the same saved state and seed, it gave losses "
-        f"of {old:.7g} and {new:.7g}, so a resumed run will differ. The model or the loss has "
-        "hidden state or randomness, such as a generator of its own, a global counter or the "
-        "clock. Use the global generators and glassrun.step_number(), or give it a state_dict."
-    )
+    if lab.is_bare:  # Someone's own loop promises no resume, so only what no seed controls counts.
+        go_back = lab.reset
+    else:
+        lab.program.step(lab.as_batch(lab.batch))
+        go_back = functools.partial(lab.program.restore, lab.program.state().copy())
+    first = _second_step(lab)
+    go_back()
+    for what, old, new in zip(("losses", "gradient norms"), first, _second_step(lab), strict=True):
+        if math.isfinite(old) and _differ(lab, old, new):
+            return (
+                "A step is not reproducible: repeated from the same saved state and seed, it gave "
+                f"{what} of {old:.7g} and {new:.7g}, so a resumed run will differ. The model or "
+                "the loss has hidden state or randomness, such as a global counter, the clock or "
+                "a generator that is made anew without a seed. Use glassrun.step_number() and a "
+                "generator that lasts, or give it a state_dict."
+            )
+    return None
 
 
 def _in_parts(lab: Lab, parts: int) -> tuple[float, list[Tensor]]:
     lab.reset(awake=True)
     lab.model.eval()  # Dropout and batch norm differ by nature.
-    clock.set(1)
-    backward = replace(lab.engine.settings.backward, microbatches=parts, precision=lab.precision)
     with torch.backends.cudnn.flags(enabled=False):  # Its RNNs have no backward in evaluation.
-        metrics, found = backward(
-            lab.options.loss, lab.share(lab.batch), [*lab.weights.values()], 1
-        )
-    return float(metrics["loss"].compute()), found.tensors
+        loss = lab.backward(lab.batch, parts)
+    return loss, [w.grad.to_dense() for w in lab.weights.values() if w.grad is not None]
 
 
 @finds("split-batch", unless=["row-leak", "broadcast", "loss-input"])
 def split_batch(lab: Lab) -> str | None:
-    if (parts := lab.options.microbatches * lab.processes) == 1:
+    if (parts := lab.setup.microbatches * lab.processes) == 1:
         raise NotRun("there are no micro-batches or further processes")
     if lab.evaluated.having("drawn"):
         raise NotRun("the loss draws random numbers")
@@ -96,7 +88,7 @@ def split_batch(lab: Lab) -> str | None:
 
 @finds("compiled-differs", unless=["unrepeatable-step"])
 def compiled_differs(lab: Lab) -> str | None:
-    if not lab.options.compile:
+    if not lab.setup.compiled:
         raise NotRun("the program is not compiled")
     if lab.deadline < math.inf:
         raise NotRun("compiling might not end in the time given")
@@ -110,15 +102,15 @@ def compiled_differs(lab: Lab) -> str | None:
         for number in (1, 2):
             clock.set(number)
             seed_globals(number, lab.device)
-            share = lab.share(lab.batch)
+            batch = lab.as_batch(lab.batch)
             with autocast(lab.precision, lab.device):
-                metrics = read_loss(loss(lab.model, share.data), share.rows, only_means=True)[1]
+                metrics = read_loss(loss(batch), batch.rows, only_means=True)[1]
             found.append(float(metrics["loss"].compute()))  # type: ignore[arg-type]
         return found
 
-    eager = losses(lab.options.loss)
+    eager = losses(lab.program.loss)
     with torch.compiler.set_stance("default"):
-        compiled = losses(torch.compile(lambda model, batch: lab.options.loss(model, batch)))
+        compiled = losses(torch.compile(lambda batch: lab.program.loss(batch)))
     for old, new in zip(eager, compiled, strict=True):
         if not math.isclose(old, new, rel_tol=3e-2 if lab.has_halves else 2e-3, abs_tol=1e-6):
             return (

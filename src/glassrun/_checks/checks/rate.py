@@ -3,8 +3,9 @@
 import statistics
 
 from glassrun._checks.lab import Lab
-from glassrun._checks.registry import NotRun, finds, listed
-from glassrun._checks.trial import Trial, train
+from glassrun._checks.registry import finds, listed
+from glassrun._checks.report import NotRun
+from glassrun._checks.trial import Trial, train, trial_of
 from glassrun._checks.watchers import rms
 
 _OTHER_CAUSES = ["first-loss", "loss-sign", "sorted-data", "saturated-units", "identical-units"]
@@ -13,7 +14,7 @@ _OTHER_CAUSES = ["first-loss", "loss-sign", "sorted-data", "saturated-units", "i
 def _trial(lab: Lab) -> Trial:
     if not lab.knows_optimizer:
         raise NotRun("no optimizer was given")
-    return lab.trial
+    return trial_of(lab)
 
 
 def _went_wrong(lab: Lab, trial: Trial) -> str | None:
@@ -24,7 +25,7 @@ def _went_wrong(lab: Lab, trial: Trial) -> str | None:
     size, peak = max(abs(start), 1e-12), max(trial.losses)
     usual = max(seen.loss for seen in lab.seen)
     # Adversaries push each other's losses up, and a loss near zero has no size to go by.
-    slack = 10 * max(size, 1) if lab.options.update is not None or start <= 0 else 0.5 * size
+    slack = 10 * max(size, 1) if lab.setup.custom_update or start <= 0 else 0.5 * size
     if min(trial.end, trial.loss_after + start - lab.first.loss) > usual + slack:
         return f"the loss diverged from {start:.4g} to {trial.end:.4g} in {steps} steps"
     if peak > usual + 10 * slack:
@@ -41,7 +42,7 @@ def high_rate(lab: Lab) -> str | None:
     trial = _trial(lab)
     if not (symptom := _went_wrong(lab, trial)):
         return None
-    rate = max(trial.rates or map(float, lab.state.optimizers.rates(1)))
+    rate = max(trial.rates or [float(group.get("lr") or 0) for group in lab.groups])
     for factor in (1 / 30, 1 / 1000):
         calmer = train(lab, factor)
         if not calmer.is_finite or _went_wrong(lab, calmer):
@@ -74,18 +75,15 @@ def high_rate(lab: Lab) -> str | None:
 
 def _planned_rates(lab: Lab) -> list[float]:
     """The largest rate at each step of the run, or of its first 5,000."""
+    assert lab.setup.planned_rates
     lab.reset()
-    rates = []
-    for number in range(1, min(lab.program.stopping.steps or 5000, 5000) + 1):
-        rates.append(max(map(float, lab.state.optimizers.rates(number))))
-        lab.state.schedulers.after_step(applied=True)
-    return rates
+    return lab.setup.planned_rates(min(lab.setup.steps or 5000, 5000))
 
 
 @finds("schedule")
 def schedule(lab: Lab) -> str | None:
-    total = lab.program.stopping.steps
-    if not total or not (lab.options.schedule or lab.options.scheduler):
+    total = lab.setup.steps
+    if not total or not (lab.setup.planned_rates):
         raise NotRun("there is no schedule over a known number of steps")
     rates = _planned_rates(lab)
     peak = max(rates)
@@ -96,7 +94,7 @@ def schedule(lab: Lab) -> str | None:
             f"rate is below a thousandth of its peak of {peak:.3g}, so the rest of the run learns "
             "nothing. A scheduler moves at every step, not every epoch: give its periods in steps."
         )
-    warmup = getattr(lab.state.optimizers.schedule, "warmup", 0)
+    warmup = lab.setup.warmup
     if warmup > 2 * total >= 100:
         return (
             f"The warm-up takes {warmup} steps and the run only {total}, so the learning rate "
@@ -107,7 +105,7 @@ def schedule(lab: Lab) -> str | None:
 
 @finds("weight-decay", unless=["first-loss", "zero-gradients"])
 def weight_decay(lab: Lab) -> str | None:
-    trial, decay = _trial(lab), max(g.get("weight_decay", 0) for g in lab.state.optimizers.groups())
+    trial, decay = _trial(lab), max(g.get("weight_decay", 0) for g in lab.groups)
     sizes = [size for name, size in trial.size.items() if lab.weights[name].ndim > 1]
     learns = trial.loss_after < 0.7 * lab.first.loss
     if decay < 0.1 or not sizes or statistics.median(sizes) > 0.5 or learns or not trial.is_finite:
@@ -121,8 +119,8 @@ def weight_decay(lab: Lab) -> str | None:
 
 @finds("low-rate", unless=["schedule", "zero-gradients", "vanishing-gradients", "ignored-input"])
 def low_rate(lab: Lab) -> str | None:
-    trial, steps = _trial(lab), len(lab.trial.losses)
-    optimized = set(lab.state.optimizers.weights())
+    trial, steps = _trial(lab), len(trial_of(lab).losses)
+    optimized = set(lab.optimized)
     moved = {
         k: trial.moved[k] for k, w in lab.weights.items() if k in trial.pushed and w in optimized
     }
@@ -135,15 +133,15 @@ def low_rate(lab: Lab) -> str | None:
             f"entries did not change in {steps} steps: the updates are lost to rounding. Keep the "
             "weights in float32, and use autocast for low precision."
         )
-    scheduled = lab.options.schedule or lab.options.scheduler
+    scheduled = lab.setup.planned_rates
     peak = max(_planned_rates(lab) if scheduled else trial.rates)
     usual = statistics.mean(trial.rates)
     # During a warm-up, the steps to come are larger by this much.
     pace = max(moved.values()) / steps * (peak / usual if usual else 1)
     progress = abs(trial.loss_after - lab.first.loss) / max(abs(lab.first.loss), 1e-12)
-    if pace < 1.5e-5 and progress < 0.02 and pace * (lab.program.stopping.steps or 0) < 0.3:
-        others = ["the gradient clipping"] * (lab.options.clip_norm is not None)
-        others += ["that the update rule calls apply()"] * (lab.options.update is not None)
+    if pace < 1.5e-5 and progress < 0.02 and pace * (lab.setup.steps or 0) < 0.3:
+        others = ["the gradient clipping"] * (lab.setup.clips)
+        others += ["that the update rule calls apply()"] * (lab.setup.custom_update)
         return (
             f"The weights barely move: at a learning rate of {peak:.3g}, {steps} steps changed "
             f"none by more than {max(moved.values()):.2g} of its size, and the loss went from "
@@ -151,13 +149,13 @@ def low_rate(lab: Lab) -> str | None:
             f"loss is scaled down. Raise it{''.join(f', and check {one}' for one in others)}."
         )
     still = [k for k, share in moved.items() if not share and lab.weights[k].ndim > 1]
-    if still and lab.options.update is not None and steps >= 16:
+    if still and lab.setup.custom_update and steps >= 16:
         return (
             f"{listed(still)} get a gradient but were never updated in {steps} steps. The update "
             "rule does not step their optimizer, or its learning rate is zero."
         )
     lab.reset()
-    resting = {w for g in lab.state.optimizers.groups() if g.get("lr") == 0 for w in g["params"]}
+    resting = {w for g in lab.groups if g.get("lr") == 0 for w in g["params"]}
     if not scheduled and (names := [name for name in still if lab.weights[name] in resting]):
         return (
             f"{listed(names)} are in a parameter group whose learning rate is zero, and were never "
@@ -174,7 +172,7 @@ def target_scale(lab: Lab) -> str | None:
     wanted, size = rms(main.target), rms(main.prediction)
     if wanted < 300 or wanted < 300 * size:
         return None
-    trial, total = _trial(lab), lab.program.stopping.steps or 1000
+    trial, total = _trial(lab), lab.setup.steps or 1000
     gain = 1 - trial.loss_after / lab.first.loss
     if not 0 <= gain * total / max(1, len(trial.losses)) < 0.05:
         return None

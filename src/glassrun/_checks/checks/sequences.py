@@ -11,7 +11,8 @@ from glassrun._checks.batches import features_of, picked, with_tensors
 from glassrun._checks.checks.leaks import changed, predictions
 from glassrun._checks.comparisons import Comparison
 from glassrun._checks.lab import Lab, Pass
-from glassrun._checks.registry import NotRun, finds
+from glassrun._checks.registry import finds
+from glassrun._checks.report import NotRun
 
 
 class Alignment(NamedTuple):

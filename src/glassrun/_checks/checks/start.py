@@ -7,7 +7,9 @@ import torch
 from glassrun._checks.comparisons import feeding_layers
 from glassrun._checks.graph import COPIES, LAYERS, PRODUCTS, Node
 from glassrun._checks.lab import Lab
-from glassrun._checks.registry import NotRun, finds
+from glassrun._checks.registry import finds
+from glassrun._checks.report import NotRun
+from glassrun._checks.trial import trial_of
 from glassrun._checks.watchers import rms
 
 _AFFINE = {
@@ -82,7 +84,7 @@ def first_loss(lab: Lab) -> str | None:
 @finds("dead-units", unless=[*_SCALES, "identical-units", "identical-rows"])
 def dead_units(lab: Lab) -> str | None:
     nodes = [node for node in lab.first.having("dead") if node.module is not None]
-    woken = {(node.module, node.line) for node in lab.trial.dead if node.facts["dead"] < 0.5}
+    woken = {(node.module, node.line) for node in trial_of(lab).dead if node.facts["dead"] < 0.5}
     for node in nodes:
         if node.facts["dead"] >= 0.85 and (node.module, node.line) not in woken:
             return (
@@ -203,9 +205,9 @@ def heavy_dropout(lab: Lab) -> str | None:
     ],
 )
 def cannot_fit(lab: Lab) -> str | None:
-    if lab.first.main.kind == "values" or lab.options.update is not None:
+    if lab.first.main.kind == "values" or lab.setup.custom_update:
         raise NotRun("only a classifier with the plain update is sure to fit a few rows")
-    if lab.trial.loss_after < 0.9 * lab.first.loss:
+    if trial_of(lab).loss_after < 0.9 * lab.first.loss:
         return None
     if lab.steps < 50:
         raise NotRun("the model is too costly, or the run too short, to be fitted here")
@@ -214,9 +216,8 @@ def cannot_fit(lab: Lab) -> str | None:
     for rate in (1e-2, 1e-3):
         lab.reset()
         optimizer = torch.optim.Adam(lab.weights.values(), rate)
-        settings = lab.engine.settings
         for _ in range(lab.steps):
-            settings.backward(settings.loss, lab.share(few), list(lab.weights.values()), 1)
+            lab.backward(few)
             optimizer.step()
             optimizer.zero_grad()
         after = lab.observe(few, training=True, reset=False)

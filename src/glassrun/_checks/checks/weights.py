@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from glassrun._checks.graph import LAYERS, PRODUCTS
 from glassrun._checks.lab import Lab, Pass
-from glassrun._checks.registry import NotRun, finds, listed
+from glassrun._checks.registry import finds, listed
+from glassrun._checks.report import NotRun
+from glassrun._checks.trial import trial_of
 from glassrun._core.reachable import is_users
 from glassrun._torch.clock import clock
 from glassrun._torch.modules import named_weights
@@ -17,7 +19,7 @@ _STEPS = {"round", "sign", "floor", "ceil", "trunc"}
 
 
 def _optimized(lab: Lab) -> set[Tensor]:
-    return set(lab.state.optimizers.weights())
+    return set(lab.optimized)
 
 
 @finds("unregistered-weights")
@@ -56,11 +58,11 @@ def unregistered_weights(lab: Lab) -> str | None:
 def not_in_optimizer(lab: Lab) -> str | None:
     if not lab.knows_optimizer:
         raise NotRun("no optimizer was given")
-    trial, optimized = lab.trial, _optimized(lab)
+    trial, optimized = trial_of(lab), _optimized(lab)
     left_out = [k for k, w in lab.weights.items() if w not in optimized and k in trial.reached]
     if not (names := [name for name in left_out if not trial.moved[name]]):
         return None
-    stale = any(w not in lab.first.graph.weights for w in lab.state.optimizers.outside.values())
+    stale = any(w not in lab.first.graph.weights for w in optimized - set(lab.model.parameters()))
     replaced = "The optimizer holds weights that the model no longer has: was a layer replaced? "
     return (
         f"Some weights get a gradient but are not in any optimizer, and were not updated in "
@@ -73,9 +75,9 @@ def not_in_optimizer(lab: Lab) -> str | None:
 
 @finds("updated-twice")
 def updated_twice(lab: Lab) -> str | None:
-    if lab.options.update is not None:
+    if lab.setup.custom_update:
         raise NotRun("an update rule decides which optimizer steps")
-    counts = Counter(lab.state.optimizers.weights())
+    counts = Counter(lab.optimized)
     if not (names := [name for name, weight in lab.weights.items() if counts[weight] > 1]):
         return None
     return (
@@ -106,7 +108,7 @@ def frozen_output(lab: Lab) -> str | None:
 
 def _idle(lab: Lab) -> list[str]:
     """Weights that an optimizer holds, and that got no gradient in the trial."""
-    trial, optimized = lab.trial, _optimized(lab)
+    trial, optimized = trial_of(lab), _optimized(lab)
     names = [k for k, w in lab.weights.items() if w in optimized and k not in trial.reached]
     return [name for name in names if not trial.moved[name]]
 
@@ -114,7 +116,7 @@ def _idle(lab: Lab) -> list[str]:
 def _is_copy(lab: Lab, name: str) -> bool:
     """Whether it starts as the twin of a weight that trains, as a target network's does."""
     value = lab.start.value_of(lab.weights[name])
-    others = (lab.start.value_of(lab.weights[other]) for other in lab.trial.reached)
+    others = (lab.start.value_of(lab.weights[other]) for other in trial_of(lab).reached)
     return any(one.shape == value.shape and torch.equal(one, value) for one in others)
 
 
@@ -129,7 +131,7 @@ def cut_off_weights(lab: Lab) -> str | None:
     last = [weight for weight in nodes if weight in cut][-1]
     return (
         f"The loss depends on {listed(names)}, but no gradient reached them in "
-        f"{len(lab.trial.losses)} steps, so they never learn. The graph is cut after "
+        f"{len(trial_of(lab).losses)} steps, so they never learn. The graph is cut after "
         f"{nodes[last].place}: look for .detach(), .data, no_grad(), an argmax, a trip through "
         "NumPy, or activation checkpointing with use_reentrant=True. If they should be frozen, "
         "say so with requires_grad_(False)."
@@ -145,12 +147,12 @@ def unused_weights(lab: Lab) -> str | None:
         node.op in _ROUTING and node.is_activation and node.module is not None
         for node in first.graph.nodes
     )
-    trained = {_pattern(name) for name in lab.trial.reached}
+    trained = {_pattern(name) for name in trial_of(lab).reached}
     # An expert may wait for its turn, and a library's model may have parts for other tasks.
     excused = [k for k in names if (routes and _pattern(k) in trained) or _in_library(lab, k)]
     excused = names if clock.was_read else excused
     if excused:
-        lab.notes.append(f"{listed(excused)} got no gradient in {len(lab.trial.losses)} steps.")
+        lab.notes.append(f"{listed(excused)} got no gradient in {len(trial_of(lab).losses)} steps.")
     if not (names := [name for name in names if name not in excused and not _is_copy(lab, name)]):
         return None
     use = next((nodes[lab.weights[name]] for name in names if lab.weights[name] in nodes), None)
@@ -163,8 +165,8 @@ def unused_weights(lab: Lab) -> str | None:
     if first.comparisons and not first.main.predicted.features:
         what += " The graph is cut there, and the prediction ignores the input or is detached."
     return (
-        f"{listed(names)} got no gradient in {len(lab.trial.losses)} steps, so they never learn. "
-        f"{what} Connect these unused weights to the loss, or remove them."
+        f"{listed(names)} got no gradient in {len(trial_of(lab).losses)} steps, so they never "
+        f"learn. {what} Connect these unused weights to the loss, or remove them."
     )
 
 
@@ -184,7 +186,7 @@ def _in_library(lab: Lab, name: str) -> bool:
 
 @finds("identical-units")
 def identical_units(lab: Lab) -> str | None:
-    trial = lab.trial
+    trial = trial_of(lab)
     matrices = {k: lab.start.value_of(w) for k, w in lab.weights.items() if w.ndim > 1}
     constant = [k for k, one in matrices.items() if one.numel() > 1 and one.min() == one.max()]
     stuck = [k for k in constant if k in trial.reached - trial.pushed and not matrices[k].any()]
@@ -209,7 +211,7 @@ def _waits_for_its_case(weight: Tensor, seen: Pass) -> bool:
 
 @finds("zero-gradients", unless=["identical-units", "dead-units", "saturated-units", "loss-input"])
 def zero_gradients(lab: Lab) -> str | None:
-    trial, awake = lab.trial, lab.awake
+    trial, awake = trial_of(lab), lab.awake
     idle = trial.reached - trial.pushed
     names = [k for k, w in lab.weights.items() if k in idle and w.ndim > 1]
     working = {_pattern(name) for name in trial.pushed}

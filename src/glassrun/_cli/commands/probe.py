@@ -66,7 +66,7 @@ def probe(
         return lambda path: check_output(path, place, checkpoint, *files_among(script, imports))
 
     def at_step(run: Any) -> None:
-        from glassrun.debug._replay.replay import trainer_of
+        from glassrun.debug._replay import trainer_of
 
         assert step is not None
         moment = glassrun.debug.rewind(run := trainer_of(run), step)

@@ -25,7 +25,7 @@ def report(
 ) -> None:
     """Write one page about a run: its curves, spikes, findings, suspects and settings."""
     from glassrun._cli.output import check_output, files_among, write_lines
-    from glassrun.debug._replay.replay import store_of
+    from glassrun.debug._replay import store_of
     from glassrun.debug._report.page import report_page
 
     words = script_of(context, script)

@@ -23,7 +23,7 @@ def suspects(
 ) -> None:
     """Rank the training examples by how likely their label is to be wrong."""
     from glassrun._cli.output import check_output, files_among, write_lines
-    from glassrun.debug._replay.replay import store_of
+    from glassrun.debug._replay import store_of
 
     words = script_of(context, script)
 

@@ -60,10 +60,19 @@ def check_batches(data: object) -> None:
         )
 
 
-def feed_for(data: Iterable[Any], seed: int, processes: Processes, device: torch.device) -> Feed:
+def feed_for(
+    data: Iterable[Any],
+    seed: int,
+    processes: Processes,
+    device: torch.device,
+    as_stream: bool = False,
+) -> Feed:
+    """`as_stream` iterates a DataLoader itself, as the steps of a run of format 1 or 2 did."""
     if isinstance(data, InputReader):
         return ReaderFeed(data, seed, processes, device)
-    return (LoaderFeed if is_indexed(data) else StreamFeed)(data, seed, processes, device)
+    return (LoaderFeed if is_indexed(data) and not as_stream else StreamFeed)(
+        data, seed, processes, device
+    )
 
 
 def batches_once(data: Iterable[Any], group: Processes, device: torch.device) -> Generator[Batch]:

@@ -18,7 +18,7 @@ from glassrun._experiments.tune.ranges import Range, Written, read_range, spelle
 from glassrun._experiments.tune.sweep import Sweep, Trial
 from glassrun._runs.store import Monitor, Store
 from glassrun._training.nonfinite import NonFiniteError
-from glassrun._training.step import Step
+from glassrun._training.step import Step, context_of
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError, in_command, log
 from glassrun._util.files import StrPath, read_json
@@ -158,7 +158,7 @@ def _run_trial(
 
 def _judge(trial: Trial, step: Step, value: float, prune: bool) -> None:
     """Trials meet at equal shares of their length, since the batch size may be searched too."""
-    total = step._scene.stopping.steps
+    total = context_of(step).stopping.steps
     stage = _STAGES * step.number // total if total else step.number
     with warnings.catch_warnings(action="ignore"):  # Optuna keeps a stage's first report.
         trial.report(value, stage)

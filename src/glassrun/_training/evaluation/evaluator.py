@@ -3,9 +3,9 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
@@ -33,6 +33,7 @@ from glassrun._training.evaluation.watching import (
     unscored_steps,
     wait_for_checkpoint,
 )
+from glassrun._training.step import Step, context_of
 from glassrun._util.errors import GlassrunError, log
 from glassrun._util.files import StrPath
 from glassrun._util.locks import ProcessLock
@@ -42,16 +43,6 @@ from glassrun._util.signals import Interrupted
 from glassrun.summary import SummaryWriter
 
 Results = dict[str, Any]
-
-
-class _Occasion(Protocol):
-    """A training step, as far as an evaluation needs it."""
-
-    @property
-    def _processes(self) -> Processes: ...
-    def averaged(self) -> AbstractContextManager[nn.Module]: ...
-    def _is_interrupted(self) -> bool: ...
-    def _record(self, results: Mapping[str, Any], metrics: Mapping[str, Metric]) -> None: ...
 
 
 @dataclass(eq=False)
@@ -81,11 +72,13 @@ class Evaluator:
         """Score `model` on its own device, in this process alone."""
         return self._score(model, ALONE)[0]
 
-    def __call__(self, step: _Occasion) -> Results:
+    def __call__(self, step: Step) -> Results:
         """Run as a hook. The processes share the work, and results go under the hook's name."""
+        context = context_of(step)
+        processes = context.engine.forward.processes
         with step.averaged() as model:
-            results, metrics = self._score(model, step._processes, step._is_interrupted)
-        step._record(results, metrics)
+            results, metrics = self._score(model, processes, context.is_interrupted)
+        context.writers.record(context.hook, step.number, results, metrics)
         return results
 
     def watch(
@@ -149,16 +142,16 @@ class Evaluator:
             scope.enter_context(usual_mistakes_named())
             scope.enter_context(at_step(step_of(model)))
             seed_globals(derive_seed("evaluation"), device)
-            shares = scope.enter_context(closing(batches_once(self.data, processes, device)))
-            for share in itertools.islice(shares, self.max_batches):
+            batches = scope.enter_context(closing(batches_once(self.data, processes, device)))
+            for batch in itertools.islice(batches, self.max_batches):
                 if interrupted := is_interrupted():
                     break
                 with autocast(precision, device):
-                    loss = functools.partial(self.loss, model, share.data)
-                    _, found = read_loss(with_or_without_gradients(loss), share.rows)
+                    loss = functools.partial(self.loss, model, batch.data)
+                    _, found = read_loss(with_or_without_gradients(loss), batch.rows)
                 metrics = merged(metrics, {name: _on_host(one) for name, one in found.items()})
-                examples += share.rows
-            partial = not interrupted and next(shares, None) is not None
+                examples += batch.rows
+            partial = not interrupted and next(batches, None) is not None
         if processes.any([interrupted])[0]:
             raise Interrupted
         parts, counts, cuts = zip(*processes.gather((metrics, examples, partial)), strict=True)

@@ -12,9 +12,9 @@ def spikes_of(store: Store, journal: Entries) -> list[Spike]:
     journal, history = journal.copy(), History.read(store.path)
     dropped = (journal["applied"] == 0) & ~np.isfinite(journal["gradient_norm"])
     for index in np.flatnonzero(dropped & (journal["step"] > 0)).tolist():
-        sitting = history.sitting_of(index + 1)
+        attempt = history.attempt_of(index + 1)
         # In float16 a gradient overflows as a matter of course, so there the loss alone tells.
-        if sitting and sitting.settings["trainer"]["precision"] == "float16":
+        if attempt and attempt.settings["trainer"].get("precision") == "float16":
             journal["applied"][index] = 1
         else:
             journal["loss"][index] = np.nan

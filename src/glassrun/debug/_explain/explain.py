@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from glassrun._core.journal import Entries, entries_of
+from glassrun._core.journal import Entries
 from glassrun._core.spikes import NOISE_STEPS, Spike
-from glassrun._training.recorder import row_of
+from glassrun._runs.past import journal_of
 from glassrun._util.errors import GlassrunError, option
 from glassrun.debug._examples import Viewer
 from glassrun.debug._explain.episodes import spikes_of
 from glassrun.debug._explain.verdict import Explanation, Inquiry, hardest
 from glassrun.debug._measure import row_figures
-from glassrun.debug._replay.replay import Replay, Subject, journal_of, replaying, store_of
+from glassrun.debug._replay import Replay, Subject, entry_of, replaying, store_of
 from glassrun.debug._shown import first_few
 
 _MOST_SPIKES_LISTED = 20
@@ -50,7 +50,7 @@ def explain(run: Subject, step: int | None = None) -> Explanation:
     if others := [one.step for one in spikes if one is not spike]:
         listed = first_few(others, _MOST_SPIKES_LISTED)
         notes.append(f"The loss {'also ' if spike else ''}spikes at {listed}.")
-    found.notes = notes + replay.notes()
+    found.notes = notes + replay.notes
     return found
 
 
@@ -74,19 +74,18 @@ def _filled_around(replay: Replay, step: int) -> Entries:
     if not journal["step"][first : step + _STEPS_AFTER].all():
         replay.seek(first)
         while replay.number < min(replay.last, step + _STEPS_AFTER):
-            number, loss, norm, rate, *rest = row_of(replay.advance(), replay.program)
-            figures = map(float, (loss, norm, rate))
-            journal[number - 1] = entries_of([(number, *figures, *rest)])[0]
+            result = replay.advance()
+            journal[replay.number - 1] = entry_of(replay.number, result)
     return journal
 
 
 def _ordinary(replay: Replay, step: int, loss: float) -> Explanation:
     replay.seek(step - 1)
-    share = replay.batch()
-    shown = hardest(Viewer(replay.trainer), share, row_figures(replay.program, share))
+    batch = replay.batch()
+    shown = hardest(Viewer(replay.program.setup), batch, row_figures(replay.program, batch))
     replay.peek()
     summary = f"Step {step} is calm: its loss of {loss:.4g} is no spike."
-    if share.skipped:
+    if batch.skipped:
         summary = f"A fork skipped step {step}, so its loss of {loss:.4g} did no harm."
     caption = "Its hardest examples:"
     return Explanation(step=step, cause="none", summary=summary, _caption=caption, _shown=shown)

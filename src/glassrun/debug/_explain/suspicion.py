@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glassrun._core.batch import Batch
-from glassrun._training.program import Program
+from glassrun._core.program import Program
 from glassrun.debug._measure import Figures, batch_figures, row_figures
 
 _MOST_ORDINARY_ROWS = 256
@@ -16,7 +16,7 @@ _SHARE_OF_WORST = 0.2
 
 
 class OddBatch(NamedTuple):
-    share: Batch
+    batch: Batch
     loss: float
     usual_loss: float
     rows: list[int]  # The worst first
@@ -29,7 +29,7 @@ def odd_batches(
 ) -> dict[int, OddBatch]:
     """By step. `margin` is how far above its level a loss must be, to count as a spike."""
     usual_loss, usual_norm = np.median([batch_figures(calm, s) for s in ordinary] or [(0, 0)], 0)
-    found = {step: batch_figures(calm, share) for step, share in doubtful.items()}
+    found = {step: batch_figures(calm, batch) for step, batch in doubtful.items()}
 
     def oddness(loss: float, norm: float) -> float:
         if not np.isfinite(loss + norm):
@@ -42,9 +42,9 @@ def odd_batches(
     if not (steps := [step for step in odd if odd[step] >= least]):
         return {}
     usual = np.zeros((0, 2))
-    for share in ordinary:
+    for batch in ordinary:
         if len(usual) < _MOST_ORDINARY_ROWS:
-            usual = np.concatenate([usual, row_figures(calm, share)])
+            usual = np.concatenate([usual, row_figures(calm, batch)])
     batches = {}
     for step in steps:
         figures = row_figures(calm, doubtful[step])

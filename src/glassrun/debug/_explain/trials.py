@@ -9,11 +9,12 @@ import torch
 
 from glassrun._core.batch import Batch
 from glassrun._core.journal import Entries
+from glassrun._core.program import Program, rates_changed, with_inner
 from glassrun._core.spikes import LEVEL_STEPS, NOISE_STEPS, Spike
 from glassrun._torch.modules import named_weights
 from glassrun._torch.nested import cloned
 from glassrun.debug._measure import Figures, row_figures
-from glassrun.debug._replay.replay import Replay
+from glassrun.debug._replay import Replay
 
 RAISED = 1.5
 _MOST_STEPS_INTO_A_SPIKE, _CALM_STEPS, _FAR = 20, 4, 3.0
@@ -29,7 +30,7 @@ class Movement(NamedTuple):
 class Course:
     """What the run itself did, by step."""
 
-    shares: dict[int, Batch] = field(default_factory=dict)
+    batches: dict[int, Batch] = field(default_factory=dict)
     losses: dict[int, float] = field(default_factory=dict)
     norms: dict[int, float] = field(default_factory=dict)
     rates: dict[int, list[float]] = field(default_factory=dict)
@@ -73,17 +74,20 @@ class Trials:
         replay, course = self.replay, Course()
         replay.seek(self.calm)
         for number in range(self.calm + 1, self.end + 1):
-            share = replay.batch()
-            course.shares[number] = share._replace(data=cloned(share.data))
+            batch = replay.batch()
+            course.batches[number] = batch._replace(data=cloned(batch.data))
             if number == self.spike.step:
-                figures = row_figures(replay.program, share)
-            before = cloned(named_weights(replay.program.state.model))
-            step = replay.advance()
-            course.losses[number], course.norms[number] = step.metrics["loss"], step.gradient_norm
-            course.rates[number] = step.rates
+                figures = row_figures(replay.program, batch)
+            before = cloned(named_weights(replay.program.model))
+            result = replay.advance()
+            course.losses[number], course.norms[number] = (
+                float(result.loss),
+                float(result.gradient_norm),
+            )
+            course.rates[number] = list(map(float, result.rates))
             course.moves[number] = {
                 name: torch.linalg.vector_norm(weight.detach() - before[name]).item()
-                for name, weight in named_weights(replay.program.state.model).items()
+                for name, weight in named_weights(replay.program.model).items()
             }
         return course, figures
 
@@ -98,31 +102,32 @@ class Trials:
         """The highest loss without those `rows` or `steps`, or with rates or moments held."""
         replay, losses = self.replay, [-np.inf]
         replay.seek(self.calm)
-        replay.stray()
-        held = cloned(replay.program.state.optimizers.state_dict()["state"]) if moments else None
+        replay.diverge()
+        held = [cloned(own) for own in _moments(replay.program)] if moments else []
         for number in range(self.calm + 1, self.end + 1):
-            share, optimizers = replay.batch(), replay.program.state.optimizers
-            share = share.without(rows[number]) if rows.get(number) else share
-            share = share._replace(skipped=True) if number in steps else share
-            if held is not None:
-                optimizers.load_state_dict(optimizers.state_dict() | {"state": cloned(held)}, False)
-            if rates is not None:
-                optimizers.schedule = None
-                for group, rate in zip(optimizers.groups(), rates, strict=False):
-                    group["lr"] = _like(group.get("lr"), rate)
-            step = replay.advance(share)
-            if number >= self.spike.step and not share.skipped:
-                losses.append(self.height(step.metrics["loss"], step.gradient_norm))
+            batch, program = replay.batch(), replay.program
+            batch = batch.without(rows[number]) if rows.get(number) else batch
+            batch = batch._replace(skipped=True) if number in steps else batch
+            for now, then in zip(_moments(program), held, strict=False):
+                now.update(cloned(then))
+            with rates_changed(program.optimizers, dict(enumerate(rates or ())).get):
+                result = replay.update(batch)
+            program.between_steps()
+            if number >= self.spike.step and not batch.skipped:
+                losses.append(self.height(float(result.loss), float(result.gradient_norm)))
         return max(losses)
 
     def height(self, loss: float, norm: float) -> float:
         """A step's loss, or infinity if it is not finite. An overflow in float16 is no fault."""
-        may_overflow = self.replay.program.state.scale is not None
+        may_overflow = self.replay.program.setup.precision == "float16"
         return loss if np.isfinite(loss) and (may_overflow or np.isfinite(norm)) else np.inf
 
 
-def _like(present: Any, rate: float) -> Any:
-    return present.new_tensor(rate) if torch.is_tensor(present) else rate
+def _moments(program: Program) -> list[dict[str, Any]]:
+    """Each weight's state in each optimizer."""
+    optimizers = with_inner(program.optimizers)
+    groups = ((one, group) for one in optimizers for group in one.param_groups)
+    return [one.state.get(weight, {}) for one, group in groups for weight in group["params"]]
 
 
 def _last_calm_step(journal: Entries, spike: int) -> int:

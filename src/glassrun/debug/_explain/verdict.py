@@ -13,7 +13,7 @@ from glassrun.debug._examples import Example, Viewer
 from glassrun.debug._explain.suspicion import OddBatch, odd_batches
 from glassrun.debug._explain.trials import RAISED, Trials
 from glassrun.debug._measure import Figures
-from glassrun.debug._replay.replay import Replay
+from glassrun.debug._replay import Replay
 from glassrun.debug._shown import Result, render, spans
 
 Cause = Literal["data", "state", "both", "none"]
@@ -61,10 +61,10 @@ class Explanation(Result):
         return render("explanation.html", explanation=self)
 
 
-def hardest(viewer: Viewer, share: Batch, figures: Figures) -> list[Example]:
+def hardest(viewer: Viewer, batch: Batch, figures: Figures) -> list[Example]:
     """The two rows with the highest loss, and the two with the largest gradient."""
     rows = dict.fromkeys(np.argsort(-figures, axis=0, kind="stable")[:2].T.flatten().tolist())
-    return [viewer.show(share, row, _remark(figures[row])) for row in rows]
+    return [viewer.show(batch, row, _remark(figures[row])) for row in rows]
 
 
 def _remark(figures: Figures) -> str:
@@ -88,7 +88,7 @@ class Inquiry:
 
     @property
     def rows(self) -> dict[int, list[int]]:
-        return {step: batch.rows for step, batch in self.odd.items() if batch.rows}
+        return {step: odd.rows for step, odd in self.odd.items() if odd.rows}
 
     def _judge_batches(self, step: int) -> None:
         self.replay.seek(step)
@@ -107,7 +107,7 @@ class Inquiry:
             self.odd = {}
 
     def explanation(self) -> Explanation:
-        spike, viewer = self.spike, Viewer(self.replay.trainer)
+        spike, viewer = self.spike, Viewer(self.replay.program.setup)
         cause = self._cause()
         blamed = {} if cause == "state" else self.odd
         if moved := self.movement:
@@ -117,12 +117,12 @@ class Inquiry:
             )
         else:
             self.evidence.append("No weight moved much further than usual.")
-        rows = [(batch, row) for batch in blamed.values() for row in batch.rows]
-        numbered = [(one.share.examples, row) for one, row in rows]
+        rows = [(odd, row) for odd in blamed.values() for row in odd.rows]
+        numbered = [(one.batch.examples, row) for one, row in rows]
         examples = list(dict.fromkeys(int(e[row]) for e, row in numbered if e is not None))
         shown = [
-            viewer.show(batch.share, row, _remark(batch.figures[row]))
-            for batch, row in rows[:_MOST_SHOWN]
+            viewer.show(odd.batch, row, _remark(odd.figures[row]))
+            for odd, row in rows[:_MOST_SHOWN]
         ]
         if rows:
             caption = (
@@ -132,7 +132,7 @@ class Inquiry:
             )
         else:
             caption = f"The hardest examples of step {spike.step}, which are not to blame:"
-            shown = hardest(viewer, self.course.shares[spike.step], self.figures)
+            shown = hardest(viewer, self.course.batches[spike.step], self.figures)
         reached = f"rose to {spike.peak:.4g}" if np.isfinite(spike.peak) else "was not finite"
         happened = f"the loss left its level of {spike.level:.4g} and {reached}"
         if np.isinf(spike.peak) and np.isfinite(list(self.course.losses.values())).all():
@@ -156,36 +156,37 @@ class Inquiry:
         course, spike, fidelity = self.course, self.spike, self.replay.fidelity
         steps = range(spike.step, self.trials.end + 1)
         peak = max(self.trials.height(course.losses[n], course.norms[n]) for n in steps)
-        if fidelity.parted and peak <= spike.limit:
+        if fidelity.has_parted and peak <= spike.limit:
+            changed = self.replay.program.changes()
             raise GlassrunError(
                 f"The spike at step {spike.step} does not recur, so its cause cannot be tested. "
-                f"{fidelity.difference()} Give it the code and data that it had."
+                f"{fidelity.difference(changed)} Give it the code and data that it had."
             )
 
     def _odd_batches(self) -> dict[int, OddBatch]:
         course, margin = self.course, max(self.spike.limit - self.spike.level, 1e-12)
         usual_norm = np.median(list(course.norms.values())[:_ORDINARY_BATCHES])
         doubtful = {
-            step: share
-            for step, share in course.shares.items()
-            if not share.skipped
+            step: batch
+            for step, batch in course.batches.items()
+            if not batch.skipped
             if step == self.spike.step
             or not course.losses[step] <= self.spike.level + margin / 2
             or not course.norms[step] <= 3 * usual_norm
         }
         # Early on the loss falls so fast that any older batch looks high.
-        before = [step for step in course.shares if step < self.spike.step]
+        before = [step for step in course.batches if step < self.spike.step]
         ordinary = sorted(before, key=doubtful.__contains__)[:_ORDINARY_BATCHES]
-        shares = [course.shares[step] for step in ordinary]
-        return odd_batches(self.replay.program, shares, doubtful, margin)
+        batches = [course.batches[step] for step in ordinary]
+        return odd_batches(self.replay.program, batches, doubtful, margin)
 
     def _cause(self) -> Cause:
         calm, first = self.trials.calm, self.spike.step
-        for step, batch in self.odd.items():
+        for step, odd in self.odd.items():
             how = "for earlier weights too" if self.judge == calm else "for sound weights"
             self.evidence.append(
                 f"The batch of step {step} is bad {how}: those of step {self.judge} give it a loss "
-                f"of {batch.loss:.4g}, and other batches {batch.usual_loss:.4g}."
+                f"of {odd.loss:.4g}, and other batches {odd.usual_loss:.4g}."
             )
         if not self.odd:
             self.evidence.append(
@@ -265,7 +266,7 @@ class Inquiry:
             else f"Skipping is not enough, since the loss still reaches {peak:.4g}. Go on from "
             "before the spike, with a lower rate, with clip_norm, or with the cause mended:"
         )
-        if blamed and not self.replay.has_position:
+        if blamed and not self.replay.program.setup.data_resumes:
             advice = (
                 "This data has no state_dict, so a fork starts it again and meets the batch at "
                 "another step. Mend the data, and go on from before the spike:"
@@ -276,8 +277,8 @@ class Inquiry:
 
 def _rates_changed_since(replay: Replay, step: int) -> str:
     """A registered run's learning rates as they were, where they now differ, for `--hparams`."""
-    sitting = replay.history.sitting_of(step)
-    then = sitting.settings.get("hparams", {}) if sitting else {}
+    attempt = replay.history.attempt_of(step)
+    then = attempt.settings.get("hparams", {}) if attempt else {}
     now = replay.store.read_config().get("hparams", {})
     changed = (k for k in then if k.endswith("learning_rate") and then[k] != now.get(k))
     return ",".join(f"{name}={then[name]}" for name in changed)

@@ -10,23 +10,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import glassrun
-from glassrun._checks.checking import check
 from glassrun._checks.report import Report
 from glassrun._core.journal import Entries
+from glassrun._core.program import Program
 from glassrun._core.spikes import Spike
 from glassrun._runs.checkpoints import STATE, redacted_config
 from glassrun._runs.differences import differences, flat_settings
 from glassrun._runs.history import History
 from glassrun._runs.outputs import check_output
+from glassrun._runs.past import journal_of
 from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
 from glassrun._util.files import StrPath, output_file, read_json
 from glassrun._util.redaction import redacted
+from glassrun.debug._check import check
 from glassrun.debug._commands import command_for
 from glassrun.debug._explain.episodes import spikes_of
 from glassrun.debug._explain.explain import explain_spike, unrecorded
 from glassrun.debug._explain.verdict import Explanation
-from glassrun.debug._replay.replay import Subject, journal_of, replaying, store_of, trainer_of
+from glassrun.debug._replay import Subject, replaying, store_of, trainer_of
 from glassrun.debug._report.curves import packed_curves
 from glassrun.debug._report.results import Results, results_of
 from glassrun.debug._shown import render, spans
@@ -129,16 +131,16 @@ def _chart_library() -> dict[str, str]:
 
 
 def _inquire(found: _Inquiries, run: Subject, chosen: list[Spike], spikes: list[Spike]) -> None:
-    trainer = trainer_of(run)
-    found.check = found.attempt("the check", check, trainer)
-    with replaying(trainer) as replay:
+    run = run if isinstance(run, Program) else trainer_of(run)
+    found.check = found.attempt("the check", check, run)
+    with replaying(run) as replay:
         for spike in chosen:
             part = f"the spike at step {spike.step}"
             if explanation := found.attempt(part, explain_spike, replay, spike, spikes):
                 found.explanations.append(explanation)
         found.suspects = found.attempt("the suspects", rank_examples, replay)
         found.results = found.attempt("the results", results_of, replay)
-    found.notes += replay.notes()
+    found.notes += replay.notes
 
 
 def _evaluations(store: Store, config: dict[str, Any]) -> dict[int, dict[str, Any]]:
@@ -151,15 +153,15 @@ def _evaluations(store: Store, config: dict[str, Any]) -> dict[int, dict[str, An
 def _events(history: History) -> list[tuple[int, str, str]]:
     """Each resume and fork: after which step, and what changed there."""
     events, forks = [], {fork.after: fork for fork in history.forks}
-    for before, sitting in zip([None, *history.sittings], history.sittings, strict=False):
-        changed = differences(before.settings, sitting.settings) if before else {}
+    for before, attempt in zip([None, *history.attempts], history.attempts, strict=False):
+        changed = differences(before.settings, attempt.settings) if before else {}
         lines = [f"{name}: {old} → {new}" for name, (old, new) in changed.items()][:12]
-        if fork := forks.get(sitting.after):
+        if fork := forks.get(attempt.after):
             skips = {"examples": fork.skip_examples, "steps": fork.skip_steps}
             skipped = [f"without the {k} {spans(v)[:200]}" for k, v in skips.items() if v]
             lines = [f"from {fork.parent}", *skipped, *lines]
-        if fork or sitting.after:
-            events.append((sitting.after, "fork" if fork else "resume", "; ".join(lines)))
+        if fork or attempt.after:
+            events.append((attempt.after, "fork" if fork else "resume", "; ".join(lines)))
     return events[-_MOST_MARKED:]
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from glassrun._data.readers.feeds import batches_once
+from glassrun._runs.past import all_checkpoints
+from glassrun._runs.weights import load_fitting
 from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.modules import evaluating
 from glassrun._torch.seeding import seed_globals
-from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun.debug._examples import Viewer
 from glassrun.debug._measure import class_probabilities
-from glassrun.debug._replay.replay import Replay
+from glassrun.debug._replay import Replay
 
 _MOST_CLASSES_DRAWN, _MOST_CLASSES = 20, 5000
 
@@ -29,23 +30,21 @@ class Results:
 
 def results_of(replay: Replay) -> Results:
     """At the newest checkpoint, with the moving average if there is one."""
-    replay.seek(max(replay.starts(), default=replay.last))
-    replay.stray()
-    trainer, program = replay.trainer, replay.program
-    if average := program.state.average:
-        program.state.model.load_state_dict(average.state_dict(), strict=False)
-    task = getattr(getattr(trainer, "recipe", None), "_task", None)
-    if sample_lines := getattr(task, "sample_lines", None):
-        seed_globals(0, program.engine.device)
-        with evaluating(program.state.model):
-            return Results(samples=sample_lines(program.state.model))
-    hooks = (getattr(one, "hook", one) for one in trainer.hooks.values())
-    if not (evaluator := next((one for one in hooks if isinstance(one, Evaluator)), None)):
+    replay.seek(max(all_checkpoints(replay.store), default=replay.last))
+    replay.diverge()
+    program, setup = replay.program, replay.program.setup
+    if average := program.state().average:
+        load_fitting(program.model, average)
+    if setup.write_samples:
+        seed_globals(0, program.device)
+        with evaluating(program.model):
+            return Results(samples=setup.write_samples(program.model))
+    if setup.held_out is None:
         return Results()
     counts: Any = None
-    with closing(batches_once(evaluator.data, ALONE, program.engine.device)) as shares:
-        for share in itertools.islice(shares, evaluator.max_batches):
-            found = class_probabilities(program, share)
+    with closing(batches_once(setup.held_out, ALONE, program.device)) as batches:
+        for batch in itertools.islice(batches, setup.held_out_batches):
+            found = class_probabilities(program, batch)
             if found is None or (size := found[0].size(1)) > _MOST_CLASSES:
                 return Results()
             counts = np.zeros((size, size), np.int64) if counts is None else counts
@@ -57,5 +56,5 @@ def results_of(replay: Replay) -> Results:
     drawn = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES_DRAWN])
     if len(drawn) < len(counts):
         caption += f" These are the {len(drawn)} most confused of {len(counts)} classes."
-    names = list(map(Viewer(trainer).class_name, drawn.tolist()))
+    names = list(map(Viewer(setup).class_name, drawn.tolist()))
     return Results(classes=names, counts=counts[np.ix_(drawn, drawn)].tolist(), caption=caption)

@@ -1,41 +1,37 @@
-"""Turns today's Trainer into the one that took an earlier step."""
+"""Turns today's options into those that took an earlier step."""
 
+import ast
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
+from glassrun._core.attributes import SCALARS
 from glassrun._core.journal import Entries
 from glassrun._data.readers.reader import InputReader
-from glassrun._experiments.assembly import RecipeTrainer, recipe_trainer
-from glassrun._runs.history import Sitting, unpacked
+from glassrun._runs.checkpoints import PARTS, Checkpoint
+from glassrun._runs.history import Attempt, unpacked
 from glassrun._runs.store import Store
+from glassrun._runs.tensor_files import read_tree
+from glassrun._torch.modules import named_modules, named_weights
 from glassrun._training.evaluation.by_problem import ProblemsEvaluator
 from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._training.hooks import Hook, Periodic, every
+from glassrun._training.options import Options, replayed_settings
 from glassrun._training.probe_summaries import ProbeSummaries
-from glassrun._training.program import Program
+from glassrun._training.state import TrainState
 from glassrun._training.step import Step
-from glassrun._training.trainer import Trainer
 from glassrun._training.watchers import Histograms, Profile, SampleImages
-from glassrun._util.redaction import is_redacted
-
-_OF_THE_SITTING = (
-    *("seed", "steps", "epochs", "monitor", "clip_norm", "ema", "nonfinite"),
-    *("microbatches", "recompute", "precision", "compile", "deterministic"),
-)
 
 
-def trainer_then(trainer: Trainer, sitting: Sitting | None, store: Store) -> Trainer:
-    settings = sitting.settings if sitting else store.read_config()
-    if isinstance(trainer, RecipeTrainer):
-        names, hparams = trainer.names, settings["hparams"]
-        hparams = {k: trainer.hparams[k] if is_redacted(v) else v for k, v in hparams.items()}
-        trainer = recipe_trainer(
-            store.location, overrides=hparams, data_dir=names["data_dir"], options=names["options"]
-        )
-    then, stored = copy.copy(trainer), settings["trainer"]
-    vars(then).update({name: stored[name] for name in _OF_THE_SITTING if name in stored})
+def options_then(
+    today: Options, attempt: Attempt | None, settings: Mapping[str, Any], store: Store
+) -> Options:
+    then, stored = copy.copy(today._with_hparams(settings["hparams"])), settings["trainer"]
+    vars(then).update({name: stored[name] for name in replayed_settings() if name in stored})
     # A step that is not finite is there to be looked at, and sharded weights could not be.
     then.nonfinite, then.parallel = "skip" if then.nonfinite == "stop" else then.nonfinite, "ddp"
     if hasattr(then.data, "state_dict"):
@@ -45,9 +41,9 @@ def trainer_then(trainer: Trainer, sitting: Sitting | None, store: Store) -> Tra
         if mixture := then.data._mixture:
             past["source"] = mixture._as_stored(settings.get("mixture"))
         then.data = replace(then.data, **past) if past else then.data
-    if sitting and sitting.schedulers and not unpacked(sitting.schedulers):
+    if attempt and attempt.schedulers and not unpacked(attempt.schedulers):
         then.scheduler = None
-    hooks = trainer.hooks
+    hooks = then.hooks
     then.hooks = {k: _replayed(k, hooks[k], store) for k in stored["hooks"] if k in hooks}
     return then
 
@@ -59,19 +55,36 @@ def reader_changes(data: object, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {k: value for k, value in own.items() if settings["data"].get(k, value) != value}
 
 
-def take_past_rates(program: Program, sitting: Sitting | None, journal: Entries) -> None:
+def take_rates(state: TrainState, attempt: Attempt | None, journal: Entries) -> None:
     """Have the optimizers and schedulers start out as they did, so that a restore acts alike."""
-    optimizers, schedulers = program.state.optimizers, program.state.schedulers
+    optimizers, schedulers = state.optimizers, state.schedulers
     optimizers.schedule = _recorded(optimizers.schedule, journal)
-    if sitting is None:
+    if attempt is None:
         return
-    if (initial := unpacked(sitting.optimizers)) != optimizers.initial:
+    if (initial := unpacked(attempt.optimizers)) != optimizers.initial:
         as_built, optimizers.initial = optimizers.state_dict(), initial
         optimizers.load_state_dict(as_built, scale_rates=bool(schedulers.all))
-    as_built = schedulers.state_dict()
-    if sitting.schedulers and len(initial := unpacked(sitting.schedulers)) == len(schedulers.all):
-        schedulers._initial = initial
-        schedulers.load_state_dict(as_built)
+    if attempt.schedulers:
+        schedulers.start_from(unpacked(attempt.schedulers))
+
+
+def reset_settings(model: nn.Module, first: Checkpoint, newest: Checkpoint) -> None:
+    """Take back what hooks did to a module's settings, since checkpoints hold only changes."""
+    if first.state["format"] == 1:
+        return
+    holders: dict[str, Any] = {**named_modules(model), **named_weights(model)}
+    as_built = _part(first, "structure")["settings"]
+    for (path, name), value in _part(newest, "attributes")["values"].items():
+        present = getattr(holders.get(path), name, ...)
+        if isinstance(present, SCALARS) and isinstance(value, SCALARS):
+            shown = repr(not value) if name == "training" else as_built.get((path, name), "")
+            with suppress(ValueError, SyntaxError):
+                setattr(holders[path], name, ast.literal_eval(shown))
+
+
+def _part(checkpoint: Checkpoint, name: str) -> Mapping[str, Any]:
+    part: Mapping[str, Any] = read_tree(checkpoint.folder / PARTS, only={name})[name][0]
+    return part
 
 
 def _recorded(own: Callable[[int], float] | None, journal: Entries) -> Callable[[int], float]:

@@ -4,13 +4,11 @@ import logging
 import sys
 import time
 from datetime import timedelta
-from typing import Self
+from typing import Self, SupportsFloat
 
 from rich import progress
 from rich.console import Console
 
-from glassrun._training.step import Step
-from glassrun._training.stopping import Stopping
 from glassrun._util.errors import log
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -18,8 +16,10 @@ _SECONDS_BETWEEN_FRAMES = 0.2
 
 
 class Progress:
-    def __init__(self, first: int, stopping: Stopping) -> None:
-        self.first, self.steps, self._stopping = first, stopping.steps, stopping
+    def __init__(self, first: int, steps: int | None, seconds: float | None = None) -> None:
+        """It ends at the step `steps`, or after `seconds` from now."""
+        self.first, self.steps = first, steps
+        self._deadline = None if seconds is None else time.monotonic() + seconds
         self._bar = None
         self._silent = not log.isEnabledFor(logging.INFO)
         if sys.stderr.isatty() and not self._silent:
@@ -43,24 +43,24 @@ class Progress:
         if self._bar:
             self._bar.stop()
 
-    def show(self, step: Step, *, last: bool = False) -> None:
+    def show(self, number: int, loss: SupportsFloat, *, last: bool = False) -> None:
         now = time.monotonic()
-        if (now < self._next and not last) or step.number == self._shown or self._silent:
+        if (now < self._next and not last) or number == self._shown or self._silent:
             return
         if not self._next and not last:  # The first step's warming up would spoil the rate.
-            self.first, self._since, self._next = step.number, now, now + _SECONDS_BETWEEN_FRAMES
+            self.first, self._since, self._next = number, now, now + _SECONDS_BETWEEN_FRAMES
             return
         self._next = now + (_SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES)
-        self._shown = step.number
-        rate = max(1, step.number - self.first) / max(now - self._since, 1e-6)
-        limits = [(self.steps - step.number) / rate] if self.steps else []
-        if self._stopping.seconds is not None:
-            limits.append(self._stopping.seconds - self._stopping.elapsed)
-        text = f"step {step.number}{f'/{self.steps}' if self.steps else ''}"
-        text += f"  loss {step.metrics['loss']:.4g}  {rate:.{0 if rate > 99 else 2}f} steps/s"
+        self._shown = number
+        rate = max(1, number - self.first) / max(now - self._since, 1e-6)
+        limits = [(self.steps - number) / rate] if self.steps else []
+        if self._deadline is not None:
+            limits.append(self._deadline - now)
+        text = f"step {number}{f'/{self.steps}' if self.steps else ''}"
+        text += f"  loss {float(loss):.4g}  {rate:.{0 if rate > 99 else 2}f} steps/s"
         if limits and not last:
             text += f"  {timedelta(seconds=round(max(0, min(limits))))} left"
         if self._bar:
-            self._bar.update(self._task, completed=step.number, description=text, refresh=True)
+            self._bar.update(self._task, completed=number, description=text, refresh=True)
         else:
             print(text, file=sys.stderr, flush=True)

@@ -1,43 +1,17 @@
-"""What a run says about its own program: the check before it, and what its first steps show."""
+"""Says which weights a run's first steps leave untrained."""
 
-import os
-
-import torch.distributed as dist
-
-import glassrun
-from glassrun._runs.store import Store
 from glassrun._torch.modules import named_weights
-from glassrun._training.options import Options
-from glassrun._training.state import State
+from glassrun._training.state import TrainState
 from glassrun._util.errors import log
 
 # An expert, or the second network of an update rule, may wait some steps for its turn.
 _STEPS = 20
-_SECONDS = 30.0
-
-
-def check_before_training(options: Options) -> None:
-    """For a fresh run, on the first process. It only reports, and leaves the result as it is."""
-    is_fresh = options.resume == "restart" or not Store(options.run_dir).checkpoints.steps()
-    if not is_fresh or os.environ.get("RANK", "0") != "0":
-        return
-    # Alone, one process would wait for ever in a collective, or lack the memory for the model.
-    if dist.is_initialized() or (options.parallel == "fsdp" and "WORLD_SIZE" in os.environ):
-        log.info("The program is not checked, since it needs all its processes.")
-        return
-    report = glassrun.debug.check(options, seconds=_SECONDS, read_iterators=False)
-    for finding in report.findings:
-        log.warning(str(finding))
-    if report.passed or report.findings:
-        log.info(f"Checked the program. {report.summary}")
-    else:
-        log.info(f"The program is not checked: {next(iter(report.not_run.values()))}.")
 
 
 class IdleWeights:
-    """Call `look` after each step, and `report` at the end, in case that comes early."""
+    """Call `look` after each step, and `close` at the end, in case that comes early."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: TrainState) -> None:
         self._state, self._steps = state, 0
         self._waiting = {k: w for k, w in named_weights(state.model).items() if w.requires_grad}
         self._outside: list[str] = []
@@ -52,9 +26,9 @@ class IdleWeights:
             if self._waiting.pop(name) not in optimized:
                 self._outside.append(name)
         if self._steps == _STEPS or not self._waiting:
-            self.report()
+            self.close()
 
-    def report(self) -> None:
+    def close(self) -> None:
         optimized = set(self._state.optimizers.weights())
         idle = [k for k, w in self._waiting.items() if w.requires_grad and w in optimized]
         if self._outside:

@@ -1,1 +1,0 @@
-"""Takes a run's steps again, outside its directory."""
