@@ -26,8 +26,11 @@ def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:
 def _objects_in(roots: Mapping[str, Any]) -> dict[str, Any]:
     """One root after the other, so that no path changes when a later root is added or gone."""
     found: dict[str, Any] = {}
+    seen: dict[int, Any] = {}
     for name, root in roots.items():
-        found |= reachable({name: root}, set(map(id, found.values())))
+        for path, value in reachable({name: root}, seen):
+            seen[id(value)] = value
+            found.setdefault(path, value)  # A module's own tables have the path that it has.
     return found
 
 

@@ -117,7 +117,7 @@ class Program(ABC):
 
     def objects(self) -> dict[str, Any]:
         """What a step may change. A tool takes a snapshot of these, and gives them back."""
-        return vars(self).copy()
+        return {**vars(self), "program": self}
 
     def opened(self, original: Snapshot) -> AbstractContextManager[Any]:
         """Around a tool's use of the program. `original` is the snapshot of its `objects`."""

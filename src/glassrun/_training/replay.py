@@ -59,7 +59,7 @@ class ReplayProgram(TrainingProgram):
             )
         for owner in self.objects().values():
             # Asked for its state, a loader would start its workers.
-            if not isinstance(owner, nn.Module | DataLoader):
+            if not isinstance(owner, type | nn.Module | DataLoader):
                 original.add_state(owner)
         for module in (one for one in original.objects if isinstance(one, nn.Module)):
             original.add_callback(stamp_restorer(module))
