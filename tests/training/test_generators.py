@@ -3,6 +3,7 @@
 import functools
 import random
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from torch import nn
 from troubled import assert_relived, lived
 
 import glassrun
+from glassrun._core.generators import generators_in
+from glassrun._core.reachable import reachable
 
 MAKERS = {
     "default_rng": lambda: np.random.default_rng(1),
@@ -108,3 +111,19 @@ def test_a_moment_draws_what_its_step_did_and_leaves_the_generator_alone(tmp_pat
         with moment.seeded():
             assert loss(moment.model, moment.batch).item() == moment.loss
     assert moment.exact and generator.bit_generator.state == before
+
+
+def test_whatever_else_a_loss_holds_is_no_obstacle_to_finding_it():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    class Loss:
+        settings = Settings()
+
+        def __init__(self):
+            self.gone = weakref.proxy(nn.Identity())
+            self.table = [[(row, [column]) for column in range(300)] for row in range(300)]
+            self.later = {"parts": [random.Random(0)]}
+
+    assert list(generators_in({"loss": Loss()})) == ["loss.later.parts.0"]
+    assert sum(1 for _ in reachable({"loss": Loss()})) < 110_000

@@ -3,6 +3,7 @@
 import functools
 import sys
 import sysconfig
+import weakref
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -21,19 +22,26 @@ from torch.utils import data
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _HOLDERS = (nn.Module, data.Dataset, data.Sampler, data.DataLoader, SimpleNamespace)
+_CONTAINERS = (dict, list, tuple, deque)
 _CONSTANTS = (int, float, str, bytes, type, ModuleType, type(None))
-_MOST_ITEMS, _FEW_ITEMS = 5000, 64
+# Long containers are usually data. Only so many of their items are looked at, in one and in all.
+_FEW_ITEMS, _MOST_ITEMS, _MOST_IN_ALL = 64, 5000, 50_000
 
 
 def reachable(roots: Mapping[str, Any], known: Container[int] = ()) -> Iterator[tuple[str, Any]]:
     """Each object once, nearest first, with a path that is the same whenever the program runs."""
-    pending, seen = deque(roots.items()), {}
+    pending, seen, room = deque(roots.items()), {}, _MOST_IN_ALL
     while pending:
         path, value = pending.popleft()
-        if isinstance(value, _CONSTANTS) or id(value) in seen or id(value) in known:
+        is_known = id(value) in seen or id(value) in known
+        if is_known or type(value) in weakref.ProxyTypes or isinstance(value, _CONSTANTS):
             continue
         seen[id(value)] = value  # Held, or a later object could take its id.
         yield path.replace("._modules", "").replace("._parameters", ""), value
+        if isinstance(value, _CONTAINERS) and len(value) > _FEW_ITEMS:
+            if len(value) > min(room, _MOST_ITEMS):
+                continue
+            room -= len(value)
         pending += [(f"{path}.{name}", part) for name, part in _parts(value)]
 
 
@@ -74,12 +82,16 @@ def _names_in(code: CodeType) -> list[str]:
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Tensor):
         return ()
-    if isinstance(value, dict | list | tuple | deque):
-        return _items(value)
+    if isinstance(value, dict):
+        return [(k if type(k) is str else n, v) for n, (k, v) in enumerate(list(value.items()))]
+    if isinstance(value, _CONTAINERS):
+        return enumerate(value)
     if isinstance(value, FunctionType):
         return _used_by(value)
     if isinstance(value, MethodType | BuiltinMethodType):
         return [("self", value.__self__), ("function", getattr(value, "__func__", None))]
+    if isinstance(value, staticmethod | classmethod):
+        return [("function", value.__func__)]
     if isinstance(value, functools.partial):
         return enumerate([value.func, *value.args, *value.keywords.values()])
     # A library's transform, data set or reader may hold a generator, or something of the user's.
@@ -88,18 +100,8 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
         return ()
     classes = [vars(base) for base in type(value).__mro__ if is_users(base.__module__)]
     slots = [(k, getattr(value, k, None)) for own in classes for k in own.get("__slots__", ())]
-    shared = [(k, getattr(one, "__func__", one)) for own in classes for k, one in own.items()]
+    shared = [item for own in classes for item in own.items()]
     return [*getattr(value, "__dict__", {}).items(), *slots, *shared]
-
-
-def _items(container: Any) -> Iterable[tuple[Any, Any]]:
-    values = container.values() if isinstance(container, dict) else container
-    is_table = len(values) > _FEW_ITEMS and isinstance(next(iter(values)), int | float | str)
-    if len(values) > _MOST_ITEMS or (is_table and not isinstance(container, dict)):
-        return ()
-    if isinstance(container, dict):
-        return [(k if type(k) is str else n, v) for n, (k, v) in enumerate(container.items())]
-    return enumerate(container)
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[Any, Any]]:
