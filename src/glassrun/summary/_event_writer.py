@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath
-from glassrun.summary._file_writer import FileWriter
+from glassrun.summary import _protos
 from glassrun.summary._outbox import EVENT_SIZE, EventFile, Outbox, Wastebasket
 from glassrun.summary._step import current_step
 from glassrun.summary._values import Call
@@ -56,16 +56,16 @@ class EventWriter:
     def get_logdir(self) -> str:
         return self.log_dir
 
-    def _get_file_writer(self) -> FileWriter:
+    def _get_file_writer(self) -> "FileWriter":
         """Private in torch, and yet Lightning calls it."""
         return self.file_writer
 
     @property
-    def file_writer(self) -> FileWriter:
+    def file_writer(self) -> "FileWriter":
         return FileWriter(self)
 
     @property
-    def all_writers(self) -> dict[str, FileWriter]:
+    def all_writers(self) -> dict[str, "FileWriter"]:
         return {self.log_dir: self.file_writer}
 
     def flush(self) -> None:
@@ -129,6 +129,31 @@ class EventWriter:
         """Queue an event that belongs to no step."""
         event = time.time(), self._first_step, b"", content
         self._outbox.put(file or self._file, event, EVENT_SIZE + len(content))
+
+
+class FileWriter:
+    """Takes TensorBoard's or tensorboardX's protobuf messages, as torch's `FileWriter` does."""
+
+    def __init__(self, writer: EventWriter) -> None:
+        self._writer = writer
+        self.get_logdir, self.flush, self.close = writer.get_logdir, writer.flush, writer.close
+
+    def add_summary(self, summary: Any, global_step: Step = None, walltime: Time = None) -> None:
+        event = _protos.Event()
+        event.summary.MergeFromString(summary.SerializeToString())
+        self.add_event(event, global_step, walltime)
+
+    def add_event(self, event: Any, step: Step = None, walltime: Time = None) -> None:
+        writer, rest = self._writer, _protos.Event.FromString(event.SerializeToString())
+        number = writer._step("", (rest.step or writer._first_step) if step is None else step)
+        rest.ClearField("step")
+        rest.ClearField("wall_time")
+        content = rest.SerializeToString()
+        pending = time.time() if walltime is None else float(walltime), number, b"", content
+        writer._outbox.put(writer._file, pending, EVENT_SIZE + len(content))
+
+    def reopen(self) -> None:
+        """Does nothing, since a closed writer opens again when it is used."""
 
 
 def _whole_step(step: Any) -> int:

@@ -1,21 +1,25 @@
 """Reading a table's label: a class, a number, several of either, or a list of tags."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._data.columns import MAX_CLASSES, Tally, class_positions, first_few, joined
+from glassrun._data.columns import (
+    MAX_CLASSES,
+    OwnColumns,
+    Tally,
+    class_positions,
+    first_few,
+    joined,
+)
 from glassrun._data.tables.table import Table
 from glassrun._data.tables.values import Cell
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun.records import Feature
-
-if TYPE_CHECKING:
-    from glassrun._data.tables.problem import TableProblem
 
 TEXT, EXACT = Feature("string"), Feature("float64")
 _MOST_TAGS = 1000
@@ -33,9 +37,15 @@ class Label:
     targets: Sequence[str] = ()
 
 
-def read_label(problem: "TableProblem", tables: Tables, names: list[str]) -> Label:
+def read_label(
+    problem: OwnColumns,
+    tables: Tables,
+    names: list[str],
+    tags: str | None,
+    is_numeric: Callable[[Table, str], bool],
+) -> Label:
     """Rows that have no label leave their table, and tables that have none leave `tables`."""
-    if problem.tags and len(names) > 1:
+    if tags and len(names) > 1:
         raise GlassrunError(
             f"{option('tags')} reads one column, and {option('label')} names {len(names)}."
         )
@@ -45,10 +55,10 @@ def read_label(problem: "TableProblem", tables: Tables, names: list[str]) -> Lab
             if split == "train":
                 raise GlassrunError(f"{table.path} has no rows of data with a {names[0]!r}.")
             problem._leave_out(split, tables)
-    if problem.tags:
-        return _tags(tables, names[0], problem.tags)
+    if tags:
+        return _tags(tables, names[0], tags)
     _keep_labelled(tables, names, Cell.EMPTY)
-    numeric = [name for name in names if problem._is_numeric(tables["train"], name)]
+    numeric = [name for name in names if is_numeric(tables["train"], name)]
     # Among words, NA may be a class. Among numbers it is a missing label.
     _keep_labelled(tables, numeric, Cell.MISSING)
     if len(names) > 1:
@@ -70,7 +80,7 @@ def _keep_labelled(tables: Tables, names: Sequence[str], absent: Cell) -> None:
             table.keep(kept)
 
 
-def _one(problem: "TableProblem", tables: Tables, name: str, numeric: bool) -> Label:
+def _one(problem: OwnColumns, tables: Tables, name: str, numeric: bool) -> Label:
     def read(feature: Feature) -> tuple[dict[str, NDArray[Any]], dict[str, Tally]]:
         found = {split: table.column(name, feature) for split, table in tables.items()}
         tallies = {split: Tally(MAX_CLASSES) for split in found}
@@ -91,7 +101,7 @@ def _one(problem: "TableProblem", tables: Tables, name: str, numeric: bool) -> L
     return Label(name, Feature("int64"), stored, classes)
 
 
-def _merges(problem: "TableProblem", tables: Tables, name: str, numbers: Tally) -> bool:
+def _merges(problem: OwnColumns, tables: Tables, name: str, numbers: Tally) -> bool:
     """Whether reading the label as a number makes one class of two, as of 3.1 and 3.10."""
     if numbers.overflowed or not problem._numbers_are_classes(numbers):
         return False
@@ -143,9 +153,7 @@ def _tags(tables: Tables, name: str, separator: str) -> Label:
     return Label(name, Feature("uint8", (len(tags),)), stored, tags)
 
 
-def _several(
-    problem: "TableProblem", tables: Tables, names: list[str], numeric: list[str]
-) -> Label:
+def _several(problem: OwnColumns, tables: Tables, names: list[str], numeric: list[str]) -> Label:
     def column(table: Table, name: str) -> NDArray[Any]:
         if name in numeric:
             return table.column(name, EXACT)

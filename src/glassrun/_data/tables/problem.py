@@ -62,7 +62,10 @@ class TableProblem(OwnColumns):
         train = self._tables["train"]
         labels, names = self._choose("column", train.columns)
         self._categorical = set(self._named("column", self.categorical, train.columns))
-        self._label = label = read_label(self, self._tables, labels) if labels else None
+        label = (
+            read_label(self, self._tables, labels, self.tags, self._is_numeric) if labels else None
+        )
+        self._label = label
         group = self._hold_out(train)
         self._stratify(label.values["train"] if label and label.classes else None)
 
