@@ -24,7 +24,7 @@ validation:
   unrecognized_links: warn
 nav:
   - index.md
-  - Start: [installing.md, tutorial.md, concepts.md, upgrading.md, migrating.md]
+  - Start: [installing.md, tutorial.md, concepts.md, changelog.md, migrating.md]
   - Train your own model: [training.md, evaluation.md, resuming.md, updates.md, mixtures.md, tuning.md, secrets.md]
   - Question a run: [check.md, debugging.md, probes.md, summaries.md]
   - Bring your data: [fit.md, your-data.md, pretrained.md, records.md, kinds.md]

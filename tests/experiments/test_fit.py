@@ -155,7 +155,7 @@ def test_a_download_that_fit_chose_itself_may_fail(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["a.csv"], "Name the column to predict with --label: HouseId, size, town, sold"),
+        (["a.csv"], "name what to predict with --label: size, town, sold"),
         (["b.csv"], "b.csv does not exist"),
         (["memory://bucket/a.csv"], "Only TFRecords are read from a URL"),
         (["a.csv", "a.csv"], "Give one source"),

@@ -29,7 +29,6 @@ def record(folder):
             shutil.rmtree(unneeded)
         surface.write_stubs(folder / "api")
         surface.write_command_line(folder / "command_line.json")
-        surface.write_flag_defaults(folder.parent / "defaults" / f"{folder.name}.json")
         shutil.make_archive(str(folder / "stored"), "zip")
         text = json.dumps(stored.results() | stored_0_2.results(), indent=2)
         (folder / "results.json").write_text(text + "\n", encoding="utf-8")

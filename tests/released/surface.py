@@ -53,7 +53,9 @@ def breakages(released, current):
         for one in (released, current)
     )
     found = griffe.find_breaking_changes(old, new)
-    return sorted(f"{one.obj.path}: {one.kind.value}" for one in found)
+    return sorted(
+        f"{one.obj.path}: {one.kind.value} {getattr(one.old_value, 'name', '')}" for one in found
+    )
 
 
 def _write(path, objects, constructors=True):
@@ -136,21 +138,6 @@ def all_commands():
 
 def _spellings(parameter):
     return [flag for flag in (*parameter.opts, *parameter.secondary_opts) if flag.startswith("-")]
-
-
-def flag_defaults():
-    """As text, for each flag that may be left out."""
-    return {
-        f"{name} {one.opts[0]}": str(one.default)
-        for name, command in all_commands()
-        for one in command.params
-        if _spellings(one) and not one.required
-    }
-
-
-def write_flag_defaults(path):
-    text = json.dumps(flag_defaults(), indent=2, sort_keys=True)
-    path.write_text(text + "\n", encoding="utf-8")
 
 
 def write_command_line(path):

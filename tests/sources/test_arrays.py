@@ -31,9 +31,9 @@ def test_rows_keep_their_labels_however_they_are_laid_out(npz, x, y):
 @pytest.mark.parametrize("label", [None, "y", "y_train"])
 def test_names_give_the_splits(npz, label):
     contents = {"x_train": X[:12], "y_train": Y[:12], "x_test": X[12:], "y_test": Y[12:]}
-    info, _ = npz(contents, label=label)
-    assert info.sizes == {"train": 12, "eval": 8}
-    assert info.mean == pytest.approx(X[:12].mean(axis=0))
+    info, splits = npz(contents, label=label)
+    assert info.sizes == {"train": 10, "eval": 2, "test": 8}
+    assert info.mean == pytest.approx(np.mean([row["x"] for row in splits["train"]], axis=0))
 
 
 def test_the_kind_follows_the_arrays(npz):
@@ -84,4 +84,4 @@ def test_rows_of_zeros_and_ones_can_be_several_classes(make, tmp_path):
 
 def test_a_split_may_store_its_labels_in_a_narrower_type(npz):
     contents = {"x_train": X, "y_train": Y * 150, "x_test": X[:2], "y_test": np.uint8([150, 0])}
-    assert [row["y"] for row in npz(contents)[1]["eval"]] == [1, 0]
+    assert [row["y"] for row in npz(contents)[1]["test"]] == [1, 0]

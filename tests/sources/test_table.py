@@ -20,6 +20,7 @@ from glassrun import (
     GlassrunWarning,
     MultiLabel,
     Regression,
+    Standardize,
     Unlabelled,
     datagen,
 )
@@ -427,9 +428,10 @@ def test_splits_can_keep_shares_groups_or_the_order_of_time(table):
 
 
 def test_the_original_titanic_needs_only_its_label(real_data, make):
-    with pytest.warns(GlassrunWarning, match="'name' is left out"):
-        info, _ = make(TableProblem(source=real_data / "tables/titanic.csv", label="survived"))
-    assert sum(info.sizes.values()) == 891
+    info, _ = make(TableProblem(source=real_data / "tables/titanic.csv", label="survived"))
+    assert (sum(info.sizes.values()), info.kind.texts) == (891, ("name",))
+    with pytest.warns(GlassrunWarning, match="cannot read the text in 'name'"):
+        Standardize(info)
     with pytest.warns(GlassrunWarning, match="'alive' alone all but gives away") as caught:
         make(TableProblem(source=real_data / "tables/titanic_with_leak.csv", label="survived"))
     assert len(caught) == 1
@@ -438,7 +440,7 @@ def test_the_original_titanic_needs_only_its_label(real_data, make):
 def test_a_problems_flags_are_explained(cli):
     text = " ".join(cli("datagen", "--problem", "table", "--help").stdout.split())
     assert "--no-header The first row is data." in text and "--date-order dmy|mdy" in text
-    assert "evaluate on. Default: 0.2." in text
+    assert "The share to hold out. Default: 0.2 of little data" in text
     assert "--tmp-dir" in cli("datagen", "--help").stdout
 
 

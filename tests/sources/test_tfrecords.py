@@ -18,8 +18,12 @@ def test_easy_tensorflows_files_are_used_in_place(make, tmp_path):
         write(tmp_path / "in" / name, [{"image": image, "label": n % 2} for n in range(4)])
     info, splits = make(TFRecordsProblem(source=tmp_path / "in"))
     assert (info.input_shape, info.mean) == ((32, 32, 3), (10, 20, 30))
-    assert info.sizes == {"train": 8, "eval": 4}
-    assert splits["eval"].paths == [str(tmp_path / "in/test_batch")]
+    assert info.sizes == {"train": 6, "eval": 2, "test": 4}
+    assert splits["test"].paths == [str(tmp_path / "in/test_batch")]
+    _, splits = make(
+        TFRecordsProblem(source=tmp_path / "in", eval_source=tmp_path / "in/test_batch")
+    )
+    assert splits["train"].paths == [str(tmp_path / f"in/data_batch_{n}") for n in (1, 2)]
 
 
 def test_tfds_files_bring_their_images_splits_and_class_names(make, tmp_path):

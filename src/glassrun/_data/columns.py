@@ -89,7 +89,7 @@ class OwnColumns(OwnData):
         labels = (
             list(dict.fromkeys(self._named(what, [self.label], names))) if self.label else usual
         )
-        if not labels and (self._for_fit or self.task not in (None, "unlabelled")):
+        if not labels and self.task not in (None, "unlabelled"):
             shown = ", ".join([*names][:100]) + ", ..." * (len(names) > 100)
             raise GlassrunError(f"Name the {what} to predict with {option('label')}: {shown}.")
         left_out = {*labels, *self._named(what, self.ignore, names)}

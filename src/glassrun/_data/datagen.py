@@ -7,7 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from glassrun._data.own_files import ASSET_FILES, data_files, manifest_in
 from glassrun._data.problem import Problem
 from glassrun._data.remote import sent_afterwards
 from glassrun._data.several import disagreement
+from glassrun._data.splits import OwnData
 from glassrun._data.writing import digest_of, write_dataset
 from glassrun._util.errors import GlassrunError, flags_as_options, log, option
 from glassrun._util.files import (
@@ -87,7 +88,10 @@ def make_data(
             # Old data goes only once all the problems have been made, since any may be refused.
             replacements = []
             for group in (group for group in outdated if force or not group.is_current()):
-                for folder in group.stage(shard_bytes, several=len(problems) > 1):
+                staged = group.stage(shard_bytes, several=len(problems) > 1)
+                if not (force or keep_former):
+                    group.refuse_new_split()
+                for folder in staged:
                     if data_files(folder):
                         replacements.append(folder)
                     else:
@@ -126,9 +130,37 @@ class _Group:
     def _company(self) -> str:
         return digest_of(self.definitions, ()) if len(self.problems) > 1 else ""
 
+    def _folder(self, name: str) -> Path:
+        return (self.data_dirs[name] / name).resolve()
+
+    def _as_stored(self) -> "_Group":
+        """With the definitions that the release which made the data would have stored."""
+        if all(
+            manifest_in(self._folder(name)).get("format") not in (1, 2) for name in self.definitions
+        ):
+            return self
+        then = {p.name: freshness.definition_digest(p, of_format_2=True) for p in self.problems}
+        return replace(self, definitions=then)
+
+    def refuse_new_split(self) -> None:
+        """Data of formats 1 and 2 cannot be made alike again, and a run may need it as it is."""
+        if (then := self._as_stored()) is self:
+            return
+        for name in (one.name for one in self.problems if isinstance(one, OwnData)):
+            folder = self._folder(name)
+            old, new = manifest_in(folder), manifest_in(staging_of(folder))
+            has_same_options = then.definitions[name] + then._company in old.get("definitions", ())
+            if has_same_options and old.get("fingerprint") != new["fingerprint"]:
+                raise GlassrunError(
+                    f"An earlier release made {folder}, and its files or its source have been "
+                    "touched since. Made again it may be split otherwise, and no run that trained "
+                    f"on it could resume. Choose another {option('data_dir')}, or replace it with "
+                    f"{option('force', True)}."
+                )
+
     def is_current(self) -> bool:
-        dirs = self.data_dirs
-        each = (_is_current(k, dirs[k], v + self._company) for k, v in self.definitions.items())
+        dirs, then = self.data_dirs, self._as_stored()
+        each = (_is_current(k, dirs[k], v + then._company) for k, v in then.definitions.items())
         # A kill may have left some of the group from one making, and some from another.
         makings = (Dataset(dirs[name], name).manifest.get("making") for name in self.definitions)
         return all(each) and len(set(makings)) == 1
@@ -152,7 +184,7 @@ class _Group:
 
     def _stage(self, problem: Problem, shard_bytes: int, making: Mapping[str, str]) -> Path:
         data_dir = self.data_dirs[problem.name]
-        own = data_files(folder := (data_dir / problem.name).resolve())
+        own = data_files(folder := self._folder(problem.name))
         _refuse_other_files(folder, own)
         if own:
             log.info(f"Replacing {folder}. To keep both, give each its own {option('data_dir')}.")

@@ -17,6 +17,7 @@ import numpy as np
 
 from glassrun._data.added import unused_additions
 from glassrun._data.problem import Problem
+from glassrun._data.splits import OwnData
 from glassrun._util.files import local_path
 
 
@@ -35,12 +36,15 @@ class Reads:
 _watchers: list[Reads] = []
 
 
-def definition_digest(problem: Problem) -> str:
+def definition_digest(problem: Problem, *, of_format_2: bool = False) -> str:
     """Changes with the problem's options, and with the code and constants of a user's class."""
     classes = [cls for cls in type(problem).__mro__ if cls not in (object, Problem)]
     # Upgrading glassrun must not remake data, so the code of its own problems is left out.
     own_code = [vars(cls) for cls in classes if not cls.__module__.startswith("glassrun.")]
-    parts = _describe([_options(problem), own_code], seen=set())
+    options = _options(problem)
+    if of_format_2 and isinstance(problem, OwnData):
+        options["eval_fraction"] = problem.eval_fraction or 0.2  # Its default then
+    parts = _describe([options, own_code], seen=set())
     return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()
 
 

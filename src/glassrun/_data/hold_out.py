@@ -11,8 +11,8 @@ from glassrun._util.order import permute
 Mask = NDArray[np.bool_]
 
 
-def stratified(classes: NDArray[Any], fraction: float, key: int) -> Mask:
-    """The same share of every class. Each keeps at least one example for training."""
+def stratified(classes: NDArray[Any], fraction: float, key: int) -> Mask | None:
+    """The same share of every class. Each keeps an example to train on: None if none has two."""
     size = len(classes)
     of_row, counts = _levels(classes)
     if classes.ndim > 1:  # Of several labels most combinations may be rare, so those go together.
@@ -22,7 +22,7 @@ def stratified(classes: NDArray[Any], fraction: float, key: int) -> Mask:
     wanted = np.diff(np.round(counts.cumsum() * fraction), prepend=0)
     wanted = np.minimum(wanted if wanted.any() else counts == counts.max(), counts - 1)
     if not wanted.any():
-        raise GlassrunError("No class has two examples, so none can be held out.")
+        return None
     held = np.empty(size, bool)
     held[order] = (
         np.arange(size) - (counts.cumsum() - counts)[of_row[order]] < wanted[of_row[order]]

@@ -15,7 +15,7 @@ from glassrun._util.files import StrPath, check_format, damaged, read_json, url_
 from glassrun._util.withheld import needed
 from glassrun.records import Feature, Records
 
-DATA_FORMAT = 2
+DATA_FORMAT = 3
 _OF_THE_FILES = {"files", "shard_bytes", "sources", "sources_digest", "definitions"}
 
 

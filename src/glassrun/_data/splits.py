@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(kw_only=True)
 class OwnData(Problem):
-    """Without evaluation data, `eval_fraction` of the source is held out, chosen by `seed`."""
+    """Without evaluation data, part of the source is held out, with as much of every class."""
 
     source: Path
     """The data. A folder may name its own splits: train, val and test."""
@@ -29,29 +29,21 @@ class OwnData(Problem):
     """Data to evaluate on."""
     test_source: Path | None = None
     """Data for the last test."""
-    eval_fraction: float = 0.2
-    """The share that is held out, if there is no data to evaluate on."""
+    eval_fraction: float | None = None
+    """The share to hold out. Default: 0.2 of little data, 0.1 of much, at most 20,000 examples."""
     seed: int = 0
     """Chooses what is held out."""
     stratify: bool = field(default=False, metadata=ADDED)
-    """Hold out the same share of every class."""
-
-    # `fit` sets these three. It must not choose a model on the test split, and it can use text.
-    _for_fit = False
-    _sizes_eval = False  # Whether the amount of data, and not `eval_fraction`, sizes that split
-    _usual_side = 64  # The default side of pictures that must be fitted to one size
+    """Insist on the same share of every class, even if TFRecords must be copied for it."""
 
     def _given_splits(self, found: Mapping[str, T], flagged: Mapping[str, T]) -> dict[str, T]:
         """Those `found` in the source, and those of the flags. Sets `splits`."""
-        if not 0 < self.eval_fraction < 1:
+        if self.eval_fraction is not None and not 0 < self.eval_fraction < 1:
             raise GlassrunError(
                 f"{option('eval_fraction')} is between 0 and 1, not {self.eval_fraction}."
             )
         given = {**found, **flagged}
         self._held: hold_out.Mask | None = None
-        if "eval" not in given and "test" in found.keys() - flagged.keys() and not self._for_fit:
-            log.info("The source has no validation split, so its test split serves as eval.")
-            given["eval"] = given.pop("test")
         self._holds_out = "eval" not in given
         self.splits = ("train", "eval", "test") if "test" in given else ("train", "eval")
         return given
@@ -94,17 +86,14 @@ class OwnData(Problem):
         return "train" if split == "eval" and self._holds_out else split
 
     def _stratify(self, classes: NDArray[Any] | None) -> None:
-        """Hold out the same share of each class, if that was asked for. None is no classes."""
+        """Hold out the same share of each class. None is no classes."""
         if classes is None and self.stratify:
             raise GlassrunError(f"{option('stratify')} needs a label of classes.")
-        wanted = (self.stratify or self._for_fit) and self._holds_out and self._held is None
-        if wanted and classes is not None:
+        if classes is not None and self._holds_out and self._held is None:
             self._held = hold_out.stratified(classes, self._share(len(classes)), self._split_key())
 
     def _share(self, size: int) -> float:
-        """The share to hold out. Sized by the data, it falls from a fifth to 20,000 examples."""
-        sized = min(0.2, max(0.1, 500 / size), 20_000 / size)
-        return sized if self._sizes_eval else self.eval_fraction
+        return self.eval_fraction or min(0.2, max(0.1, 500 / size), 20_000 / size)
 
     def _split_key(self) -> int:
         return derive_seed("split", self.seed)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from glassrun._data.info import DataInfo
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, warn
 
 
 class Standardize(nn.Module):
@@ -31,10 +31,13 @@ class Standardize(nn.Module):
                 "not have: its kind must be an ArrayKind, such as Classification."
             )
         if kind.texts:
-            raise GlassrunError(
+            unread = (
                 f"This model cannot read the text in {kind.texts[0]!r}. The models table_net and "
                 "pretrained can."
             )
+            if len(kind.texts) == len(kind.input_names):
+                raise GlassrunError(unread)
+            warn(f"{unread} This one sees only its length.")
         sizes = kind.category_counts(data.features) if kind.categories else []
         numeric = [column for column, size in enumerate(sizes) if size == 0]
         pairs = [(column, value) for column, size in enumerate(sizes) for value in range(size)]

@@ -175,9 +175,8 @@ class ArraysProblem(OwnColumns):
 
     def _has_several_classes(self, label: str) -> bool:
         """Rows of 0s and 1s that are not one-hot."""
-        wanted = self.task == "classification" or (self._for_fit and self.task is None)
         several = (
-            wanted
+            self.task in (None, "classification")
             and len(self._stored[label].shape) == 1
             and all(np.isin(rows, (0, 1)).all() for rows in self._labels(label, "train"))
         )

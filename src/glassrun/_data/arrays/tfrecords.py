@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from glassrun._data.added import ADDED
 from glassrun._data.arrays.arrays import is_channels_first
 from glassrun._data.columns import (
     MAX_CATEGORIES,
@@ -43,7 +44,11 @@ class TFRecordsProblem(OwnColumns):
     shape: tuple[int, ...] | str = ()
     """The shape of one input that is stored flat, as 32,32,3."""
     image_size: int | None = None
-    """The side of the square that pictures are fitted to. Default: at most 64."""
+    """The side of the square that pictures are fitted to. Default: that of a typical one."""
+    max_image_size: int = field(default=224, metadata=ADDED)
+    """The most that the default side may be."""
+    copy_records: bool = field(default=False, metadata=ADDED)
+    """Copy the records into the data directory, even where they could stay in place."""
 
     def prepare(self, assets: Path) -> None:
         self._files = self._find_splits()
@@ -115,10 +120,10 @@ class TFRecordsProblem(OwnColumns):
                 return None
             try:
                 return image_feature(
-                    [image_shape(value) for value in values], self.image_size, self._usual_side
+                    [image_shape(value) for value in values], self.image_size, self.max_image_size
                 )
             except GlassrunError as error:
-                if option("image_size") in str(error):
+                if str(error).startswith((option("image_size"), option("max_image_size"))):
                     raise
             dtype, size = "uint8", len(values[0]) if len({*map(len, values)}) == 1 else 0
         else:
@@ -191,8 +196,7 @@ class TFRecordsProblem(OwnColumns):
         return self._select(split, records.batches(1024, seed=None), len(records))
 
     def existing(self, split: str) -> list[str] | None:
-        # A run that `fit` made holds its own data.
-        copied = self._for_fit or (self._holds_out and split != "test")
+        copied = self.copy_records or (self._holds_out and split != "test")
         return None if copied else self._files[split]
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:

@@ -3,12 +3,13 @@
 import statistics
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from glassrun._data.added import ADDED
 from glassrun._data.columns import first_few
 from glassrun._data.images.pictures import as_bitmap, is_picture, read_picture
 from glassrun._data.kinds import Batch, Unlabelled
@@ -75,14 +76,15 @@ def _read(file: Path, reader: Any, *arguments: Any) -> Any:
         raise GlassrunError(f"{file} {error}") from None
 
 
-def image_feature(shapes: Iterable[Shape], side: int | None, usual: int) -> Feature:
+def image_feature(shapes: Iterable[Shape], side: int | None, most: int) -> Feature:
     """Small images of one size stay as they are; any others are fitted to a square."""
     heights, widths, channels = zip(*shapes, strict=True)
-    if side is not None and not 0 < side <= 4096:
-        raise GlassrunError(f"{option('image_size')} is from 1 to 4096 pixels, not {side}.")
+    for name, pixels in (("image_size", side), ("max_image_size", most)):
+        if pixels is not None and not 0 < pixels <= 4096:
+            raise GlassrunError(f"{option(name)} is from 1 to 4096 pixels, not {pixels}.")
     size = heights[0], widths[0]
     if side or len({*zip(heights, widths, strict=True)}) > 1 or max(size) > _LARGEST_KEPT:
-        size = (side or min(usual, statistics.median_low(map(min, heights, widths))),) * 2
+        size = (side or min(most, statistics.median_low(map(min, heights, widths))),) * 2
         log.info(f"Images are fitted to {size[0]} x {size[1]} (see {option('image_size')}).")
     return Feature("uint8", (*size, max(channels)), encoding="image")
 
@@ -95,7 +97,9 @@ class ImageFolderProblem(OwnData):
     """
 
     image_size: int | None = None
-    """The side of the square that pictures are fitted to. Default: at most 64."""
+    """The side of the square that pictures are fitted to. Default: that of a typical one."""
+    max_image_size: int = field(default=224, metadata=ADDED)
+    """The most that the default side may be."""
     skip_bad: bool = False
     """Leave damaged pictures out, with a warning."""
 
@@ -128,7 +132,7 @@ class ImageFolderProblem(OwnData):
         self._stratify(
             np.array([name for _, name in self._files["train"]]) if self._classes else None
         )
-        self.features = {"image": image_feature(shapes, self.image_size, self._usual_side)}
+        self.features = {"image": image_feature(shapes, self.image_size, self.max_image_size)}
         if self._classes:
             self.features["label"] = Feature("int64")
             self.kind = Classification("image", "label", tuple(self._classes))

@@ -32,8 +32,8 @@ _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id)|.*[a-z](Id|ID)|Unnamed: 0")
 class TableProblem(OwnColumns):
     """Your own table: CSV, TSV, a workbook, JSON or Parquet.
 
-    A column of words becomes categories, unless `text` names it. A column of dates becomes
-    several numbers, such as the hour and the weekday.
+    A column of words becomes categories, or free text if it holds prose. A column of dates
+    becomes several numbers, such as the hour and the weekday.
     """
 
     categorical: tuple[str, ...] = ()
@@ -205,12 +205,11 @@ class TableProblem(OwnColumns):
         return table.day_first(name, True)
 
     def _is_identifier(self, name: str) -> bool:
-        """Only `fit` leaves one out unasked."""
         train = self._tables["train"]
         column = train.columns.get(name)
         if not (column and column.numbers == column.filled and _IDENTIFIER.fullmatch(name)):
             return False
-        if self._for_fit and len(set(train.column(name, TEXT).tolist())) == len(train):
+        if len(set(train.column(name, TEXT).tolist())) == len(train):
             log.info(f"{name!r} is left out: it only tells rows apart.")
             return True
         log.info(
@@ -223,12 +222,8 @@ class TableProblem(OwnColumns):
         worded = [name for name, one in self._inputs.items() if one is TEXT and name not in texts]
         batches = self._batches("train", dict.fromkeys(worded, TEXT)) if worded else ()
         tallies = tallied(batches, worded, MAX_CATEGORIES)
-        usable = [name for name, tally in tallies.items() if tally.looks_like_categories()]
-        # Other models cannot read text, so datagen takes it unasked only if there is nothing else.
-        alone = not usable and len(worded) == len(self._inputs)
-        if self._for_fit or alone:
-            free = (name for name in worded if name not in self._categorical)
-            texts = [*texts, *(n for n in free if _is_prose(tallies[n], len(self._inputs) == 1))]
+        free = (name for name in worded if name not in self._categorical)
+        texts = [*texts, *(n for n in free if _is_prose(tallies[n], len(self._inputs) == 1))]
         categories = self._categories(
             {name: tally for name, tally in tallies.items() if name not in texts}, self._categorical
         )

@@ -33,6 +33,7 @@ from glassrun._util.settings import checked, construct, parse_overrides
 from glassrun.records._files import is_url
 
 _FEWEST_MISTAKES = 10
+_SIDE_FROM_SCRATCH = 64
 
 
 def fit(
@@ -146,10 +147,11 @@ def _make_data(
         raise GlassrunError(f"{store.path} would be a class of {source}. Put the run elsewhere.")
     if name == "image_folder" and "label" in options:
         raise GlassrunError(f"A picture's class is its folder's name. Leave out {option('label')}.")
+    if name == "tfrecords":  # The run holds its own data.
+        options = {"copy_records": True, **options}
+    if from_scratch and name in ("image_folder", "tfrecords"):
+        options = {"max_image_size": _SIDE_FROM_SCRATCH, **options}
     problem = construct("option", names.find("problem", name), {"source": str(source), **options})
-    problem._for_fit, problem._sizes_eval = True, "eval_fraction" not in options
-    if not from_scratch:
-        problem._usual_side = plans.PICTURE_SIDES[0]
     splits = make_data([problem], store.own_data, keep_former=True)
     log.info(", ".join(f"{split}: {len(one):,} examples" for split, one in splits.items()) + ".")
 

@@ -15,7 +15,7 @@ from glassrun._data.pretrained import download_pretrained
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import read_json
 
-PICTURE_SIDES = (224, 168, 112)
+_PICTURE_SIDES = (224, 168, 112)
 _ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _PICTURES = "facebook/dinov2-small"
@@ -62,8 +62,8 @@ def choose(dataset: Dataset, wishes: Wishes) -> Plan:
     kind: Any = data.kind
     if kind.output_shape(data.features) is None:
         raise GlassrunError(
-            f"The data has no label, so there is nothing to fit. Name one with {option('label')}, "
-            "or put pictures in a folder for each class."
+            "The data has no label. Put pictures in a folder for each class, or name what to "
+            f"predict with {option('label')}: {', '.join([*data.features][:100])}."
         )
     shape, stored = data.input_shape, data.features[kind.input_names[0]]
     pictures = stored.dtype == "uint8" and _channels(shape) in (1, 3, 4)
@@ -154,15 +154,17 @@ def _for_pictures(data: DataInfo, wishes: Wishes) -> Plan | None:
     def reading(side: int) -> float:
         return 2 * _weights(name) * (side / 14) ** 2 * sum(data.sizes.values())
 
-    useful = [side for side in PICTURE_SIDES if side <= 4 * stored]
-    side = next((one for one in useful if reading(one) <= wishes.operations / 2), PICTURE_SIDES[-1])
+    useful = [side for side in _PICTURE_SIDES if side <= 4 * stored]
+    side = next(
+        (one for one in useful if reading(one) <= wishes.operations / 2), _PICTURE_SIDES[-1]
+    )
     # Small grey pictures are unlike photographs, and many small ones are enough to learn from.
     unsuited = (stored <= 32 and _channels(data.input_shape) == 1) or stored < 28
     if not wishes.pretrained and (
         unsuited or (stored <= 64 and reading(side) > 2 * wishes.operations)
     ):
         return None
-    sizing = {} if side == PICTURE_SIDES[0] else {"image_size": side}
+    sizing = {} if side == _PICTURE_SIDES[0] else {"image_size": side}
     return _pretrained(data, wishes, name, reading(side), sizing)
 
 
