@@ -1,9 +1,10 @@
-"""The time that training waits for a DataLoader's batches, beside that of iterating the loader.
+"""The cost of a DataLoader's batches in training, beside that of iterating the loader.
 
 Also the time to digest data for a resume. Each figure is the best of several rounds, in CPU
-time unless there are workers.
+time with the workers'.
 """
 
+import os
 import time
 from contextlib import closing
 
@@ -17,16 +18,16 @@ from glassrun._data.readers.sampling import rows_digest
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE
 
-ROUNDS, EPOCHS, ROWS = 7, 2, 16_384
+ROUNDS, EPOCHS, ROWS, PICTURES = 5, 2, 65_536, 8192
 
 
 class Pictures:
     def __init__(self):
-        self.pixels = torch.randint(256, (ROWS, 3, 40, 40), dtype=torch.uint8)
+        self.pixels = torch.randint(256, (PICTURES, 3, 40, 40), dtype=torch.uint8)
         self.rng = np.random.default_rng(0)
 
     def __len__(self):
-        return ROWS
+        return PICTURES
 
     def __getitem__(self, index):
         top, left = self.rng.integers(8, size=2)
@@ -49,8 +50,12 @@ def feed(loader):
             batches.batch(number)
 
 
+def clock():
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
 def seconds(work, data):
-    clock = time.perf_counter if getattr(data, "num_workers", 0) else time.process_time
     started = clock()
     work(data)
     return clock() - started
