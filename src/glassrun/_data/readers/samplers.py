@@ -142,7 +142,7 @@ class SamplerState:
 
     def __init__(self, sampler: Iterable[Any], loader: DataLoader[Any]) -> None:
         self._sampler, self._dataset = sampler, loader.dataset
-        self._roots = {"sampler": sampler, "generator": loader.generator}
+        self._roots = {"loader": {"sampler": sampler, "generator": loader.generator}}
         self._given, self._snapshot = self.read(), Snapshot()
         tables = (table for _, table in self._attribute_tables())
         for container in (*tables, *(one for one in self._held() if isinstance(one, deque))):
@@ -162,8 +162,7 @@ class SamplerState:
             if value is not self._dataset
             and _is_plain(dict(value) if isinstance(value, dict) else value)
         }
-        found = reachable(self._roots, {id(self._dataset)})
-        generators = Generators({path: one for path, one in found if is_generator(one)})
+        generators = Generators(self._generators())
         values |= {f"generator:{path}": one for path, one in generators.state_dict().items()}
         return {path: pickle.dumps(value) for path, value in values.items()}
 
@@ -179,8 +178,16 @@ class SamplerState:
                 if key.rpartition(".")[0] == path:
                     _assign(table, key.rpartition(".")[2], value)
         generators = {k.partition(":")[2]: v for k, v in values.items() if ":" in k}
-        if generators:
-            Generators(self._roots).load_state_dict(generators)
+        found = self._generators()
+        # The roots lead to the place of one that the sampler has not made yet.
+        Generators(found if generators.keys() <= found.keys() else self._roots).load_state_dict(
+            generators
+        )
+
+    def _generators(self) -> dict[str, Any]:
+        """Those that only the dataset holds are seeded for each batch, and not saved."""
+        found = reachable(self._roots, {id(self._dataset)})
+        return {path: one for path, one in found if is_generator(one)}
 
     def is_whole(self) -> bool:
         """Whether `read` gives all that may carry over from one epoch to the next."""
