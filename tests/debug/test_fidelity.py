@@ -72,7 +72,8 @@ def carrying(run_dir):
 
 def sampled(run_dir, rank=0, processes=1):
     rows = TensorDataset(*map(torch.tensor, spoiled_points(spoiled=[1000]).values()))
-    data = DataLoader(rows, 8, sampler=DistributedSampler(rows, processes, rank, shuffle=False))
+    sampler = DistributedSampler(rows, processes, rank, shuffle=False) if processes > 1 else None
+    data = DataLoader(rows, 16 // processes, sampler=sampler, shuffle=not sampler)
     loss = glassrun.supervised(nn.functional.cross_entropy)
     return toys.trainer(run_dir, lambda: nn.Linear(4, 3), loss, data, steps=80, optimizer=adam())
 
@@ -91,9 +92,11 @@ def test_one_process_replays_explains_and_forks_a_run_of_two_exactly(tmp_path):
     assert moment.exact and sorted(moment.examples) == list(range(992, 1008))
     assert len(moment.batch[0]) == 16 and debug.explain(alone).examples == [1000]
 
-    debug.fork(carrying(tmp_path / "carrying"), tmp_path / "fork", step=6)
-    on_processes(2, lambda rank: bool(carrying(tmp_path / "fork").run()))
-    assert (read_journal(tmp_path / "fork") == read_journal(tmp_path / "carrying")).all()
+    debug.fork(carrying(tmp_path / "carrying"), tmp_path / "forks/carrying", step=6)
+    debug.fork(alone, tmp_path / "forks/sampled", step=33)
+    on_processes(2, train, tmp_path / "forks")
+    for name in ("carrying", "sampled"):
+        assert (read_journal(tmp_path / "forks" / name) == read_journal(tmp_path / name)).all()
 
 
 @forks

@@ -116,11 +116,15 @@ class LoaderFeed(IterableFeed):
 
     def per_process(self, number: int, batch: Batch, processes: int) -> tuple[Batch, ...]:
         """Under a DistributedSampler these are no parts of `batch`, and have examples of theirs."""
-        if not isinstance(sampler_of(self._loader), DistributedSampler):
+        # Started alone, a script may have another batch size, or no such sampler at all.
+        then = self._restored[1] or {}
+        sharding = then.get("sharding") if then.get("layout", [0, 1])[1] == processes else None
+        if not (sharding or isinstance(sampler_of(self._loader), DistributedSampler)):
             return super().per_process(number, batch, processes)
         if len(self._ranks) != processes:
             self._close_ranks()
-            for loader in (_of_rank(self._loader, rank, processes) for rank in range(processes)):
+            for rank in range(processes):
+                loader = _of_rank(self._loader, rank, processes, sharding)
                 self._ranks.append(LoaderFeed(loader, self._run_seed, ALONE, self.device))
                 self._ranks[-1].go_on_after(self._restored[0], [self._restored[1]])
         parts = [part for feed in self._ranks if (part := feed.batch(number))]
@@ -128,6 +132,7 @@ class LoaderFeed(IterableFeed):
 
     def state_after(self, number: int) -> dict[str, Any]:
         position = self._order.position() | {"layout": self._layout}
+        position["sharding"] = _sharding_of(self._loader)
         if self._ranks:
             position["replayed"] = self._ranks[0].state_after(number)
         elif number == self._restored[0] and self._restored[1]:
@@ -139,6 +144,7 @@ class LoaderFeed(IterableFeed):
         self._close_ranks()
         position = states[self.processes.rank % len(states)] or {"epoch": 0}
         self._restored = number, position.get("replayed", position)
+        position = self._restored[1] if self.processes.size > 1 else position
         epoch, length = position["epoch"], self._layout[-1] or 0
         if "first" not in position:  # Formats 1 and 2 have only the epoch.
             never_restarted = length and epoch == max(0, number - 1) // length
@@ -307,14 +313,27 @@ def _as_indices(keys: Any) -> Indices | None:
     return indices.astype(np.int64, copy=False)
 
 
-def _of_rank(loader: DataLoader[Any], rank: int, processes: int) -> DataLoader[Any]:
-    """The loader that another process has, where this one has a DistributedSampler."""
+def _sharding_of(loader: DataLoader[Any]) -> dict[str, Any] | None:
+    """All that it takes to build it again, if it has PyTorch's own DistributedSampler."""
+    if type(sampler := loader.sampler) is not DistributedSampler:
+        return None
+    return {
+        "sampler": {name: getattr(sampler, name) for name in ("shuffle", "seed", "drop_last")},
+        "loader": {"batch_size": loader.batch_size, "drop_last": loader.drop_last},
+    }
+
+
+def _of_rank(loader: DataLoader[Any], rank: int, processes: int, sharding: Any) -> DataLoader[Any]:
+    """The loader that another process has: as the run stored it, or else like this one's."""
+    shared = {name: getattr(loader, name) for name in (*_OPTIONS, "collate_fn")}
+    if sharding:
+        own: Any = DistributedSampler(loader.dataset, processes, rank, **sharding["sampler"])
+        return DataLoader(loader.dataset, sampler=own, **sharding["loader"], **shared)
     samplers = {"batch_sampler": loader.batch_sampler}
     if loader.batch_sampler is None:
         samplers = {"sampler": loader.sampler, "batch_size": None}
     options: Any = copy.deepcopy(samplers, {id(loader.dataset): loader.dataset})
-    options |= {name: getattr(loader, name) for name in (*_OPTIONS, "collate_fn")}
-    other = DataLoader(loader.dataset, **options)
+    other = DataLoader(loader.dataset, **options, **shared)
     own = sampler_of(other)
     if own.num_replicas != processes:
         settings = own.shuffle, own.seed, own.drop_last
