@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 import torch
+import toys
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+import glassrun
 from glassrun import Feature, Mixture
 from glassrun._data.readers.sampling import rows_digest
 from glassrun._data.readers.sources import as_source
@@ -73,3 +75,20 @@ def test_the_digest_leaves_a_dataset_as_it_was_and_ignores_its_generators():
 
     first = rows_digest(source := Noisy(np.arange(9), None))
     assert not hasattr(source, "late") and rows_digest(source, first) == first
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_resume_refuses_an_edit_to_an_array_that_no_sample_covers(tmp_path, monkeypatch, mixed):
+    monkeypatch.setattr("glassrun._data.readers.reader._HASHED_BYTES", 0)
+    monkeypatch.setattr("glassrun._data.readers.mixture._HASHED_BYTES", 0)
+    points = toys.points(ROWS)
+
+    def trainer(steps):
+        source = glassrun.Mixture({"a": toys.points(), "b": points}) if mixed else points
+        return toys.trainer(tmp_path, data=glassrun.InputReader(source, batch_size=8), steps=steps)
+
+    trainer(2).run()
+    trainer(3).run()
+    points["x"][UNSAMPLED, 0] += 1
+    with pytest.raises(glassrun.GlassrunError, match="the data holds other rows"):
+        trainer(4).run()

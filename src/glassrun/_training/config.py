@@ -11,7 +11,7 @@ import torch
 
 import glassrun
 from glassrun._data.readers.mixture import Mixture
-from glassrun._data.readers.sampling import rows_digest
+from glassrun._data.readers.sampling import is_edited, rows_digest
 from glassrun._runs.checkpoints import RUN_FORMAT, redacted_config
 from glassrun._runs.monitor import Monitor
 from glassrun._training import definition
@@ -78,6 +78,12 @@ def check_resumable(
         changed[digest] += " (the examples, or their classes or vocabulary)"
     fixed = {f"trainer.{name}" for name in marked(Options, AtResume.FIXED)}
     fixed |= _defining_hparams(options, {name: (before[name], now[name]) for name in changed})
+    for rows in (name for name in changed if name.partition(".")[0] == "rows"):
+        # Arrays and record files have these. A dataset of the user's may hold a cache that fills.
+        own = f" of {rows[5:]}" if rows[5:] else ""
+        if now.keys() & {name + own for name in _DIGESTS} and is_edited(before[rows], now[rows]):
+            fixed.add(rows)
+            changed[rows] += " (the data holds other rows)"
     if refused := [v for k, v in changed.items() if k in fixed or k.split(".")[0] in _DEFINING]:
         raise GlassrunError(
             f"The run in {options.run_dir} cannot resume, because these settings have changed:\n  "
@@ -90,8 +96,8 @@ def check_resumable(
         del changed[rows]
         what = "The data" if rows == "rows" else f"The source {rows.partition('.')[2]!r}"
         warn(
-            f"{what} holds other rows than it did when the run began, or it draws on a random "
-            "generator of its own. Training goes on with the rows as they are now."
+            f"{what} holds other rows than it did when the run began. Training goes on with the "
+            "rows as they are now."
         )
     if hidden := [k for k, v in now.items() if k.startswith("hparams.") and is_redacted(v)]:
         log.info(f"Secrets are not stored, so a change would go unseen: {', '.join(hidden)}.")

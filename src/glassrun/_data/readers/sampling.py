@@ -17,6 +17,7 @@ from glassrun._core.snapshot import Snapshot
 from glassrun._data.readers.mixture import Mixture
 from glassrun._data.readers.prefetch import spare_cores
 from glassrun._data.readers.reseeding import OwnGenerators, outside_rows
+from glassrun._data.readers.sources import reads_batches
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import content_digest
 from glassrun._torch.nested import parts_of
@@ -78,7 +79,13 @@ def _digest(source: Any, earlier: str | None, parts: int) -> str | None:
             read, digest = 0, 0
         if is_older:
             return f"{read}:{digest:08x}"
-        return f"{read}:{digest:08x}:{0 if read == len(source) else _whole_checksum(source):08x}"
+        is_needed = read < len(source) or reads_batches(source)
+        return f"{read}:{digest:08x}:{_whole_checksum(source) if is_needed else 0:08x}"
+
+
+def is_edited(then: str, now: str) -> bool:
+    """Whether two digests are of other bytes, and not only of rows that came out otherwise."""
+    return str(then).split(":")[2:] != str(now).split(":")[2:]
 
 
 def _whole_checksum(source: Any) -> int:
