@@ -140,7 +140,8 @@ def recipes_page():
             ]
     common = glassrun.HParams()
     parts += ["## Models", "Every model has these hparams:", listed(values(common, None))]
-    for name, recipe in sorted(names.entries("model").items()):
+    for name, registered in sorted(names.entries("model").items()):
+        recipe = registered.recipe_class
         usual = recipe.hparams_class()
         parts += [f"### {name}", *about(recipe), *about(recipe.hparams_class)]
         parts.append(f"Its own hparams and defaults: {listed(values(usual, common)) or 'none'}.")

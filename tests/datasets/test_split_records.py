@@ -39,7 +39,7 @@ def test_unopened_records_do_all_that_records_do(lazy):
     plain = Records(lazy.paths, lazy.features)
     for use in USES.values():
         assert use(pickle.loads(pickle.dumps(lazy))) == use(plain)
-    assert (len(lazy), lazy.skipped) == (6, 0)
+    assert (len(lazy), lazy.skipped, lazy.checksum) == (6, 0, plain.checksum)
 
 
 def test_each_example_holds_its_problems_number(lazy):

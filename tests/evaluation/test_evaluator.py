@@ -247,7 +247,7 @@ def test_a_run_from_python_says_that_it_needs_its_model(tmp_path):
 
 def test_a_fits_damaged_results_do_not_make_its_latest_checkpoint_the_best(tmp_path):
     run = toys.trainer(tmp_path, save_every=5).run()
-    run.config["fit"] = {}
+    run.config["default_checkpoint"] = "best"
     assert run.checkpoint().name == "00000010"
     run._store.write_results("eval", 5, {"loss": 1.0})
     assert run.checkpoint().name == "00000005"

@@ -22,8 +22,8 @@ def test_a_users_name_wins_over_a_shipped_one_with_a_warning():
     glassrun.register_problem("table")(Rows)
     glassrun.register_hparams("convnet_quick", "mlp", own_set)
     with pytest.warns(glassrun.GlassrunWarning, match="in place of") as warned:
-        assert find("model", "mlp") is Own
+        assert find("model", "mlp").recipe_class is Own
         assert find("problem", "table") is Rows
         assert find("hparams set", "convnet_quick") == ("mlp", own_set)
     assert len(warned) == 3
-    assert find("model", "linear").__name__ == "Linear"
+    assert find("model", "linear").recipe_class.__name__ == "Linear"

@@ -121,7 +121,8 @@ def command_line():
     registry.entries("model")
     for name, problem in registry.shipped["problem"].items():
         names[f"problem {name}"] = sorted(inspect.signature(problem).parameters)
-    for name, recipe in registry.shipped["model"].items():
+    for name, registered in registry.shipped["model"].items():
+        recipe = registered.recipe_class
         names[f"model {name}"] = sorted(f.name for f in dataclasses.fields(recipe.hparams_class))
     names["hparams sets"] = sorted(registry.shipped["hparams set"])
     return names

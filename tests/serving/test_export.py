@@ -98,7 +98,7 @@ def settings_of(path):
 
 def test_every_shipped_model_is_tested_here():
     models = entries("model").items()
-    shipped = {k for k, v in models if v.__module__.startswith("glassrun.")}
+    shipped = {k for k, v in models if v.recipe_class.__module__.startswith("glassrun.")}
     assert shipped - MODELS.keys() == {"pretrained", "pretrained_lm"}  # See test_pretrained.py.
 
 
@@ -125,7 +125,7 @@ def test_safetensors_holds_the_weights_and_the_settings_that_rebuild_the_model(t
     run, path = trained(name), trained(name, "safetensors")
     with safe_open(path, "pt") as file:
         settings = json.loads(file.metadata()["glassrun"])
-    recipe = find("model", settings["model"])
+    recipe = find("model", settings["model"]).recipe_class
     model = recipe(recipe.hparams_class(**settings["hparams"]), run.data).build()
     model.load_state_dict(load_file(path))
     torch.testing.assert_close(model.state_dict(), run.load().state_dict(), rtol=0, atol=0)

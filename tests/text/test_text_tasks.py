@@ -36,7 +36,7 @@ def setup(tmp_path_factory):
 
     def build(name, problem=None, **overrides):
         dataset = Dataset(folder, problem or ("translate" if name == "transformer" else "text"))
-        recipe = find("model", name)
+        recipe = find("model", name).recipe_class
         small = {"hidden_size": 16, "num_hidden_layers": 1, "max_length": 8}
         recipe = recipe(with_overrides(recipe.hparams_class(), small | overrides), dataset.info)
         torch.manual_seed(0)

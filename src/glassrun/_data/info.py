@@ -45,11 +45,15 @@ class DataInfo:
     """The training examples of each class."""
     fingerprint: str = ""
     schema_fingerprint: str = ""
+    problems: tuple[str, ...] = ()
+    """In a run, the names of all its problems."""
+    chosen_problem: str | None = None
+    """The one of them that the run was opened for, if any."""
 
 
 def info_to_json(info: DataInfo) -> dict[str, Any]:
     stored = {field.name: getattr(info, field.name) for field in fields(info)}
-    del stored["assets"]
+    del stored["assets"], stored["problems"], stored["chosen_problem"]
     stored["features"] = {name: feature._to_json() for name, feature in info.features.items()}
     stored["kind"] = info.kind and info.kind._to_json()
     return {"format": DATA_FORMAT, **stored}

@@ -1,12 +1,16 @@
-"""Several problems at once: how they are named, and their finished data taken together."""
+"""A run's problems, one or several: their names, their data together, and which is meant."""
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from glassrun._data.info import DataInfo, Dataset
-from glassrun._data.split_records import SplitRecords
-from glassrun._util.errors import GlassrunError, option, unknown_name
+from glassrun._data.kinds import Batch
+from glassrun._data.split_records import SplitRecords, problem_key
+from glassrun._util.errors import GlassrunError, option, unknown_name, which_problem
 from glassrun._util.files import StrPath
 from glassrun.records import Records
 
@@ -44,7 +48,7 @@ class Datasets:
             if cause := disagreement(first, other):
                 raise GlassrunError(cause)
             sizes.update(other.sizes)
-        self.info = dataclasses.replace(first, sizes=dict(sizes))
+        self.info = dataclasses.replace(first, sizes=dict(sizes), problems=tuple(names))
 
     def records(self, split: str, problem: str | None = None) -> Records:
         """Of the problems that have the split, in order, or of one of them."""
@@ -54,7 +58,7 @@ class Datasets:
         if split not in chosen.sizes:
             raise unknown_name("split", split, chosen.sizes)
         parts = [
-            dataclasses.replace(dataset.part(split), number=number)
+            dataclasses.replace(dataset.part(split), number=number, title="" if problem else name)
             for number, (name, dataset) in enumerate(self.each.items())
             if split in dataset.info.sizes and problem in (None, name)
         ]
@@ -70,6 +74,31 @@ class Datasets:
         """The first's has no name, so that a run of one problem can be given a second."""
         named = {f"fingerprint of {name}": one.info.fingerprint for name, one in self.each.items()}
         return {"fingerprint": self.info.fingerprint} | (named if len(named) > 1 else {})
+
+    def remade_since(self, fingerprints: Mapping[str, str]) -> list[Dataset]:
+        first = fingerprints["fingerprint"]
+        return [
+            one
+            for name, one in self.each.items()
+            if one.info.fingerprint != fingerprints.get(f"fingerprint of {name}", first)
+        ]
+
+
+def with_problem(stored: Batch, data: DataInfo) -> Batch:
+    """New input, with the entry by which training batches tell each row's problem."""
+    if len(data.problems) < 2:
+        return stored
+    key, rows = problem_key(data.features), len(next(iter(stored.values())))
+    if chosen := data.chosen_problem:
+        return stored | {key: np.full(rows, data.problems.index(chosen), np.int64)}
+
+    class Untold(dict[str, Any]):
+        """Only a model that asks for the problem needs to be told it."""
+
+        def __missing__(self, name: str) -> Any:
+            raise which_problem(data.problems) if name == key else KeyError(name)
+
+    return Untold(stored)
 
 
 def disagreement(first: DataInfo, other: DataInfo) -> str | None:

@@ -16,13 +16,14 @@ from glassrun.records import Feature, Records
 
 @dataclass(frozen=True)
 class Part:
-    """One problem's split. `number` is the problem's place in a run that has several."""
+    """One problem's split."""
 
     folder: Path
     split: str
     paths: list[str]
     size: int
-    number: int | None = None
+    number: int | None = None  # The problem's place in a run that has several
+    title: str = ""  # Its name, where results must tell it from the others
 
 
 def opened(parts: Sequence[Part], features: Mapping[str, Feature]) -> Records:
@@ -60,6 +61,10 @@ class SplitRecords(Records):
     def _opened(self) -> Records:
         return opened(self._parts, self.features)
 
+    @cached_property
+    def checksum(self) -> int:  # type: ignore[override]
+        return self._opened.checksum
+
     def __len__(self) -> int:
         return int(self._ends[-1])
 
@@ -84,10 +89,10 @@ class SplitRecords(Records):
 
 
 def by_problem(records: Records) -> dict[str, Records]:
-    """Each problem's own records by its name, or nothing unless the run has several."""
-    if not isinstance(records, SplitRecords) or records._parts[0].number is None:
-        return {}
-    return {part.folder.name: SplitRecords([part], records.features) for part in records._parts}
+    """Each problem's own records by its title, which is empty if there are no others to show."""
+    if not isinstance(records, SplitRecords):
+        return {"": records}
+    return {part.title: SplitRecords([part], records.features) for part in records._parts}
 
 
 def problem_column(records: Records, indices: ArrayLike) -> dict[str, Indices]:

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from torch import nn
 
-import glassrun
 from glassrun._data.info import MANIFEST, DataInfo, info_to_json
 from glassrun._data.own_files import ASSET_FILES, asset_files, manifest_in
 from glassrun._data.readers.mixture import Mixture
@@ -18,6 +17,7 @@ from glassrun._data.several import Datasets
 from glassrun._data.split_records import by_problem
 from glassrun._experiments.options import DEFAULT_STEPS, MIXING, TrainOptions, layered
 from glassrun._experiments.problems import mixed, named_problems
+from glassrun._experiments.recipe import Recipe
 from glassrun._experiments.watching import check_monitor, evaluation_period, hooks_of
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.restart import aside
@@ -42,7 +42,7 @@ from glassrun.records import Records
 class RecipeTrainer(Trainer):
     """Stores enough in the run for its model to be rebuilt from the directory alone."""
 
-    recipe: "glassrun.Recipe"
+    recipe: Recipe
     dataset: Datasets
     names: Mapping[str, Any]
 
@@ -55,8 +55,8 @@ class RecipeTrainer(Trainer):
     def _stored_rows(self) -> Records | Mixture | None:
         if (kind := self.dataset.info.kind) and kind._is_one_stream:
             return None
-        each = by_problem(records := self.dataset.records("train"))
-        return Mixture(each) if each else records
+        each = by_problem(self.dataset.records("train"))
+        return each.get("") or Mixture(each)
 
     def _dashboard_row(self, default: Mapping[str, Any]) -> Mapping[str, Any]:
         return {
@@ -189,25 +189,26 @@ def recipe_trainer(
         stored = run.config
         data_dir = data_dir or run._data_dir()
     model, hparams = resolve_hparams(model, hparams_set, overrides, stored)
-    problems = named_problems(problem or stored.get("problems") or stored.get("problem"), data_dir)
+    problems = named_problems(problem or stored.get("problems"), data_dir)
     if data_dir is None:
         raise GlassrunError(f"Missing {option('data_dir')}: the folder that datagen wrote.")
-    several = len(problems) > 1
-    for name in MIXING:
-        if options.get(name) is not None and not several:
-            example = option("problem", "a,b")
-            raise GlassrunError(f"{option(name)} needs several problems: {example}.")
+    for name in MIXING if len(problems) == 1 else ():
+        if options.get(name) is not None:
+            raise GlassrunError(
+                f"{option(name)} needs several problems: {option('problem', 'a,b')}."
+            )
     dataset, fit = Datasets(data_dir, problems), fit or stored.get("fit")
     if is_blank or stored.get("data", {}).get("fingerprint") != dataset.info.fingerprint:
         info = dataset.pooled_info()
     else:
         # The run's assets are the data's, and whatever its model has added. A problem that joins
         # later must not move the means that the model was built with.
-        info = Run(run_dir).data if several else dataset.info
-        info = dataclasses.replace(info, assets=store.assets, sizes=dataset.info.sizes)
+        info = dataclasses.replace(
+            Run(run_dir).data, sizes=dataset.info.sizes, problems=dataset.info.problems
+        )
     given = layered(stored.get("options", {}), options)
     chosen = TrainOptions(**given)
-    recipe = find("model", model)(hparams, info)
+    recipe = _recipe_class(model)(hparams, info)
     recipe.device = pick_device(chosen.device)
     records = dataset.records("train")
     reader = mixed(recipe._training_reader(records), records, chosen)
@@ -234,9 +235,14 @@ def recipe_trainer(
         hparams=asdict(hparams),
         recipe=recipe,
         dataset=dataset,
-        names={"problem": problems[0], "model": model, **places, "options": kept}
-        | ({"problems": problems} if several else {})
-        | ({"fit": fit} if fit else {}),
+        names={
+            "problem": problems[0],
+            "problems": problems,
+            "model": model,
+            **places,
+            "options": kept,
+        }
+        | ({"fit": fit, "default_checkpoint": "best"} if fit else {"default_checkpoint": "latest"}),
         **{name: getattr(hparams, name) for name in replayed_settings() if hasattr(HParams, name)},
         **{field.name: getattr(chosen, field.name) for field in dataclasses.fields(Settings)},
     )
@@ -252,21 +258,26 @@ def resolve_hparams(
     if hparams_set is not None:
         owner, base = find("hparams set", hparams_set)
         model = model or owner
-        if not isinstance(base, find("model", model).hparams_class):
+        if not isinstance(base, _recipe_class(model).hparams_class):
             raise GlassrunError(
                 f"The hparams set {hparams_set!r} is for the model {owner!r}, not for {model!r}."
             )
     elif model is not None:
-        base = find("model", model).hparams_class()
+        base = _recipe_class(model).hparams_class()
     elif stored:
         model = str(stored["model"])
         kept = {
             k: v for k, v in stored["hparams"].items() if not (is_redacted(v) and k in overrides)
         }
-        base = with_overrides(find("model", model).hparams_class(), kept)
+        base = with_overrides(_recipe_class(model).hparams_class(), kept)
     else:
         raise GlassrunError(f"Missing {option('model')}. `glassrun list models` shows them.")
     return model, with_overrides(base, overrides)
+
+
+def _recipe_class(model: str) -> type[Recipe]:
+    found: type[Recipe] = find("model", model).recipe_class
+    return found
 
 
 def _warn_of_other_numbering(source: Path, data: DataInfo) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import glassrun
 from glassrun._data.info import MANIFEST
 from glassrun._data.readers.mixture import Mixture
 from glassrun._data.readers.reader import InputReader
@@ -13,6 +12,7 @@ from glassrun._data.remote import local_data_dir, problems_in
 from glassrun._data.several import problem_names
 from glassrun._data.split_records import by_problem
 from glassrun._experiments.options import TrainOptions
+from glassrun._experiments.recipe import Recipe
 from glassrun._training.evaluation.by_problem import ProblemsEvaluator
 from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._util.errors import GlassrunError, option
@@ -45,7 +45,7 @@ def named_problems(given: str | Sequence[str] | None, data_dir: StrPath | None) 
 def mixed(reader: InputReader, records: Records, options: TrainOptions) -> InputReader:
     """The reader that a recipe made of all the problems' records, taking each at its weight."""
     sizes = {name: len(own) for name, own in by_problem(records).items()}
-    if not sizes:
+    if "" in sizes:
         return reader
     mixture = reader._mixture
     if mixture is None and len(reader._source) == len(records):
@@ -72,11 +72,9 @@ def _by_name(weights: Any, mixture: Mixture) -> Any:
     return dict(zip(mixture.names, weights, strict=True))
 
 
-def evaluator_of(
-    recipe: "glassrun.Recipe", records: Records, max_batches: int | None = None
-) -> Evaluator:
+def evaluator_of(recipe: Recipe, records: Records, max_batches: int | None = None) -> Evaluator:
     whole = recipe.reader(records, False)
-    if not (parts := by_problem(records)):
+    if "" in (parts := by_problem(records)):
         return Evaluator(recipe.loss, whole, max_batches=max_batches)
     each = {name: recipe.reader(own, False) for name, own in parts.items()}
     return ProblemsEvaluator(recipe.loss, whole, max_batches=max_batches, each=each)

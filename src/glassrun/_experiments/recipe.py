@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -12,12 +12,10 @@ import glassrun._tasks.labelled
 import glassrun._tasks.text  # noqa: F401  (the two register the tasks of the shipped kinds)
 from glassrun._data.info import DataInfo
 from glassrun._data.readers.reader import BatchContext, InputReader
-from glassrun._experiments.assembly import trainer_by_name
 from glassrun._experiments.optimizers import default_optimizer
-from glassrun._tasks.hparams import HParams, stored_hparams
+from glassrun._tasks.hparams import HParams
 from glassrun._tasks.tasks import default_task
 from glassrun._training.hooks import Hook, Periodic
-from glassrun._training.trainer import Trainer
 from glassrun.records import Records
 
 
@@ -47,10 +45,6 @@ class Recipe:
         self.hparams, self.data = hparams, data
         self._task = default_task(hparams, data)
         self._task._extra_inputs = self.extra_inputs
-
-    @classmethod
-    def _stored(cls, hparams: Mapping[str, Any], data: DataInfo) -> Self:
-        return cls(stored_hparams(cls.hparams_class, hparams), data)
 
     @property
     def monitor(self) -> str:
@@ -102,8 +96,3 @@ class Recipe:
         return dataclasses.replace(
             reader, transform=lambda batch, context: self.transform(own(batch, context), context)
         )
-
-    @staticmethod
-    def _trainer(run_dir: str, options: Mapping[str, Any]) -> Trainer:
-        """A run knows its model only by name, and comes to its trainer through this."""
-        return trainer_by_name(run_dir, **options)

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-import glassrun
 from glassrun._data.readers.reader import InputReader
 from glassrun._data.several import Datasets
 from glassrun._experiments.options import DEFAULT_STEPS, TrainOptions
 from glassrun._experiments.problems import evaluator_of
+from glassrun._experiments.recipe import Recipe
 from glassrun._runs.building import construct
 from glassrun._runs.store import Monitor
 from glassrun._torch.modules import is_on_meta
@@ -17,7 +17,7 @@ from glassrun._training.watchers import Histograms, Profile
 from glassrun._util.errors import unknown_name
 
 
-def evaluation_period(recipe: "glassrun.Recipe", reader: InputReader, steps: int | None) -> int:
+def evaluation_period(recipe: Recipe, reader: InputReader, steps: int | None) -> int:
     """At most 20 evaluations, and no more than cost about a twentieth of the training."""
     sizes, steps_per_epoch = recipe.data.sizes, reader._steps_per_epoch()
     cost = recipe._task._evaluation_cost * steps_per_epoch * sizes.get("eval", 0) / sizes["train"]
@@ -26,7 +26,7 @@ def evaluation_period(recipe: "glassrun.Recipe", reader: InputReader, steps: int
     return 10 * math.ceil(max(total / 20, 20 * cost) / 10)
 
 
-def check_monitor(recipe: "glassrun.Recipe", dataset: Datasets, text: str) -> None:
+def check_monitor(recipe: Recipe, dataset: Datasets, text: str) -> None:
     """Only the loss knows its metrics, and the first evaluation may be hours away."""
     metric = Monitor.parse(text, map(results_folder, dataset.info.sizes)).metric
     evaluator = evaluator_of(recipe, dataset.records("eval"), max_batches=1)
@@ -38,7 +38,7 @@ def check_monitor(recipe: "glassrun.Recipe", dataset: Datasets, text: str) -> No
 
 
 def hooks_of(
-    recipe: "glassrun.Recipe", dataset: Datasets, options: TrainOptions, *, from_the_start: bool
+    recipe: Recipe, dataset: Datasets, options: TrainOptions, *, from_the_start: bool
 ) -> dict[str, Any]:
     hooks: dict[str, Hook | Periodic] = {}
     period = options.period

@@ -14,6 +14,7 @@ _INCIDENTAL = (
     "trainer.check",
     "definition.command",
     "format",
+    "default_checkpoint",
 )
 DATA_DIGESTS = ("data.sample", "data.fingerprint", "rows")
 _REASONS = {

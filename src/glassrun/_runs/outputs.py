@@ -31,8 +31,7 @@ def check_output(path: Path, store: Store, *inputs: StrPath | None) -> None:
         return
     run_dir = store.path.resolve()
     places = [run_dir / config.get(k, "") for k in ("data_dir", "data_dir_from_run")]
-    problems = config.get("problems", [config["problem"]] if "problem" in config else [])
-    folders = [place / problem for place in places for problem in problems]
+    folders = [place / problem for place in places for problem in config.get("problems", ())]
     sources = [one for folder in folders for one in manifest_in(folder).get("sources", ())]
     hooks = config.get("trainer", {}).get("hooks", ())
     asked = config.get("fit", {}).get("asked", {})

@@ -1,15 +1,18 @@
 """A run directory, opened to use what was trained."""
 
+import dataclasses
 import functools
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
 import glassrun
 from glassrun._data.info import MANIFEST, DataInfo, Dataset, read_info
 from glassrun._data.several import Datasets
+from glassrun._data.text.starts import tell_problem
 from glassrun._runs.building import ModelSource, Origin, construct, fill
 from glassrun._runs.checkpoints import (
     AVERAGE,
@@ -36,6 +39,14 @@ from glassrun.records import Records
 Which = int | StrPath | None
 
 
+class RegisteredModel(Protocol):
+    """What the table of names holds for a model, and all that a run asks of the layers above."""
+
+    def recipe(self, hparams: Mapping[str, Any], data: DataInfo) -> "glassrun.Recipe": ...
+
+    def trainer(self, run_dir: str, options: Mapping[str, Any]) -> "glassrun.Trainer": ...
+
+
 class Run:
     """A run directory, opened to load its model or read its data. It may have been moved.
 
@@ -53,15 +64,15 @@ class Run:
         self._store = Store(run_dir)
         self.path = self._store.path
         self.config = self._store.read_config()
-        self._problems: list[str] = self.config.get("problems", [self.config.get("problem")])
         self._problem = None if problem is None else self._own_problem(problem)
 
     def _own_problem(self, name: str) -> str:
         self._need_recipe()
-        if name not in self._problems:  # It may be another of that problem's names.
+        problems = self.config["problems"]
+        if name not in problems:  # It may be another of that problem's names.
             name = getattr(names.entries("problem").get(name), "name", name)
-        if name not in self._problems:
-            raise unknown_name("problem of this run:", name, self._problems)
+        if name not in problems:
+            raise unknown_name("problem of this run:", name, problems)
         return name
 
     def __repr__(self) -> str:
@@ -83,7 +94,7 @@ class Run:
 
     def _folder(self, step: Which) -> Path:
         checkpoints = self._fresh()
-        if step == "best" or (step is None and "fit" in self.config):
+        if step == "best" or (step is None and self.config.get("default_checkpoint") == "best"):
             settings = self.config["trainer"]
             best = self._store.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
             if best is not None:
@@ -134,8 +145,8 @@ class Run:
         for path in parts.keys() & state.get("attributes", {}):
             vars(parts[path]).update(state["attributes"][path])
         stamp(module, state["step"], reads_it=state.get("reads_step", False))
-        if self._problems[1:]:
-            self.recipe()._task._tell_problem(module)
+        if "model" in self.config:
+            tell_problem(module, self.data)
         return module.eval()
 
     def trainer(self, **options: Any) -> "glassrun.Trainer":
@@ -143,41 +154,41 @@ class Run:
 
         `options` are those of `glassrun.train`, such as `hparams={"train_steps": 5000}`.
         """
-        return self.recipe()._trainer(self._store.location, options)
+        return self._registered().trainer(self._store.location, options)
 
     @functools.cached_property
     def data(self) -> DataInfo:
         """The description of the data that the run trained on, from the run's own copy."""
         self._need_recipe()
         remedy = f"Copy {Path(self.config['data_dir'], self.config['problem'], MANIFEST)} over it."
-        return read_info(self._store.assets / MANIFEST, self._store.assets, remedy)[0]
+        info, _ = read_info(self._store.assets / MANIFEST, self._store.assets, remedy)
+        problems = tuple(self.config["problems"])
+        return dataclasses.replace(info, problems=problems, chosen_problem=self._problem)
 
     def recipe(self) -> "glassrun.Recipe":
         """The registered model, with the hparams that it was trained with."""
+        return self._registered().recipe(self.config["hparams"], self.data)
+
+    def _registered(self) -> RegisteredModel:
         self._need_recipe()
-        recipe: type[glassrun.Recipe] = names.find("model", self.config["model"])
-        stored = recipe._stored(self.config["hparams"], self.data)
-        if self._problems[1:]:
-            stored._task._choose_problem(self._problems, self._problem)
-        return stored
+        registered: RegisteredModel = names.find("model", self.config["model"])
+        return registered
 
     def records(self, split: str = "eval", data_dir: StrPath | None = None) -> Records:
         """A split of the run's data, or of other data that has the same features and assets."""
         self._need_recipe()
-        datasets = Datasets(data_dir or self._data_dir(), self._problems)
-        for name, dataset in datasets.each.items():
-            if dataset.info.schema_fingerprint != self.data.schema_fingerprint:
-                raise GlassrunError(
-                    f"The data in {dataset.folder} has other features, classes or another "
-                    f"vocabulary than the run in {self.path} was trained with. Give its own data "
-                    f"with {option('data_dir')}."
-                )
-            trained_on = self.config["data"].get(f"fingerprint of {name}", self.data.fingerprint)
-            if data_dir is None and dataset.info.fingerprint != trained_on:
-                warn(
-                    f"The data in {dataset.folder} has been remade since the run trained on it. If "
-                    f"it was split anew, {split!r} may now hold examples that were trained on."
-                )
+        datasets = Datasets(data_dir or self._data_dir(), self.data.problems)
+        if datasets.info.schema_fingerprint != self.data.schema_fingerprint:
+            raise GlassrunError(
+                f"The data in {datasets.info.assets.parent} has other features, classes or another "
+                f"vocabulary than the run in {self.path} was trained with. Give its own data "
+                f"with {option('data_dir')}."
+            )
+        for dataset in () if data_dir else datasets.remade_since(self.config["data"]):
+            warn(
+                f"The data in {dataset.folder} has been remade since the run trained on it. If "
+                f"it was split anew, {split!r} may now hold examples that were trained on."
+            )
         return datasets.records(split, self._problem)
 
     def _check_meaning(self, folder: Path) -> None:

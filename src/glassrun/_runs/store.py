@@ -67,6 +67,9 @@ class Store:
                 raise damaged(self._config_path, "it lacks the trainer's settings")
         except DamagedFileError as error:
             raise DamagedFileError(f"{error} {self._config_remedy()}") from error
+        if "problem" in config:  # Formats 1 and 2 left these two unsaid.
+            config.setdefault("problems", [config["problem"]])
+            config.setdefault("default_checkpoint", "best" if "fit" in config else "latest")
         return config
 
     def _config_remedy(self) -> str:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from glassrun._data.info import DataInfo
 from glassrun._data.kinds import KEYWORD, Batch, Kind
 from glassrun._data.readers.reader import InputReader
+from glassrun._data.several import with_problem
 from glassrun._tasks import arrays
-from glassrun._tasks.choice import ProblemChoice
 from glassrun._tasks.hparams import HParams
 from glassrun._torch.nested import tensors_in
 from glassrun._training.hooks import Hook, Periodic
@@ -49,7 +49,6 @@ class Task:
         self.kind: Any = data.kind
         self._arrays = data.kind._arrays() if data.kind else None
         self._extra_inputs: Callable[[Batch], Batch] = lambda stored: {}
-        self._choice = ProblemChoice()
 
     # Training and evaluation
 
@@ -141,13 +140,7 @@ class Task:
         return {"columns": self._arrays.input_names, "categories": dict(self._arrays.categories)}
 
     def _keywords(self, stored: Batch) -> Batch:
-        return self._extra_inputs(self._choice.added_to(stored, self.data.features))
-
-    def _choose_problem(self, names: Sequence[str], chosen: str | None) -> None:
-        self._choice = ProblemChoice(names, chosen)
-
-    def _tell_problem(self, model: nn.Module) -> None:
-        """For a loaded model whose input does not come through `model_inputs`."""
+        return self._extra_inputs(with_problem(stored, self.data))
 
     def _arrange(self, stored: Batch) -> Batch:
         assert self._arrays is not None

@@ -18,7 +18,7 @@ from glassrun._data.readers.reader import BatchContext, InputReader
 from glassrun._data.split_records import by_problem
 from glassrun._data.text.kinds import LanguageModelling, TextToText
 from glassrun._data.text.sources import IGNORED, Pairs, Windows, stored_rows
-from glassrun._data.text.starts import give_start, start_ids, start_of, starting_from
+from glassrun._data.text.starts import start_of, starting_from
 from glassrun._data.text.vocabulary import FILE_NAME, Vocabulary
 from glassrun._tasks.decoding import DecodeOptions, decode, generate
 from glassrun._tasks.decoding.text import never_generated, one_line
@@ -146,13 +146,13 @@ class _LanguageModellingTask(_TextTask):
     _evaluation_cost = 1  # Its windows overlap by half, and it scores the whole vocabulary.
 
     def reader(self, records: Records, training: bool) -> InputReader:
-        parts, rows = by_problem(records), max(1, self.batch_size(training) // self.context)
+        rows = max(1, self.batch_size(training) // self.context)
         each = {
             name: Windows(own, self.vocabulary, self.context, training)
-            for name, own in (parts or {"": records}).items()
+            for name, own in by_problem(records).items()
         }
         self._sampled |= each
-        source = Mixture(each, whole_batches=not training, key=None) if parts else each[""]
+        source = each.get("") or Mixture(each, whole_batches=not training, key=None)
         return InputReader(source, batch_size=rows, transform=_shift_by_epoch if training else None)
 
     def sample_lines(self, model: nn.Module) -> list[str]:
@@ -186,7 +186,7 @@ class _TextToTextTask(_TextTask):
     _searches_to_evaluate = True
 
     def reader(self, records: Records, training: bool) -> InputReader:
-        self._sampled |= by_problem(records) or {"": records}
+        self._sampled |= by_problem(records)
         source = Pairs(records, self.vocabulary)
         return InputReader(source, batch_tokens=self.batch_size(training), max_length=self.context)
 
@@ -216,17 +216,13 @@ class _TextToTextTask(_TextTask):
         return lines
 
     def export_settings(self, model: nn.Module) -> dict[str, Any]:
-        start = {"start_id": start_of(model, self.vocabulary.eos_id)} if self._choice.names else {}
-        return super().export_settings(model) | start
+        start = start_of(model, self.vocabulary.eos_id)
+        return super().export_settings(model) | {"start_id": start}
 
     def decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
         # So that a server says at its start that it lacks the problem.
         start_of(model, self.vocabulary.eos_id)
         return super().decoder(model)
-
-    def _tell_problem(self, model: nn.Module) -> None:
-        (names, chosen), starts = self._choice, start_ids(self.vocabulary)
-        give_start(model, int(starts[names.index(chosen)]) if chosen else names)
 
     def _decoded_metrics(self, model: nn.Module, batch: Any) -> dict[str, Mean | Bleu]:
         sources, targets = _unpadded(batch, "inputs"), _unpadded(batch, "targets")

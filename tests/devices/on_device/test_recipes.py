@@ -115,7 +115,9 @@ def run_of(tmp_path_factory, data, device):
 
 def test_no_shipped_model_is_left_out(cli):
     listed = {line.split()[0] for line in cli("list", "models").stdout.splitlines()[1:]}
-    shipped = {one for one in listed if find("model", one).__module__.startswith("glassrun.")}
+    shipped = {
+        one for one in listed if find("model", one).recipe_class.__module__.startswith("glassrun.")
+    }
     assert {"mlp", "dnc"} <= shipped <= RECIPES.keys()
 
 

@@ -157,7 +157,7 @@ def _check_names(run: Any, model: str | None, hparams_set: str | None) -> None:
     from glassrun._util.names import find
 
     named = (model or hparams_set) and resolve_hparams(model, hparams_set, {})[0]
-    if named and find("model", named) is not type(run.recipe()):
+    if named and find("model", named).recipe_class is not type(run.recipe()):
         raise GlassrunError(
             f"{run.path} holds the model {run.config['model']!r}, and --model or --hparams-set is "
             "for another. Leave them out, since the run knows them."

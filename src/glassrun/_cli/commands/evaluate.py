@@ -40,7 +40,7 @@ def evaluate(
     from glassrun._runs.checkpoints import STATE
     from glassrun._runs.store import Store, strict_json
     from glassrun._torch.devices import pick_device
-    from glassrun._training.evaluation.evaluator import Evaluator, describe, wait_for_checkpoint
+    from glassrun._training.evaluation.evaluator import describe, wait_for_checkpoint
     from glassrun._util.errors import GlassrunError
     from glassrun._util.files import read_json
 
@@ -56,16 +56,12 @@ def evaluate(
     if watch:
         wait_for_checkpoint(store)
     run = open_run(run_dir, imports, problem)
-    recipe = run.recipe()
     if batch_size:
-        recipe = recipe._stored(run.config["hparams"] | {"eval_batch_size": batch_size}, run.data)
+        run.config["hparams"]["eval_batch_size"] = batch_size
+    recipe = run.recipe()
     if precision:
         recipe._task._search_in(precision, evaluating=True)
-    records = run.records(split, data_dir)
-    if problem:
-        evaluator = Evaluator(recipe.loss, recipe.reader(records, False))
-    else:
-        evaluator = evaluator_of(recipe, records)
+    evaluator = evaluator_of(recipe, run.records(split, data_dir))
     if watch:
         evaluator.watch(run_dir, name=name, device=chosen, on_result=show)
         return

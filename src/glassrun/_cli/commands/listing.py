@@ -31,7 +31,9 @@ def list_names(
             for name, entry in entries.items():
                 print(f"  {name:{max(map(len, entries))}}  {_summary(title, name, entry)}".rstrip())
         return
-    values = {name: one.hparams_class() for name, one in names.entries("model").items()}
+    values = {
+        name: one.recipe_class.hparams_class() for name, one in names.entries("model").items()
+    }
     values |= {name: hparams for name, (_, hparams) in names.entries("hparams set").items()}
     if what not in values:
         raise unknown_name("thing to list", what, [*_SECTIONS, *values])
@@ -48,6 +50,6 @@ def _summary(title: str, name: str, entry: Any) -> str:
         return f"for the model {entry[0]}"
     if title == "problems" and entry.name != name:
         return f"another name for {entry.name}"
-    text = docstring_of(entry).partition("\n")[0]
+    text = docstring_of(entry.recipe_class if title == "models" else entry).partition("\n")[0]
     flags = inspect.signature(entry).parameters if title == "problems" else ()
     return f"{text} [{' '.join(map(flag_of, flags))}]" if flags else text

@@ -48,6 +48,7 @@ def probe(
     """Run a checkpoint, or any step of training, and show the tensors inside it."""
     from glassrun._cli.output import check_output, files_among
     from glassrun._cli.runs import open_run
+    from glassrun._data.text.starts import tell_problem
     from glassrun._probes import probing
     from glassrun._torch.devices import pick_device
 
@@ -73,8 +74,8 @@ def probe(
         check = checker(run.run_dir)
         log.info(str(moment).splitlines()[0])
         if text is not None:
-            if run_dir and "problems" in getattr(run, "names", ()):
-                open_run(run_dir, (), problem).recipe()._task._tell_problem(moment.model)
+            if run_dir and hasattr(run, "recipe"):
+                tell_problem(moment.model, open_run(run_dir, (), problem).data)
             _draw(getattr(run, "recipe", None), moment.model, text, patterns, output, check)
             return
         with moment.seeded():

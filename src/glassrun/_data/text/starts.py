@@ -5,11 +5,13 @@ start from the ids that targets are least likely to hold: UNK, and then the voca
 neither the vocabulary nor the model grows when a run is given another problem.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
+from glassrun._data.info import DataInfo
+from glassrun._data.text.kinds import TextToText
 from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._util.errors import which_problem
 from glassrun._util.order import Indices
@@ -23,21 +25,25 @@ def start_ids(vocabulary: Vocabulary) -> Indices:
     return np.append(first, np.delete(np.arange(len(vocabulary), dtype=np.int64), first)[::-1])
 
 
-def give_start(model: object, start: int | Sequence[str]) -> None:
-    """`start` is the chosen problem's id, or else the names to choose from."""
-    vars(model)[_ATTRIBUTE] = start
+def tell_problem(model: object, data: DataInfo) -> None:
+    """Give a run's model the start of the chosen problem, or else the names to choose from."""
+    if isinstance(data.kind, TextToText) and len(data.problems) > 1:
+        starts, chosen = start_ids(Vocabulary.load(data.assets)), data.chosen_problem
+        vars(model)[_ATTRIBUTE] = (
+            int(starts[data.problems.index(chosen)]) if chosen else data.problems
+        )
 
 
 @contextmanager
 def starting_from(model: object, start: int) -> Iterator[None]:
     before = vars(model).get(_ATTRIBUTE)
-    give_start(model, start)
+    vars(model)[_ATTRIBUTE] = start
     try:
         yield
     finally:
         del vars(model)[_ATTRIBUTE]
         if before is not None:
-            give_start(model, before)
+            vars(model)[_ATTRIBUTE] = before
 
 
 def start_of(model: object, eos_id: int) -> int:

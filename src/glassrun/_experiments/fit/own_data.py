@@ -16,11 +16,11 @@ from glassrun._util.locks import ProcessLock
 
 @contextmanager
 def replacing_data(store: Store, problem: str) -> Iterator[None]:
+    _refuse_if_training(store)
     lock = _lock_of(store)
     if store.exists() and not lock.acquire():
         raise GlassrunError(f"Another fit is starting in {store.location}. Stop it first.")
     try:
-        _refuse_if_training(store)
         _settle(store, problem)
         try:
             yield

@@ -105,7 +105,7 @@ def made_up_example(task: Task, model: nn.Module, length: int | None) -> Example
 def run_settings(run: Run, task: Task, model: nn.Module, step: Which) -> dict[str, Any]:
     """All that a program needs to prepare the model's input, and to read its output."""
     settings = {name: redacted(run.config[name]) for name in ("problem", "model", "hparams")}
-    settings["problem"] = run._problem or settings["problem"]
+    settings["problem"] = run.data.chosen_problem or settings["problem"]
     number = read_json(run.checkpoint(step) / STATE)["step"]
     return {
         **settings,

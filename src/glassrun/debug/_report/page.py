@@ -92,7 +92,6 @@ def report_page(run: Subject, *, quick: bool = False) -> str:
         found.attempt(part, _inquire, found, run, sorted(highest[:_MOST_EXPLAINED]), spikes)
     evaluations = _evaluations(store, config)
     events = _events(history)
-    problems = config.get("problems", [config.get("problem", "")])
     marked = sorted(highest[:_MOST_MARKED])
     data = packed_curves(journal) | {
         "spikes": [[one.step, one.last] for one in marked],
@@ -107,7 +106,9 @@ def report_page(run: Subject, *, quick: bool = False) -> str:
         chart=chart,
         data=data,
         name=store.path.name,
-        about=" on ".join(filter(None, [config.get("model"), ", ".join(problems)])),
+        about=" on ".join(
+            filter(None, [config.get("model"), ", ".join(config.get("problems", ()))])
+        ),
         verdict=_verdict(store, journal, spikes, found),
         tiles=_tiles(journal, spikes, evaluations),
         found=found,
