@@ -4,7 +4,7 @@ import random
 
 import glassrun
 from glassrun._data.tables.problem import TableProblem
-from glassrun._experiments.assembly import recipe_trainer
+from glassrun._experiments.assembly import trainer_by_name
 
 TOWNS = ["Oslo", "Rome", "Köln"]
 FORMULA = "=1+1"
@@ -12,13 +12,13 @@ FORMULA = "=1+1"
 
 def train(folder, problem, model, *, steps=10, **hparams):
     glassrun.datagen(problem, folder / "data")
-    return recipe_trainer(
+    return trainer_by_name(
         folder / "run",
         problem=problem.name,
         model=model,
-        overrides={"train_steps": steps, **hparams},
+        hparams={"train_steps": steps, **hparams},
         data_dir=folder / "data",
-        options={"eval_every": 0},
+        eval_every=0,
     ).run()
 
 

@@ -17,6 +17,7 @@ from glassrun import Classification, Feature, GlassrunError, Run, Vocabulary, de
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE
 from glassrun.debug._examples import Viewer
+from glassrun.debug._replay import replaying
 from glassrun.summary import read_scalars
 
 COPY, REVERSE, SORT = (f"algorithmic_{name}" for name in ("copy", "reverse", "sort"))
@@ -220,7 +221,8 @@ def test_datagen_builds_one_vocabulary_and_a_language_model_learns_both(cli):
     assert cli("decode", "--run-dir=run", "--input=in.txt").stdout.startswith("def f ( y )")
     trainer = Run("run").trainer()
     share = next(trainer.data._batches_from(trainer.data._plan(0), 0, ALONE, CPU))
-    shown = [Viewer(trainer).show(share, row, "") for row in (0, 1)]
+    with replaying(trainer) as replay:
+        shown = [Viewer(replay.program.setup).show(share, row, "") for row in (0, 1)]
     assert sorted(one.title.split()[-1] for one in shown) == ["(code)", "(web)"]
     assert all("a window from record" in one.place for one in shown)
     assert any("<EOS>" in one.fields["targets"] for one in shown)

@@ -68,7 +68,7 @@ class RecipeTrainer(Trainer):
     def _with_hparams(self, hparams: Mapping[str, Any]) -> "RecipeTrainer":
         given = {k: self.hparams[k] if is_redacted(v) else v for k, v in hparams.items()}
         data_dir, options = self.names["data_dir"], self.names["options"]
-        return recipe_trainer(self.run_dir, overrides=given, data_dir=data_dir, options=options)
+        return trainer_by_name(self.run_dir, hparams=given, data_dir=data_dir, **options)
 
     def _about_examples(self) -> dict[str, Any]:
         def plain_data() -> InputReader:
@@ -143,42 +143,21 @@ def train(
 
 def trainer_by_name(
     run_dir: StrPath,
+    fit: Mapping[str, Any] | None = None,
+    /,
     *,
-    hparams: Mapping[str, Any] | str = "",
     problem: Any = None,
     model: Any = None,
     hparams_set: Any = None,
+    hparams: Any = "",
     data_dir: Any = None,
     **options: Any,
 ) -> RecipeTrainer:
+    """The keywords are those of `train`. `fit` is what `glassrun.fit` was asked, which is kept."""
     overrides = parse_overrides(hparams) if isinstance(hparams, str) else dict(hparams)
-    flags = {name: options.pop(name, None) for name in ("seed", "train_steps", "epochs")}
-    return recipe_trainer(
-        run_dir,
-        problem=problem,
-        model=model,
-        hparams_set=hparams_set,
-        overrides=overrides | {name: value for name, value in flags.items() if value is not None},
-        data_dir=data_dir,
-        options=options,
-    )
-
-
-def recipe_trainer(
-    run_dir: StrPath,
-    *,
-    problem: str | Sequence[str] | None = None,
-    model: str | None = None,
-    hparams_set: str | None = None,
-    overrides: Mapping[str, Any] = {},
-    data_dir: StrPath | None = None,
-    options: Mapping[str, Any] = {},
-    fit: Mapping[str, Any] | None = None,
-) -> RecipeTrainer:
-    """What is not given comes from the run, if any. `options` are those of `TrainOptions`.
-
-    `fit` is what `glassrun.fit` was asked, which its run keeps.
-    """
+    for name in ("seed", "train_steps", "epochs"):
+        if (value := options.pop(name, None)) is not None:
+            overrides[name] = value
     stored: Mapping[str, Any] = {}
     store = Store(run_dir)
     # A full command owes nothing to an attempt that failed before its first checkpoint.

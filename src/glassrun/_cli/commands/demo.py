@@ -21,7 +21,7 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
     import torch
 
     from glassrun._data.datagen import datagen
-    from glassrun._experiments.assembly import recipe_trainer
+    from glassrun._experiments.assembly import trainer_by_name
     from glassrun._runs.run import Run
     from glassrun._runs.store import Store
     from glassrun.debug._report.page import report
@@ -29,12 +29,15 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
     # Two processes with several threads each would slow one another down.
     torch.set_num_threads(1)
     datagen("digits", run_dir / "data")
-    trainer = recipe_trainer(
+    trainer = trainer_by_name(
         run_dir,
         problem="digits",
         hparams_set="convnet_digits",
         data_dir=run_dir / "data",
-        options={"eval_every": 0, "save_every": 50, "histograms_every": 50, "keep": 0},
+        eval_every=0,
+        save_every=50,
+        histograms_every=50,
+        keep=0,
     )
     with ExitStack() as cleanup:
         steps = cleanup.enter_context(closing(trainer.iterate()))

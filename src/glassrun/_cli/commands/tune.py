@@ -89,7 +89,7 @@ def _stored_flags(sweep_dir: Path) -> dict[str, Any]:
 
 
 def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> None:
-    from glassrun._experiments.assembly import recipe_trainer, resolve_hparams
+    from glassrun._experiments.assembly import resolve_hparams, trainer_by_name
     from glassrun._experiments.tune import search
     from glassrun._experiments.tune.ranges import ranges_from_flags, spelled
     from glassrun._torch.devices import pick_device
@@ -103,7 +103,7 @@ def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> No
     def make_trainer(values: dict[str, Any], run_dir: Path) -> Any:
         if run_dir != sweep_dir:  # A trial starts, so the sweep has accepted these flags.
             write_json(sweep_dir / _FLAGS, redacted({name: flags[name] for name in _STORED}))
-        return recipe_trainer(run_dir, **names, overrides=fixed | values, options=options)
+        return trainer_by_name(run_dir, **names, hparams=fixed | values, **options)
 
     if (path := sweep_dir / _FLAGS).exists() and "ranges" not in read_json(path, "Move it."):
         raise GlassrunError(f"glassrun did not write {path}, and needs that name. Move it.")

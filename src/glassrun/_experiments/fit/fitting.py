@@ -16,7 +16,7 @@ from glassrun._data.images.folder import ImageFolder
 from glassrun._data.images.pictures import is_picture
 from glassrun._data.info import Dataset
 from glassrun._data.split_names import split_named_in, visible
-from glassrun._experiments.assembly import RecipeTrainer, recipe_trainer
+from glassrun._experiments.assembly import RecipeTrainer, trainer_by_name
 from glassrun._experiments.fit import plans
 from glassrun._experiments.fit.own_data import delete_former_data, recover_data, replacing_data
 from glassrun._experiments.fit.scores import summary
@@ -108,7 +108,7 @@ def fit_without_summary(
         limits = {"device": device, "seconds": seconds, "resume": resume}
         if seconds == run.config["fit"]["seconds"]:
             del limits["seconds"]  # The run has what was left of them after datagen.
-        return _train(recipe_trainer(run_dir, overrides=overrides, options=limits))
+        return _train(trainer_by_name(run_dir, hparams=overrides, **limits))
 
     from_scratch = pretrained is not None and str(pretrained).lower() == "none"
     with replacing_data(store, name := problem_of(source)):
@@ -123,19 +123,17 @@ def fit_without_summary(
         )
         plan = plans.choose(Dataset(store.own_data, name), wishes)
         log.info(plan.reason)
-        trainer = recipe_trainer(
+        trainer = trainer_by_name(
             run_dir,
+            {"asked": asked, "seconds": seconds, "tuning": overrides.get("tuning")},
             problem=name,
             model=plan.model,
-            overrides=plan.hparams,
+            hparams=plan.hparams,
             data_dir=store.own_data,
-            options={
-                **plan.options,
-                "device": device,
-                "resume": resume,
-                "seconds": left and float(f"{max(left - plan.setup, left / 4):.4g}"),
-            },
-            fit={"asked": asked, "seconds": seconds, "tuning": overrides.get("tuning")},
+            device=device,
+            resume=resume,
+            seconds=left and float(f"{max(left - plan.setup, left / 4):.4g}"),
+            **plan.options,
         )
         return _train(trainer)
 
