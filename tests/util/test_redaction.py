@@ -27,6 +27,7 @@ LONG = "hush0123456789abcdefABCDEF0123456789"
         "PGPASSWORD={} train --hf-token {} --steps 3",
         "Authorization: Bearer {}",
         "Authorization: Basic {}",
+        "curl -u me:{} https://h/a --proxy-user=you:{}",
         "X-Api-Key: {}",
         '{{"lr": 1, "apiKey": "{}", "n": 2}}',
         "Namespace(lr=1, token='{}')",
@@ -55,6 +56,10 @@ def test_only_the_secret_is_taken_out_of_text(form):
         ["--password=two words, hush"],
         ["+db.password=a,hush"],
         ["--key", "hush"],
+        ["--user", "me:two words hush"],
+        {"command": ["a.py", "--set", "db.password", "hush", "HF_TOKEN", "hush"]},
+        {"opts": ["SOLVER.LR", "0.1", "WANDB.API_KEY", "hush"]},
+        {"headers": [("X-Api-Key", LONG)], "token_github": LONG, "api_key_for_search": LONG},
         {"a": [{"b": {"AWS_SECRET_ACCESS_KEY": "hush"}}]},
         {"credentials": {"id": "hush", "more": ["hush"]}},
         {"headers": {"Authorization": "hush"}, "API_KEY_2": "hush", "vendor_key": LONG},
@@ -84,6 +89,9 @@ def test_innocent_names_keep_their_values(name):
         {"odd_token": "<odd>", "columns": ["password", "token", "age"], "label": "secret"},
         "1" * 80 + "x=a",  # A careless pattern would never get through this name.
         ["--label", "password", "--no-auth", "--steps", "3"],
+        {"command": ["python", "-u", "a.py", "--label", "token", "a.csv", "--user", "me"]},
+        {"columns": ["user.password", "user.age", "API_KEY", "AGE"], "token_budget": 1e9},
+        {"token_cache_dir": f"cache/{LONG}", "token_hash": LONG, "password_resets": "weekly"},
         "https://host:8080/@me/a?version=2&expires=3",
         "hf://datasets/me/set@main ssh://git@host/x git@host:me/x image:1@sha256:ab",
         "runs/sk-learn-baseline-with-a-long-name-2 0123456789abcdef0123456789abcdef01234567",
@@ -92,3 +100,7 @@ def test_innocent_names_keep_their_values(name):
 )
 def test_innocent_values_stay(value):
     assert redacted(value) == value
+
+
+def test_a_numeric_secret_is_found_as_tensorboard_stores_it():
+    assert redacted({"password": 912873465.0}) == {"password": REDACTED}

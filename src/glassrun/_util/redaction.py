@@ -28,6 +28,10 @@ _OF_A_VOCABULARY = re.compile(
     r"|video|lang|language|task|first|last|next|new|target|label|per|by|placeholder|sentinel"
     r"|think|answer|query|register|filler|pause|pooling|split|boundary)_?token$"
 )
+# Most keys are those of a dictionary or a table, so under these names the value decides.
+_DOUBTFUL = re.compile(
+    r"key$|(^|_)(password|secret|token|api_?key)_(?!.*(path|file|dir|hash|sha|digest))"
+)
 _VARIANT = re.compile(r"(_?\d++|_(prod|dev|test|staging|old|new|value|str|json|base|b))+$")
 _PLAIN_VALUE = re.compile(r"\.*|true|false|none|null|-?\d*\.\d+|-?\d{1,3}|<\S*>|\[[a-z]+\]", re.I)
 _RANDOM_VALUE = re.compile(r"(?=.*\d.*\d)(?=.*[a-z])[\w+/=-]*[a-z\d]{16}[\w+/=-]*", re.I)
@@ -41,10 +45,14 @@ _TOKEN = re.compile(
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(-----END [A-Z ]*KEY-----|\Z)"
 )
 _PASSWORD_THEN_HOST = r"(?:[^\s/?#'\"]*|(?!\d+[/?#,])[^\s@]{0,200}+)(?=@)"
+_LOGIN = re.compile(
+    r"((?<![\w-])(?:-u|--[a-z-]*user|--login)[ =]['\"]?[a-z][\w.@-]*:)(?!//)[^\s'\"]+"
+)
 # The secret follows the first group. pathlib may have dropped one of a URL's slashes.
 _FORMS = [
     re.compile(pattern, re.I)
     for pattern in (
+        _LOGIN.pattern,
         # There the user's name may be a token too.
         rf"((?:https?|s3a?)://?)(?:[^\s/:@\[]*:{_PASSWORD_THEN_HOST}|[^\s/?#:@'\",]+(?=@))",
         rf"(\w\w://?[^\s/:\[]*:){_PASSWORD_THEN_HOST}",
@@ -70,6 +78,7 @@ _VALUE = re.compile(
     r"(?:(?:bearer|basic|token) +)?(?P<bare>(?:(?![,;&][\w.-]+=)[^\s'\"|])*[^\s'\"|,;&)}])", re.I
 )
 _ENCLOSED = re.compile(r"""\\?(["'])(?:\\.|.)*?(?=\\?\1)|\[[^\]]*|\{[^}]*""")
+_ARGUMENT_LISTS = ("command", "argv", "args", "opts", "overrides")
 _ASSIGNMENT = re.compile(r"([+~]*[\w.-]+)=(.*?)((?:[,;&] ?[\w. -]+=.*)?)", re.DOTALL)
 
 
@@ -83,6 +92,10 @@ def redacted(value: Any, name: str = "") -> Any:
         befores = [None, *value]
         items = [_item(one, before, name) for one, before in zip(value, befores, strict=False)]
         return items if isinstance(value, list) else tuple(items)
+    # TensorBoard keeps every number as a float.
+    is_whole = isinstance(value, float) and value.is_integer()
+    if is_whole and _is_secret(name, str(int(value))):
+        return REDACTED
     if isinstance(value, str | int) and _is_secret(name, str(value)):
         return REDACTED
     return _text(value) if isinstance(value, str) else value
@@ -107,19 +120,32 @@ def _is_secret(name: str, value: str) -> bool:
         return True
     if words.endswith("token"):
         return not _OF_A_VOCABULARY.search(words)
-    # Most keys are those of a dictionary or a table, so there the value decides.
-    return words.endswith("key") and bool(_RANDOM_VALUE.fullmatch(value[:200]))
+    return bool(_DOUBTFUL.search(words)) and _looks_random(value)
+
+
+def _looks_random(value: str) -> bool:
+    return bool(_RANDOM_VALUE.fullmatch(value[:200]))
 
 
 def _item(value: Any, before: Any, name: str) -> Any:
     """A list may be a command's arguments, where a value is a whole item, spaces and all."""
     if isinstance(value, str):
-        follows_flag = isinstance(before, str) and re.fullmatch(r"--?[\w.-]+", before)
-        if follows_flag and not value.startswith("--") and _is_secret_flag(before, value):
-            return REDACTED
+        if isinstance(before, str) and _is_value_of(before, value, name):
+            if _is_secret_flag(before, value):
+                return REDACTED
+            if login := _LOGIN.match(f"{before} {value}"):
+                return login[1].removeprefix(f"{before} ") + REDACTED
         if (found := _ASSIGNMENT.fullmatch(value)) and _is_secret_flag(found[1], found[2]):
             return redacted(f"{found[1]}={REDACTED}{found[3]}", name)
     return redacted(value, name)
+
+
+def _is_value_of(before: str, value: str, name: str) -> bool:
+    """Neighbours in the list `name` may as well be two columns or two classes."""
+    if value.startswith("--") or not re.fullmatch(r"[\w.-]+", before):
+        return False
+    is_override = name in _ARGUMENT_LISTS and ("." in before or before.isupper())
+    return before.startswith("-") or is_override or _looks_random(value)
 
 
 def _is_secret_flag(flag: str, value: str) -> bool:
