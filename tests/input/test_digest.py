@@ -8,6 +8,7 @@ import glassrun
 from glassrun import Feature, Mixture
 from glassrun._data.readers.sampling import rows_digest
 from glassrun._data.readers.sources import as_source
+from glassrun._data.split_records import Part, SplitRecords
 from glassrun._util.order import permute
 from glassrun.records import Records, RecordWriter
 
@@ -37,13 +38,18 @@ def records(values, folder):
     return Records(folder)
 
 
+def unopened_split(values, folder):
+    whole = records(values, folder)
+    return SplitRecords([Part(folder, "train", whole.paths, len(whole))], whole.features)
+
+
 @pytest.mark.parametrize(
     "source",
     [
         lambda values, folder: as_source({"x": values}),
         lambda values, folder: Subset(ConcatDataset([tensors(values, folder)]), range(ROWS)),
         lambda values, folder: Mixture({"a": {"x": np.arange(3)}, "b": {"x": values}}),
-        *(tensors, Labelled, records),
+        *(tensors, Labelled, records, unopened_split),
     ],
 )
 def test_an_edit_to_any_row_changes_the_digest(tmp_path, source):
