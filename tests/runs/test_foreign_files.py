@@ -1,5 +1,7 @@
 """Whatever a command deletes or replaces, and however it ends, the user's files stay whole."""
 
+import importlib.metadata
+import importlib.util
 import json
 import os
 import shutil
@@ -221,11 +223,13 @@ def predict(cli):
 
 @posix
 def test_an_output_never_replaces_what_the_command_or_the_run_needs(cli, predict):
+    shutil.copytree("run", "other")
     needed = [Path("new.csv"), Path("source.csv"), *contents("run"), *contents("data")]
+    needed += [Path("other/run.json"), Run("other").checkpoint(2) / "model.safetensors"]
     before = contents()
     for path in needed:
         Path("link").symlink_to(path)
-        for spelling in (path, "link", f"run/../{path}"):
+        for spelling in (path, "link", f"absent/../{os.path.relpath(path)}"):
             said = cli(*predict, spelling, status=1).stderr
             assert "would replace" in said or "is among the run" in said
         Path("link").unlink()
@@ -234,6 +238,25 @@ def test_an_output_never_replaces_what_the_command_or_the_run_needs(cli, predict
             write(Run("run"), "source.csv")
     cli("probe", "--run-dir=run", "*", "--output=run/assets", status=1)
     assert contents() == before
+
+
+def test_an_import_makes_no_source_of_the_files_beside_a_script(monkeypatch, caplog):
+    class Importing(glassrun.Problem):
+        features = {"x": glassrun.Feature("int64")}
+
+        def generate(self, split):
+            importlib.invalidate_caches()
+            importlib.util.find_spec("an_optional_library")
+            list(importlib.metadata.distributions(name="an-optional-library"))
+            yield {"x": len(Path("source.csv").read_text())}
+
+    monkeypatch.syspath_prepend(Path.cwd())
+    table("source.csv")
+    glassrun.datagen(Importing(), "data")
+    before = contents("data")
+    table("results.csv")
+    glassrun.datagen(Importing(), "data")
+    assert "is up to date" in caplog.text and contents("data") == before
 
 
 @posix

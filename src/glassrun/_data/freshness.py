@@ -95,7 +95,9 @@ def _install_audit_hook() -> None:
             return
         path = Path(name).absolute()
         if event != "open":
-            _watchers[-1].listed.add(path)
+            # An import lists the script's folder too, in search of code.
+            if "importlib" not in sys._getframe(1).f_globals.get("__name__", ""):
+                _watchers[-1].listed.add(path)
         elif not arguments[2] & (os.O_WRONLY | os.O_RDWR):
             is_code = path.suffix in (".py", ".pyc") or str(path).startswith(not_data)
             _watchers[-1].opened.update(() if is_code else [path])

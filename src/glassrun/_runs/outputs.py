@@ -21,13 +21,14 @@ from glassrun._util.files import StrPath, url_in
 def check_output(path: Path, store: Store, *inputs: StrPath | None) -> None:
     """An input is a file, a folder or a pattern. Links and other spellings are seen through."""
     config = store.read_config() if store.exists() else {}
-    own = [store.assets, store.checkpoints.folder, store.tracking]
-    own += [store.path / one for one in (CONFIG, JOURNAL, HISTORY, EARLIER, ".lock", ".lock.lease")]
-    if any(path.resolve().is_relative_to(one.resolve()) or _is_in(path, one) for one in own):
+    real = path.resolve()  # The file that is written, even if `path` goes through an absent folder
+    others = [Store(folder) for folder in real.parents if _is_run(folder)]
+    own = [one for run in (store, *others) for one in _own_places(run)]
+    if any(real.is_relative_to(one.resolve()) or _is_in(real, one) for one in own):
         raise GlassrunError(
             f"{path} is among the run's settings, assets or checkpoints. Write it elsewhere."
         )
-    if not path.is_file():
+    if not real.is_file():
         return
     run_dir = store.path.resolve()
     places = [run_dir / config.get(k, "") for k in ("data_dir", "data_dir_from_run")]
@@ -45,10 +46,24 @@ def check_output(path: Path, store: Store, *inputs: StrPath | None) -> None:
     for what, names in needed.items():
         for found in (one for name in names if name for one in _named_by(os.fspath(name))):
             # A folder of sources may hold the run, which is no part of them.
-            is_beside = run_dir in path.resolve().parents and found.resolve() in run_dir.parents
-            if _is_in(path, found) and not is_beside:
+            is_beside = run_dir in real.parents and found.resolve() in run_dir.parents
+            if _is_in(real, found) and not is_beside:
                 where = f"a file of {what}" if found.is_dir() else what
                 raise GlassrunError(f"{path} would replace {where}, {found}. Choose another file.")
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and (folder / JOURNAL).is_file()
+
+
+def _own_places(store: Store) -> list[Path]:
+    names = (CONFIG, JOURNAL, HISTORY, EARLIER, ".lock", ".lock.lease")
+    return [
+        store.assets,
+        store.checkpoints.folder,
+        store.tracking,
+        *map(store.path.joinpath, names),
+    ]
 
 
 def _named_by(name: str) -> Iterator[Path]:

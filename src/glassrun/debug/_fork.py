@@ -95,7 +95,7 @@ def _is_there(edit: Fork, parent: Store, target: Store) -> bool:
                 "trained anew since. Choose a new folder, or delete that one."
             )
         return True
-    if target.exists() or (not target.mirror and _holds_anything(target.path)):
+    if target.exists() or (not target.mirror and _holds_anything(target.path.resolve())):
         raise GlassrunError(
             f"{target.location} is not empty, and is not this fork. Choose a new folder."
         )

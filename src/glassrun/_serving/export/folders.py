@@ -55,9 +55,10 @@ def _ctranslate2(served: Served, path: Path, check: Check) -> float:
 @contextmanager
 def _staged(path: Path) -> Iterator[Path]:
     """The folder appears only once the block has filled it, and checked what it holds."""
+    path = local_path(path).resolve()
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise GlassrunError(f"{path} already holds something. Name a new folder.")
-    make_folder((path := local_path(path).resolve()).parent)
+    make_folder(path.parent)
     shutil.rmtree(staging := staging_of(path), ignore_errors=True)
     try:
         staging.mkdir()
