@@ -172,10 +172,10 @@ def test_a_model_of_the_wrong_sort_is_named(tmp_path, reviews):
     folder = tiny_models.picture_encoder(tmp_path / "vit")
     with pytest.raises(GlassrunError, match="has texts, and ViTModel does not read them"):
         train(tmp_path, pretrained=str(folder))
-    with pytest.raises(GlassrunError, match="cannot read the text in 'review'"):
-        train(tmp_path, model="mlp")
     with pytest.raises(GlassrunError, match="needs the problem text"):
         train(tmp_path, model="pretrained_lm")
+    with pytest.warns(glassrun.GlassrunWarning, match="cannot read the text in 'review'"):
+        train(tmp_path, model="mlp")
 
 
 @pytest.mark.parametrize("tuning", ["lora", "whole"])

@@ -113,3 +113,12 @@ def test_every_class_can_be_held_out_alike(make, tmp_path):
     for seed in range(4):
         problem = ImageFolderProblem(source=source, stratify=True, eval_fraction=0.34, seed=seed)
         assert [one["label"] for one in make(problem)[1]["eval"]] == [0, 1]
+
+
+@pytest.mark.parametrize(("options", "side"), [({}, 224), ({"max_image_size": 64}, 64)])
+def test_photos_are_fitted_to_at_most_224_pixels(make, tmp_path, options, side):
+    (tmp_path / "in").mkdir()
+    for name in "ab":
+        Image.new("RGB", (300, 240), "teal").save(tmp_path / f"in/{name}.png")
+    info, _ = make(ImageFolderProblem(source=tmp_path / "in", **options))
+    assert info.input_shape == (side, side, 3)
