@@ -61,7 +61,13 @@ def options_for(place, make):
         update.model[0].bias.grad += draw(generator)
         update.apply()
 
+    def with_gradient_noise():
+        model = toys.plain_net()
+        model[0].bias.register_hook(lambda gradient: gradient + draw(generator))
+        return model
+
     return {
+        "gradient hook": {"model": with_gradient_noise},
         "model": {"model": lambda: Noisy(make)},
         "model, once called": {"model": lambda: Noisy(make, lazily=True)},
         "partial": {"loss": functools.partial(scaled_loss, generator)},
@@ -76,7 +82,11 @@ PLACES = ["model", "model, once called", "partial", "global", "hook", "rule"]
 
 @pytest.mark.parametrize(
     ("place", "kind"),
-    [*zip(PLACES, [*MAKERS, "torch"], strict=True), ("model, once called", "torch")],
+    [
+        *zip(PLACES, [*MAKERS, "torch"], strict=True),
+        ("model, once called", "torch"),
+        ("gradient hook", "Random"),
+    ],
 )
 def test_it_resumes_and_replays_exactly(tmp_path, place, kind):
     def trainer(name, steps=10):
@@ -100,6 +110,24 @@ def test_it_draws_what_it_would_in_a_plain_loop_however_often_the_run_is_evaluat
 
     toys.trainer(tmp_path, loss=loss, hooks={"eval": toys.evaluator(loss=loss)}).run()
     assert drawn == np.random.default_rng(1).random(10).tolist()
+
+
+class Sharing(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.bias.data += draw(SHARED.generator)
+
+    def forward(self, x):
+        return super().forward(x) * draw(SHARED.generator)
+
+
+@pytest.mark.parametrize("model", [Sharing, lambda: Sharing()])
+def test_a_question_leaves_alone_what_only_the_models_class_uses(tmp_path, model):
+    SHARED.generator = random.Random(1)
+    (trainer := toys.trainer(tmp_path, model)).run()
+    before = SHARED.generator.getstate()
+    assert glassrun.debug.rewind(trainer, 6).exact
+    assert SHARED.generator.getstate() == before
 
 
 def test_a_moment_draws_what_its_step_did_and_leaves_the_generator_alone(tmp_path):
@@ -127,3 +155,9 @@ def test_whatever_else_a_loss_holds_is_no_obstacle_to_finding_it():
 
     assert list(generators_in({"loss": Loss()})) == ["loss.later.parts.0"]
     assert sum(1 for _ in reachable({"loss": Loss()})) < 110_000
+
+
+def test_one_in_a_module_that_a_function_imported_is_found():
+    helper = types.ModuleType("helper")
+    helper.generator = random.Random(1)
+    assert list(generators_in({"loss": lambda: helper.generator}).values()) == [helper.generator]

@@ -20,6 +20,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import data
 
+from glassrun._torch import private
+
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _HOLDERS = (nn.Module, data.Dataset, data.Sampler, data.DataLoader, SimpleNamespace)
 _CONTAINERS = (dict, list, tuple, deque)
@@ -28,13 +30,25 @@ _CONSTANTS = (int, float, str, bytes, type, ModuleType, type(None))
 _FEW_ITEMS, _MOST_ITEMS, _MOST_IN_ALL = 64, 5000, 50_000
 
 
-def reachable(roots: Mapping[str, Any], known: Container[int] = ()) -> Iterator[tuple[str, Any]]:
-    """Each object once, nearest first, with a path that is the same whenever the program runs."""
+def reachable(
+    roots: Mapping[str, Any], known: Container[int] = (), through_classes: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Each object once, nearest first, with a path that is the same whenever the program runs.
+
+    Going `through_classes` also finds what a module will use, once its function has built it.
+    """
     pending, seen, room = deque(roots.items()), {}, _MOST_IN_ALL
     while pending:
         path, value = pending.popleft()
         is_known = id(value) in seen or id(value) in known
-        if is_known or type(value) in weakref.ProxyTypes or isinstance(value, _CONSTANTS):
+        if is_known or type(value) in weakref.ProxyTypes:
+            continue
+        if isinstance(value, _CONSTANTS):
+            if through_classes and isinstance(value, type):
+                seen[id(value)] = value
+                pending += [
+                    (f"{path}.{k}", v) for own in _users_classes(value) for k, v in own.items()
+                ]
             continue
         seen[id(value)] = value  # Held, or a later object could take its id.
         yield path.replace("._modules", "").replace("._parameters", ""), value
@@ -81,7 +95,10 @@ def _names_in(code: CodeType) -> list[str]:
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Tensor):
-        return ()
+        hooks = private.gradient_hooks(value)
+        return enumerate(
+            h for h in hooks if not str(getattr(h, "__module__", "")).startswith("glassrun.")
+        )
     if isinstance(value, dict):
         return [(k if type(k) is str else n, v) for n, (k, v) in enumerate(list(value.items()))]
     if isinstance(value, _CONTAINERS):
@@ -98,17 +115,22 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
     is_part = callable(value) or hasattr(type(value), "__getitem__") or isinstance(value, Iterable)
     if not (is_part or holds_state(value)):
         return ()
-    classes = [vars(base) for base in type(value).__mro__ if is_users(base.__module__)]
+    classes = _users_classes(type(value))
     slots = [(k, getattr(value, k, None)) for own in classes for k in own.get("__slots__", ())]
     shared = [item for own in classes for item in own.items()]
     return [*getattr(value, "__dict__", {}).items(), *slots, *shared]
 
 
+def _users_classes(cls: type) -> list[Mapping[str, Any]]:
+    return [vars(base) for base in cls.__mro__ if is_users(base.__module__)]
+
+
 def _used_by(function: FunctionType) -> Iterator[tuple[Any, Any]]:
-    yield from ((name, cell.cell_contents) for name, cell in variables_of(function))
+    variables = {name: cell.cell_contents for name, cell in variables_of(function)}
     if not is_users(function.__module__ or ""):
+        yield from variables.items()
         return
-    for name, value in globals_of(function).items():
+    for name, value in [*variables.items(), *globals_of(function).items()]:
         yield name, value
         if isinstance(value, ModuleType | type) and is_users(
             getattr(value, "__module__", value.__name__)

@@ -117,7 +117,7 @@ class Snapshot:
         Of what does not train, such as frozen weights and data, only the first 64 MB are copied,
         unless `before_write` is told that more is about to change.
         """
-        for path, value in reachable(roots, self.paths):
+        for path, value in reachable(roots, self.paths, through_classes=True):
             self.paths[id(value)] = path
             self.objects.append(value)
             self._add_object(value)

@@ -147,6 +147,11 @@ def may_be_sparse_or_reentrant(node: Any) -> bool:
     return getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False)
 
 
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return [hook for name in names for hook in (getattr(tensor, name, None) or {}).values()]
+
+
 def all_finite(tensors: list[Tensor]) -> bool:
     """For dense float32 tensors on the CPU, at a quarter of the cost of their norms.
 
