@@ -5,7 +5,13 @@ import torch
 import toys
 import troubled
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 import glassrun
 from glassrun.debug import suspects
@@ -27,7 +33,6 @@ def test_wrong_labels_come_first_with_the_right_ones(tmp_path, cli):
     assert f".tfrecord, record {rows[0]['example']}" in shown
 
 
-@pytest.mark.filterwarnings("ignore:.*has no state_dict")
 def test_a_binary_loss_over_a_loader_is_a_classifier_too(tmp_path):
     x = torch.tensor(toys.points(200)["x"])
     y = (x[:, :1] > 0).float()
@@ -38,6 +43,46 @@ def test_a_binary_loss_over_a_loader_is_a_classifier_too(tmp_path):
     trainer.run()
     found = suspects(trainer)
     assert (found.examples[0], found.labels[0], found.preferred[0]) == (flipped, "0", "1")
+
+
+class OpenedInWorkers(TensorDataset):
+    def __getitem__(self, index):
+        return self.opened(index)
+
+
+def open_in_worker(_):
+    dataset = get_worker_info().dataset
+    dataset.opened = TensorDataset(*dataset.tensors).__getitem__
+
+
+def sort_in_place(rows):
+    rows.sort(key=lambda row: row[0][1])
+    return default_collate(rows)
+
+
+LOADERS = {
+    "sorts in place": lambda rows: DataLoader(rows, 20, collate_fn=sort_in_place),
+    "sorts a copy": lambda rows: DataLoader(rows, 20, collate_fn=lambda b: sort_in_place(b[:])),
+    "drops some": lambda rows: DataLoader(
+        rows, 20, collate_fn=lambda batch: default_collate([r for r in batch if r[0][0] > -1])
+    ),
+    "joins none": lambda rows: DataLoader(rows, None, sampler=BatchSampler(range(60), 20, False)),
+    "needs a worker": lambda rows: DataLoader(
+        OpenedInWorkers(*rows.tensors), 20, num_workers=1, worker_init_fn=open_in_worker
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_loaders_examples_keep_their_numbers(tmp_path, kind):
+    x = torch.tensor(toys.points(60)["x"])
+    y = (x[:, 0] > 0).long()
+    y[flipped := int(x[:, 0].argmax())] = 0
+    data, loss = LOADERS[kind](TensorDataset(x, y)), glassrun.supervised(functional.cross_entropy)
+    options = {"steps": 10, "optimizer": troubled.adam(0.2)}
+    (trainer := toys.trainer(tmp_path, lambda: torch.nn.Linear(4, 2), loss, data, **options)).run()
+    found = suspects(trainer)
+    assert found.examples[0] == flipped and f"Example {flipped}: labelled 0" in str(found)
 
 
 def test_any_other_loss_gives_the_hardest_examples(tmp_path):

@@ -1,11 +1,10 @@
 """An example as a person reads it: its picture or text, and where it is stored."""
 
 import base64
-import dataclasses
 import io
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from glassrun._core.batch import Batch
 from glassrun._core.program import Setup
@@ -58,13 +57,14 @@ def png_url(picture: Image.Image) -> str:
     return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
 
 
-def numbered(data: Iterable[Any]) -> InputReader | None:
-    """A reader of the same examples, under the numbers that they have in training."""
+def count_examples(data: Iterable[Any]) -> int | None:
+    """None unless they have numbers."""
     if isinstance(data, InputReader):
-        return dataclasses.replace(data, workers=0)
-    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
-        return InputReader(data.dataset, batch_size=data.batch_size or 64, collate=data.collate_fn)
-    return None
+        return len(data._source)
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return None
+    takes_indices = data.batch_sampler is not None or isinstance(data.sampler, BatchSampler)
+    return len(data.dataset) if takes_indices and isinstance(data.dataset, Sized) else None
 
 
 def sources_of(setup: Setup, examples: Iterable[int] | None) -> list[str] | None:

@@ -23,7 +23,7 @@ from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import DamagedFileError, StrPath, read_json, url_in
 from glassrun._util.folders import staging_of
 from glassrun._util.redaction import redacted
-from glassrun.debug._examples import numbered
+from glassrun.debug._examples import count_examples
 from glassrun.debug._replay import Replay, Subject, replaying, store_of, trainer_of
 from glassrun.summary import SummaryWriter, read_events
 
@@ -160,13 +160,13 @@ def _check_skips(edit: Fork, replay: Replay) -> None:
         )
     if not edit.skip_examples:
         return
-    reader = numbered(replay.program.setup.data)
-    if reader is None or (edit.after < replay.last and replay.batch().examples is None):
+    count = count_examples(replay.program.setup.data)
+    if count is None or (edit.after < replay.last and replay.batch().examples is None):
         raise GlassrunError(
             "This data does not number its examples, so none can be skipped. That takes an "
-            f"InputReader, or a DataLoader over an indexed dataset. Use {option('skip_steps')}."
+            "InputReader, or a DataLoader over an indexed dataset whose collate function keeps the "
+            f"rows' order or sorts its list in place. Use {option('skip_steps')}."
         )
-    count = len(reader._source)
     if wrong := [number for number in edit.skip_examples if not 0 <= number < count]:
         raise GlassrunError(f"There is no example {wrong[0]}. They run from 0 to {count - 1}.")
 

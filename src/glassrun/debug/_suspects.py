@@ -1,25 +1,29 @@
 """`suspects`: the training examples whose labels are likeliest to be wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader
 
 from glassrun._core.batch import Batch
 from glassrun._core.program import Program, Setup
+from glassrun._data.readers.loaders import load_examples
 from glassrun._data.readers.reader import InputReader
 from glassrun._runs.past import all_checkpoints
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE
 from glassrun._util.errors import GlassrunError
-from glassrun.debug._examples import Example, Viewer, numbered, sources_of
+from glassrun.debug._examples import Example, Viewer, count_examples, sources_of
 from glassrun.debug._measure import class_probabilities, row_figures
 from glassrun.debug._replay import Replay, Subject, replaying
 from glassrun.debug._shown import Result, render
 
 _PARTS, _FEWEST_SHOWN, _MOST_SHOWN = 5, 6, 24
+_Data = InputReader | DataLoader[Any]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -67,12 +71,12 @@ def suspects(run: Subject) -> Suspects:
 
 
 def rank_examples(replay: Replay) -> Suspects:
-    reader, viewer = _plain_reader(replay.program.setup), Viewer(replay.program.setup)
-    count, steps = len(reader._source), _steps_to_ask(replay)
+    data, count = _plain_data(replay.program.setup)
+    viewer, steps = Viewer(replay.program.setup), _steps_to_ask(replay)
     totals: Any = 0
     for step in steps:
         replay.seek(step)
-        figures, labels = _look(replay.program, reader, count)
+        figures, labels = _look(replay.program, data, count)
         totals = totals + figures / len(steps)
     at = f"at {'steps' if steps[1:] else 'step'} {', '.join(map(str, steps))}"
     if labels is None:
@@ -94,9 +98,10 @@ def rank_examples(replay: Replay) -> Suspects:
     order = np.argsort(-np.nan_to_num(scores, nan=np.inf), kind="stable").tolist()
     disputed = np.count_nonzero(~(scores <= 0.5)) if names else count
     shown, first = [], order[: np.clip(disputed, _FEWEST_SHOWN, _MOST_SHOWN)]
-    for number, batch in zip(first, _alone(reader, first), strict=True):
+    alone = {one.examples[0]: one for one in _alone(data, first) if one.examples is not None}
+    for number in (one for one in first if one in alone):
         classes = [each[number] for each in names or ()]
-        shown.append(viewer.show(batch, 0, _remark(scores[number], *classes)))
+        shown.append(viewer.show(alone[number], 0, _remark(scores[number], *classes)))
     return Suspects(
         examples=order,
         sources=sources_of(replay.program.setup, order),
@@ -118,10 +123,11 @@ def _remark(score: float, label: str | None = None, preferred: str | None = None
     return f"labelled {label}, {opinion} ({score:.2f})"
 
 
-def _plain_reader(setup: Setup) -> InputReader:
+def _plain_data(setup: Setup) -> tuple[_Data, int]:
     """A recipe's augmentation is left out. A script's may be all that makes its batches fit."""
-    if reader := numbered(setup.plain_data() if setup.plain_data else setup.data):
-        return reader
+    data: Any = setup.plain_data() if setup.plain_data else setup.data
+    if count := count_examples(data):
+        return replace(data, workers=0) if isinstance(data, InputReader) else data, count
     raise GlassrunError(
         f"The data, a {type(setup.data).__name__}, has no numbered examples to rank. That takes an "
         "InputReader, or a DataLoader over a dataset with a length."
@@ -142,14 +148,16 @@ def _steps_to_ask(replay: Replay) -> list[int]:
     return sorted(steps)
 
 
-def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
+def _look(program: Program, data: _Data, count: int) -> tuple[Any, Any]:
     """Each example's `[classes]` log-probabilities and its label, or else its loss and None."""
     figures: Any = None
-    labels = np.zeros(count, np.int64)
+    labels = np.full(count, -1)
     # An example that is a sequence of tokens is no classification, however short it is.
     # Sources that come in whole batches may each have classes of their own.
-    classifies = not (reader.batch_tokens or (reader._mixture and reader._mixture._whole_batches))
-    with closing(reader._batches_once(ALONE, program.device)) as batches:
+    classifies = isinstance(data, DataLoader) or not (
+        data.batch_tokens or (data._mixture and data._mixture._whole_batches)
+    )
+    with closing(_once(data, count, program.device)) as batches:
         for batch in batches:
             found = class_probabilities(program, batch) if classifies else None
             if figures is None:
@@ -170,12 +178,20 @@ def _look(program: Program, reader: InputReader, count: int) -> tuple[Any, Any]:
 
 def _classes_are_rows(program: Program, batch: Batch, classes: int) -> bool:
     """Whether the number of classes grows with the batch."""
-    if classes < batch.rows - 1:
+    if classes < batch.rows - 1 or batch.rows == 1:
         return False
     found = class_probabilities(program, batch.picked([*range(batch.rows), 0]))
     return found is not None and found[0].size(1) != classes
 
 
-def _alone(reader: InputReader, examples: list[int]) -> Iterator[Batch]:
+def _once(data: _Data, count: int, device: torch.device) -> Generator[Batch]:
+    if isinstance(data, InputReader):
+        return data._batches_once(ALONE, device)
+    return load_examples(data, BatchSampler(range(count), data.batch_size or 64, False), device)
+
+
+def _alone(data: _Data, examples: list[int]) -> Generator[Batch]:
+    if isinstance(data, DataLoader):
+        return load_examples(data, ([number] for number in examples), CPU)
     jobs = ((0, np.array([number]), np.zeros(1, np.int64)) for number in examples)
-    return reader._deliver(jobs, reader.seed or 0, ALONE, CPU)
+    return data._deliver(jobs, data.seed or 0, ALONE, CPU)

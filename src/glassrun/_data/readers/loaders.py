@@ -1,6 +1,7 @@
 """Batches of any step from a DataLoader over a dataset with indexing, or from a list of them."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -205,6 +206,43 @@ class LoaderFeed(IterableFeed):
     def _close_ranks(self) -> None:
         while self._ranks:
             self._ranks.pop().close()
+
+
+def load_examples(
+    loader: DataLoader[Any], batches: Iterable[list[int]], device: torch.device
+) -> Generator[Batch]:
+    """These examples, as the loader's workers and collate function give them, with their numbers.
+
+    Rows that cannot be told apart in their batch come alone, and last. One that the collate
+    function drops is left out.
+    """
+    options = {name: getattr(loader, name) for name in _OPTIONS if name != "persistent_workers"}
+
+    def load(keys: list[list[int]], collate: Any) -> Iterator[tuple[list[int], Batch]]:
+        order: Any = {"batch_sampler": keys}
+        if loader.batch_sampler is None:
+            order = {"sampler": keys, "batch_size": None}
+        plain = DataLoader(loader.dataset, collate_fn=collate, **order, **options)
+        with closing(LoaderFeed(plain, 0, ALONE, device).once()) as loaded:
+            yield from zip(keys, loaded, strict=True)
+
+    batches = list(batches)
+    alone = [keys for keys in batches if len(keys) == 1]
+    for keys, batch in load([keys for keys in batches if len(keys) > 1], loader.collate_fn):
+        if batch.examples is None:
+            alone += [[key] for key in keys]
+        else:
+            yield batch
+    for keys, batch in load(alone, functools.partial(_collate_or_nothing, loader.collate_fn)):
+        if batch.rows:
+            yield Batch(batch.data, 1, 1, np.array(keys))
+
+
+def _collate_or_nothing(collate: Any, items: Any) -> Any:
+    try:
+        return collate(items)
+    except Exception:  # It has dropped the example, and has none left to join.
+        return torch.empty(0)
 
 
 class _Fetch:

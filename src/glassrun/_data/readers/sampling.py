@@ -76,7 +76,8 @@ def _digest(source: Any, earlier: str | None, parts: int) -> str | None:
         except GlassrunError:
             raise
         except Exception:  # It may need a worker, or a sampler's keys. If not, training will say.
-            read, digest = 0, 0
+            read = 0
+        digest = digest if read else 0
         if is_older:
             return f"{read}:{digest:08x}"
         is_needed = read < len(source) or reads_batches(source)
