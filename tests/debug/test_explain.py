@@ -165,7 +165,8 @@ def test_no_skip_is_promised_where_a_fork_would_start_the_data_again(tmp_path):
     assert found.cause == "data" and "Mend the data" in str(found) and "--skip" not in found.command
 
 
-def test_an_example_that_earlier_weights_get_right_by_chance_is_blamed(tmp_path):
+@pytest.mark.parametrize("harmless", [0, 40])
+def test_an_example_that_earlier_weights_get_right_by_chance_is_blamed(tmp_path, harmless):
     def contrary():
         """It begins with the wrong sign, under which the spoiled point's label is right."""
         model = torch.nn.Linear(1, 2, bias=False)
@@ -175,6 +176,7 @@ def test_an_example_that_earlier_weights_get_right_by_chance_is_blamed(tmp_path)
     x = torch.randn(1600, 1, generator=torch.Generator().manual_seed(0))
     y = (x[:, 0] > 0).long()
     x[200], y[200] = 500, 0
+    x[5], y[5] = harmless, 1  # Only the earlier weights find this one odd.
     reader = glassrun.InputReader({"x": x, "y": y}, batch_size=16, shuffle=False)
     found = explained(tmp_path, model=contrary, data=reader, steps=40)
     assert (found.step, found.cause, found.examples) == (13, "data", [200])

@@ -83,8 +83,10 @@ class Inquiry:
         self.raised = [step for step, times in self.times.items() if times > RAISED]
         self.movement = self.course.first_movement()
         self._judge_batches(self.trials.calm)
-        if not self.odd and not self.raised:
-            self._judge_by_the_last_weights()
+        if not self.raised and spike.step not in self.odd:
+            is_explained = self.odd and self.trials.peak(**self._data_left_out()) <= spike.limit
+            if not is_explained:
+                self._judge_by_the_last_weights()
 
     @property
     def rows(self) -> dict[int, list[int]]:
@@ -100,11 +102,12 @@ class Inquiry:
         The spike's own may already be damaged, so their word counts only if they do well on other
         batches, and the spike goes with the examples that they pick.
         """
+        earlier = self.judge, self.odd
         self._judge_batches(self.spike.step - 1)
         are_sound = all(one.usual_loss <= self.spike.limit for one in self.odd.values())
         picks = self.odd and self.rows.keys() == self.odd.keys()
         if not (are_sound and picks and self.trials.peak(rows=self.rows) <= self.spike.limit):
-            self.odd = {}
+            self.judge, self.odd = earlier
 
     def explanation(self) -> Explanation:
         spike, viewer = self.spike, Viewer(self.replay.program.setup)
