@@ -34,6 +34,10 @@ def doubled_later(model, batch):
     return toys.loss(model, batch) * (1 + (glassrun.step_number() >= 9))
 
 
+def twice(model, batch):
+    return toys.loss(model, batch) + toys.loss(model, batch)
+
+
 def test_equal_runs_have_no_step(tmp_path):
     found = compared(tmp_path, save_every=5)
     assert found.step is None and "No difference" in str(found)
@@ -46,6 +50,7 @@ def test_equal_runs_have_no_step(tmp_path):
         ({"seed": 1}, 1, "the weight 0.weight, as it enters"),
         ({"model": other_activation}, 1, "the output of 1 differs"),
         ({"loss": doubled_later}, 9, "the gradient of 2.bias.*yet the loss"),
+        ({"loss": twice}, 1, "the number of calls of 0 is 1 against 2"),
         ({"burst": [4]}, 4, "after the update.*rate is 0.02 against 3"),
         ({"hooks": {"nudge": nudge}}, 5, "2.weight, after the update, differs in 1 of 48"),
         ({"data": glassrun.InputReader(toys.points(), batch_size=16)}, 1, "other examples"),

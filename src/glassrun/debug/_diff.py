@@ -131,6 +131,7 @@ class _Inside:
     batch: _Tensors
     entering: _Tensors
     outputs: _Tensors
+    calls: dict[str, int]
     gradients: _Tensors
     leaving: _Tensors
     rates: list[float]
@@ -174,6 +175,7 @@ def _inside(run: Subject, step: int) -> _Inside:
         batch=data,
         entering=entering,
         outputs=outputs,
+        calls={name: len(calls) for name, calls in collector.seen.items()},
         gradients=gradients,
         leaving=leaving,
         rates=list(map(float, result.rates)),
@@ -203,6 +205,9 @@ def _first_inside(a: _Inside, b: _Inside) -> str | None:
         # One model may have a layer that changes nothing, or that goes by another name.
         if name in a.outputs and name in b.outputs:
             return f"the output of {name} {how}"
+    for name, count in a.calls.items():
+        if b.calls.get(name, count) != count:
+            return f"the number of calls of {name} is {count} against {b.calls[name]}"
     for name, how in _differing(a.gradients, b.gradients):
         losses = f". The outputs are equal, yet the loss is {a.loss:.9g} against {b.loss:.9g}"
         return f"the gradient of {name} {how}{losses if a.loss != b.loss else ''}"
