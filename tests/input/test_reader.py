@@ -239,3 +239,14 @@ def test_padding_is_the_value_that_is_asked_for(sentences):
         tokens = first(source, {"tokens": -1})["tokens"]
         assert (tokens == 1).sum(1).tolist() == sentences.lengths("tokens")[:2].tolist()
         assert tokens.unique().tolist() == [-1, 1]
+
+
+def test_rows_keep_their_numbers_if_collate_sorts_in_place(tmp_path):
+    def collate(examples):
+        examples.sort(key=lambda example: example["x"][0])
+        return torch.utils.data.default_collate(examples)
+
+    points = toys.points()
+    data = InputReader(points, batch_size=16, collate=collate)
+    for step in toys.trainer(tmp_path, data=data, steps=3).iterate():
+        assert np.array_equal(step.batch["x"], points["x"][step.examples])

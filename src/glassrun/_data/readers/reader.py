@@ -269,7 +269,7 @@ class _Loader:
         if not self.is_seeded:
             return job, self._as_tensors(self.source.batch(self._own_rows(job)[0]))
         with globals_preserved():
-            return job, self.generators.run(self._seeded_batch, job)
+            return self.generators.run(self._seeded_batch, job)
 
     def several(self, jobs: list[_Job]) -> list[tuple[_Job, Any]]:
         batches = self.source._batches([self._own_rows(job)[0] for job in jobs])
@@ -283,15 +283,24 @@ class _Loader:
         with globals_preserved():
             return self.generators.run(survey)
 
-    def _seeded_batch(self, job: _Job) -> Any:
+    def _seeded_batch(self, job: _Job) -> tuple[_Job, Any]:
         examples, epochs = self._own_rows(job)
         if not self.collate:
             self.generators.seed(derive_seed("batch", self.seed, job[0], self.group.rank))
-            return self._as_tensors(self.source.batch(examples))
-        batch = self.collate(list(map(self._example, examples.tolist(), epochs.tolist())))
+            return job, self._as_tensors(self.source.batch(examples))
+        items = list(map(self._example, examples.tolist(), epochs.tolist()))
+        given = items.copy()
+        batch = self.collate(items)
+        before, after = list(map(id, given)), list(map(id, items))
+        if after != before and sorted(after) == sorted(before):  # It sorted its list in place.
+            order = np.argsort(before)[np.argsort(np.argsort(after))]
+            job = job[0], job[1].copy(), job[2].copy()
+            for column in self._own_rows(job):
+                column[:] = column[order]
+            examples = examples[order]
         if isinstance(self.source, Mixture):
             batch = self.source._labelled(batch, examples)
-        return map_leaves(as_tensor, batch)
+        return job, map_leaves(as_tensor, batch)
 
     def _own_rows(self, job: _Job) -> tuple[Indices, Indices]:
         _, examples, epochs = job
