@@ -240,6 +240,15 @@ def test_an_output_never_replaces_what_the_command_or_the_run_needs(cli, predict
     assert contents() == before
 
 
+def test_an_output_never_replaces_the_files_of_a_trials_sweep():
+    trial = toys.trainer("sweep/trial-0000", steps=1).run()
+    for name in ("sweep/sweep.db", "sweep/sweep.json", "sweep/trial-0000/trial.json"):
+        Path(name).write_text("{}")
+        with pytest.raises(glassrun.GlassrunError, match="Write it elsewhere"):
+            glassrun.debug.report(trial, name, quick=True)
+        assert Path(name).read_text() == "{}"
+
+
 def test_an_import_makes_no_source_of_the_files_beside_a_script(monkeypatch, caplog):
     class Importing(glassrun.Problem):
         features = {"x": glassrun.Feature("int64")}

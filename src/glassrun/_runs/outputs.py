@@ -14,6 +14,7 @@ from glassrun._runs.history import HISTORY
 from glassrun._runs.own_files import records_of_steps
 from glassrun._runs.retention import EARLIER
 from glassrun._runs.store import Store
+from glassrun._runs.sweep_files import SWEEP_DATABASE, SWEEP_FLAGS, TRIAL
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath, url_in
 
@@ -58,11 +59,12 @@ def _is_run(folder: Path) -> bool:
 
 def _own_places(store: Store) -> list[Path]:
     names = (CONFIG, JOURNAL, HISTORY, EARLIER, ".lock", ".lock.lease")
+    of_a_sweep = (TRIAL, f"../{SWEEP_DATABASE}", f"../{SWEEP_FLAGS}")
     return [
         store.assets,
         store.checkpoints.folder,
         store.tracking,
-        *map(store.path.joinpath, names),
+        *map(store.path.joinpath, (*names, *of_a_sweep)),
     ]
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from glassrun._cli.app import app
+from glassrun._runs.sweep_files import TRIAL
 from glassrun._util.errors import GlassrunError, log, unknown_name
 from glassrun._util.files import read_json
 from glassrun._util.terminal import printable
@@ -100,8 +101,8 @@ def _grid(runs: "dict[str, ComparedRun]", every_metric: bool) -> list[list[str]]
     metrics = sorted({name for run in runs.values() for name in run.metrics})
     metrics = [name for name in metrics if every_metric or not _DETAIL.fullmatch(name)]
     columns = [(name, which) for name in metrics for which in ("best", "last")]
-    trials = [path for path in runs if Path(path, "trial.json").is_file()]
-    outcomes = {path: read_json(Path(path, "trial.json"))["outcome"] for path in trials}
+    trials = [path for path in runs if Path(path, TRIAL).is_file()]
+    outcomes = {path: read_json(Path(path, TRIAL))["outcome"] for path in trials}
     return [
         ["run", *(["outcome"] if trials else []), *hparams, *(" ".join(one) for one in columns)],
         *(

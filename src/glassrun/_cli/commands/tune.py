@@ -23,11 +23,11 @@ from glassrun._cli.app import (
 )
 from glassrun._cli.option_flags import option_flags
 from glassrun._cli.problem_flags import flag_of
+from glassrun._runs.sweep_files import SWEEP_FLAGS
 from glassrun._util.errors import GlassrunError, log
 from glassrun._util.files import read_json, url_in, write_json
 from glassrun._util.redaction import redacted
 
-_FLAGS = "sweep.json"
 _OPTIONS = ("weights", "mixture_temperature", "monitor", "eval_every", "eval_steps")
 # Not the imports, which are code, the storage, which may hold a password, or a worker's device.
 _STORED = (
@@ -83,9 +83,9 @@ def _is_default(context: typer.Context, name: str) -> bool:
 
 
 def _stored_flags(sweep_dir: Path) -> dict[str, Any]:
-    if not (sweep_dir / _FLAGS).is_file():
-        raise GlassrunError(f"{sweep_dir} has no {_FLAGS} to resume from. Give each --range.")
-    return dict(read_json(sweep_dir / _FLAGS, "Delete it, and give each --range again."))
+    if not (sweep_dir / SWEEP_FLAGS).is_file():
+        raise GlassrunError(f"{sweep_dir} has no {SWEEP_FLAGS} to resume from. Give each --range.")
+    return dict(read_json(sweep_dir / SWEEP_FLAGS, "Delete it, and give each --range again."))
 
 
 def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> None:
@@ -102,10 +102,10 @@ def _search(sweep_dir: Path, flags: Mapping[str, Any], imports: list[str]) -> No
 
     def make_trainer(values: dict[str, Any], run_dir: Path) -> Any:
         if run_dir != sweep_dir:  # A trial starts, so the sweep has accepted these flags.
-            write_json(sweep_dir / _FLAGS, redacted({name: flags[name] for name in _STORED}))
+            write_json(sweep_dir / SWEEP_FLAGS, redacted({name: flags[name] for name in _STORED}))
         return trainer_by_name(run_dir, **names, hparams=fixed | values, **options)
 
-    if (path := sweep_dir / _FLAGS).exists() and "ranges" not in read_json(path, "Move it."):
+    if (path := sweep_dir / SWEEP_FLAGS).exists() and "ranges" not in read_json(path, "Move it."):
         raise GlassrunError(f"glassrun did not write {path}, and needs that name. Move it.")
     import_user_code(imports)
     fixed = parse_overrides(",".join(flags["hparams"] or ())) | given("train_steps", "epochs")

@@ -12,6 +12,7 @@ from typing import Any
 from glassrun._experiments.tune.ranges import Range
 from glassrun._runs.monitor import Monitor
 from glassrun._runs.store import Store
+from glassrun._runs.sweep_files import SWEEP_DATABASE, TRIAL
 from glassrun._util.errors import GlassrunError, import_extra, log
 from glassrun._util.files import write_json
 from glassrun._util.locks import SharedLock, holding, wait_for_signs_of_life
@@ -19,8 +20,6 @@ from glassrun._util.order import derive_seed
 from glassrun._util.redaction import redacted
 
 Trial = Any  # of Optuna
-_OUTCOME = "trial.json"  # For `compare`, which works without Optuna.
-_DATABASE = "sweep.db"
 _TRIALS_BEFORE_PRUNING = 3
 _CONNECTION_ATTEMPTS = 3
 
@@ -106,7 +105,7 @@ class Sweep:
 
     def finish(self, trial: Trial, outcome: str, value: float | None) -> None:
         trial.set_user_attr("outcome", outcome)
-        write_json(self.run_dir(trial.number) / _OUTCOME, {"outcome": outcome})
+        write_json(self.run_dir(trial.number) / TRIAL, {"outcome": outcome})
         if outcome == "complete":
             self._study.tell(trial, value)
         else:  # The sampler steers away from pruned trials, and learns nothing from failed ones.
@@ -177,7 +176,7 @@ class Sweep:
 
     def _connect(self, url: str | None) -> Any:
         sqlalchemy = import_extra("sqlalchemy", "tune")
-        path = (self.folder / _DATABASE).absolute()
+        path = (self.folder / SWEEP_DATABASE).absolute()
         own = sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
         for attempt in range(_CONNECTION_ATTEMPTS):
             time.sleep(attempt / 4)  # Workers that start together race to create the tables.
