@@ -14,6 +14,7 @@ from torch import nn
 
 import glassrun
 from glassrun import Classification, Feature, GlassrunError, Run, Vocabulary, debug
+from glassrun._data.readers.feeds import feed_for
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE
 from glassrun.debug._examples import Viewer
@@ -220,7 +221,7 @@ def test_datagen_builds_one_vocabulary_and_a_language_model_learns_both(cli):
     Path("in.txt").write_text("def f\n")
     assert cli("decode", "--run-dir=run", "--input=in.txt").stdout.startswith("def f ( y )")
     trainer = Run("run").trainer()
-    share = next(trainer.data._batches_from(trainer.data._plan(0), 0, ALONE, CPU))
+    share = feed_for(trainer.data, 0, ALONE, CPU).batch(1)
     with replaying(trainer) as replay:
         shown = [Viewer(replay.program.setup).show(share, row, "") for row in (0, 1)]
     assert sorted(one.title.split()[-1] for one in shown) == ["(code)", "(web)"]

@@ -10,7 +10,6 @@ import pytest
 import torch
 import toys
 from ranks import forks, on_processes
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler, default_collate, get_worker_info
 
@@ -190,36 +189,6 @@ def test_workers_are_set_up_and_kept_as_the_loader_says():
     whole = torch.stack(read(given, range(1, 7)))
     assert len(whole[..., 0].unique()) == 12 and len(whole[..., 3].unique()) == 2
     toys.assert_identical(torch.stack(read(given, range(2, 7))), whole[1:])
-
-
-def padded(items):
-    return pad_sequence([x for x, _ in items], True), torch.tensor([y for _, y in items])
-
-
-def sorted_in_place(items):
-    items.sort(key=lambda item: -len(item[0]))
-    return padded(items)
-
-
-@pytest.mark.parametrize(
-    ("collate", "is_known"),
-    [
-        (padded, True),
-        (lambda items: (torch.rand(len(items)), padded(items)[1]), True),
-        (sorted_in_place, True),
-        (lambda items: padded(sorted(items, key=lambda item: -len(item[0]))), False),
-        (lambda items: padded(items[::-1]), False),
-        (lambda items: padded(items + items), False),
-        (lambda items: [one.flip(0) for one in sorted_in_place(items)], False),
-    ],
-)
-def test_rows_have_their_own_numbers_or_none(collate, is_known):
-    # The first batches hold one length, so nothing in them shows that a function sorts.
-    rows = [(torch.ones(1 + n // 8 * (n % 4)), n) for n in range(24)]
-    with feed(DataLoader(rows, 4, collate_fn=collate)) as one:
-        for batch in map(one.batch, range(1, 7)):
-            found = None if batch.examples is None else batch.examples.tolist()
-            assert found == (batch.data[1].tolist() if is_known else None)
 
 
 def test_a_dataset_may_load_a_whole_batch():

@@ -11,6 +11,7 @@ import toys
 
 from glassrun import Feature, GlassrunError, GlassrunWarning, InputReader
 from glassrun._data.readers.feeds import feed_for
+from glassrun._data.readers.reader import reading_of
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import Processes
 from glassrun.records import Records, RecordWriter
@@ -67,8 +68,9 @@ def test_workers_do_not_change_the_batches_or_the_global_generators():
 @pytest.mark.parametrize("size", [2, 3, 7])
 def test_processes_share_the_same_global_batches(size, transform):
     reader = InputReader(Noisy(), batch_size=5, transform=transform)
+    reading = reading_of(reader)
     streams = [
-        reader._batches_from(reader._plan(0), 0, Processes(rank, size), CPU) for rank in range(size)
+        reading.batches_from(reading.plan(0), 0, Processes(rank, size), CPU) for rank in range(size)
     ]
     for whole, *parts in take(zip(reader, *streams, strict=True), 4):
         toys.assert_identical(torch.cat([p.data["x"][: p.rows] for p in parts]), whole["x"])
@@ -116,7 +118,7 @@ def sentences(tmp_path):
 def test_token_batches_fit_their_budget_and_cover_each_epoch(sentences):
     reader = InputReader(sentences, batch_tokens=200, max_length=100)
     with pytest.warns(GlassrunWarning, match="3 of 300 examples are longer"):
-        steps = int(reader._steps_per_epoch())
+        steps = int(reading_of(reader).steps_per_epoch())
         batches, resumed = take(reader, 2 * steps), take(reader.batches(start=steps + 5), 3)
     for epoch in (batches[:steps], batches[steps:]):
         assert sorted(torch.cat([batch["id"] for batch in epoch]).tolist()) == list(range(297))

@@ -18,10 +18,30 @@ class Batch(NamedTuple):
     data: Any
     rows: int
     total_rows: int
-    examples: Indices | None = None  # Each row's index in the data set
+    drawn: Indices | None = None  # The indices in the data set that the batch was made from
     skipped: bool = False  # The step gives its figures, and makes no update.
     # Where one process replays a run of several: what each of those was given.
     per_process: tuple["Batch", ...] = ()
+    # Finds each row's place in `drawn`, where a collate function may have changed their order.
+    order: Callable[[], Indices | None] | None = None
+
+    @property
+    def examples(self) -> Indices | None:
+        """Each row's index in the data set, if that can be told. Finding out may take time."""
+        if self.drawn is None or self.order is None:
+            return self.drawn
+        return None if (order := self.order()) is None else self.drawn[order]
+
+    def part(self, part: slice, rows: int) -> "Batch":
+        """A process's part of a global batch, of which `rows` count."""
+        data, whole = slice_rows(self.data, self.rows, part), self.order
+        if whole is None:
+            return Batch(data, rows, self.rows, None if self.drawn is None else self.drawn[part])
+
+        def order() -> Indices | None:
+            return None if (places := whole()) is None else places[part]
+
+        return Batch(data, rows, self.rows, self.drawn, order=order)
 
     def made_of(self, per_process: tuple["Batch", ...]) -> "Batch":
         """With what several processes were given. Where each has a sampler, that is other rows."""
@@ -76,5 +96,6 @@ class Batch(NamedTuple):
             return smaller
         return smaller._replace(
             data=slice_rows(self.data, self.rows, kept.tolist() or slice(0, 2)),
-            examples=None if self.examples is None else self.examples[kept],
+            drawn=None if self.examples is None else self.examples[kept],
+            order=None,
         )

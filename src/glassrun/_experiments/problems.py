@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glassrun._data.info import MANIFEST
-from glassrun._data.readers.mixture import Mixture
-from glassrun._data.readers.reader import InputReader
-from glassrun._data.readers.spans import Spans
+from glassrun._data.readers.mixture import Layout, Mixture, layout_of, with_layout
+from glassrun._data.readers.reader import InputReader, reading_of
 from glassrun._data.remote import local_data_dir, problems_in
 from glassrun._data.several import problem_names
 from glassrun._data.split_records import by_problem
@@ -47,16 +46,18 @@ def mixed(reader: InputReader, records: Records, options: TrainOptions) -> Input
     sizes = {name: len(own) for name, own in by_problem(records).items()}
     if "" in sizes:
         return reader
-    mixture = reader._mixture
-    if mixture is None and len(reader._source) == len(records):
-        mixture = Spans(reader._source, sizes)
-    if mixture is None or mixture.names != tuple(sizes):
+    mixture = reading_of(reader).source
+    if not (layout := layout_of(mixture)) and len(whole := mixture) == len(records):
+        spans = {name: range(size) for name, size in sizes.items()}
+        mixture = Mixture(spans)
+        layout = Layout(mixture.names, [*spans.values()], False, None, whole=whole)
+    if layout is None or layout.names != tuple(sizes):
         raise GlassrunError(
             "This model cannot learn several problems: its reader makes other examples out of the "
             "records, so nothing tells which problem each belongs to."
         )
-    mixture._weigh(_by_name(options.weights, mixture), options.mixture_temperature)
-    return dataclasses.replace(reader, source=mixture)
+    layout = layout.weighed(_by_name(options.weights, mixture), options.mixture_temperature)
+    return dataclasses.replace(reader, source=with_layout(mixture, layout))
 
 
 def _by_name(weights: Any, mixture: Mixture) -> Any:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from glassrun._data.readers.reader import InputReader
+from glassrun._data.readers.reader import InputReader, reading_of
 from glassrun._data.several import Datasets
 from glassrun._experiments.options import DEFAULT_STEPS, TrainOptions
 from glassrun._experiments.problems import evaluator_of
@@ -19,7 +19,7 @@ from glassrun._util.errors import unknown_name
 
 def evaluation_period(recipe: Recipe, reader: InputReader, steps: int | None) -> int:
     """At most 20 evaluations, and no more than cost about a twentieth of the training."""
-    sizes, steps_per_epoch = recipe.data.sizes, reader._steps_per_epoch()
+    sizes, steps_per_epoch = recipe.data.sizes, reading_of(reader).steps_per_epoch()
     cost = recipe._task._evaluation_cost * steps_per_epoch * sizes.get("eval", 0) / sizes["train"]
     epochs = recipe.hparams.epochs
     total = steps or (epochs * steps_per_epoch if epochs else 20 * DEFAULT_STEPS)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import glassrun
-from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.mixture import layout_of
 from glassrun._data.readers.sampling import is_edited, rows_digest
 from glassrun._runs.checkpoints import RUN_FORMAT, redacted_config
 from glassrun._runs.monitor import Monitor
@@ -41,8 +41,8 @@ def describe(
         "optimizers": [type(one).__name__ for one in program.train_state.optimizers.all],
         "trainer": {**plain_fields(options), "hooks": list(options.hooks)},
     }
-    if isinstance(program.feed.source, Mixture):
-        settings["mixture"] = program.feed.source._stored()
+    if layout := layout_of(program.feed.source):
+        settings["mixture"] = layout.stored()
     source = program.feed.source if (stored := options._stored_rows()) is None else stored
     rows = program.engine.forward.processes.on_first(
         lambda: rows_digest(source, earlier.get("rows"))

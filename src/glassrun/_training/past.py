@@ -11,6 +11,7 @@ from torch import nn
 
 from glassrun._core.attributes import SCALARS
 from glassrun._core.journal import Entries
+from glassrun._data.readers.mixture import layout_of, with_layout
 from glassrun._data.readers.reader import InputReader
 from glassrun._runs.checkpoints import PARTS, Checkpoint
 from glassrun._runs.history import Attempt, unpacked
@@ -38,8 +39,8 @@ def options_then(
         then.data = copy.copy(then.data)
     if isinstance(then.data, InputReader):
         past = {name: settings["data"][name] for name in reader_changes(then.data, settings)}
-        if mixture := then.data._mixture:
-            past["source"] = mixture._as_stored(settings.get("mixture"))
+        if layout := layout_of(mixture := then.data.source):
+            past["source"] = with_layout(mixture, layout.as_stored(settings.get("mixture")))
         then.data = replace(then.data, **past) if past else then.data
     if attempt and attempt.schedulers and not unpacked(attempt.schedulers):
         then.scheduler = None

@@ -16,6 +16,7 @@ from glassrun._torch.devices import autocast
 from glassrun._training.engine import Engine
 from glassrun._training.modes import WholeModelMode
 from glassrun._training.stopping import Stopping
+from glassrun._util.order import Indices
 from glassrun.summary import SummaryWriter
 
 
@@ -68,19 +69,21 @@ def context_of(step: "Step") -> StepContext:
 
 
 class Step:
-    """A finished step. `number` counts from 1, and `batch` is this process's part.
+    """A finished step. `number` counts from 1, and `batch` is this process's part."""
 
-    `examples` are the numbers of that part's rows in the data set, or None if they have none.
-    """
-
-    __slots__ = ("_context", "_result", "batch", "examples", "number")
+    __slots__ = ("_batch", "_context", "_result", "batch", "number")
 
     def __init__(self, context: StepContext, batch: Batch, result: StepResult) -> None:
         self.number, self.batch = context.engine.state.number, batch.data
-        self.examples, self._context, self._result = batch.examples, context, result
+        self._batch, self._context, self._result = batch, context, result
 
     def __repr__(self) -> str:
         return f"<Step {self.number}>"
+
+    @property
+    def examples(self) -> Indices | None:
+        """The numbers of the rows of `batch` in the data set, or None if they have none."""
+        return self._batch.examples
 
     @property
     def model(self) -> nn.Module:

@@ -4,7 +4,7 @@ import base64
 import io
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from glassrun._core.batch import Batch
 from glassrun._core.program import Setup
 from glassrun._data.kinds import KEYWORD
-from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.mixture import Mixture, layout_of
 from glassrun._data.readers.reader import InputReader
 from glassrun._data.text.sources import Windows
 from glassrun._data.text.vocabulary import Vocabulary
@@ -57,29 +56,22 @@ def png_url(picture: Image.Image) -> str:
     return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
 
 
-def count_examples(data: Iterable[Any]) -> int | None:
-    """None unless they have numbers."""
-    if isinstance(data, InputReader):
-        return len(data._source)
-    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
-        return None
-    takes_indices = data.batch_sampler is not None or isinstance(data.sampler, BatchSampler)
-    return len(data.dataset) if takes_indices and isinstance(data.dataset, Sized) else None
+def _source_of(setup: Setup) -> Any:
+    return setup.data.source if isinstance(setup.data, InputReader) else None
 
 
 def sources_of(setup: Setup, examples: Iterable[int] | None) -> list[str] | None:
     """The name of each example's source, if the data is a mixture."""
-    mixture = getattr(setup.data, "_source", None)
-    if examples is None or not isinstance(mixture, Mixture):
+    if examples is None or not (layout := layout_of(_source_of(setup))):
         return None
-    return [mixture.names[one] for one in mixture._sources_of(np.fromiter(examples, np.int64))]
+    return [layout.names[one] for one in layout.sources_of(np.fromiter(examples, np.int64))]
 
 
 class Viewer:
     """A registered run knows its vocabulary and classes. A script's batch is shown as it is."""
 
     def __init__(self, setup: Setup) -> None:
-        self._source, kind = getattr(setup.data, "_source", None), setup.kind
+        self._source, kind = _source_of(setup), setup.kind
         self.classes: tuple[str, ...] = getattr(kind, "class_names", ())
         self._label = getattr(kind, "label", None)
         self._vocabulary = setup.vocabulary
@@ -87,8 +79,8 @@ class Viewer:
         self._dates = arrays.dates if arrays else {}
         # These only repeat other features, in the form that the model takes.
         self._derived = {"tokens"} if self._vocabulary else set()
-        if isinstance(self._source, Mixture) and self._source._key:
-            self._derived.add(self._source._key)
+        if (layout := layout_of(self._source)) and layout.key:
+            self._derived.add(layout.key)
         if arrays and arrays.input_key != arrays.inputs:
             self._derived.add(arrays.input_key)
 
@@ -133,9 +125,9 @@ class Viewer:
         if number is None:
             return ""
         source, index = self._source, number
-        if isinstance(source, Mixture):
-            which, index = source._origin(number)
-            source = source._sources[which]
+        if layout := layout_of(source):
+            which, index = layout.origin(number)
+            source = layout.sources[which]
         if isinstance(source, Windows):
             return "{}, a window from record {} on".format(*source.first_record(index))
         locate = getattr(self._source, "locate", None)

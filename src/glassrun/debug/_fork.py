@@ -11,6 +11,7 @@ from typing import Any
 
 import glassrun
 from glassrun._core.journal import first_difference, write_entries
+from glassrun._data.readers.examples import examples_of
 from glassrun._runs.checkpoints import CONFIG, STATE, Checkpoint, redacted_config, verified
 from glassrun._runs.history import Fork, History
 from glassrun._runs.past import all_checkpoints, journal_of, weight_checksums
@@ -23,7 +24,6 @@ from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import DamagedFileError, StrPath, read_json, url_in
 from glassrun._util.folders import staging_of
 from glassrun._util.redaction import redacted
-from glassrun.debug._examples import count_examples
 from glassrun.debug._replay import Replay, Subject, replaying, store_of, trainer_of
 from glassrun.summary import SummaryWriter, read_events
 
@@ -160,15 +160,15 @@ def _check_skips(edit: Fork, replay: Replay) -> None:
         )
     if not edit.skip_examples:
         return
-    count = count_examples(replay.program.setup.data)
-    if count is None or (edit.after < replay.last and replay.batch().examples is None):
+    data = examples_of(replay.program.setup.data)
+    if data is None or (edit.after < replay.last and replay.batch().examples is None):
         raise GlassrunError(
             "This data does not number its examples, so none can be skipped. That takes an "
-            "InputReader, or a DataLoader over an indexed dataset whose collate function keeps the "
-            f"rows' order or sorts its list in place. Use {option('skip_steps')}."
+            "InputReader, or a DataLoader over an indexed dataset, with a row for each example. "
+            f"Use {option('skip_steps')}."
         )
-    if wrong := [number for number in edit.skip_examples if not 0 <= number < count]:
-        raise GlassrunError(f"There is no example {wrong[0]}. They run from 0 to {count - 1}.")
+    if wrong := [number for number in edit.skip_examples if not 0 <= number < data.count]:
+        raise GlassrunError(f"There is no example {wrong[0]}. They run from 0 to {data.count - 1}.")
 
 
 def _write(

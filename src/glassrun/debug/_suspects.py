@@ -1,29 +1,23 @@
 """`suspects`: the training examples whose labels are likeliest to be wrong."""
 
-from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import BatchSampler, DataLoader
 
 from glassrun._core.batch import Batch
 from glassrun._core.program import Program, Setup
-from glassrun._data.readers.loaders import load_examples
-from glassrun._data.readers.reader import InputReader
+from glassrun._data.readers.examples import Examples, examples_of
 from glassrun._runs.past import all_checkpoints
 from glassrun._torch.devices import CPU
-from glassrun._torch.distributed.processes import ALONE
 from glassrun._util.errors import GlassrunError
-from glassrun.debug._examples import Example, Viewer, count_examples, sources_of
+from glassrun.debug._examples import Example, Viewer, sources_of
 from glassrun.debug._measure import class_probabilities, row_figures
 from glassrun.debug._replay import Replay, Subject, replaying
 from glassrun.debug._shown import Result, render
 
 _PARTS, _FEWEST_SHOWN, _MOST_SHOWN = 5, 6, 24
-_Data = InputReader | DataLoader[Any]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -71,8 +65,8 @@ def suspects(run: Subject) -> Suspects:
 
 
 def rank_examples(replay: Replay) -> Suspects:
-    data, count = _plain_data(replay.program.setup)
-    viewer, steps = Viewer(replay.program.setup), _steps_to_ask(replay)
+    data = _plain_data(replay.program.setup)
+    count, viewer, steps = data.count, Viewer(replay.program.setup), _steps_to_ask(replay)
     totals: Any = 0
     for step in steps:
         replay.seek(step)
@@ -98,7 +92,7 @@ def rank_examples(replay: Replay) -> Suspects:
     order = np.argsort(-np.nan_to_num(scores, nan=np.inf), kind="stable").tolist()
     disputed = np.count_nonzero(~(scores <= 0.5)) if names else count
     shown, first = [], order[: np.clip(disputed, _FEWEST_SHOWN, _MOST_SHOWN)]
-    alone = {one.examples[0]: one for one in _alone(data, first) if one.examples is not None}
+    alone = {one.examples[0]: one for one in data.alone(first, CPU) if one.examples is not None}
     for number in (one for one in first if one in alone):
         classes = [each[number] for each in names or ()]
         shown.append(viewer.show(alone[number], 0, _remark(scores[number], *classes)))
@@ -123,11 +117,10 @@ def _remark(score: float, label: str | None = None, preferred: str | None = None
     return f"labelled {label}, {opinion} ({score:.2f})"
 
 
-def _plain_data(setup: Setup) -> tuple[_Data, int]:
+def _plain_data(setup: Setup) -> Examples:
     """A recipe's augmentation is left out. A script's may be all that makes its batches fit."""
-    data: Any = setup.plain_data() if setup.plain_data else setup.data
-    if count := count_examples(data):
-        return replace(data, workers=0) if isinstance(data, InputReader) else data, count
+    if data := examples_of(setup.plain_data() if setup.plain_data else setup.data):
+        return data
     raise GlassrunError(
         f"The data, a {type(setup.data).__name__}, has no numbered examples to rank. That takes an "
         "InputReader, or a DataLoader over a dataset with a length."
@@ -148,16 +141,12 @@ def _steps_to_ask(replay: Replay) -> list[int]:
     return sorted(steps)
 
 
-def _look(program: Program, data: _Data, count: int) -> tuple[Any, Any]:
+def _look(program: Program, data: Examples, count: int) -> tuple[Any, Any]:
     """Each example's `[classes]` log-probabilities and its label, or else its loss and None."""
     figures: Any = None
     labels = np.full(count, -1)
-    # An example that is a sequence of tokens is no classification, however short it is.
-    # Sources that come in whole batches may each have classes of their own.
-    classifies = isinstance(data, DataLoader) or not (
-        data.batch_tokens or (data._mixture and data._mixture._whole_batches)
-    )
-    with closing(_once(data, count, program.device)) as batches:
+    classifies = data.may_share_classes
+    with closing(data.once(program.device)) as batches:
         for batch in batches:
             found = class_probabilities(program, batch) if classifies else None
             if figures is None:
@@ -182,16 +171,3 @@ def _classes_are_rows(program: Program, batch: Batch, classes: int) -> bool:
         return False
     found = class_probabilities(program, batch.picked([*range(batch.rows), 0]))
     return found is not None and found[0].size(1) != classes
-
-
-def _once(data: _Data, count: int, device: torch.device) -> Generator[Batch]:
-    if isinstance(data, InputReader):
-        return data._batches_once(ALONE, device)
-    return load_examples(data, BatchSampler(range(count), data.batch_size or 64, False), device)
-
-
-def _alone(data: _Data, examples: list[int]) -> Generator[Batch]:
-    if isinstance(data, DataLoader):
-        return load_examples(data, ([number] for number in examples), CPU)
-    jobs = ((0, np.array([number]), np.zeros(1, np.int64)) for number in examples)
-    return data._deliver(jobs, data.seed or 0, ALONE, CPU)

@@ -16,7 +16,7 @@ from glassrun._checks.graph import Graph, Node
 from glassrun._checks.lab import Lab
 from glassrun._checks.registry import finds
 from glassrun._checks.report import NotRun
-from glassrun._data.readers.reader import InputReader
+from glassrun._data.readers.reader import InputReader, reading_of
 from glassrun._torch.devices import CPU
 from glassrun._torch.seeding import seed_globals
 
@@ -100,7 +100,7 @@ def identical_rows(lab: Lab) -> str | None:
     rows, distinct = sum(map(len, keys)), sum(len(set(batch)) for batch in keys)
     # Few different rows are natural where each holds little, or where there are few examples.
     is_rich = any(len(features_of(lab.batch)[name][0].unique()) >= 8 for name in names)
-    is_tiny = isinstance(data, InputReader) and data._steps_per_epoch() < 1
+    is_tiny = isinstance(data, InputReader) and reading_of(data).steps_per_epoch() < 1
     are_few = distinct == len(keys) or (is_rich and distinct <= rows / 4)
     if rows >= 4 * len(keys) and are_few and not is_tiny:
         return (
@@ -155,12 +155,14 @@ def _repeat(draws: list[Node], others: list[Node]) -> Node | None:
 def _reseeds(lab: Lab) -> bool:
     """An InputReader hides what loading an example does to the global generators."""
     reader = lab.setup.data
-    if not isinstance(reader, InputReader) or not reader._by_example or len(reader._source) < 2:
+    if not isinstance(reader, InputReader) or not reading_of(reader).by_example:
+        return False
+    if len(source := reading_of(reader).source) < 2:
         return False
     next_draws = []
     for number in range(2):
         seed_globals(number, CPU)
-        example = reader._source[number]
+        example = source[number]
         if reader.map:
             reader.map(example, np.random.default_rng(number))
         next_draws.append((np.random.random(), random.random(), float(torch.rand(()))))

@@ -11,7 +11,7 @@ from glassrun._core.batch import Batch
 from glassrun._data.readers.loaders import LoaderFeed, is_indexed
 from glassrun._data.readers.mixing import MixedBatches, sources_changed
 from glassrun._data.readers.mixture import Mixture
-from glassrun._data.readers.reader import InputReader
+from glassrun._data.readers.reader import InputReader, reading_of
 from glassrun._data.readers.streams import StreamFeed, slices, stream_once
 from glassrun._torch.distributed.processes import Processes
 from glassrun._torch.seeding import seed_globals, step_seed
@@ -77,7 +77,7 @@ def feed_for(
 
 def batches_once(data: Iterable[Any], group: Processes, device: torch.device) -> Generator[Batch]:
     if isinstance(data, InputReader):
-        return data._batches_once(group, device)
+        return reading_of(data).once(group, device)
     if is_indexed(data):
         return LoaderFeed(data, 0, group, device).once()
     return stream_once(data, group, device)
@@ -91,8 +91,8 @@ class ReaderFeed:
     def __init__(
         self, reader: InputReader, seed: int, processes: Processes, device: torch.device
     ) -> None:
-        self.reader, self.processes, self.device = reader, processes, device
-        self.plan, self.source = reader._plan(seed), reader._source
+        self.reading, self.processes, self.device = reading_of(reader), processes, device
+        self.plan, self.source = self.reading.plan(seed), self.reading.source
         self.steps_per_epoch: float | None = self.plan.steps_per_epoch
         self._seed, self._next = derive_seed("input", seed), 0
         self._batches: Generator[Batch] | None = None
@@ -100,24 +100,24 @@ class ReaderFeed:
     def batch(self, number: int) -> Batch:
         if self._batches is None or number != self._next:
             self.close()
-            self._batches = self.reader._batches_from(
+            self._batches = self.reading.batches_from(
                 self.plan, number - 1, self.processes, self.device
             )
-        if self.reader.transform:
+        if self.reading.reader.transform:
             seed_globals(step_seed(self._seed, number - 1), self.device)
         self._next = number + 1
         return next(self._batches)
 
     def per_process(self, number: int, batch: Batch, processes: int) -> tuple[Batch, ...]:
-        if self.reader.transform:  # It sees the global batch.
+        if self.reading.reader.transform:  # It sees the global batch.
             return slices(batch, processes)
         job = (number - 1, *self.plan.at(number - 1))
         groups, seed = (Processes(n, processes) for n in range(processes)), self.plan.order.seed
-        deliver = functools.partial(self.reader._deliver, device=self.device, ahead=False)
+        deliver = functools.partial(self.reading.deliver, device=self.device, ahead=False)
         return tuple(part for group in groups for part in deliver(iter([job]), seed, group))
 
     def settings(self) -> dict[str, Any]:
-        return self.reader._settings()
+        return self.reading.settings()
 
     def figures(self, after: int, last: int) -> dict[str, float]:
         return self.plan.figures(after, last) if isinstance(self.plan, MixedBatches) else {}

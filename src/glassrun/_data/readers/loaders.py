@@ -4,8 +4,8 @@ import copy
 import functools
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
-from typing import Any
+from contextlib import closing, suppress
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,22 +20,23 @@ from torch.utils.data import (
 )
 
 from glassrun._core.batch import Batch
+from glassrun._data.readers.matching import row_order
 from glassrun._data.readers.prefetch import Workers, unchanged
+from glassrun._data.readers.reader import part_for
 from glassrun._data.readers.reseeding import OwnGenerators
 from glassrun._data.readers.samplers import Draw, SamplerOrder
 from glassrun._data.readers.streams import IterableFeed, length_of, own_part, sampler_of
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE, Processes
-from glassrun._torch.nested import as_tensor, map_leaves, tensors_in, to_device
+from glassrun._torch.nested import to_device
 from glassrun._torch.seeding import globals_preserved, seed_globals, step_seed
-from glassrun._util.order import Indices, derive_seed, permute
+from glassrun._util.order import Indices, derive_seed
 
 _OPTIONS = (
     *("num_workers", "worker_init_fn", "persistent_workers", "pin_memory", "prefetch_factor"),
     *("timeout", "multiprocessing_context"),
 )
 _Job = tuple[Draw, int, int | None]  # With its seed, and that of `set_epoch` if it is called
-_Loaded = tuple[Any, Indices | None]
 # Persistent workers outlast an evaluation or a run, as the loader's own would.
 _idle_workers: WeakKeyDictionary[DataLoader[Any], Workers] = WeakKeyDictionary()
 
@@ -75,7 +76,7 @@ class LoaderFeed(IterableFeed):
         group = ALONE if self.is_global else processes
         self._order = SamplerOrder(self._loader, self.seed, group, self._start_epoch)
         self._workers: Workers | None = None
-        self._loaded: Generator[_Loaded] | None = None
+        self._loaded: Generator[Any] | None = None
         self._next: tuple[int, int] | None = None  # The step and epoch of what `_loaded` gives
         self._restored: tuple[int, Any] = 0, None
         self._ranks: list[LoaderFeed] = []
@@ -93,10 +94,26 @@ class LoaderFeed(IterableFeed):
             self._stop_loading()
             self._loaded = self._load(number, draw)
         self._next = None  # A load that fails starts again.
-        data, examples = next(self._loaded)
+        data = next(self._loaded)
         self._next = number + 1, draw.epoch
         self.compare_processes(data)
-        return own_part(data, self.splitting, examples)
+        batch = own_part(data, ALONE)._replace(drawn=_as_indices(draw.keys))
+        if not self._fetch.is_default:
+            find = functools.partial(self._row_order, self._job(number, draw), batch)
+            batch = batch._replace(order=functools.cache(find))
+        elif batch.drawn is not None and len(batch.drawn) != batch.rows:
+            batch = batch._replace(drawn=None)
+        return part_for(self.splitting, batch)
+
+    def _row_order(self, job: _Job, batch: Batch) -> Indices | None:
+        loader, find = self._loader, functools.partial(self._fetch.row_order, batch)
+        if not (loader.num_workers and loader.worker_init_fn):
+            with globals_preserved(), suppress(*[Exception] if loader.num_workers else []):
+                return find(job)
+        # The dataset may work only in a worker.
+        options = {k: getattr(loader, k) for k in ("worker_init_fn", "multiprocessing_context")}
+        [order] = Workers(find, loader.dataset, num_workers=1, **options).run(iter([job]))
+        return cast(Indices | None, order)
 
     def once(self) -> Generator[Batch]:
         """One pass, the same each time, in which no process waits for another."""
@@ -174,12 +191,11 @@ class LoaderFeed(IterableFeed):
             self._fetch.start_epoch(epoch, derive_seed(self.seed, epoch))
         self.set_epoch(epoch, but=self._loader.dataset)
 
-    def _load(self, number: int, draw: Draw) -> Generator[_Loaded]:
+    def _load(self, number: int, draw: Draw) -> Generator[Any]:
         """From this step to the end of its epoch."""
         loader, jobs = self._loader, self._jobs(number, draw.epoch)
         if not (loader.num_workers or loader.pin_memory):
-            for job in jobs:
-                yield self._fetch(job)[0]
+            yield from map(self._fetch, jobs)
             return
         options = {name: getattr(loader, name) for name in _OPTIONS}
         self._workers = (
@@ -188,15 +204,16 @@ class LoaderFeed(IterableFeed):
             or Workers(self._fetch, loader.dataset, **options)
         )
         seed = derive_seed(self._load_seed, 0 if loader.persistent_workers else draw.epoch)
-        with closing(self._workers.run(jobs, seed, draw.offset)) as results:
-            for loaded, self._fetch.keeps_order in results:  # The next epoch's workers are told.
-                yield loaded
+        yield from self._workers.run(jobs, seed, draw.offset)
 
     def _jobs(self, number: int, epoch: int) -> Iterator[_Job]:
-        epoch_seed = derive_seed(self.seed, epoch) if self._sets_epoch else None
         while (draw := self._order.at(number)) and draw.epoch == epoch:
-            yield draw, step_seed(self._load_seed, number), epoch_seed
+            yield self._job(number, draw)
             number += 1
+
+    def _job(self, number: int, draw: Draw) -> _Job:
+        epoch_seed = derive_seed(self.seed, draw.epoch) if self._sets_epoch else None
+        return draw, step_seed(self._load_seed, number), epoch_seed
 
     def _stop_loading(self) -> None:
         if self._loaded:
@@ -211,42 +228,27 @@ class LoaderFeed(IterableFeed):
 def load_examples(
     loader: DataLoader[Any], batches: Iterable[list[int]], device: torch.device
 ) -> Generator[Batch]:
-    """These examples, as the loader's workers and collate function give them, with their numbers.
-
-    Rows that cannot be told apart in their batch come alone, and last. One that the collate
-    function drops is left out.
-    """
+    """As the loader's workers and collate function give them. A batch may be left with no rows."""
     options = {name: getattr(loader, name) for name in _OPTIONS if name != "persistent_workers"}
-
-    def load(keys: list[list[int]], collate: Any) -> Iterator[tuple[list[int], Batch]]:
-        order: Any = {"batch_sampler": keys}
-        if loader.batch_sampler is None:
-            order = {"sampler": keys, "batch_size": None}
-        plain = DataLoader(loader.dataset, collate_fn=collate, **order, **options)
-        with closing(LoaderFeed(plain, 0, ALONE, device).once()) as loaded:
-            yield from zip(keys, loaded, strict=True)
-
-    batches = list(batches)
-    alone = [keys for keys in batches if len(keys) == 1]
-    for keys, batch in load([keys for keys in batches if len(keys) > 1], loader.collate_fn):
-        if batch.examples is None:
-            alone += [[key] for key in keys]
-        else:
-            yield batch
-    for keys, batch in load(alone, functools.partial(_collate_or_nothing, loader.collate_fn)):
-        if batch.rows:
-            yield Batch(batch.data, 1, 1, np.array(keys))
+    order: Any = {"batch_sampler": list(batches)}
+    if loader.batch_sampler is None:
+        order = {"sampler": order["batch_sampler"], "batch_size": None}
+    collate = loader.collate_fn
+    if collate is not default_collate:
+        collate = functools.partial(_collate_or_nothing, collate)
+    plain = DataLoader(loader.dataset, collate_fn=collate, **order, **options)
+    return LoaderFeed(plain, 0, ALONE, device).once()
 
 
 def _collate_or_nothing(collate: Any, items: Any) -> Any:
     try:
         return collate(items)
-    except Exception:  # It has dropped the example, and has none left to join.
+    except Exception:  # It has dropped the examples, and has none left to join.
         return torch.empty(0)
 
 
 class _Fetch:
-    """Loads and collates one batch, here or in a worker, and numbers its rows."""
+    """Loads and collates one batch, here or in a worker."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset: Any = loader.dataset
@@ -258,15 +260,28 @@ class _Fetch:
         tensors = self.dataset.tensors if type(self.dataset) is TensorDataset else [None]
         is_dense = all(type(one) is Tensor and one.layout is torch.strided for one in tensors)
         self.is_tensors = self.is_default and is_dense
-        self.keeps_order: bool | None = True if self.is_default else None
 
-    def __call__(self, job: _Job) -> tuple[_Loaded, bool | None]:
+    def __call__(self, job: _Job) -> Any:
+        return self._run(job, self._batch)
+
+    def row_order(self, batch: Batch, job: _Job) -> Indices | None:
+        def match(keys: Any) -> Indices | None:
+            if self.joins and type(items := self._items(keys)) is list and len(items) == len(keys):
+                return row_order(batch.data, batch.rows, items, self.collate)
+            return row_order(batch.data, batch.rows, list(keys), self._batch)
+
+        # It may be asked in a later epoch, or after training, and must leave the dataset as it is.
+        epoch, as_given, self._as_given = self.epoch, self._as_given, {}
+        try:
+            return cast(Indices | None, self._run(job, match))
+        finally:
+            self.reset()
+            self.epoch, self._as_given = epoch, as_given
+
+    def _run(self, job: _Job, work: Any) -> Any:
         (epoch, _, keys), seed, epoch_seed = job
         self.start_epoch(epoch, epoch_seed)
-        data, examples = self.generators.run(self._seeded, seed, self._batch, keys)
-        if examples is not None and self.keeps_order is None:
-            self.keeps_order = self.generators.run(self._seeded, 0, self._try_order)
-        return (data, examples if self.keeps_order else None), self.keeps_order
+        return self.generators.run(self._seeded, seed, work, keys)
 
     def start_epoch(self, epoch: int, seed: int | None) -> None:
         if seed is not None and epoch != self.epoch and hasattr(self.dataset, "set_epoch"):
@@ -285,60 +300,17 @@ class _Fetch:
         self.generators.seed(seed)
         return work(*arguments)
 
-    def _batch(self, keys: Any) -> _Loaded:
-        examples = _as_indices(keys)
-        if self.is_tensors and examples is not None:  # One gather, in place of one for each row
-            rows = torch.from_numpy(examples)
-            return [one[rows].contiguous() for one in self.dataset.tensors], examples
-        return self._collated(examples, self._items(keys))
+    def _batch(self, keys: Any) -> Any:
+        if self.is_tensors and (examples := _as_indices(keys)) is not None:
+            rows = torch.from_numpy(examples)  # One gather, in place of one for each row
+            return [one[rows].contiguous() for one in self.dataset.tensors]
+        return self.collate(self._items(keys))
 
     def _items(self, keys: Any) -> Any:
         if not self.joins:
             return self.dataset[keys]
         several = getattr(self.dataset, "__getitems__", None)
         return several(keys) if several else [self.dataset[key] for key in keys]
-
-    def _collated(self, examples: Indices | None, items: Any) -> _Loaded:
-        """The examples are in the order in which the collate function left the list of items."""
-        if self.is_default or examples is None or not (self.joins and type(items) is list):
-            return self.collate(items), examples
-        given = items.copy()
-        data = self.collate(items)
-        before, after = list(map(id, given)), list(map(id, items))
-        if id(None) in before or len(given) != len(examples):  # It may fill the gap with another.
-            return data, None
-        if after == before:
-            return data, examples
-        index_of = dict(zip(before, examples.tolist(), strict=True))
-        is_clear = list(map(index_of.get, before)) == examples.tolist() and index_of.keys() >= set(
-            after
-        )
-        return data, np.array([index_of[one] for one in after], np.int64) if is_clear else None
-
-    def _try_order(self) -> bool:
-        """Collate examples from all through the data, each repeated, and see where twins land."""
-        try:
-            # Seven come twice and seven three times, so no order of them reads alike backwards.
-            spread = np.linspace(0, len(self.dataset) - 1, 14).astype(np.int64)
-            keys = spread[permute(0, 35, np.arange(35)) % 14].tolist()
-            if self.joins and type(items := self._items(keys)) is list:
-                found = {k: one for k, one in zip(keys, items, strict=True) if one is not None}
-                keys = [key for key in keys if key in found]
-                twins = [copy.deepcopy(found[key]) for key in keys]
-                data, examples = self._collated(np.array(keys), twins)
-            else:
-                data, examples = self._batch(keys)
-        except Exception:  # It cannot join these examples, which training may never ask of it.
-            return False
-        if examples is None:
-            return False
-        firsts = torch.tensor([examples.tolist().index(one) for one in examples])
-        columns = [one for one in tensors_in(map_leaves(as_tensor, data)) if one.ndim]
-        return any(
-            len(one) == len(firsts) and one.equal(one[firsts]) and not one.equal(one.roll(1, 0))
-            for one in columns
-            if one.layout is torch.strided and not one.is_nested
-        )
 
 
 def _as_indices(keys: Any) -> Indices | None:

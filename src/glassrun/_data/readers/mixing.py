@@ -9,7 +9,7 @@ import numpy as np
 
 from glassrun._data.readers.batching import FixedBatches, TokenBatches
 from glassrun._data.readers.interleaving import Interleaving
-from glassrun._data.readers.mixture import Mixture, Stage, named
+from glassrun._data.readers.mixture import Layout, Stage, named
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import ExampleOrder, Indices, derive_seed
 
@@ -24,7 +24,7 @@ class MixedBatches:
 
     def __init__(
         self,
-        mixture: Mixture,
+        mixture: Layout,
         order: ExampleOrder,
         batch_size: int,
         by_tokens: tuple[Indices, int, int | None] | None,
@@ -32,21 +32,21 @@ class MixedBatches:
         self.mixture, self.order, self.batch_size = mixture, order, batch_size
         self._orders: list[ExampleOrder] = []
         self._plans: list[FixedBatches | TokenBatches] = []
-        for name, span in zip(mixture.names, mixture._spans(), strict=True):
+        for name, span in zip(mixture.names, mixture.spans(), strict=True):
             # The first goes as it would alone, so that a run of one source can be given a second.
             seed = derive_seed("source", order.seed, name) if span.start else order.seed
             self._orders.append(own := replace(order, size=span.stop - span.start, seed=seed))
             if by_tokens:
                 with named(name):
                     self._plans.append(TokenBatches(own, by_tokens[0][span], *by_tokens[1:], name))
-            elif mixture._whole_batches:
+            elif mixture.whole_batches:
                 self._plans.append(FixedBatches(own, batch_size))
         self._turns_a_step = 1 if self._plans else batch_size
         # For each source, the examples and the turns of one epoch.
         self._sizes = np.array([one.size for one in self._plans or self._orders])
         self._turns = np.array([one.steps_per_epoch for one in self._plans] or self._sizes)
         self.steps_per_epoch: float = float(self._turns.sum()) / self._turns_a_step
-        self._follow(mixture._stages)
+        self._follow(mixture.stages)
 
     def _follow(self, stages: Sequence[Stage]) -> None:
         self._stages: list[Stage] = []
@@ -73,7 +73,7 @@ class MixedBatches:
             return known[1][row], known[2][row]
         source = known[1][row, 0]
         examples, epochs = self._plans[source].at(int(known[2][row, 0]))
-        return examples + self.mixture._firsts[source], epochs
+        return examples + self.mixture.firsts[source], epochs
 
     def _work_out(self, step: int, steps: int) -> tuple[Indices, Indices]:
         """Each row's example and epoch. For whole batches, each step's source and its turn."""
@@ -85,7 +85,7 @@ class MixedBatches:
                 which[places], when[places] = source, turns
             else:
                 examples, when[places] = self._orders[source].at(turns)
-                which[places] = examples + self.mixture._firsts[source]
+                which[places] = examples + self.mixture.firsts[source]
         return which.reshape(steps, -1), when.reshape(steps, -1)
 
     def figures(self, after: int, last: int) -> dict[str, float]:
@@ -105,7 +105,7 @@ class MixedBatches:
 
     def go_on_after(self, number: int, state: Mapping[str, Any] | None) -> None:
         """The steps so far keep the weights that they had, and today's apply from here."""
-        names, stages = self.mixture.names, self.mixture._stages
+        names, stages = self.mixture.names, self.mixture.stages
         state = state or {"sources": names[:1], "stages": [(0, [1.0])] if number else []}
         if tuple(state["sources"]) != names[: len(state["sources"])]:
             raise sources_changed(state["sources"], names)

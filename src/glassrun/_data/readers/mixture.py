@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -49,22 +50,97 @@ class Mixture:
     ) -> None:
         if not (isinstance(sources, Mapping) and sources and all(type(k) is str for k in sources)):
             raise GlassrunError('A Mixture takes sources by name: Mixture({"web": web, ...}).')
-        self._take({name: _checked_source(name, one) for name, one in sources.items()})
-        self._whole_batches = checked("argument", "whole_batches", whole_batches, bool)
-        self._key = key
-        self._weigh(weights, temperature, schedule)
+        own = [_checked_source(name, one) for name, one in sources.items()]
+        whole_batches = checked("argument", "whole_batches", whole_batches, bool)
+        layout = Layout(tuple(sources), own, whole_batches, key)
+        self._layout = layout.weighed(weights, temperature, schedule)
 
-    def _take(self, sources: Mapping[str, Any]) -> None:
-        self.names, self._sources = tuple(sources), list(sources.values())
-        self._firsts = np.cumsum([0, *map(len, self._sources)])
-        self._reads_batches = all(map(reads_batches, self._sources))
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the sources, in order."""
+        return self._layout.names
 
-    def _weigh(
+    @property
+    def _sources(self) -> list[Any]:
+        return self._layout.sources
+
+    @property
+    def _reads_batches(self) -> bool:
+        return self._layout.reads_batches
+
+    def __len__(self) -> int:
+        return int(self._layout.firsts[-1])
+
+    def __repr__(self) -> str:
+        more = f" and {len(self.names) - 6} more" * (len(self.names) > 6)
+        return f"<Mixture: {len(self):,} in {', '.join(self.names[:6])}{more}>"
+
+    def __getitem__(self, number: int) -> Any:
+        return self._layout[number]
+
+    def origin(self, number: int) -> tuple[str, int]:
+        """The name of an example's source, and its index there."""
+        source, index = self._layout.origin(number)
+        return self.names[source], index
+
+    def locate(self, number: int) -> tuple[str, int]:
+        """The source's name, with its file if it has files, and the example's number there."""
+        source, index = self._layout.origin(number)
+        whole = self._layout.whole
+        holder, place = (self._sources[source], index) if whole is None else (whole, number)
+        if not hasattr(holder, "locate"):
+            return self.names[source], index
+        path, record = holder.locate(place)
+        return f"{self.names[source]}: {path}", record
+
+    def batch(self, indices: Indices) -> Any:
+        """The rows of these examples, in this order."""
+        numbers = np.asarray(indices, np.int64)
+        if not self._reads_batches:
+            batch = collate_examples([self[one] for one in numbers])
+            return self._layout.labelled(batch, self._layout.sources_of(numbers))
+        return self._layout.batch(numbers)
+
+
+def layout_of(source: object) -> "Layout | None":
+    return source._layout if isinstance(source, Mixture) else None
+
+
+def with_layout(mixture: Mixture, layout: "Layout") -> Mixture:
+    other = copy.copy(mixture)
+    other._layout = layout
+    return other
+
+
+@dataclass(eq=False)
+class Layout:
+    """How a mixture numbers and weighs its sources: what a reader needs, and a run stores."""
+
+    names: tuple[str, ...]
+    sources: list[Any]
+    whole_batches: bool
+    key: str | None
+    stages: Sequence[Stage] = ()
+    # A source in which the others lie end to end already. They then only give their sizes.
+    whole: Any = None
+
+    def __post_init__(self) -> None:
+        self.firsts = np.cumsum([0, *map(len, self.sources)])
+        read = self.sources if self.whole is None else [self.whole]
+        self.reads_batches = all(map(reads_batches, read))
+
+    def __getitem__(self, number: int) -> Any:
+        source, index = self.origin(number)
+        if self.whole is not None:
+            return joining.example_of(self.whole, number)
+        return joining.example_of(self.sources[source], index)
+
+    def weighed(
         self,
         weights: Weights | None,
         temperature: float | None,
         schedule: Mapping[int, Weights] | None = None,
-    ) -> None:
+    ) -> Self:
         if weights is not None and temperature is not None:
             raise GlassrunError(
                 "A temperature makes weights from the sources' sizes. Give it or "
@@ -72,7 +148,7 @@ class Mixture:
             )
         if weights is None:
             heat = checked("argument", "temperature", temperature, PositiveFloat | None) or 1
-            sizes = np.diff(self._firsts).tolist()
+            sizes = np.diff(self.firsts).tolist()
             first = [(size / max(sizes)) ** (1 / heat) for size in sizes]
         else:
             first = self._in_order(weights, "")
@@ -84,7 +160,7 @@ class Mixture:
             )
             for step, stage in (schedule or {}).items()
         }
-        self._stages: list[Stage] = [(0, first), *sorted(later.items())]
+        return replace(self, stages=[(0, first), *sorted(later.items())])
 
     def _in_order(self, weights: Weights, when: str) -> list[float]:
         if not isinstance(weights, Mapping):
@@ -103,77 +179,50 @@ class Mixture:
             )
         return values
 
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
-
-    def __repr__(self) -> str:
-        more = f" and {len(self.names) - 6} more" * (len(self.names) > 6)
-        return f"<Mixture: {len(self):,} in {', '.join(self.names[:6])}{more}>"
-
-    def __getitem__(self, number: int) -> Any:
-        source, index = self._origin(number)
-        return joining.example_of(self._sources[source], index)
-
-    def origin(self, number: int) -> tuple[str, int]:
-        """The name of an example's source, and its index there."""
-        source, index = self._origin(number)
-        return self.names[source], index
-
-    def locate(self, number: int) -> tuple[str, int]:
-        """The source's name, with its file if it has files, and the example's number there."""
-        source, index = self._origin(number)
-        if not hasattr(self._sources[source], "locate"):
-            return self.names[source], index
-        path, record = self._sources[source].locate(index)
-        return f"{self.names[source]}: {path}", record
-
-    def batch(self, indices: Indices) -> Any:
-        """The rows of these examples, in this order."""
-        numbers = np.asarray(indices, np.int64)
-        if not self._reads_batches:
-            return self._labelled(collate_examples([self[one] for one in numbers]), numbers)
-        sources = self._sources_of(numbers)
-        within, used = numbers - self._firsts[sources], np.flatnonzero(np.bincount(sources))
+    def batch(self, numbers: Indices) -> Any:
+        """Of sources that read whole batches."""
+        if self.whole is not None:
+            return self.whole.batch(numbers)
+        sources = self.sources_of(numbers)
+        within, used = numbers - self.firsts[sources], np.flatnonzero(np.bincount(sources))
         if len(used) == 1:
-            return self._labelled(self._sources[used[0]].batch(within), numbers, sources)
+            return self.labelled(self.sources[used[0]].batch(within), sources)
         places = [np.flatnonzero(sources == source) for source in used]
-        read = (self._sources[k].batch(within[at]) for k, at in zip(used, places, strict=True))
+        read = (self.sources[k].batch(within[at]) for k, at in zip(used, places, strict=True))
         batch = joining.joined(list(zip(places, read, strict=True)), len(numbers))
-        return self._labelled(batch, numbers, sources)
+        return self.labelled(batch, sources)
 
-    def _labelled(self, batch: Any, numbers: Indices, sources: Indices | None = None) -> Any:
-        if self._key is None or not isinstance(batch, Mapping):
+    def labelled(self, batch: Any, sources: Indices) -> Any:
+        if self.key is None or not isinstance(batch, Mapping):
             return batch
-        if self._key in batch:
-            raise self._key_is_taken(self.origin(numbers[0])[0])
-        return {**batch, self._key: self._sources_of(numbers) if sources is None else sources}
+        if self.key in batch:
+            raise self._key_is_taken(self.names[sources[0]])
+        return {**batch, self.key: sources}
 
     def _key_is_taken(self, name: str) -> GlassrunError:
         return GlassrunError(
-            f"The source {name!r} has a feature {self._key!r}, which is where a Mixture puts each "
+            f"The source {name!r} has a feature {self.key!r}, which is where a Mixture puts each "
             'row\'s source. Choose another place, as in Mixture(..., key="origin"), or key=None.'
         )
 
-    def _sources_of(self, numbers: Indices) -> Indices:
-        return self._firsts[1:].searchsorted(numbers, "right").astype(np.int64, copy=False)
+    def sources_of(self, numbers: Indices) -> Indices:
+        return self.firsts[1:].searchsorted(numbers, "right").astype(np.int64, copy=False)
 
-    def _origin(self, number: int) -> tuple[int, int]:
-        if not 0 <= (number := operator.index(number)) < len(self):
-            raise IndexError(f"There is no example {number} in {self!r}.")
-        source = bisect.bisect_right(self._firsts, number) - 1
-        return source, number - int(self._firsts[source])
+    def origin(self, number: int) -> tuple[int, int]:
+        if not 0 <= (number := operator.index(number)) < self.firsts[-1]:
+            raise IndexError(f"There is no example {number} among {self.firsts[-1]:,}.")
+        source = bisect.bisect_right(self.firsts, number) - 1
+        return source, number - int(self.firsts[source])
 
-    # What a reader needs
-
-    def _check_features(self) -> None:
+    def check_features(self) -> None:
         first: dict[str, str] = {}
-        for name, source in zip(self.names, self._sources, strict=True):
+        for name, source in zip(self.names, self.sources, strict=True):
             with named(name):
-                found = joining.features_of(source, in_batches=self._reads_batches)
-            if self._key in found:
+                found = joining.features_of(source, in_batches=self.reads_batches)
+            if self.key in found:
                 raise self._key_is_taken(name)
             first = first or found
-            for feature in () if self._whole_batches else {**first, **found}:
+            for feature in () if self.whole_batches else {**first, **found}:
                 if first.get(feature) != found.get(feature):
                     raise GlassrunError(
                         f"The sources' features do not agree: {feature!r} is "
@@ -182,59 +231,58 @@ class Mixture:
                         "the reader's `map`, or give the Mixture whole_batches=True."
                     )
 
-    def _lengths(self) -> Indices:
+    def lengths(self) -> Indices:
+        if self.whole is not None:
+            return lengths_of(self.whole)[: self.firsts[-1]]
         lengths = []
-        for name, source in zip(self.names, self._sources, strict=True):
+        for name, source in zip(self.names, self.sources, strict=True):
             with named(name):
                 lengths.append(lengths_of(source))
         return np.concatenate(lengths)
 
-    def _spans(self) -> list[slice]:
-        return list(itertools.starmap(slice, itertools.pairwise(self._firsts.tolist())))
+    def spans(self) -> list[slice]:
+        return list(itertools.starmap(slice, itertools.pairwise(self.firsts.tolist())))
 
-    def _row_bytes(self) -> int | None:
+    def row_bytes(self) -> int | None:
         """A row's rough size, if several batches can be read as one and then cut apart."""
-        if not joining.can_be_cut(self._sources):
+        if not joining.can_be_cut(self.sources):
             return None
-        rows = (self.batch(np.array([first])).values() for first in self._firsts[:-1])
+        rows = (self.batch(np.array([first])).values() for first in self.firsts[:-1])
         return max(sum(getattr(one, "nbytes", 64) for one in row) for row in rows)
 
-    def _batches(self, batches: Sequence[Indices]) -> list[Batch]:
+    def batches(self, batches: Sequence[Indices]) -> list[Batch]:
         """What `batch` gives for each, from one read of each source."""
-        owners = self._sources_of(np.array([one[0] for one in batches])) * self._whole_batches
+        owners = self.sources_of(np.array([one[0] for one in batches])) * self.whole_batches
         found: dict[int, Batch] = {}
         for owner in set(owners.tolist()):
             places = np.flatnonzero(owners == owner).tolist()
-            features = getattr(self._sources[owner], "features", {})
+            features = getattr(self.sources[owner], "features", {})
             padded = [name for name, feature in features.items() if None in feature.shape]
             whole = self.batch(np.concatenate(own := [batches[place] for place in places]))
             found.update(zip(places, joining.cut(whole, map(len, own), padded), strict=True))
         return [found[place] for place in range(len(batches))]
 
-    # What a run stores
-
-    def _identities(self) -> dict[str, Any]:
-        return {"whole_batches": self._whole_batches} | {
+    def identities(self) -> dict[str, Any]:
+        return {"whole_batches": self.whole_batches} | {
             f"{what} of {name}": value
-            for name, source in zip(self.names, self._sources, strict=True)
+            for name, source in zip(self.names, self.sources, strict=True)
             for what, value in identity_of(source, _HASHED_BYTES).items()
         }
 
-    def _stored(self) -> dict[str, Any]:
-        (_, first), *later = self._stages
+    def stored(self) -> dict[str, Any]:
+        (_, first), *later = self.stages
         weights = dict(zip(self.names, first, strict=True))
         return {"sources": self.names, "weights": weights, "schedule": later}
 
-    def _as_stored(self, stored: Mapping[str, Any] | None) -> Self:
+    def as_stored(self, stored: Mapping[str, Any] | None) -> Self:
         """This mixture as an earlier attempt had it. With None, that read the first source."""
         names = stored["sources"] if stored else self.names[:1]
         for name in (name for name in names if name not in self.names):
             raise GlassrunError(f"The run read a source {name!r}, which this Mixture lacks.")
-        then = copy.copy(self)
-        then._take({name: self._sources[self.names.index(name)] for name in names})
+        sources = [self.sources[self.names.index(name)] for name in names]
         first = [stored["weights"][name] for name in names] if stored else [1.0]
-        then._stages = [(0, first), *map(tuple, stored["schedule"] if stored else ())]
-        return then
+        stages = [(0, first), *map(tuple, stored["schedule"] if stored else ())]
+        return replace(self, names=tuple(names), sources=sources, stages=stages)
 
 
 def _checked_source(name: str, given: Any) -> Any:

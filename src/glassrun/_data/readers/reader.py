@@ -7,21 +7,23 @@ import sys
 import warnings
 from collections.abc import Callable, Container, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from glassrun._core.batch import Batch
 from glassrun._core.generators import generators_in
 from glassrun._data.readers import prefetch
 from glassrun._data.readers.batching import FixedBatches, TokenBatches, once_by_rows, once_by_tokens
 from glassrun._data.readers.columns import Columns
+from glassrun._data.readers.matching import row_order
 from glassrun._data.readers.mixing import MixedBatches
-from glassrun._data.readers.mixture import Mixture
+from glassrun._data.readers.mixture import layout_of
 from glassrun._data.readers.padding import check_padded_names, repadded, varying_features
 from glassrun._data.readers.reseeding import OwnGenerators
 from glassrun._data.readers.sending import on_device
@@ -34,7 +36,6 @@ from glassrun._torch.nested import (
     cloned,
     collate_examples,
     map_leaves,
-    slice_rows,
 )
 from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._util.errors import GlassrunError
@@ -56,7 +57,28 @@ class BatchContext:
     epochs: Tensor
 
 
-def rows_or_stand_ins(processes: Processes, total_rows: int) -> tuple[slice, int]:
+class _MatchedContext(BatchContext):
+    """After a `collate`, the rows are matched to their examples only if the transform asks."""
+
+    def __init__(self, generator: torch.Generator, job: "_Job", order: "_Order") -> None:
+        vars(self).update(generator=generator, _job=job, _order=order)
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in ("examples", "epochs"):
+            raise AttributeError(name)
+        own = vars(self)
+        return torch.tensor(_in_order(own["_job"][1 if name == "examples" else 2], own["_order"]()))
+
+
+def _in_order(values: Indices, order: Indices | None) -> Indices:
+    return np.full_like(values, -1) if order is None else values[order]
+
+
+def part_for(group: Processes, whole: Batch) -> Batch:
+    return whole.part(*_rows_or_stand_ins(group, whole.rows)) if group.size > 1 else whole
+
+
+def _rows_or_stand_ins(processes: Processes, total_rows: int) -> tuple[slice, int]:
     """The rows that a process runs, and how many of them count."""
     part = processes.part_of(total_rows)
     rows = part.stop - part.start
@@ -99,62 +121,86 @@ class InputReader:
             raise GlassrunError("max_length applies to batch_tokens, not to batch_size.")
         if self.collate and self.padding_value:
             raise GlassrunError("padding_value applies to the default collation, not to `collate`.")
-        self._source: Any = as_source(self.source)
-        if self._source is None:
+        if (source := as_source(self.source)) is None:
             raise GlassrunError(
                 "InputReader needs a source with a length and indexing, and got a "
                 f"{type(self.source).__name__}. Give a plain iterable straight to the Trainer."
             )
-        if len(self._source) == 0:
+        if len(source) == 0:
             raise GlassrunError("The source of this InputReader holds no examples.")
-        self._by_example = bool(self.map or self.collate) or not reads_batches(self._source)
-        self._mixture = self.source if isinstance(self.source, Mixture) else None
-        if self._mixture and not (self.map or self.collate):  # Either may make them alike.
-            self._mixture._check_features()
+        self._reading = Reading(self, source)
+        layout = self._reading.layout
+        if layout and layout.whole is None and not (self.map or self.collate):
+            layout.check_features()  # Either function may make them alike.
+
+    def __copy__(self) -> "InputReader":
+        return replace(self)
 
     def __iter__(self) -> Iterator[Any]:
         return self.batches()
 
     def batches(self, *, start: int = 0) -> Iterator[Any]:
         """The endless batches of training, from the zero-based step `start`."""
-        return (batch.data for batch in self._batches_from(self._plan(0), start, ALONE, CPU))
+        batches = self._reading.batches_from(self._reading.plan(0), start, ALONE, CPU)
+        return (batch.data for batch in batches)
 
     def once(self) -> Iterator[Any]:
         """Batches that hold each example exactly once."""
-        return (batch.data for batch in self._batches_once(ALONE, CPU))
+        return (batch.data for batch in self._reading.once(ALONE, CPU))
 
-    def _plan(self, default_seed: int) -> Plan:
-        seed = default_seed if self.seed is None else self.seed
-        order = ExampleOrder(len(self._source), seed, self.shuffle, self.shuffle_block)
-        tokens = (self._lengths, self.batch_tokens, self.max_length) if self.batch_tokens else None
-        if self._mixture:
-            return MixedBatches(self._mixture, order, self.batch_size or 1, tokens)
+
+def reading_of(reader: InputReader) -> "Reading":
+    return reader._reading
+
+
+class Reading:
+    """The work behind an InputReader, for training, evaluation and the debugging tools."""
+
+    def __init__(self, reader: InputReader, source: Any) -> None:
+        self.reader, self.source, self.layout = reader, source, layout_of(source)
+        self.by_example = bool(reader.map or reader.collate) or not reads_batches(source)
+
+    def plan(self, default_seed: int) -> Plan:
+        seed = default_seed if self.reader.seed is None else self.reader.seed
+        order = ExampleOrder(len(self.source), seed, self.reader.shuffle, self.reader.shuffle_block)
+        tokens = (
+            (self._lengths, self.reader.batch_tokens, self.reader.max_length)
+            if self.reader.batch_tokens
+            else None
+        )
+        if self.layout:
+            return MixedBatches(self.layout, order, self.reader.batch_size or 1, tokens)
         if tokens:
             return TokenBatches(order, *tokens)
-        return FixedBatches(order, self.batch_size or 1)
+        return FixedBatches(order, self.reader.batch_size or 1)
 
-    def _steps_per_epoch(self) -> float:
+    def steps_per_epoch(self) -> float:
         with warnings.catch_warnings(action="ignore"):  # Training itself reports what is left out.
-            return self._plan(0).steps_per_epoch
+            return self.plan(0).steps_per_epoch
 
-    def _batches_from(
+    def batches_from(
         self, plan: Plan, start: int, group: Processes, device: torch.device
     ) -> Generator[Batch]:
         jobs = ((step, *plan.at(step)) for step in itertools.count(start))
-        return self._deliver(jobs, plan.order.seed, group, device)
+        return self.deliver(jobs, plan.order.seed, group, device)
 
-    def _batches_once(self, group: Processes, device: torch.device) -> Generator[Batch]:
-        spans = [slice(0, len(self._source))]
-        if self._mixture and (self._mixture._whole_batches or self.batch_tokens):
-            spans = self._mixture._spans()
-        if self.batch_tokens:
-            batches = once_by_tokens(spans, self._lengths, self.batch_tokens)
+    def once(self, group: Processes, device: torch.device) -> Generator[Batch]:
+        spans = [slice(0, len(self.source))]
+        if self.layout and (self.layout.whole_batches or self.reader.batch_tokens):
+            spans = self.layout.spans()
+        if self.reader.batch_tokens:
+            batches = once_by_tokens(spans, self._lengths, self.reader.batch_tokens)
         else:
-            batches = once_by_rows(spans, self.batch_size or 1)
+            batches = once_by_rows(spans, self.reader.batch_size or 1)
         jobs = ((step, rows, np.zeros_like(rows)) for step, rows in enumerate(batches))
-        return self._deliver(jobs, self.seed or 0, group, device)
+        return self.deliver(jobs, self.reader.seed or 0, group, device)
 
-    def _deliver(
+    def alone(self, examples: list[int], device: torch.device) -> Generator[Batch]:
+        """Each of these as a batch of one row."""
+        jobs = ((0, np.array([number]), np.zeros(1, np.int64)) for number in examples)
+        return self.deliver(jobs, self.reader.seed or 0, ALONE, device)
+
+    def deliver(
         self,
         jobs: Iterator["_Job"],
         seed: int,
@@ -164,65 +210,73 @@ class InputReader:
         ahead: bool = True,
     ) -> Generator[Batch]:
         # A transform sees the global batch, so that its result is the same on any processes.
-        loading_group = ALONE if self.transform else Processes(group.rank, group.size)
+        transform = self.reader.transform
+        loading_group = ALONE if transform else Processes(group.rank, group.size)
         load = self._loader(seed, loading_group, self._varying)
         if ahead and self._workers:
             results = prefetch.in_processes(load, jobs, self._workers)
         elif ahead and (steps := self._steps_at_once()) > 1:
             results = prefetch.in_groups(load.several, jobs, steps)
-        elif load.is_seeded or isinstance(self._source, Columns) or not ahead:
+        elif load.is_seeded or isinstance(self.source, Columns) or not ahead:
             results = (load(job) for job in jobs)
         else:
             results = prefetch.in_threads(load, jobs)
         if device is not CPU:
             results = on_device(results, device)
-        generators = OwnGenerators(transform=self.transform)
+        generators = OwnGenerators(transform=transform)
 
-        def transformed(job: _Job, batch: Any, is_first: bool) -> Any:
+        def transformed(job: _Job, batch: Any, order: _Order | None, is_first: bool) -> Any:
             generators.seed(own_seed := derive_seed("transform", seed, job[0]))
             generator = torch.Generator().manual_seed(own_seed)
             context = BatchContext(generator, torch.tensor(job[1]), torch.tensor(job[2]))
-            # The first may be run twice, and may work in place.
-            return self.transform and self.transform(cloned(batch) if is_first else batch, context)
+            context = _MatchedContext(generator, job, order) if order else context
+            # It may work in place, and the first may be run twice.
+            return transform and transform(cloned(batch) if is_first or order else batch, context)
 
         with closing(results):
-            for count, (job, batch) in enumerate(results):
-                if not (count or self._mixture):
-                    check_padded_names(batch, self.padding_value)
-                if self.transform:
-                    batch = generators.run(transformed, job, batch, not count)
-                rows = total_rows = len(examples := job[1])
-                if group.size > 1:
-                    part, rows = rows_or_stand_ins(group, total_rows)
-                    batch = slice_rows(batch, total_rows, part) if self.transform else batch
-                    examples = examples[part]
-                yield Batch(batch, rows, total_rows, examples)
+            for count, (job, data) in enumerate(results):
+                if not (count or self.layout):
+                    check_padded_names(data, self.reader.padding_value)
+                drawn, order = load.own_rows(job)[0], None
+                if load.may_reorder and len(drawn) > 1:
+                    order = functools.cache(functools.partial(load.row_order, job, data))
+                if transform:
+                    data = generators.run(transformed, job, data, order, not count)
+                _, rows = _rows_or_stand_ins(loading_group, len(job[1]))
+                batch = Batch(data, rows, len(job[1]), drawn, order=order)
+                yield part_for(group, batch) if transform else batch
 
     def _loader(self, seed: int, group: Processes, varying: Container[str | int]) -> "_Loader":
-        source, padding = self._source, self.padding_value
-        collate = self.collate or functools.partial(
+        source, padding = self.source, self.reader.padding_value
+        collate = self.reader.collate or functools.partial(
             collate_examples, varying=varying, padding=padding
         )
-        generators = OwnGenerators(source=source, map=self.map, collate=self.collate)
-        is_seeded = self._by_example or bool(generators_in({"source": source}))
-        joining = collate if self._by_example else None
-        return _Loader(source, self.map, joining, padding, seed, group, generators, is_seeded)
+        generators = OwnGenerators(source=source, map=self.reader.map, collate=self.reader.collate)
+        is_seeded = self.by_example or bool(generators_in({"source": source}))
+        joining = collate if self.by_example else None
+        may_reorder = self.reader.collate not in (None, default_collate)
+        how = self.reader.map, joining, may_reorder, padding
+        return _Loader(source, *how, seed, group, generators, is_seeded)
 
     @property
     def _workers(self) -> int:
         # Where workers are spawned, `map` must be picklable, so there they wait to be asked for.
-        by_default = prefetch.spare_cores() if self.map and sys.platform == "linux" else 0
-        return by_default if self.workers is None else self.workers
+        by_default = prefetch.spare_cores() if self.reader.map and sys.platform == "linux" else 0
+        return by_default if self.reader.workers is None else self.reader.workers
 
     @functools.cached_property
     def _varying(self) -> set[str | int]:
         """The features that have their `_length` in every batch, whichever rows it holds."""
-        named = set(self.padding_value) if isinstance(self.padding_value, Mapping) else set()
-        if self.collate or not self._by_example:
+        named = (
+            set(self.reader.padding_value)
+            if isinstance(self.reader.padding_value, Mapping)
+            else set()
+        )
+        if self.reader.collate or not self.by_example:
             return named
-        if isinstance(self._source, list | tuple) and not self.map:
-            return named | varying_features(self._source, math.inf)
-        size, survey = len(self._source), self._loader(0, ALONE, ()).varying_features
+        if isinstance(self.source, list | tuple) and not self.reader.map:
+            return named | varying_features(self.source, math.inf)
+        size, survey = len(self.source), self._loader(0, ALONE, ()).varying_features
         rows = iter([permute(0, size, np.arange(min(size, _SURVEYED_ROWS)))])
         return named.union(
             *(prefetch.in_processes(survey, rows, 1) if self._workers else map(survey, rows))
@@ -230,28 +284,29 @@ class InputReader:
 
     def _steps_at_once(self) -> int:
         """Each source of a mixture gives few rows of a batch, and every read has a fixed cost."""
-        if self._by_example or not (self._mixture and self.batch_size):
+        if self.by_example or not (self.layout and self.reader.batch_size):
             return 1
-        row_bytes = self._mixture._row_bytes() or _BYTES_AT_ONCE
-        return min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // row_bytes) // self.batch_size
+        row_bytes = self.layout.row_bytes() or _BYTES_AT_ONCE
+        return min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // row_bytes) // self.reader.batch_size
 
     @functools.cached_property
     def _lengths(self) -> Indices:
-        return self._mixture._lengths() if self._mixture else lengths_of(self._source)
+        return self.layout.lengths() if self.layout else lengths_of(self.source)
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
         names = ("batch_size", "batch_tokens", "max_length", "shuffle", "shuffle_block", "seed")
-        settings = {name: getattr(self, name) for name in names}
-        settings["padding_value"] = str(self.padding_value)
-        if not self._mixture:
-            return settings | identity_of(self._source, _HASHED_BYTES)
+        settings = {name: getattr(self.reader, name) for name in names}
+        settings["padding_value"] = str(self.reader.padding_value)
+        if not self.layout:
+            return settings | identity_of(self.source, _HASHED_BYTES)
         # The run may have begun with the first source alone.
-        first = identity_of(self._mixture._sources[0], _HASHED_BYTES)
-        return settings | first | self._mixture._identities()
+        first = identity_of(self.layout.sources[0], _HASHED_BYTES)
+        return settings | first | self.layout.identities()
 
 
 _Job = tuple[int, Indices, Indices]  # A step, and its rows' example numbers and epochs.
+_Order = Callable[[], Indices | None]
 
 
 @dataclass(frozen=True)
@@ -259,6 +314,7 @@ class _Loader:
     source: Any
     map: Callable[[Any, np.random.Generator], Any] | None
     collate: Callable[[list[Any]], Any] | None  # None for a source that reads whole batches
+    may_reorder: bool
     padding: Padding
     seed: int
     group: Processes
@@ -267,13 +323,24 @@ class _Loader:
 
     def __call__(self, job: _Job) -> tuple[_Job, Any]:
         if not self.is_seeded:
-            return job, self._as_tensors(self.source.batch(self._own_rows(job)[0]))
+            return job, self._as_tensors(self.source.batch(self.own_rows(job)[0]))
         with globals_preserved():
-            return self.generators.run(self._seeded_batch, job)
+            return job, self.generators.run(self._seeded_batch, job)
 
     def several(self, jobs: list[_Job]) -> list[tuple[_Job, Any]]:
-        batches = self.source._batches([self._own_rows(job)[0] for job in jobs])
+        layout = layout_of(self.source)
+        assert layout
+        batches = layout.batches([self.own_rows(job)[0] for job in jobs])
         return list(zip(jobs, map(self._as_tensors, batches), strict=True))
+
+    def row_order(self, job: _Job, batch: Any) -> Indices | None:
+        def match() -> Indices | None:
+            assert self.collate
+            items = list(map(self._example, *(one.tolist() for one in self.own_rows(job))))
+            return row_order(batch, len(items), items, self.collate)
+
+        with globals_preserved():
+            return self.generators.run(match)
 
     def varying_features(self, rows: Indices) -> set[str]:
         def survey() -> set[str]:
@@ -283,30 +350,24 @@ class _Loader:
         with globals_preserved():
             return self.generators.run(survey)
 
-    def _seeded_batch(self, job: _Job) -> tuple[_Job, Any]:
-        examples, epochs = self._own_rows(job)
+    def _seeded_batch(self, job: _Job) -> Any:
+        examples, epochs = self.own_rows(job)
         if not self.collate:
             self.generators.seed(derive_seed("batch", self.seed, job[0], self.group.rank))
-            return job, self._as_tensors(self.source.batch(examples))
-        items = list(map(self._example, examples.tolist(), epochs.tolist()))
-        given = items.copy()
-        batch = self.collate(items)
-        before, after = list(map(id, given)), list(map(id, items))
-        if after != before and sorted(after) == sorted(before):  # It sorted its list in place.
-            order = np.argsort(before)[np.argsort(np.argsort(after))]
-            job = job[0], job[1].copy(), job[2].copy()
-            for column in self._own_rows(job):
-                column[:] = column[order]
-            examples = examples[order]
-        if isinstance(self.source, Mixture):
-            batch = self.source._labelled(batch, examples)
-        return job, map_leaves(as_tensor, batch)
+            return self._as_tensors(self.source.batch(examples))
+        batch = self.collate(list(map(self._example, examples.tolist(), epochs.tolist())))
+        if (layout := layout_of(self.source)) and layout.key and isinstance(batch, Mapping):
+            sources = layout.sources_of(examples)
+            if self.may_reorder and np.ptp(sources):
+                sources = _in_order(sources, self.row_order(job, batch))
+            batch = layout.labelled(batch, sources)
+        return map_leaves(as_tensor, batch)
 
-    def _own_rows(self, job: _Job) -> tuple[Indices, Indices]:
+    def own_rows(self, job: _Job) -> tuple[Indices, Indices]:
         _, examples, epochs = job
         if self.group.size == 1:
             return examples, epochs
-        part, _ = rows_or_stand_ins(self.group, len(examples))
+        part, _ = _rows_or_stand_ins(self.group, len(examples))
         return examples[part], epochs[part]
 
     def _example(self, number: int, epoch: int) -> Any:

@@ -9,14 +9,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from glassrun._core.batch import Batch
 from glassrun._core.generators import Generators, generators_in
 from glassrun._core.snapshot import Snapshot
-from glassrun._data.readers.reader import rows_or_stand_ins
+from glassrun._data.readers.reader import part_for
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import content_digest
 from glassrun._torch.distributed.processes import ALONE, Processes
 from glassrun._torch.nested import as_tensor, cloned, count_rows, map_leaves, slice_rows, to_device
 from glassrun._torch.seeding import seed_globals, step_seed
 from glassrun._util.errors import warn
-from glassrun._util.order import Indices, derive_seed
+from glassrun._util.order import derive_seed
 
 _VALUES_COMPARED = 4096
 _END = object()
@@ -35,21 +35,14 @@ def yields_global_batches(data: Iterable[Any]) -> bool:
     return isinstance(data, Sequence)
 
 
-def own_part(data: Any, group: Processes, examples: Indices | None = None) -> Batch:
+def own_part(data: Any, group: Processes) -> Batch:
     rows = count_rows(data := map_leaves(as_tensor, data))
-    whole = Batch(data, rows, rows, None if examples is None or len(examples) != rows else examples)
-    return _part(whole, group) if group.size > 1 else whole
+    return part_for(group, Batch(data, rows, rows))
 
 
 def slices(batch: Batch, processes: int) -> tuple[Batch, ...]:
     """Each process's part of a global batch."""
-    return tuple(_part(batch, Processes(rank, processes)) for rank in range(processes))
-
-
-def _part(whole: Batch, group: Processes) -> Batch:
-    part, rows = rows_or_stand_ins(group, whole.rows)
-    examples = None if whole.examples is None else whole.examples[part]
-    return Batch(slice_rows(whole.data, whole.rows, part), rows, whole.rows, examples)
+    return tuple(part_for(Processes(rank, processes), batch) for rank in range(processes))
 
 
 class IterableFeed:
@@ -95,7 +88,7 @@ class IterableFeed:
         assert own is not None
         total_rows = own.total_rows if self.is_global else self.processes.sum(own.rows)
         data = own.data if self.device is CPU else to_device(own.data, self.device)
-        return Batch(data, own.rows, total_rows, own.examples)
+        return own._replace(data=data, total_rows=total_rows)
 
     def compare_processes(self, data: Any) -> None:
         """Once, with the first batch as it was read, or None."""
