@@ -3,6 +3,7 @@ import torch
 from faulty_programs import FAULTS
 from healthy_programs import HEALTHY
 
+import glassrun
 from glassrun._checks.registry import all_checks
 from glassrun.debug import check
 
@@ -42,3 +43,14 @@ def test_every_check_has_a_program_that_it_finds():
     assert {finding for _, finding, _ in FAULTS.values()} == all_checks().keys() - {
         "compiled-differs"
     }
+
+
+def test_one_wild_row_is_not_taken_for_misaligned_labels():
+    x, y = torch.randn(400, 4), torch.arange(400) // 2 % 2
+    x[:, 0] += 6 * y
+    spoiled = x[:300].clone()
+    spoiled[100, 1] = 1e4
+    data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(spoiled, y[:300]), 20)
+    loss = glassrun.supervised(torch.nn.functional.cross_entropy)
+    report = check(torch.nn.Linear(4, 2), loss, data, eval_data=[(x[300:], y[300:])])
+    assert "split-mismatch" in report.passed

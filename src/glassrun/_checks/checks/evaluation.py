@@ -215,6 +215,11 @@ def _nearest_mean(
 ) -> tuple[float, float]:
     """The balanced accuracy of the nearest class mean, and a bound on its standard error."""
     classes = labels.unique()
+    # One wild row would drag its class's mean away, so the far ones are pulled in.
+    offsets = known - known.median(0).values
+    distances = offsets.norm(dim=1, keepdim=True)
+    if limit := 3 * distances.quantile(0.9):
+        known = known - offsets * (1 - limit / distances).clamp_min(0)
     centres = torch.stack([known[labels == one].mean(0) for one in classes])
     right = classes[torch.cdist(rows, centres).argmin(1)] == truth
     shares = torch.stack([right[truth == one].float().mean() for one in classes])
