@@ -21,7 +21,7 @@ from glassrun._experiments.recipe import Recipe
 from glassrun._experiments.watching import check_monitor, evaluation_period, hooks_of
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.restart import aside
-from glassrun._runs.run import Run, data_places
+from glassrun._runs.run import Run, data_dir_of, data_places, need_recipe
 from glassrun._runs.store import Store, checkpoint_folder
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._torch.devices import pick_device
@@ -164,9 +164,9 @@ def trainer_by_name(
     is_blank = options.get("resume") == "restart" or not store.checkpoints.steps()
     if store.exists() and not (problem and (model or hparams_set) and is_blank):
         run = Run(run_dir)
-        run._need_recipe()
+        need_recipe(run)
         stored = run.config
-        data_dir = data_dir or run._data_dir()
+        data_dir = data_dir or data_dir_of(run)
     model, hparams = resolve_hparams(model, hparams_set, overrides, stored)
     problems = named_problems(problem or stored.get("problems"), data_dir)
     if data_dir is None:

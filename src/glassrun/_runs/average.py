@@ -15,7 +15,7 @@ from glassrun._runs.checkpoints import (
     verified,
     write_checkpoint,
 )
-from glassrun._runs.run import Run
+from glassrun._runs.run import Run, find_checkpoint, run_store
 from glassrun._runs.tensor_files import file_chunks, pack, read_tree
 from glassrun._util.errors import GlassrunError
 
@@ -46,11 +46,11 @@ def average_checkpoints(
     steps = sorted(set(run.steps if steps is None else steps))
     if not steps:
         raise GlassrunError(f"{run.path} has no checkpoints to average.")
-    target = run._store.checkpoints.folder / name
+    target = run_store(run).checkpoints.folder / name
     if target.is_file() or (target.exists() and is_checkpoint(target) and not is_average(target)):
         raise GlassrunError(f"{target} is not an average. Move it, or choose another name.")
     means: dict[str, Any] = {}
-    for count, folder in enumerate(map(run._folder, steps), 1):
+    for count, folder in enumerate((find_checkpoint(run, step) for step in steps), 1):
         _, state = saved = verified(folder, only=(MODEL, AVERAGE))
         newest = read_tree(folder / MODEL)
         moving = read_tree(folder / AVERAGE) if saved.holds(AVERAGE) else {}
@@ -63,5 +63,5 @@ def average_checkpoints(
     weights = newest | {key: mean.to(newest[key].dtype) for key, mean in means.items()}
     kept = {key: state[key] for key in _OF_THE_MODEL if key in state}
     write_checkpoint(target, {**kept, "average_of": steps}, {MODEL: file_chunks(pack(weights))})
-    run._store.publish()
+    run_store(run).publish()
     return target

@@ -14,15 +14,7 @@ from glassrun._data.info import MANIFEST, DataInfo, Dataset, read_info
 from glassrun._data.several import Datasets
 from glassrun._data.text.starts import tell_problem
 from glassrun._runs.building import ModelSource, Origin, construct, fill
-from glassrun._runs.checkpoints import (
-    AVERAGE,
-    CONFIG,
-    MODEL,
-    STATE,
-    Checkpoint,
-    Checkpoints,
-    verified,
-)
+from glassrun._runs.checkpoints import AVERAGE, CONFIG, MODEL, STATE, Checkpoint, verified
 from glassrun._runs.mirror import OWN_DATA, location_of, mirror_of
 from glassrun._runs.monitor import Monitor
 from glassrun._runs.store import Store, checkpoint_folder
@@ -67,7 +59,7 @@ class Run:
         self._problem = None if problem is None else self._own_problem(problem)
 
     def _own_problem(self, name: str) -> str:
-        self._need_recipe()
+        need_recipe(self)
         problems = self.config["problems"]
         if name not in problems:  # It may be another of that problem's names.
             name = getattr(names.entries("problem").get(name), "name", name)
@@ -81,48 +73,13 @@ class Run:
     @property
     def steps(self) -> list[int]:
         """The steps of the retained checkpoints, in order."""
-        return self._fresh().steps()
+        self._store.refresh()
+        return self._store.checkpoints.steps()
 
     def checkpoint(self, step: Which = None) -> Path:
         """The folder of a checkpoint. One in a bucket is fetched to the local cache."""
-        folder = self._folder(step)
+        folder = find_checkpoint(self, step)
         return verified(folder).folder if mirror_of(folder) else folder
-
-    def _fresh(self) -> Checkpoints:
-        self._store.refresh()
-        return self._store.checkpoints
-
-    def _folder(self, step: Which) -> Path:
-        checkpoints = self._fresh()
-        if step == "best" or (step is None and self.config.get("default_checkpoint") == "best"):
-            settings = self.config["trainer"]
-            best = self._store.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
-            if best is not None:
-                return checkpoints.path(best)
-        if step in (None, "latest"):
-            if newest := checkpoints.newest_sound(only=(MODEL, AVERAGE)):
-                return newest.folder
-        elif str(step).isdigit():
-            if (folder := checkpoints.path(int(str(step)))).is_dir():
-                return folder
-        elif step != "best":
-            for folder in (checkpoints.folder / str(step), checkpoint_folder(str(step))):
-                if (folder / STATE).is_file():
-                    self._check_meaning(folder)
-                    return folder
-        raise self._no_checkpoint(step)
-
-    def _no_checkpoint(self, step: Which) -> GlassrunError:
-        location, checkpoints = self._store.location, self._store.checkpoints
-        steps = checkpoints.steps()
-        if step == "best" and steps:
-            return GlassrunError(f"{location} has no best checkpoint: none has been evaluated.")
-        named = sorted(path.parent.name for path in checkpoints.folder.glob(f"[A-Za-z]*/{STATE}"))
-        return GlassrunError(
-            f"{location} has no checkpoint {'yet' if step is None else step}."
-            + f" It has the steps {steps}." * bool(steps)
-            + f" Its averages are {named}." * bool(named)
-        )
 
     def load(
         self, model: ModelSource | None = None, *, step: Which = None, averaged: bool = True
@@ -133,7 +90,7 @@ class Run:
         model needs neither. If the run has `ema`, the moving average of the weights is loaded,
         unless `averaged` is false.
         """
-        folder, state = saved = verified(self._folder(step), only=(MODEL, AVERAGE))
+        folder, state = saved = verified(find_checkpoint(self, step), only=(MODEL, AVERAGE))
         self._warn_of_doubts(state)
         seed = self.config["trainer"]["seed"]
         with globals_preserved():
@@ -159,7 +116,7 @@ class Run:
     @functools.cached_property
     def data(self) -> DataInfo:
         """The description of the data that the run trained on, from the run's own copy."""
-        self._need_recipe()
+        need_recipe(self)
         remedy = f"Copy {Path(self.config['data_dir'], self.config['problem'], MANIFEST)} over it."
         info, _ = read_info(self._store.assets / MANIFEST, self._store.assets, remedy)
         problems = tuple(self.config["problems"])
@@ -170,14 +127,14 @@ class Run:
         return self._registered().recipe(self.config["hparams"], self.data)
 
     def _registered(self) -> RegisteredModel:
-        self._need_recipe()
+        need_recipe(self)
         registered: RegisteredModel = names.find("model", self.config["model"])
         return registered
 
     def records(self, split: str = "eval", data_dir: StrPath | None = None) -> Records:
         """A split of the run's data, or of other data that has the same features and assets."""
-        self._need_recipe()
-        datasets = Datasets(data_dir or self._data_dir(), self.data.problems)
+        need_recipe(self)
+        datasets = Datasets(data_dir or data_dir_of(self), self.data.problems)
         if datasets.info.schema_fingerprint != self.data.schema_fingerprint:
             raise GlassrunError(
                 f"The data in {datasets.info.assets.parent} has other features, classes or another "
@@ -190,22 +147,6 @@ class Run:
                 f"it was split anew, {split!r} may now hold examples that were trained on."
             )
         return datasets.records(split, self._problem)
-
-    def _check_meaning(self, folder: Path) -> None:
-        """Another run's weights may have the right shapes, and mean other tokens or classes."""
-        if "model" not in self.config:
-            return
-        theirs = Store(folder.resolve().parent.parent).assets
-        if (theirs / MANIFEST).is_file():
-            if read_json(theirs / MANIFEST)["schema_fingerprint"] != self.data.schema_fingerprint:
-                raise GlassrunError(
-                    f"{folder} was trained with another vocabulary, or other classes or features, "
-                    f"than the run in {self.path}. Give its own run as {option('run_dir')}."
-                )
-        elif (folder / CONFIG).is_file():
-            trained_on = read_json(folder / CONFIG)["data"].get("fingerprint")
-            if trained_on != self.config["data"].get("fingerprint"):
-                warn(f"{folder} was trained on other data. Its vocabulary or classes may differ.")
 
     def _warn_of_doubts(self, state: dict[str, Any]) -> None:
         failed_next = any((self.path / "nonfinite").glob(f"{state['step'] + 1:08}*"))
@@ -220,25 +161,83 @@ class Run:
                 "they are not loaded. Train it one step further, which records where they are."
             )
 
-    def _data_dir(self) -> StrPath:
-        """The run may have moved together with its data, or alone."""
-        way = self.config["data_dir_from_run"]
-        if url := url_in(self._store.own_data if way == OWN_DATA else way):
-            return url
-        near = Path(self.path.resolve(), way).resolve()
-        far = Path(self.config["data_dir"])
-        with suppress(GlassrunError):
-            same = Dataset(near, self.config["problem"]).info.fingerprint == self.data.fingerprint
-            if same or not far.exists():
-                return near
-        return far
 
-    def _need_recipe(self) -> None:
-        if "model" not in self.config:
+def run_store(run: Run) -> Store:
+    return run._store
+
+
+def find_checkpoint(run: Run, step: Which) -> Path:
+    (store := run_store(run)).refresh()
+    checkpoints = store.checkpoints
+    if step == "best" or (step is None and run.config.get("default_checkpoint") == "best"):
+        settings = run.config["trainer"]
+        best = store.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
+        if best is not None:
+            return checkpoints.path(best)
+    if step in (None, "latest"):
+        if newest := checkpoints.newest_sound(only=(MODEL, AVERAGE)):
+            return newest.folder
+    elif str(step).isdigit():
+        if (folder := checkpoints.path(int(str(step)))).is_dir():
+            return folder
+    elif step != "best":
+        for folder in (checkpoints.folder / str(step), checkpoint_folder(str(step))):
+            if (folder / STATE).is_file():
+                _check_meaning(run, folder)
+                return folder
+    raise _no_checkpoint(store, step)
+
+
+def _no_checkpoint(store: Store, step: Which) -> GlassrunError:
+    location, checkpoints = store.location, store.checkpoints
+    steps = checkpoints.steps()
+    if step == "best" and steps:
+        return GlassrunError(f"{location} has no best checkpoint: none has been evaluated.")
+    named = sorted(path.parent.name for path in checkpoints.folder.glob(f"[A-Za-z]*/{STATE}"))
+    return GlassrunError(
+        f"{location} has no checkpoint {'yet' if step is None else step}."
+        + f" It has the steps {steps}." * bool(steps)
+        + f" Its averages are {named}." * bool(named)
+    )
+
+
+def _check_meaning(run: Run, folder: Path) -> None:
+    """Another run's weights may have the right shapes, and mean other tokens or classes."""
+    if "model" not in run.config:
+        return
+    theirs = Store(folder.resolve().parent.parent).assets
+    if (theirs / MANIFEST).is_file():
+        if read_json(theirs / MANIFEST)["schema_fingerprint"] != run.data.schema_fingerprint:
             raise GlassrunError(
-                f"{self.path} was trained from Python, and only a registered model can be rebuilt "
-                "from its directory. In Python, pass the model: Run(run_dir).load(model)."
+                f"{folder} was trained with another vocabulary, or other classes or features, "
+                f"than the run in {run.path}. Give its own run as {option('run_dir')}."
             )
+    elif (folder / CONFIG).is_file():
+        trained_on = read_json(folder / CONFIG)["data"].get("fingerprint")
+        if trained_on != run.config["data"].get("fingerprint"):
+            warn(f"{folder} was trained on other data. Its vocabulary or classes may differ.")
+
+
+def data_dir_of(run: Run) -> StrPath:
+    """The run may have moved together with its data, or alone."""
+    way = run.config["data_dir_from_run"]
+    if url := url_in(run_store(run).own_data if way == OWN_DATA else way):
+        return url
+    near = Path(run.path.resolve(), way).resolve()
+    far = Path(run.config["data_dir"])
+    with suppress(GlassrunError):
+        same = Dataset(near, run.config["problem"]).info.fingerprint == run.data.fingerprint
+        if same or not far.exists():
+            return near
+    return far
+
+
+def need_recipe(run: Run) -> None:
+    if "model" not in run.config:
+        raise GlassrunError(
+            f"{run.path} was trained from Python, and only a registered model can be rebuilt "
+            "from its directory. In Python, pass the model: Run(run_dir).load(model)."
+        )
 
 
 def data_places(data_dir: StrPath, run_dir: Path) -> dict[str, str]:
@@ -253,4 +252,5 @@ def data_places(data_dir: StrPath, run_dir: Path) -> dict[str, str]:
 def checkpoint_of(source: StrPath) -> Checkpoint:
     """The weights of a run's newest checkpoint, or of one checkpoint's folder."""
     folder = checkpoint_folder(source)
-    return verified(folder if (folder / STATE).is_file() else Run(source)._folder(None), (MODEL,))
+    is_one = (folder / STATE).is_file()
+    return verified(folder if is_one else find_checkpoint(Run(source), None), (MODEL,))

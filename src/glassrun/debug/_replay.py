@@ -21,7 +21,7 @@ from glassrun._runs.checkpoints import Checkpoints, verified
 from glassrun._runs.differences import DATA_DIGESTS
 from glassrun._runs.history import History
 from glassrun._runs.past import WITHOUT_REPLAY, all_checkpoints, journal_of
-from glassrun._runs.run import Run
+from glassrun._runs.run import Run, run_store
 from glassrun._runs.states import read_state, write_state
 from glassrun._runs.store import Store
 from glassrun._torch.seeding import globals_preserved
@@ -36,7 +36,7 @@ _STEPS_WORTH_A_BAR = 30
 
 def store_of(run: Subject) -> Store:
     if isinstance(run, Run):
-        return run._store
+        return run_store(run)
     if isinstance(run, str | os.PathLike):
         return Store(run)
     if not isinstance(run, Program | glassrun.Trainer):

@@ -38,6 +38,7 @@ def evaluate(
     from glassrun._experiments.problems import evaluator_of
     from glassrun._experiments.watching import results_folder
     from glassrun._runs.checkpoints import STATE
+    from glassrun._runs.run import find_checkpoint
     from glassrun._runs.store import Store, strict_json
     from glassrun._torch.devices import pick_device
     from glassrun._training.evaluation.evaluator import describe, wait_for_checkpoint
@@ -65,7 +66,7 @@ def evaluate(
     if watch:
         evaluator.watch(run_dir, name=name, device=chosen, on_result=show)
         return
-    folder = run._folder(checkpoint)
+    folder = find_checkpoint(run, checkpoint)
     step = read_json(folder / STATE)["step"]
     results = {"step": step, **evaluator.run(run.load(step=folder).to(chosen))}
     show(results)

@@ -20,7 +20,7 @@ from glassrun._experiments.assembly import RecipeTrainer, trainer_by_name
 from glassrun._experiments.fit import plans
 from glassrun._experiments.fit.own_data import delete_former_data, recover_data, replacing_data
 from glassrun._experiments.fit.scores import summary
-from glassrun._runs.run import Run
+from glassrun._runs.run import Run, data_dir_of, run_store
 from glassrun._runs.store import Store
 from glassrun._serving.predict.file_types import holds_records, refuse_remote_file
 from glassrun._torch.devices import pick_device
@@ -200,7 +200,7 @@ def _check_same_request(run: Run, asked: Mapping[str, Any]) -> None:
     advice = (
         f"Choose another {option('run_dir')}, or start afresh with {option('resume', 'restart')}."
     )
-    place = run._store.location
+    place = run_store(run).location
     if "fit" not in run.config:
         raise GlassrunError(f"{place} holds a run that fit did not make. {advice}")
     before, asked = redacted(run.config["fit"]["asked"]), redacted(asked)
@@ -214,8 +214,8 @@ def _check_same_request(run: Run, asked: Mapping[str, Any]) -> None:
                 f"{place} was fitted with {name} {before.get(name)!r}, not "
                 f"{asked.get(name)!r}. {advice}"
             )
-    recover_data(run._store, run.config["problem"])
-    data_dir = run._data_dir()
+    recover_data(run_store(run), run.config["problem"])
+    data_dir = data_dir_of(run)
     dataset = Dataset(data_dir, run.config["problem"])
     manifest, data_dir = dataset.manifest, dataset.folder.parent
     changed = manifest["sources_digest"] != freshness.sources_digest(manifest["sources"], data_dir)

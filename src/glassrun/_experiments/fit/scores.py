@@ -14,7 +14,7 @@ from glassrun._data.readers.reader import InputReader
 from glassrun._data.statistics import one_feature
 from glassrun._experiments.watching import results_folder
 from glassrun._runs.checkpoints import STATE
-from glassrun._runs.run import Run
+from glassrun._runs.run import Run, find_checkpoint, run_store
 from glassrun._torch.devices import pick_device
 from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._util.errors import in_command, option, warn
@@ -29,7 +29,10 @@ def summary(run: Run, device: str | torch.device | None) -> str:
     lines = [f"The best weights are those of step {step:,}. Other commands use them."]
     if run.config["hparams"].get("tuning", "frozen") != "frozen" and step == 1:
         lines[0] += " They are the frozen encoder's."
-    last, limit = read_json(run._folder("latest") / STATE), run.config["trainer"]["seconds"]
+    last, limit = (
+        read_json(find_checkpoint(run, "latest") / STATE),
+        run.config["trainer"]["seconds"],
+    )
     advice = "Check the label and the inputs."
     if limit and step == last["step"] and last["seconds"] >= limit:
         advice = f"It was still improving when the time ran out, so raise {option('seconds')}."
@@ -66,13 +69,13 @@ def _shown(value: float) -> str:
 
 def _results(run: Run, split: str, step: int, device: Any) -> Mapping[str, Any]:
     """The test split is scored here for the first time, when nothing is left to choose."""
-    if stored := run._store.sound_results(results_folder(split), step):
+    if stored := run_store(run).sound_results(results_folder(split), step):
         return stored
     recipe = run.recipe()
     evaluator = Evaluator(recipe.loss, recipe.reader(run.records(split), False))
     results = {"step": step, **evaluator.run(run.load().to(pick_device(device)))}
-    run._store.write_results(results_folder(split), step, results)
-    return run._store.read_results(results_folder(split), step)
+    run_store(run).write_results(results_folder(split), step, results)
+    return run_store(run).read_results(results_folder(split), step)
 
 
 def _trivial_results(run: Run, split: str) -> Mapping[str, Any]:
@@ -88,7 +91,7 @@ def _trivial_results(run: Run, split: str) -> Mapping[str, Any]:
 
 
 def _next_steps(run: Run) -> list[str]:
-    here = redacted(run._store.location).removeprefix(f"{Path.cwd()}{os.sep}")
+    here = redacted(run_store(run).location).removeprefix(f"{Path.cwd()}{os.sep}")
     if not in_command.get():
         return [
             "glassrun.predict(run, new_data)",

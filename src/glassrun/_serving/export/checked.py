@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import glassrun
 from glassrun._runs.outputs import check_output
-from glassrun._runs.run import Run, Which
+from glassrun._runs.run import Run, Which, run_store
 from glassrun._serving.export import interface
 from glassrun._serving.export.folders import FOLDERS
 from glassrun._serving.export.formats import FORMATS, exporters_silenced
@@ -67,7 +67,7 @@ def export(
     if length and name in FOLDERS:
         raise GlassrunError(f"An export as {name} takes any length. Leave out {option('length')}.")
     if isinstance(model, Run):
-        check_output(path, model._store, step if isinstance(step, str | os.PathLike) else None)
+        check_output(path, run_store(model), step if isinstance(step, str | os.PathLike) else None)
     module = model_of(model, step)
     module = module if device_of(module) == CPU else copy.deepcopy(module).cpu()
     settings: dict[str, Any] = {"format": _SETTINGS_FORMAT, "version": glassrun.__version__}

@@ -21,7 +21,7 @@ from glassrun._core.metrics import Mean, Metric, computed, merged
 from glassrun._core.snapshot import Snapshot
 from glassrun._data.readers.feeds import batches_once, check_batches
 from glassrun._runs.building import ModelSource
-from glassrun._runs.run import Run
+from glassrun._runs.run import Run, run_store
 from glassrun._runs.store import Store
 from glassrun._torch.clock import at_step, step_of
 from glassrun._torch.devices import Precision, autocast, device_of, resolve_precision
@@ -118,9 +118,9 @@ class Evaluator:
                 summarize(writer, step, metrics)
                 writer.flush()
                 scored.append({"step": step, **results})
-                run._store.write_results(name, step, {**scored[-1], "watched": True})
+                run_store(run).write_results(name, step, {**scored[-1], "watched": True})
                 with suppress(OSError):  # What a bucket misses goes with the next results.
-                    run._store.publish()
+                    run_store(run).publish()
                 if on_result:
                     on_result(scored[-1])
                 else:

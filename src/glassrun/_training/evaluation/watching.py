@@ -7,7 +7,7 @@ from torch import nn
 
 from glassrun._runs.building import ModelSource
 from glassrun._runs.checkpoints import STATE
-from glassrun._runs.run import Run
+from glassrun._runs.run import Run, run_store
 from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError, log, warn
 from glassrun._util.files import DamagedFileError, read_json
@@ -15,7 +15,7 @@ from glassrun._util.files import DamagedFileError, read_json
 
 def unscored_steps(run: Run, name: str) -> Iterator[int]:
     """Each checkpoint that no watcher has scored under `name`, until the trainer has gone."""
-    store, seen, announced = run._store, set[int](), False
+    store, seen, announced = run_store(run), set[int](), False
     while True:
         training = store.has_trainer()  # Asked first, so that no last checkpoint is missed.
         new = [step for step in run.steps if step not in seen]
@@ -57,7 +57,7 @@ def load_unless_gone(run: Run, model: ModelSource | None, step: int) -> nn.Modul
     except (GlassrunError, OSError, RuntimeError) as error:
         if step not in run.steps:
             log.info(f"The checkpoint of step {step} was pruned before it could be scored.")
-        elif isinstance(error, OSError) and run._store.mirror:
+        elif isinstance(error, OSError) and run_store(run).mirror:
             warn(f"{error}. The checkpoint of step {step} is not scored.")
         elif isinstance(error, DamagedFileError):
             warn(f"{error} It is not scored.")
@@ -68,7 +68,7 @@ def load_unless_gone(run: Run, model: ModelSource | None, step: int) -> nn.Modul
 
 def _report_end(run: Run) -> None:
     try:
-        finished = read_json(run._store.checkpoints.path(run.steps[-1]) / STATE)["finished"]
+        finished = read_json(run_store(run).checkpoints.path(run.steps[-1]) / STATE)["finished"]
     except (OSError, GlassrunError, IndexError):  # Damaged, or pruned by a trainer that came back.
         finished = None
     log.info(
