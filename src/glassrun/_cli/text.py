@@ -9,18 +9,20 @@ from torch import nn
 from glassrun._data.lines import read_lines
 from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._runs.run import Run
+from glassrun._serving.sources import task_of
+from glassrun._tasks.text import TextTask
 from glassrun._util.errors import GlassrunError
 
 
 def vocabulary_of(run: Run, model: nn.Module) -> Vocabulary | None:
     """Readies the model for text. None if it answers lines without a search over tokens."""
-    task = run.recipe()._task
+    task = task_of(run)
     if task.decoder(model) is None:
         raise GlassrunError(
             f"{run.path} was trained on {run.data.name!r}, which is not text. "
             "Use `glassrun predict` or `glassrun eval`."
         )
-    return Vocabulary.load(run.data.assets) if task._searches else None
+    return Vocabulary.load(run.data.assets) if isinstance(task, TextTask) else None
 
 
 def input_lines(path: Path | None, encoding: str | None) -> Iterator[str]:

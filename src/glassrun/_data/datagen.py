@@ -127,7 +127,7 @@ class _Group:
     data_dirs: Mapping[str, Path]
 
     @property
-    def _company(self) -> str:
+    def company(self) -> str:
         return digest_of(self.definitions, ()) if len(self.problems) > 1 else ""
 
     def _folder(self, name: str) -> Path:
@@ -149,7 +149,7 @@ class _Group:
         for name in (one.name for one in self.problems if isinstance(one, OwnData)):
             folder = self._folder(name)
             old, new = manifest_in(folder), manifest_in(staging_of(folder))
-            has_same_options = then.definitions[name] + then._company in old.get("definitions", ())
+            has_same_options = then.definitions[name] + then.company in old.get("definitions", ())
             if has_same_options and old.get("fingerprint") != new["fingerprint"]:
                 raise GlassrunError(
                     f"An earlier release made {folder}, and its files or its source have been "
@@ -160,7 +160,7 @@ class _Group:
 
     def is_current(self) -> bool:
         dirs, then = self.data_dirs, self._as_stored()
-        each = (_is_current(k, dirs[k], v + then._company) for k, v in then.definitions.items())
+        each = (_is_current(k, dirs[k], v + then.company) for k, v in then.definitions.items())
         # A kill may have left some of the group from one making, and some from another.
         makings = (Dataset(dirs[name], name).manifest.get("making") for name in self.definitions)
         return all(each) and len(set(makings)) == 1
@@ -168,10 +168,10 @@ class _Group:
     def stage(self, shard_bytes: int, *, several: bool) -> list[Path]:
         """Make each one's data under a temporary name. Returns the folders that it is meant for."""
         flags = {flag for one in self.problems for flag in inspect.signature(type(one)).parameters}
-        making = {"making": uuid.uuid4().hex} if self._company else {}
+        making = {"making": uuid.uuid4().hex} if self.company else {}
         folders = []
         with flags_as_options(flags):
-            for one in self.problems if self._company else ():
+            for one in self.problems if self.company else ():
                 one.prepare_together(self.problems)
             for one in self.problems:
                 try:
@@ -199,7 +199,7 @@ class _Group:
                 )
         # A problem may change itself as it runs, and is then asked again in either state.
         states = (self.definitions[problem.name], freshness.definition_digest(problem))
-        manifest |= {"definitions": [one + self._company for one in states], **making}
+        manifest |= {"definitions": [one + self.company for one in states], **making}
         write_json(staging / MANIFEST, manifest | {ASSET_FILES: files_in(staging / "assets")})
         if ASSET_FILES in manifest_in(folder):
             refuse_overwriting(folder, staging, own)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from glassrun._data.kinds import Kind
+from glassrun._data.kinds import Kind, kind_from_json, kind_to_json
 from glassrun._data.remote import MANIFEST, local_data_dir
 from glassrun._data.split_records import Part, SplitRecords, opened
 from glassrun._util.errors import GlassrunError, in_command, option, unknown_name
@@ -55,7 +55,7 @@ def info_to_json(info: DataInfo) -> dict[str, Any]:
     stored = {field.name: getattr(info, field.name) for field in fields(info)}
     del stored["assets"], stored["problems"], stored["chosen_problem"]
     stored["features"] = {name: feature._to_json() for name, feature in info.features.items()}
-    stored["kind"] = info.kind and info.kind._to_json()
+    stored["kind"] = info.kind and kind_to_json(info.kind)
     return {"format": DATA_FORMAT, **stored}
 
 
@@ -66,7 +66,7 @@ def info_from_json(stored: Mapping[str, Any], assets: Path) -> DataInfo:
         for name in known
     }
     values["features"] = {name: Feature._from_json(one) for name, one in stored["features"].items()}
-    values["kind"] = stored["kind"] and Kind._from_json(stored["kind"])
+    values["kind"] = stored["kind"] and kind_from_json(stored["kind"])
     return DataInfo(assets=assets, **values)
 
 

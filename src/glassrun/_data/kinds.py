@@ -20,6 +20,7 @@ from glassrun.records import Feature, Records
 KEYWORD = "model:"
 
 Batch = dict[str, NDArray[Any]]
+_by_name: dict[str, type["Kind"]] = {}
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,12 @@ class Kind:
     that supplies its loss, metrics, prediction and export.
     """
 
-    _by_name: ClassVar[dict[str, type["Kind"]]] = {}
     _is_one_stream: ClassVar[bool] = False  # Then training does not read the records themselves.
 
     def __init_subclass__(cls) -> None:
         # A user's name wins, so that a kind which a later release ships breaks no program.
-        if cls.__name__ not in Kind._by_name or not cls.__module__.startswith("glassrun."):
-            Kind._by_name[cls.__name__] = cls
+        if cls.__name__ not in _by_name or not cls.__module__.startswith("glassrun."):
+            _by_name[cls.__name__] = cls
 
     def feature_names(self) -> tuple[str, ...]:
         """The features that this kind reads."""
@@ -53,10 +53,6 @@ class Kind:
         """The shape of the model's output for one example, or None if it is not fixed."""
         return None
 
-    def _arrays(self) -> "ArrayKind | None":
-        """How stored features become the model's one input, if they do."""
-        return None
-
     def _check_records(self, split: str, records: Records, assets: Path) -> None:
         """Refuse a finished split that this kind cannot use."""
 
@@ -69,19 +65,6 @@ class Kind:
 
     def _warn_of_leaks(self, train: Records) -> None:
         """Name an input that all but gives the label away."""
-
-    def _to_json(self) -> dict[str, Any]:
-        adapter = TypeAdapter(type(self))
-        fields = adapter.dump_python(self, mode="json", exclude=unused_additions(self))
-        return {"kind": type(self).__name__, **fields}
-
-    @staticmethod
-    def _from_json(stored: Mapping[str, Any]) -> "Kind":
-        getattr(glassrun, stored["kind"], None)  # A shipped kind loads on first use.
-        if stored["kind"] not in Kind._by_name:
-            error = unknown_name("kind of problem", stored["kind"], Kind._by_name)
-            raise GlassrunError(f"{error} If it is your own, import the file that defines it.")
-        return TypeAdapter(Kind._by_name[stored["kind"]]).validate_python(stored)
 
 
 @dataclass(frozen=True)
@@ -144,17 +127,9 @@ class ArrayKind(Kind):
         """For each column of a joined input, its number of categories, or 0 for a number."""
         return [
             len(self.categories.get(name, ()))
-            for name, width in self._widths(features).items()
+            for name, width in input_widths(self, features).items()
             for _ in range(width)
         ]
-
-    def _widths(self, features: Mapping[str, Feature]) -> dict[str, int]:
-        return {
-            name: len(self.dates[name].parts)
-            if name in self.dates
-            else math.prod(size or 1 for size in features[name].shape)
-            for name in self.input_names
-        }
 
     def _numbers(self, name: str, batch: Batch) -> NDArray[Any]:
         if name in self.categories:
@@ -164,9 +139,6 @@ class ArrayKind(Kind):
         if date := self.dates.get(name):
             return date.columns(batch[name], batch[date.since] if date.since else None)
         return batch[name]
-
-    def _arrays(self) -> "ArrayKind":
-        return self
 
     def _arrange(self, batch: Batch) -> Batch:
         """A stored batch as the loss takes it."""
@@ -181,6 +153,34 @@ class ArrayKind(Kind):
 @dataclass(frozen=True)
 class Unlabelled(ArrayKind):
     """Examples with no label, for a model that defines its own loss, such as an autoencoder."""
+
+
+def arrays_of(kind: Kind | None) -> ArrayKind | None:
+    """How stored features become the model's one input, if they do."""
+    return kind if isinstance(kind, ArrayKind) else None
+
+
+def input_widths(kind: ArrayKind, features: Mapping[str, Feature]) -> dict[str, int]:
+    return {
+        name: len(kind.dates[name].parts)
+        if name in kind.dates
+        else math.prod(size or 1 for size in features[name].shape)
+        for name in kind.input_names
+    }
+
+
+def kind_to_json(kind: Kind) -> dict[str, Any]:
+    adapter = TypeAdapter(type(kind))
+    fields = adapter.dump_python(kind, mode="json", exclude=unused_additions(kind))
+    return {"kind": type(kind).__name__, **fields}
+
+
+def kind_from_json(stored: Mapping[str, Any]) -> Kind:
+    getattr(glassrun, stored["kind"], None)  # A shipped kind loads on first use.
+    if stored["kind"] not in _by_name:
+        error = unknown_name("kind of problem", stored["kind"], _by_name)
+        raise GlassrunError(f"{error} If it is your own, import the file that defines it.")
+    return TypeAdapter(_by_name[stored["kind"]]).validate_python(stored)
 
 
 def positions(values: NDArray[Any], names: Sequence[str]) -> NDArray[np.int64]:

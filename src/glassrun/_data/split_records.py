@@ -51,22 +51,22 @@ class SplitRecords(Records):
     """
 
     def __init__(self, parts: Sequence[Part], features: Mapping[str, Feature]) -> None:
-        self._parts = parts
-        self._ends = np.cumsum([part.size for part in parts])
+        self.parts = parts
+        self.ends = np.cumsum([part.size for part in parts])
         self.paths = [path for part in parts for path in part.paths]
         self.features = dict(features)
         self.skipped = 0
 
     @cached_property
     def _opened(self) -> Records:
-        return opened(self._parts, self.features)
+        return opened(self.parts, self.features)
 
     @cached_property
     def checksum(self) -> int:  # type: ignore[override]
         return self._opened.checksum
 
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return int(self.ends[-1])
 
     def __getitems__(self, indices: ArrayLike) -> list[dict[str, Any]]:
         examples, column = self._opened.__getitems__(indices), problem_column(self, indices).items()
@@ -92,13 +92,13 @@ def by_problem(records: Records) -> dict[str, Records]:
     """Each problem's own records by its title, which is empty if there are no others to show."""
     if not isinstance(records, SplitRecords):
         return {"": records}
-    return {part.title: SplitRecords([part], records.features) for part in records._parts}
+    return {part.title: SplitRecords([part], records.features) for part in records.parts}
 
 
 def problem_column(records: Records, indices: ArrayLike) -> dict[str, Indices]:
     """The entry of a batch that holds each row's problem, if the run has several."""
-    if not isinstance(records, SplitRecords) or records._parts[0].number is None:
+    if not isinstance(records, SplitRecords) or records.parts[0].number is None:
         return {}
-    numbers = np.array([part.number for part in records._parts], np.int64)
-    places = records._ends.searchsorted(np.asarray(indices, np.int64) % len(records), "right")
+    numbers = np.array([part.number for part in records.parts], np.int64)
+    places = records.ends.searchsorted(np.asarray(indices, np.int64) % len(records), "right")
     return {problem_key(records.features): numbers[places]}

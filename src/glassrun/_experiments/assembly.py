@@ -17,7 +17,7 @@ from glassrun._data.several import Datasets
 from glassrun._data.split_records import by_problem
 from glassrun._experiments.options import DEFAULT_STEPS, MIXING, TrainOptions, layered
 from glassrun._experiments.problems import mixed, named_problems
-from glassrun._experiments.recipe import Recipe
+from glassrun._experiments.recipe import Recipe, recipe_task, training_reader
 from glassrun._experiments.watching import check_monitor, evaluation_period, hooks_of
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.restart import aside
@@ -78,8 +78,8 @@ class RecipeTrainer(Trainer):
         return {
             "plain_data": plain_data,
             "kind": self.recipe.data.kind,
-            "vocabulary": getattr(self.recipe._task, "vocabulary", None),
-            "write_samples": getattr(self.recipe._task, "sample_lines", None),
+            "vocabulary": getattr(recipe_task(self.recipe), "vocabulary", None),
+            "write_samples": getattr(recipe_task(self.recipe), "sample_lines", None),
         }
 
     def _forked(self, target: Store, parent: Store) -> tuple[Self, dict[str, Any], list[Path]]:
@@ -190,7 +190,7 @@ def trainer_by_name(
     recipe = _recipe_class(model)(hparams, info)
     recipe.device = pick_device(chosen.device)
     records = dataset.records("train")
-    reader = mixed(recipe._training_reader(records), records, chosen)
+    reader = mixed(training_reader(recipe, records), records, chosen)
 
     steps = hparams.train_steps or (None if hparams.epochs or chosen.seconds else DEFAULT_STEPS)
     if chosen.eval_every is None:

@@ -14,7 +14,7 @@ from glassrun._data.info import DataInfo
 from glassrun._data.readers.reader import BatchContext, InputReader
 from glassrun._experiments.optimizers import default_optimizer
 from glassrun._tasks.hparams import HParams
-from glassrun._tasks.tasks import default_task
+from glassrun._tasks.tasks import Task, default_task
 from glassrun._training.hooks import Hook, Periodic
 from glassrun.records import Records
 
@@ -88,11 +88,16 @@ class Recipe:
         """Make the optimizer, or a list of them. The default follows the hparam `optimizer`."""
         return default_optimizer(model, self.hparams, self.data)
 
-    def _training_reader(self, records: Records) -> InputReader:
-        reader = self.reader(records, True)
-        if type(self).transform is Recipe.transform:
-            return reader
-        own = reader.transform or (lambda batch, context: batch)
-        return dataclasses.replace(
-            reader, transform=lambda batch, context: self.transform(own(batch, context), context)
-        )
+
+def recipe_task(recipe: Recipe) -> Task:
+    return recipe._task
+
+
+def training_reader(recipe: Recipe, records: Records) -> InputReader:
+    reader = recipe.reader(records, True)
+    if type(recipe).transform is Recipe.transform:
+        return reader
+    own = reader.transform or (lambda batch, context: batch)
+    return dataclasses.replace(
+        reader, transform=lambda batch, context: recipe.transform(own(batch, context), context)
+    )

@@ -3,24 +3,28 @@
 import math
 from typing import Any
 
+from glassrun._data.kinds import arrays_of
 from glassrun._data.readers.reader import InputReader, reading_of
 from glassrun._data.several import Datasets
 from glassrun._experiments.options import DEFAULT_STEPS, TrainOptions
 from glassrun._experiments.problems import evaluator_of
-from glassrun._experiments.recipe import Recipe
+from glassrun._experiments.recipe import Recipe, recipe_task
 from glassrun._runs.building import construct
 from glassrun._runs.store import Monitor
+from glassrun._tasks.text import TextTask
 from glassrun._torch.modules import is_on_meta
 from glassrun._training.hooks import Hook, Periodic, every
 from glassrun._training.probe_summaries import ProbeSummaries
-from glassrun._training.watchers import Histograms, Profile
+from glassrun._training.watchers import Histograms, Profile, SampleImages
 from glassrun._util.errors import unknown_name
 
 
 def evaluation_period(recipe: Recipe, reader: InputReader, steps: int | None) -> int:
     """At most 20 evaluations, and no more than cost about a twentieth of the training."""
     sizes, steps_per_epoch = recipe.data.sizes, reading_of(reader).steps_per_epoch()
-    cost = recipe._task._evaluation_cost * steps_per_epoch * sizes.get("eval", 0) / sizes["train"]
+    task = recipe_task(recipe)
+    per_batch = task.evaluation_cost if isinstance(task, TextTask) else 0.5
+    cost = per_batch * steps_per_epoch * sizes.get("eval", 0) / sizes["train"]
     epochs = recipe.hparams.epochs
     total = steps or (epochs * steps_per_epoch if epochs else 20 * DEFAULT_STEPS)
     return 10 * math.ceil(max(total / 20, 20 * cost) / 10)
@@ -49,8 +53,9 @@ def hooks_of(
         hooks[results_folder(split)] = Periodic(evaluation, evaluator, at_first_step=from_the_start)
     watching = evaluation or DEFAULT_STEPS
     others: dict[str, Hook | Periodic] = dict(recipe.hooks())
-    if samples := recipe._task._samples():
-        others.setdefault("samples", samples)
+    arrays, shape = arrays_of(recipe.data.kind), recipe.data.input_shape
+    if arrays and len(shape) == 3 and shape[-1] in (1, 3, 4):
+        others.setdefault("samples", SampleImages(arrays.input_key))
     if options.probe:
         # Also at the first step, so that a pattern that matches nothing fails at once.
         probes = ProbeSummaries(*options.probe)

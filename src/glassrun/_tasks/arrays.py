@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassrun._data.info import DataInfo
-from glassrun._data.kinds import ArrayKind, Batch
+from glassrun._data.kinds import ArrayKind, Batch, input_widths
 from glassrun.records import Feature
 
 _TIME_STEPS = 4
@@ -46,7 +46,7 @@ def as_stored(kind: ArrayKind, features: Mapping[str, Feature], values: NDArray[
     if isinstance(kind.inputs, str) and not (kind.categories or kind.dates):
         return {"reconstruction": np.moveaxis(values, -1, 1) if kind.channels_first else values}
     columns, first = Batch(), 0
-    for name, width in kind._widths(features).items():
+    for name, width in input_widths(kind, features).items():
         part, first = values[:, first : first + width], first + width
         if date := kind.dates.get(name):
             columns |= {f"{name}.{one}": part[:, at] for at, one in enumerate(date.parts)}

@@ -36,9 +36,9 @@ class _LabelledTask(Task):
     """A criterion between the model's outputs and the label."""
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        return self._score(self.forward(model, batch), batch[self.kind.label], model.training)
+        return self.score(self.forward(model, batch), batch[self.kind.label], model.training)
 
-    def _score(self, outputs: Tensor, labels: Tensor, training: bool) -> dict[str, Any]:
+    def score(self, outputs: Tensor, labels: Tensor, training: bool) -> dict[str, Any]:
         return self._scorers[training](outputs, labels, training, self.kind.label)
 
     @functools.cached_property
@@ -55,7 +55,7 @@ class _LabelledTask(Task):
     def _metrics(self, training: bool) -> Sequence[str] | Mapping[str, Any]:
         raise NotImplementedError
 
-    def _trivial_output(self) -> Tensor:
+    def trivial_output(self) -> Tensor:
         """The best output for one example, of a model that cannot see its input."""
         raise NotImplementedError
 
@@ -125,7 +125,7 @@ class _ClassificationTask(_ClassesTask):
         ranks = ["auc", "average_precision"] if count == 2 else ["top_5"] * (count > 5)
         return ["accuracy"] if training else ["accuracy", *ranks, "f1", "confusion"]
 
-    def _trivial_output(self) -> Tensor:
+    def trivial_output(self) -> Tensor:
         return self._counts().log()
 
     def _choices(self, logits: Tensor, top: int) -> Batch:
@@ -161,7 +161,7 @@ class _MultiLabelTask(_ClassesTask):
         ranks = ["auc", "average_precision"] * (len(self.kind.classes) <= _MOST_RANKED_LABELS)
         return ["accuracy"] if training else ["accuracy", "f1", "f1_micro", *ranks]
 
-    def _trivial_output(self) -> Tensor:
+    def trivial_output(self) -> Tensor:
         return (self._counts() / self.data.sizes["train"]).logit(1e-6)
 
     def _choices(self, logits: Tensor, top: int) -> Batch:
@@ -197,7 +197,7 @@ class _RegressionTask(_LabelledTask):
         each = {f"rmse/{name}": functools.partial(rmse, at) for at, name in targets}
         return {name: name for name in ("rmse", "mse", "mae", "r2")} | each
 
-    def _trivial_output(self) -> Tensor:
+    def trivial_output(self) -> Tensor:
         shape = self.kind.output_shape(self.data.features)
         return torch.tensor(self.data.label_mean).expand(shape or (1,)).reshape(shape)
 

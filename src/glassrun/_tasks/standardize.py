@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from glassrun._data.info import DataInfo
+from glassrun._data.kinds import arrays_of
 from glassrun._util.errors import GlassrunError, warn
 
 
@@ -24,7 +25,7 @@ class Standardize(nn.Module):
 
     def __init__(self, data: DataInfo) -> None:
         super().__init__()
-        kind = data.kind._arrays() if data.kind else None
+        kind = arrays_of(data.kind)
         if kind is None or not data.input_shape:
             raise GlassrunError(
                 f"This model needs inputs of a fixed shape, which the problem {data.name!r} does "

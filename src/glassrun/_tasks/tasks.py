@@ -7,15 +7,14 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from glassrun._data.info import DataInfo
-from glassrun._data.kinds import KEYWORD, Batch, Kind
+from glassrun._data.kinds import KEYWORD, Batch, Kind, arrays_of
 from glassrun._data.readers.reader import InputReader
 from glassrun._data.several import with_problem
 from glassrun._tasks import arrays
 from glassrun._tasks.hparams import HParams
 from glassrun._torch.nested import tensors_in
 from glassrun._training.hooks import Hook, Periodic
-from glassrun._training.watchers import SampleImages
-from glassrun._util.errors import GlassrunError, option
+from glassrun._util.errors import GlassrunError
 from glassrun._util.order import Indices
 from glassrun.records import Feature, Records
 
@@ -39,15 +38,11 @@ class Task:
     """The evaluation metric that picks the best checkpoint."""
     output_name = "output"
     """The name of the model's first output, in `outputs` and in an exported file."""
-    _evaluation_cost = 0.5  # The time to evaluate a batch, in training steps
-    _searches = False  # Whether `decoder` is a search over tokens, which takes `DecodeOptions`
-    # The rows, and the share of each free length, at which an export is checked.
-    _checked_sizes: tuple[tuple[int, float], ...] = ((1, 1.0), (EXAMPLE_ROWS, 0.5))
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         self.hparams, self.data = hparams, data
         self.kind: Any = data.kind
-        self._arrays = data.kind._arrays() if data.kind else None
+        self._arrays = arrays_of(data.kind)
         self._extra_inputs: Callable[[Batch], Batch] = lambda stored: {}
 
     # Training and evaluation
@@ -168,24 +163,6 @@ class Task:
 
     def _name_of(self, first: Tensor) -> str:
         return self.output_name
-
-    def _samples(self) -> Hook | None:
-        """Shows the pictures of a training batch, if there are any."""
-        shape = self.data.input_shape
-        if self._arrays and len(shape) == 3 and shape[-1] in (1, 3, 4):
-            return SampleImages(self._arrays.input_key)
-        return None
-
-    def _lengths_vary(self) -> bool:
-        names = self._arrays.input_names if self._arrays else ()
-        return any(self.data.features[name].shape[:1] == (None,) for name in names[:1])
-
-    def _search_in(self, precision: Any, *, evaluating: bool = False) -> None:
-        """Use this precision to search for text, or refuse it if no search would be made."""
-        raise GlassrunError(
-            f"{option('precision')} applies to a search for text, and a model of "
-            f"{self.data.name!r} makes none{' in evaluation' * evaluating}. Leave it out."
-        )
 
 
 _tasks: dict[type, type[Task]] = {object: Task}

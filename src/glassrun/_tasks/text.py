@@ -28,7 +28,7 @@ from glassrun._tasks.text_metrics import Bleu, Count, Perplexity, bleu
 from glassrun._torch.modules import evaluating
 from glassrun._training.hooks import Hook
 from glassrun._training.step import Step
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import read_json
 from glassrun.records import Feature, Records
 
@@ -44,20 +44,18 @@ def model_arguments(batch: Mapping[str, Tensor]) -> list[Tensor]:
     return [batch[name] for name in ("tokens", "inputs", "inputs_length") if name in batch]
 
 
-class _TextTask(Task):
+class TextTask(Task):
     """`batch_size` counts tokens, and every mean is over tokens."""
 
     output_name = "logits"
-    _searches = True
-    _searches_to_evaluate = False
-    _checked_sizes = (*Task._checked_sizes, (1, 0.0))  # Generation starts from one token.
+    evaluation_cost: float  # The time to evaluate a batch, in training steps
 
     def __init__(self, hparams: HParams, data: DataInfo) -> None:
         super().__init__(hparams, data)
         self.context = int(getattr(hparams, "max_length", 256))
         # What `sample_lines` starts from, by problem: the split that was given a reader last.
         self._sampled: dict[str, Any] = {}
-        self._options = DecodeOptions()
+        self.options = DecodeOptions()
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -107,14 +105,6 @@ class _TextTask(Task):
         vocabulary = read_json(self.data.assets / FILE_NAME) | reserved
         return {"vocabulary": vocabulary, "context": model.context}
 
-    def _lengths_vary(self) -> bool:
-        return True
-
-    def _search_in(self, precision: Any, *, evaluating: bool = False) -> None:
-        if evaluating and not self._searches_to_evaluate:
-            super()._search_in(precision, evaluating=True)
-        self._options = DecodeOptions(precision=precision)
-
     def _give_context(self, model: nn.Module) -> None:
         """Keep decoding within the length of training, for a model that states no `context`."""
         if not hasattr(model, "context"):
@@ -122,7 +112,7 @@ class _TextTask(Task):
 
     def decoder(self, model: nn.Module) -> Callable[[list[str]], list[str]]:
         self._give_context(model)
-        search = functools.partial(decode, model, self.vocabulary, options=self._options)
+        search = functools.partial(decode, model, self.vocabulary, options=self.options)
         return lambda lines: [best.text for (best,) in search(lines)]
 
     def sample_lines(self, model: nn.Module) -> list[str]:
@@ -142,8 +132,8 @@ class _TextTask(Task):
 
 
 @register_task(LanguageModelling)
-class _LanguageModellingTask(_TextTask):
-    _evaluation_cost = 1  # Its windows overlap by half, and it scores the whole vocabulary.
+class _LanguageModellingTask(TextTask):
+    evaluation_cost = 1  # Its windows overlap by half, and it scores the whole vocabulary.
 
     def reader(self, records: Records, training: bool) -> InputReader:
         rows = max(1, self.batch_size(training) // self.context)
@@ -181,9 +171,8 @@ def _shift_by_epoch(batch: Mapping[str, Tensor], context: BatchContext) -> dict[
 
 
 @register_task(TextToText)
-class _TextToTextTask(_TextTask):
-    _evaluation_cost = 3
-    _searches_to_evaluate = True
+class _TextToTextTask(TextTask):
+    evaluation_cost = 3
 
     def reader(self, records: Records, training: bool) -> InputReader:
         self._sampled |= by_problem(records)
@@ -230,7 +219,7 @@ class _TextToTextTask(_TextTask):
         starts = batch["tokens"][:, :1].tolist()
         # CTranslate2 is built for one problem at a time.
         with starting_from(model, starts[0][0] if starts else vocabulary.eos_id):
-            found = self.generate(model, starts, sources=sources, options=self._options)
+            found = self.generate(model, starts, sources=sources, options=self.options)
         answers = [vocabulary.decode(answer) for answer in found]
         references = [vocabulary.decode(target) for target in targets]
         if vocabulary.unk_id is not None:
@@ -244,3 +233,13 @@ class _TextToTextTask(_TextTask):
 def _unpadded(batch: Mapping[str, Tensor], name: str) -> list[list[int]]:
     rows, lengths = batch[name].tolist(), batch[f"{name}_length"].tolist()
     return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+
+def search_in(task: Task, precision: Any, *, evaluating: bool = False) -> None:
+    """Use this precision to search for text, or refuse it if no search would be made."""
+    if not isinstance(task, _TextToTextTask if evaluating else TextTask):
+        raise GlassrunError(
+            f"{option('precision')} applies to a search for text, and a model of "
+            f"{task.data.name!r} makes none{' in evaluation' * evaluating}. Leave it out."
+        )
+    task.options = DecodeOptions(precision=precision)

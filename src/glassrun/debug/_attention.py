@@ -36,12 +36,11 @@ class Layer:
         return [png_url(Image.fromarray(head)) for head in pixels]
 
 
-def attention_layers(recipe: Any, model: nn.Module, text: str, patterns: list[str]) -> list[Layer]:
+def attention_layers(task: Any, model: nn.Module, text: str, patterns: list[str]) -> list[Layer]:
     """A language model reads `text`. One that turns text into text also reads its own answer."""
-    task = recipe._task
     if (vocabulary := getattr(task, "vocabulary", None)) is None:
         raise GlassrunError(
-            f"Only a text model reads a sentence, and {recipe.data.name!r} is not a text problem."
+            f"Only a text model reads a sentence, and {task.data.name!r} is not a text problem."
         )
     ids, eos = vocabulary.encode(text), vocabulary.eos_id
     most = min(_MOST_TOKENS, task.context)
@@ -50,7 +49,7 @@ def attention_layers(recipe: Any, model: nn.Module, text: str, patterns: list[st
     source, tokens = [], [eos, *ids]
     collector = Collector(model, [WEIGHTS, f"*.{WEIGHTS}"])
     with evaluating(model):
-        if "inputs" in recipe.data.kind.feature_names():
+        if "inputs" in task.data.kind.feature_names():
             source = [*ids, eos]
             start = start_of(model, eos)
             tokens = [start, *task.generate(model, [[start]], sources=[source])[0]][:most]

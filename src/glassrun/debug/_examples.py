@@ -15,7 +15,7 @@ from torch import Tensor
 
 from glassrun._core.batch import Batch
 from glassrun._core.program import Setup
-from glassrun._data.kinds import KEYWORD
+from glassrun._data.kinds import KEYWORD, arrays_of
 from glassrun._data.readers.mixture import Mixture, layout_of
 from glassrun._data.readers.reader import InputReader
 from glassrun._data.text.sources import Windows
@@ -75,7 +75,7 @@ class Viewer:
         self.classes: tuple[str, ...] = getattr(kind, "class_names", ())
         self._label = getattr(kind, "label", None)
         self._vocabulary = setup.vocabulary
-        arrays = kind and kind._arrays()
+        arrays = arrays_of(kind)
         self._dates = arrays.dates if arrays else {}
         # These only repeat other features, in the form that the model takes.
         self._derived = {"tokens"} if self._vocabulary else set()

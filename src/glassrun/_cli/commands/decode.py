@@ -98,6 +98,7 @@ def decode(
     from glassrun._cli.runs import open_run
     from glassrun._cli.text import input_lines, vocabulary_of
     from glassrun._data.text.sources import stored_rows
+    from glassrun._serving.sources import task_of
     from glassrun._tasks import decoding
     from glassrun._tasks.decoding.model import reads_source
     from glassrun._torch.devices import pick_device
@@ -129,7 +130,7 @@ def decode(
                 f"{run_dir} gives each line one answer, and neither searches nor samples. Of the "
                 "flags for decoding it takes --input, --interactive, --output and --batch-size."
             )
-        decoder = run.recipe()._task.decoder(model)
+        decoder = task_of(run).decoder(model)
         write_lines(_answers(decoder, lines, options.batch_size), output)
         return
     translates = reads_source(model)

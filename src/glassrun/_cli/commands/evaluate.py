@@ -36,10 +36,12 @@ def evaluate(
     """Score a run on every example of a split."""
     from glassrun._cli.runs import open_run
     from glassrun._experiments.problems import evaluator_of
+    from glassrun._experiments.recipe import recipe_task
     from glassrun._experiments.watching import results_folder
     from glassrun._runs.checkpoints import STATE
     from glassrun._runs.run import find_checkpoint
     from glassrun._runs.store import Store, strict_json
+    from glassrun._tasks.text import search_in
     from glassrun._torch.devices import pick_device
     from glassrun._training.evaluation.evaluator import describe, wait_for_checkpoint
     from glassrun._util.errors import GlassrunError
@@ -61,7 +63,7 @@ def evaluate(
         run.config["hparams"]["eval_batch_size"] = batch_size
     recipe = run.recipe()
     if precision:
-        recipe._task._search_in(precision, evaluating=True)
+        search_in(recipe_task(recipe), precision, evaluating=True)
     evaluator = evaluator_of(recipe, run.records(split, data_dir))
     if watch:
         evaluator.watch(run_dir, name=name, device=chosen, on_result=show)

@@ -122,11 +122,12 @@ def _draw(
     recipe: Any, model: Any, text: str, patterns: list[str], output: Path | None, check: Check
 ) -> None:
     from glassrun._cli.output import write_lines
+    from glassrun._experiments.recipe import recipe_task
     from glassrun.debug._attention import attention_layers, attention_page
 
     if recipe is None:
         raise GlassrunError("--text needs a registered model, whose run holds its vocabulary.")
     check(page := (output or Path()) / "attention.html")
-    layers = attention_layers(recipe, model, text, patterns)
+    layers = attention_layers(recipe_task(recipe), model, text, patterns)
     write_lines([attention_page(layers, text)], page)
     log.info(f"Drew {sum(len(layer.weights) for layer in layers)} heads in {page}")

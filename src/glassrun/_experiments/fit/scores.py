@@ -15,6 +15,7 @@ from glassrun._data.statistics import one_feature
 from glassrun._experiments.watching import results_folder
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run, find_checkpoint, run_store
+from glassrun._serving.sources import task_of
 from glassrun._torch.devices import pick_device
 from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._util.errors import in_command, option, warn
@@ -80,12 +81,12 @@ def _results(run: Run, split: str, step: int, device: Any) -> Mapping[str, Any]:
 
 def _trivial_results(run: Run, split: str) -> Mapping[str, Any]:
     """Of always answering with the training split's mean, or its shares of the classes."""
-    task: Any = run.recipe()._task
+    task: Any = task_of(run)
     stored = [values for _, values in one_feature(run.records(split), task.kind.label)]
-    labels, guess = task.kind._targets(np.concatenate(stored)), task._trivial_output()
+    labels, guess = task.kind._targets(np.concatenate(stored)), task.trivial_output()
 
     def loss(model: nn.Module, batch: Any) -> Any:
-        return task._score(guess.expand(len(batch["y"]), *guess.shape), batch["y"], False)
+        return task.score(guess.expand(len(batch["y"]), *guess.shape), batch["y"], False)
 
     return Evaluator(loss, InputReader({"y": labels}, batch_size=1024)).run(nn.Identity())
 

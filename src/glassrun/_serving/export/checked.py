@@ -21,6 +21,8 @@ from glassrun._serving.export.folders import FOLDERS
 from glassrun._serving.export.formats import FORMATS, exporters_silenced
 from glassrun._serving.export.interface import Example, Served, shapes
 from glassrun._serving.sources import model_of, task_of
+from glassrun._tasks.tasks import EXAMPLE_ROWS
+from glassrun._tasks.text import TextTask
 from glassrun._torch.devices import CPU, device_of
 from glassrun._torch.modules import evaluating
 from glassrun._torch.nested import tensors_in
@@ -103,7 +105,10 @@ def export(
 def _cases(served: Served, example: Example) -> list[tuple[tuple[Tensor, ...], list[Tensor]]]:
     """Inputs of other sizes than the one that is traced, each with the model's outputs."""
     cases = []
-    for inputs in (example.sized(*size) for size in served.task._checked_sizes):
+    sizes = [(1, 1.0), (EXAMPLE_ROWS, 0.5)]  # The rows, and the share of each free length
+    if isinstance(served.task, TextTask):
+        sizes.append((1, 0.0))  # Generation starts from one token.
+    for inputs in (example.sized(*size) for size in sizes):
         what = "With the first axis of each input as the batch, the model itself fails on inputs"
         with _refusing(f"{what} of shape {shapes(inputs)}"):
             cases.append((inputs, tensors_in(served(*inputs))))

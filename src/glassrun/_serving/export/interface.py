@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from glassrun._data.info import info_to_json
+from glassrun._data.kinds import arrays_of
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run, Which
 from glassrun._serving.sources import task_of
 from glassrun._tasks.tasks import Task
+from glassrun._tasks.text import TextTask
 from glassrun._torch.nested import as_tensor
 from glassrun._util.errors import GlassrunError, option
 from glassrun._util.files import read_json
@@ -29,7 +31,7 @@ class Served(nn.Module):
         self.model, self.task, self.names = model, task or task_of(None), names
 
     def named(self, *inputs: Tensor) -> dict[str, Tensor]:
-        arrays = self.task._arrays
+        arrays = arrays_of(self.task.data.kind)
         if turned := bool(arrays and arrays.channels_first):
             inputs = (inputs[0].movedim(1, -1), *inputs[1:])
         if self.names:
@@ -89,7 +91,9 @@ def made_up_example(task: Task, model: nn.Module, length: int | None) -> Example
     if not (arrays := task.example_inputs(model, length)):
         return None
     first, *others = arrays
-    if task._lengths_vary():
+    kind = arrays_of(task.data.kind)
+    shapes = [task.data.features[name].shape for name in kind.input_names[:1]] if kind else []
+    if isinstance(task, TextTask) or any(shape[:1] == (None,) for shape in shapes):
         fixed = frozenset[str]()
     elif others:  # Tokens of any length, beside columns of a fixed number.
         fixed = frozenset([first])

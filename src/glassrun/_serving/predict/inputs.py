@@ -13,7 +13,7 @@ from torch import Tensor
 
 from glassrun._data.arrays.arrays import Arrays
 from glassrun._data.images.folder import ImageFolder
-from glassrun._data.kinds import ArrayKind, Batch, Unlabelled
+from glassrun._data.kinds import ArrayKind, Batch, Unlabelled, arrays_of
 from glassrun._data.lines import read_lines
 from glassrun._data.tables.cells import Dialect
 from glassrun._data.tables.rows import FieldError, field_of, read_rows
@@ -47,7 +47,7 @@ class Inputs:
                 f"The input {varying[0]!r} varies in length, so its results fit no table. In "
                 "Python, pass the module and an array of one length: predict(run.load(), array)."
             )
-        layout = task._arrays or Unlabelled(tuple(features))
+        layout = arrays_of(task.data.kind) or Unlabelled(tuple(features))
         return cls(features, layout, keep, dialect or Dialect())
 
     def read(self, source: Any) -> Pairs:

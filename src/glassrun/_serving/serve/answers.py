@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from glassrun._data.images.pictures import read_picture
-from glassrun._data.kinds import Batch, positions
+from glassrun._data.kinds import Batch, input_widths, positions
 from glassrun._data.tables.rows import FieldError
 from glassrun._serving.predict.inputs import Inputs
 from glassrun._serving.predict.results import results_of
@@ -56,7 +56,7 @@ class Predictions:
     def schema(self) -> dict[str, Any]:
         """Of one input, with an example."""
         features, layout, data = self._reading.features, self._reading.layout, self._task.data
-        starts = np.cumsum([0, *layout._widths(features).values()]).tolist()
+        starts = np.cumsum([0, *input_widths(layout, features).values()]).tolist()
         fields: dict[str, dict[str, Any]] = {}
         for start, (name, feature) in zip(starts, features.items(), strict=False):
             if feature.shape:

@@ -15,6 +15,7 @@ from glassrun._runs.run import Run, Which
 from glassrun._serving.serve.answers import answers_of
 from glassrun._serving.serve.batching import Batcher
 from glassrun._serving.sources import task_of
+from glassrun._tasks.text import search_in
 from glassrun._torch.devices import pick_device
 from glassrun._util.errors import GlassrunError, GlassrunWarning, import_extra, log
 from glassrun._util.files import read_json
@@ -52,7 +53,7 @@ def serve(
 
     folder, task = run.checkpoint(step), task_of(run)
     if precision:
-        task._search_in(precision)
+        search_in(task, precision)
     answers = answers_of(run.load(step=folder).to(pick_device(device)), task, top)
     about = {"model": run.config["model"], "step": read_json(folder / STATE)["step"]}
     with ExitStack() as cleanup:
