@@ -16,7 +16,8 @@ import toys
 
 import glassrun
 from glassrun import GlassrunError, Run, every
-from glassrun._experiments.fit import fitting, own_data
+from glassrun._experiments.fit import own_data
+from glassrun._training.reporting import Reporter
 from glassrun.summary import read_scalars
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is no better")
@@ -204,7 +205,7 @@ def test_a_fit_that_is_killed_or_fails_as_it_restarts_keeps_its_data(in_bucket, 
     before = contents("run/data")
     for is_killed in (False, True):
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(fitting.RecipeTrainer, "_dashboard_row", fail)
+            patch.setattr(Reporter, "log_hparams", fail)
             if is_killed:
                 patch.setattr(own_data, "_settle", lambda *arguments: None)
             glassrun.fit(table("new.csv", 70), resume="restart", **options)

@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +26,7 @@ from glassrun._runs.run import Run, data_dir_of, data_places, need_recipe
 from glassrun._runs.store import Store, checkpoint_folder
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._torch.devices import pick_device
-from glassrun._training.options import replayed_settings
+from glassrun._training.options import Assembly, replayed_settings
 from glassrun._training.schedules import Schedule
 from glassrun._training.settings import Settings
 from glassrun._training.trainer import Trainer
@@ -46,24 +47,23 @@ class RecipeTrainer(Trainer):
     dataset: Datasets
     names: Mapping[str, Any]
 
-    def _config(self, settings: dict[str, Any]) -> dict[str, Any]:
-        return {**self.names, **settings, "data": self.dataset.fingerprints()}
-
-    def _hparams_marked(self, *marks: AtResume) -> set[str]:
-        return marked(type(self.recipe.hparams), *marks)
+    def _assembly(self) -> Assembly:
+        return Assembly(
+            config=lambda settings: {**self.names, **settings, "data": self.dataset.fingerprints()},
+            dashboard_names={"problem": ",".join(self.dataset.each), "model": self.names["model"]},
+            hparams_marked=partial(marked, type(self.recipe.hparams)),
+            with_hparams=self._with_hparams,
+            stored_rows=self._stored_rows,
+            about_examples=self._about_examples,
+            initialize=self._initialize,
+            write_assets=self._write_assets,
+        )
 
     def _stored_rows(self) -> Records | Mixture | None:
         if (kind := self.dataset.info.kind) and kind._is_one_stream:
             return None
         each = by_problem(self.dataset.records("train"))
         return each.get("") or Mixture(each)
-
-    def _dashboard_row(self, default: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {
-            "problem": ",".join(self.dataset.each),
-            "model": self.names["model"],
-            **self.hparams,
-        }
 
     def _with_hparams(self, hparams: Mapping[str, Any]) -> "RecipeTrainer":
         given = {k: self.hparams[k] if is_redacted(v) else v for k, v in hparams.items()}

@@ -15,7 +15,7 @@ from glassrun._data.readers.sampling import is_edited, rows_digest
 from glassrun._runs.checkpoints import RUN_FORMAT, redacted_config
 from glassrun._runs.monitor import Monitor
 from glassrun._training import definition
-from glassrun._training.options import Options
+from glassrun._training.options import Options, assembly_of
 from glassrun._training.program import TrainingProgram
 from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.redaction import is_redacted
@@ -43,7 +43,8 @@ def describe(
     }
     if layout := layout_of(program.feed.source):
         settings["mixture"] = layout.stored()
-    source = program.feed.source if (stored := options._stored_rows()) is None else stored
+    assembly = assembly_of(options)
+    source = program.feed.source if (stored := assembly.stored_rows()) is None else stored
     rows = program.engine.forward.processes.on_first(
         lambda: rows_digest(source, earlier.get("rows"))
     )
@@ -53,7 +54,7 @@ def describe(
         "numpy": np.__version__,
         "python": platform.python_version(),
     }
-    config = {"format": RUN_FORMAT, **options._config(settings), "rows": rows, "versions": versions}
+    config = {"format": RUN_FORMAT, **assembly.config(settings), "rows": rows, "versions": versions}
     config["definition"] = definition.describe(program)
     as_stored: dict[str, Any] = json.loads(json.dumps(config, default=json_default))
     return redacted_config(as_stored)
@@ -122,8 +123,8 @@ def _defining_hparams(options: Options, changes: Mapping[str, Change]) -> set[st
     # Twice the steps, which an hparam of their own explains, are no evidence for twice the noise.
     ratios = set(map(_ratio, steered)) - {_ratio(hparams[name]) for name in seen} - {None}
     seen |= {name for name, change in hparams.items() if _ratio(change) in ratios}
-    seen -= options._hparams_marked(AtResume.FIXED)
-    seen |= options._hparams_marked(AtResume.CHANGEABLE, AtResume.REPLAYED)
+    seen -= assembly_of(options).hparams_marked(AtResume.FIXED)
+    seen |= assembly_of(options).hparams_marked(AtResume.CHANGEABLE, AtResume.REPLAYED)
     return {f"hparams.{name}" for name in hparams.keys() - seen}
 
 

@@ -25,6 +25,20 @@ def _adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters())
 
 
+@dataclass(frozen=True, kw_only=True)
+class Assembly:
+    """What a registered model adds to its trainer. The defaults are those of a script."""
+
+    config: Callable[[dict[str, Any]], dict[str, Any]] = dict  # From the settings, for `run.json`
+    dashboard_names: Mapping[str, str] = field(default_factory=dict)
+    hparams_marked: Callable[..., set[str]] = lambda *marks: set()
+    with_hparams: "Callable[[Mapping[str, Any]], Options] | None" = None  # A script's only describe
+    stored_rows: Callable[[], Any] = lambda: None  # If the reader's examples are made from them
+    about_examples: Callable[[], dict[str, Any]] = dict  # For the program's `Setup`
+    initialize: Callable[[nn.Module], None] = lambda model: None
+    write_assets: Callable[[Path], None] = lambda folder: None
+
+
 @dataclass(eq=False)
 class Options(Settings):
     """Each may change at a resume, unless its type says otherwise."""
@@ -74,34 +88,12 @@ class Options(Settings):
                 f"{list(self.hooks)}." + " --eval-every must not be 0." * in_command.get()
             )
 
-    # A run of a registered model extends the rest.
+    def _assembly(self) -> Assembly:
+        return Assembly()
 
-    def _config(self, settings: dict[str, Any]) -> dict[str, Any]:
-        return settings
 
-    def _hparams_marked(self, *marks: AtResume) -> set[str]:
-        return set()
-
-    def _stored_rows(self) -> Any:
-        """The examples as stored, where the reader's own are made from them."""
-        return None
-
-    def _dashboard_row(self, default: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self.hparams or default
-
-    def _with_hparams(self, hparams: Mapping[str, Any]) -> "Options":
-        """A script's hparams only describe it, and change nothing."""
-        return self
-
-    def _about_examples(self) -> dict[str, Any]:
-        """For the program's `Setup`."""
-        return {}
-
-    def _initialize(self, model: nn.Module) -> None:
-        pass
-
-    def _write_assets(self, folder: Path) -> None:
-        pass
+def assembly_of(options: Options) -> Assembly:
+    return options._assembly()
 
 
 def replayed_settings() -> set[str]:

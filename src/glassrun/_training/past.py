@@ -21,7 +21,7 @@ from glassrun._torch.modules import named_modules, named_weights
 from glassrun._training.evaluation.by_problem import ProblemsEvaluator
 from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._training.hooks import Hook, Periodic, every
-from glassrun._training.options import Options, replayed_settings
+from glassrun._training.options import Options, assembly_of, replayed_settings
 from glassrun._training.probe_summaries import ProbeSummaries
 from glassrun._training.state import TrainState
 from glassrun._training.step import Step
@@ -31,7 +31,8 @@ from glassrun._training.watchers import Histograms, Profile, SampleImages
 def options_then(
     today: Options, attempt: Attempt | None, settings: Mapping[str, Any], store: Store
 ) -> Options:
-    then, stored = copy.copy(today._with_hparams(settings["hparams"])), settings["trainer"]
+    rebuild, stored = assembly_of(today).with_hparams, settings["trainer"]
+    then = copy.copy(rebuild(settings["hparams"]) if rebuild else today)
     vars(then).update({name: stored[name] for name in replayed_settings() if name in stored})
     # A step that is not finite is there to be looked at, and sharded weights could not be.
     then.nonfinite, then.parallel = "skip" if then.nonfinite == "stop" else then.nonfinite, "ddp"

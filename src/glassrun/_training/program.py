@@ -32,7 +32,7 @@ from glassrun._training import structure
 from glassrun._training.building import build_engine, build_state, build_stopping
 from glassrun._training.hooks import Hooks
 from glassrun._training.modes import WholeModelMode
-from glassrun._training.options import Options
+from glassrun._training.options import Options, assembly_of
 from glassrun._training.skips import Skips
 from glassrun._training.step import Step, StepContext, Writers
 from glassrun._util.errors import warn
@@ -92,7 +92,7 @@ class TrainingProgram(Program):
             seed=options.seed,
             checkpoint=checkpoint,
             weights=weights,
-            initialize=options._initialize,
+            initialize=assembly_of(options).initialize,
             warm_start=None if warm is None else lambda: checkpoint_of(warm),
         )
         self.rebuildable = fill(model, origin, device, forward)

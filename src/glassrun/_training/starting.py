@@ -23,7 +23,7 @@ from glassrun._training import config
 from glassrun._training.checkpointer import Checkpointer
 from glassrun._training.loop import Loop, limits_of
 from glassrun._training.migrations import migrated
-from glassrun._training.options import Options
+from glassrun._training.options import Options, assembly_of
 from glassrun._training.program import TrainingProgram
 from glassrun._training.redone import RedoneSteps
 from glassrun._training.reporting import Reporter
@@ -180,7 +180,7 @@ def _write_start(
     if number:
         log.info(f"Resuming the run in {store.location} from step {number}.")
     else:
-        program.options._write_assets(store.assets)
+        assembly_of(program.options).write_assets(store.assets)
 
 
 def _tell_dashboards(
@@ -198,7 +198,7 @@ def _tell_dashboards(
             "batch_size": settings["data"].get("batch_size"),
             "seed": options.seed,
         }
-        reporter.log_hparams(options._dashboard_row(row))
+        reporter.log_hparams({**assembly_of(options).dashboard_names, **options.hparams} or row)
     reporter.track(options.tracker, settings)
     if reporter.store.mirror:
         reporter.store.mirror.push_soon()

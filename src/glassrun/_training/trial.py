@@ -20,7 +20,7 @@ from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.modules import is_on_meta
 from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._training.hooks import unwrapped
-from glassrun._training.options import Options
+from glassrun._training.options import Options, assembly_of
 from glassrun._training.program import TrainingProgram
 from glassrun._training.step import Silent
 
@@ -95,5 +95,5 @@ def setup_of(options: Options, device: torch.device) -> Setup:
         data=options.data,
         held_out=evaluator.data if evaluator else None,
         held_out_batches=evaluator.max_batches if evaluator else None,
-        **options._about_examples(),
+        **assembly_of(options).about_examples(),
     )
