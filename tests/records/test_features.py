@@ -9,6 +9,7 @@ from records.wire import entry, field, ints
 
 from glassrun import GlassrunError
 from glassrun.records import Feature, Records, RecordWriter, read_examples
+from glassrun.records._feature import feature_from_json, feature_to_json
 
 
 def plain(value):
@@ -47,7 +48,7 @@ def test_values_come_back_as_they_were_written(write, feature, values):
     assert batch.dtype == ("O" if feature.dtype in ("bytes", "string") else feature.dtype)
     assert batch.ndim == 1 + len(feature.shape)
     assert len(records.batch([])["x"]) == 0
-    assert Feature._from_json(json.loads(json.dumps(feature._to_json()))) == feature
+    assert feature_from_json(json.loads(json.dumps(feature_to_json(feature)))) == feature
 
 
 def test_variable_features_come_padded_with_their_lengths(write):
@@ -92,7 +93,7 @@ def test_a_default_fills_what_is_missing_but_not_an_empty_list(write):
     with pytest.raises(GlassrunError, match="record 3 .* has 0 values"):
         records[3]
     text = Feature("bytes", default=b"\xff\0")
-    assert Records(path, {"y": Feature._from_json(text._to_json())})[0] == {"y": b"\xff\0"}
+    assert Records(path, {"y": feature_from_json(feature_to_json(text))})[0] == {"y": b"\xff\0"}
 
 
 def test_a_context_and_a_feature_list_may_share_a_name(write):

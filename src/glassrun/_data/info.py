@@ -14,6 +14,7 @@ from glassrun._util.errors import GlassrunError, in_command, option, unknown_nam
 from glassrun._util.files import StrPath, check_format, damaged, read_json, url_in
 from glassrun._util.withheld import needed
 from glassrun.records import Feature, Records
+from glassrun.records._feature import feature_from_json, feature_to_json
 
 DATA_FORMAT = 3
 _OF_THE_FILES = {"files", "shard_bytes", "sources", "sources_digest", "definitions"}
@@ -54,7 +55,7 @@ class DataInfo:
 def info_to_json(info: DataInfo) -> dict[str, Any]:
     stored = {field.name: getattr(info, field.name) for field in fields(info)}
     del stored["assets"], stored["problems"], stored["chosen_problem"]
-    stored["features"] = {name: feature._to_json() for name, feature in info.features.items()}
+    stored["features"] = {name: feature_to_json(one) for name, one in info.features.items()}
     stored["kind"] = info.kind and kind_to_json(info.kind)
     return {"format": DATA_FORMAT, **stored}
 
@@ -65,7 +66,7 @@ def info_from_json(stored: Mapping[str, Any], assets: Path) -> DataInfo:
         name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
         for name in known
     }
-    values["features"] = {name: Feature._from_json(one) for name, one in stored["features"].items()}
+    values["features"] = {k: feature_from_json(v) for k, v in stored["features"].items()}
     values["kind"] = stored["kind"] and kind_from_json(stored["kind"])
     return DataInfo(assets=assets, **values)
 

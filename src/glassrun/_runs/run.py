@@ -185,16 +185,11 @@ def find_checkpoint(run: Run, step: Which) -> Path:
             if (folder / STATE).is_file():
                 _check_meaning(run, folder)
                 return folder
-    raise _no_checkpoint(store, step)
-
-
-def _no_checkpoint(store: Store, step: Which) -> GlassrunError:
-    location, checkpoints = store.location, store.checkpoints
-    steps = checkpoints.steps()
+    location, steps = store.location, checkpoints.steps()
     if step == "best" and steps:
-        return GlassrunError(f"{location} has no best checkpoint: none has been evaluated.")
+        raise GlassrunError(f"{location} has no best checkpoint: none has been evaluated.")
     named = sorted(path.parent.name for path in checkpoints.folder.glob(f"[A-Za-z]*/{STATE}"))
-    return GlassrunError(
+    raise GlassrunError(
         f"{location} has no checkpoint {'yet' if step is None else step}."
         + f" It has the steps {steps}." * bool(steps)
         + f" Its averages are {named}." * bool(named)

@@ -85,20 +85,6 @@ class Feature:
             )
         return shape
 
-    def _to_json(self) -> dict[str, Any]:
-        default = self.default
-        if self.dtype == "bytes" and default is not None:
-            default = _map_nested(lambda value: base64.b64encode(value).decode(), default)
-        optional = {"default": default, "encoding": self.encoding}
-        given = {key: value for key, value in optional.items() if value is not None}
-        return {"dtype": self.dtype, "shape": list(self.shape), **given}
-
-    @classmethod
-    def _from_json(cls, value: dict[str, Any]) -> "Feature":
-        if value["dtype"] == "bytes" and value.get("default") is not None:
-            value = value | {"default": _map_nested(base64.b64decode, value["default"])}
-        return cls(**value)
-
     @cached_property
     def _numpy(self) -> np.dtype[Any]:
         return np.dtype(object if self.dtype in _TEXT else self.dtype)
@@ -168,6 +154,21 @@ class Feature:
         ):
             raise GlassrunError(f"should have shape {self.shape}, but has {array.shape}.")
         return array
+
+
+def feature_to_json(feature: Feature) -> dict[str, Any]:
+    default = feature.default
+    if feature.dtype == "bytes" and default is not None:
+        default = _map_nested(lambda value: base64.b64encode(value).decode(), default)
+    optional = {"default": default, "encoding": feature.encoding}
+    given = {key: value for key, value in optional.items() if value is not None}
+    return {"dtype": feature.dtype, "shape": list(feature.shape), **given}
+
+
+def feature_from_json(value: dict[str, Any]) -> Feature:
+    if value["dtype"] == "bytes" and value.get("default") is not None:
+        value = value | {"default": _map_nested(base64.b64decode, value["default"])}
+    return Feature(**value)
 
 
 def _map_nested(function: Any, value: Any) -> Any:

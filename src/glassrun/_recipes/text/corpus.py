@@ -47,7 +47,7 @@ class Corpus(Problem):
         if self is alike[0] and self.vocabulary in _UNITS:
             for one in alike:
                 try:
-                    one._survey()
+                    one.survey()
                 except GlassrunError as error:
                     raise GlassrunError(f"The problem {one.name!r}: {error}") from error
             vocabulary = self._make_vocabulary(alike)
@@ -55,11 +55,11 @@ class Corpus(Problem):
                 one._shared = vocabulary
 
     def prepare(self, assets: Path) -> None:
-        self._survey()
+        self.survey()
         self._vocabulary, self._shared = self._shared or self._make_vocabulary([self]), None
         self._vocabulary.save(assets)
 
-    def _survey(self) -> None:
+    def survey(self) -> None:
         assert self.kind is not None
         self.features = dict.fromkeys(self.kind.feature_names(), IDS)
         found = set(self.locate())
@@ -71,14 +71,14 @@ class Corpus(Problem):
     def generate(self, split: str) -> Iterator[dict[str, list[int]]]:
         names, eos, tokens = tuple(self.features), self._vocabulary.eos_id, 0
         unknown: Counter[str] = Counter()
-        texts = (example[name] for example in self._examples(split) for name in names)
+        texts = (example[name] for example in self.examples(split) for name in names)
         encoded = self._vocabulary.encode_lines(texts, unknown=unknown)
         for rows in zip(*[encoded] * len(names), strict=True):
             tokens += sum(map(len, rows)) + len(rows)
             yield {name: [*ids, eos] for name, ids in zip(names, rows, strict=True)}
         log.info(f"{split}: {tokens:,} tokens, {unknown.total():,} unknown to the vocabulary.")
 
-    def _examples(self, split: str) -> Iterator[Example]:
+    def examples(self, split: str) -> Iterator[Example]:
         if self._held_out_from is None or split == "test":
             examples = self.read(split)
         else:
@@ -90,7 +90,7 @@ class Corpus(Problem):
 
     def _make_vocabulary(self, corpora: Sequence["Corpus"]) -> Vocabulary:
         if self.vocabulary in _UNITS:
-            examples = (example for one in corpora for example in one._examples("train"))
+            examples = (example for one in corpora for example in one.examples("train"))
             lines = (text for example in examples for text in example.values())
             return Vocabulary.build(lines, unit=self.vocabulary, size=self.vocab_size)
         path = Path(self.vocabulary)
