@@ -9,7 +9,6 @@ its batches ready in pinned memory, and checks, logs and saves nothing. A CPU ge
 import argparse
 import contextlib
 import dataclasses
-import itertools
 import logging
 import statistics
 import tempfile
@@ -20,9 +19,11 @@ import numpy as np
 import torch
 
 import glassrun
+from glassrun._data.readers.feeds import feed_for
 from glassrun._experiments.assembly import trainer_by_name
 from glassrun._torch.devices import CPU, autocast, memory_in_use, pick_device, resolve_precision
 from glassrun._torch.distributed.processes import ALONE
+from glassrun._training.options import assembly_of
 from glassrun.records._kernel import COMPILED
 
 WORDS = 8000
@@ -54,12 +55,12 @@ def write_data(folder, examples):
 def bare_loop(trainer, device, count):
     reader, transform = trainer.data, trainer.data.transform
     plain = dataclasses.replace(reader, transform=None)
-    with contextlib.closing(plain._batches_from(plain._plan(trainer.seed), 0, ALONE, CPU)) as read:
-        batches = [batch.data for batch in itertools.islice(read, count)]
+    with contextlib.closing(feed_for(plain, trainer.seed, ALONE, CPU)) as feed:
+        batches = [feed.batch(number + 1).data for number in range(count)]
     if pinned := device.type == "cuda":
         batches = [{name: one.pin_memory() for name, one in batch.items()} for batch in batches]
     model = trainer.model()
-    trainer._initialize(model)
+    assembly_of(trainer).initialize(model)
     built = trainer.optimizer(model.to(device))
     optimizers = built if isinstance(built, list) else [built]
     precision, generator = resolve_precision(trainer.precision, device), torch.Generator()

@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn import functional
 
 import glassrun
+from glassrun._data.readers.reader import reading_of
 from glassrun._recipes.images.problems import Digits
 
 STEPS, WORDS, LENGTH, WIDTH = 200, 1000, 24, 48
@@ -80,7 +81,7 @@ def case(folder, data, planted, seed):
     rows = rng.choice(size, rng.integers(size // 5, size // 2), replace=False)
     burst, factor = range(at, at + int(rng.integers(2, 6))), rng.uniform(30, 100)
     plain = glassrun.InputReader(data, batch_size=size, seed=seed)
-    examples, epochs = plain._plan(seed).at(at - 1)
+    examples, epochs = reading_of(plain).plan(seed).at(at - 1)
 
     def transform(batch, context):
         is_it = context.examples.tolist() == examples.tolist() and context.epochs[0] == epochs[0]

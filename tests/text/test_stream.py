@@ -65,6 +65,12 @@ def test_training_opens_nothing_that_grows_with_the_corpus(tmp_path, monkeypatch
     assert run.steps[-1] == 4 and (run.path / "eval" / "00000004.json").is_file()
 
 
+def test_a_corpus_has_the_same_checksum_unopened_as_opened(tmp_path):
+    dataset, _ = corpus(tmp_path, 300)
+    paths = dataset.records("train").paths
+    assert dataset.records("train").checksum == glassrun.records.Records(paths).checksum
+
+
 @pytest.mark.parametrize("harm", ["deleted", "cut", "emptied"])
 def test_a_lost_or_cut_cache_is_made_again(tmp_path, harm):
     dataset, vocabulary = corpus(tmp_path, 300)

@@ -1,5 +1,6 @@
 """The records of one split, of one problem or of several, opened only when they are read."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,8 @@ from numpy.typing import ArrayLike
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import Indices
 from glassrun.records import Feature, Records
+from glassrun.records._files import File
+from glassrun.records._index import cached_checksum
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class SplitRecords(Records):
 
     @cached_property
     def checksum(self) -> int:  # type: ignore[override]
-        return self._opened.checksum
+        each = [cached_checksum(File.at(path)) for path in self.paths]
+        return self._opened.checksum if None in each else zlib.crc32(np.array(each, "<u4").data)
 
     def __len__(self) -> int:
         return int(self.ends[-1])

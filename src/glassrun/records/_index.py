@@ -39,6 +39,19 @@ def cached_index(file: File) -> Index | None:
     return next(filter(None, (_load(file, stem) for stem in _cache_stems(file))), None)
 
 
+def cached_checksum(file: File) -> int | None:
+    """From the index's first line, so it takes no longer for a larger file."""
+    for stem in _cache_stems(file):
+        with suppress(OSError, ValueError, KeyError), Path(f"{stem}.index").open("rb") as index:
+            if (head := json.loads(index.readline()))["source"] == _source_of(file):
+                return int(head["checksum"])
+    return None
+
+
+def _source_of(file: File) -> list[object]:
+    return [_FORMAT, file.size, file.version]
+
+
 def open_index(file: File, skip_bad: bool, record_limit: int, inflated_limit: int | None) -> Index:
     index = cached_index(file)
     # Where the cache holds something to refuse, the scan finds it again and says where.
@@ -118,7 +131,7 @@ def _build(file: File, skip_bad: bool, record_limit: int, inflated_limit: int) -
 def _save(index: Index, file: File, stem: Path) -> None:
     """A line of JSON, the offsets, the sizes, and a checksum of all three."""
     head = {
-        "source": [_FORMAT, file.size, file.version],
+        "source": _source_of(file),
         "checksum": index.checksum,
         "survey": index.survey,
         "skipped": index.skipped,
@@ -143,7 +156,7 @@ def _load(file: File, stem: Path) -> Index | None:
         data = Path(f"{stem}.index").read_bytes()
         start = data.index(b"\n") + 1
         head = json.loads(data[:start])
-        if head["source"] != [_FORMAT, file.size, file.version]:
+        if head["source"] != _source_of(file):
             return None
         if zlib.crc32(memoryview(data)[:-4]) != int.from_bytes(data[-4:]):
             return None
