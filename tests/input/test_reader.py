@@ -252,3 +252,17 @@ def test_rows_keep_their_numbers_if_collate_sorts_in_place(tmp_path):
     data = InputReader(points, batch_size=16, collate=collate)
     for step in toys.trainer(tmp_path, data=data, steps=3).iterate():
         assert np.array_equal(step.batch["x"], points["x"][step.examples])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_bad_example_fails_its_own_batch_and_no_earlier_one(workers):
+    def load(number, rng):
+        if number == 2:
+            raise OSError("a bad example")
+        return {"ids": np.arange(number + 1)}
+
+    reader = InputReader(list(range(9)), batch_size=1, map=load, workers=workers, shuffle=False)
+    batches = iter(reader)
+    assert [next(batches)["ids_length"].item() for _ in range(2)] == [1, 2]
+    with pytest.raises(OSError, match="a bad example"):
+        next(batches)

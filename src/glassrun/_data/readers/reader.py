@@ -343,9 +343,14 @@ class _Loader:
             return self.generators.run(match)
 
     def varying_features(self, rows: Indices) -> set[str]:
+        def example_if_readable(number: int) -> Any:
+            try:
+                return self._example(number, 0)
+            except Exception:  # The error belongs to the step that reads this example.
+                return None
+
         def survey() -> set[str]:
-            examples = (self._example(number, 0) for number in rows.tolist())
-            return varying_features(examples, _SURVEY_SECONDS)
+            return varying_features(map(example_if_readable, rows.tolist()), _SURVEY_SECONDS)
 
         with globals_preserved():
             return self.generators.run(survey)
