@@ -21,7 +21,7 @@ pytestmark = forks
 def some_weights():
     torch.manual_seed(0)
     weights = [nn.Parameter(torch.randn(3, 3)) for _ in range(3)]
-    return [*weights, torch.randn(3, dtype=torch.cfloat, requires_grad=True)]
+    return [*weights, torch.randn(3, requires_grad=True), torch.randn(3, dtype=torch.cfloat)]
 
 
 def plain(w, x, rank):
@@ -83,6 +83,10 @@ def no_weight_on_one(w, x, rank):
     return x.requires_grad_().sum() if rank else plain(w, x, rank)
 
 
+def complex_weight(w, x, rank):
+    return plain(w, x * w[4].requires_grad_().sin().real, rank)
+
+
 def failing(w, x, rank):
     hidden = x @ w[0]
     hidden.register_hook(lambda _: 1 / 0)
@@ -91,13 +95,13 @@ def failing(w, x, rank):
 
 BY_DDP = [earlier_microbatch, plain, converted_and_back, frozen]
 WITH_UNUSED = [branching, earlier_only, after_a_hooks_backward, no_weight_on_one]
-BY_OUR_OWN = [*WITH_UNUSED, sparse, sparse_earlier, reentrant_on_one]
+BY_OUR_OWN = [*WITH_UNUSED, sparse, sparse_earlier, reentrant_on_one, complex_weight]
 PASSES = [*BY_DDP, plain, *BY_OUR_OWN, plain]
 
 
 def loss_of(case, weights, rank):
     for weight in weights:
-        weight.grad, weight.requires_grad = None, True
+        weight.grad, weight.requires_grad = None, not weight.is_complex()
     x = torch.randn(2, 3, generator=torch.Generator().manual_seed(rank))
     return case(weights, x, rank)
 

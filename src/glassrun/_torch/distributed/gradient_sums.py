@@ -89,6 +89,8 @@ def _suits_ddp(loss: Tensor, weights: Sequence[Tensor], nodes: Sequence[Any]) ->
     """
     if len({weight.device.type for weight in weights}) != 1 or _SPARSE in map(_layout, weights):
         return False
+    if any(weight.is_complex() for weight in weights):  # PyTorch 2.9's DDP scrambles their sums.
+        return False
     seen, waiting = {loss.grad_fn}, [loss.grad_fn] if loss.grad_fn else []
     while waiting:
         if private.may_be_sparse_or_reentrant(node := waiting.pop()):
