@@ -124,7 +124,8 @@ def take_passes(rank, kind):
 
 
 @pytest.mark.parametrize("kind", [GradientSums, DDPGradientSums])
-def test_every_process_gets_the_exact_sum_or_none(kind, capfd):
+def test_every_process_gets_the_exact_sum_or_none(kind, capfd, monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # Older tokenizers print at a fork.
     for results in on_processes(2, take_passes, kind, seconds=120):
         for case, (gradients, by_ddp) in zip(PASSES, results, strict=True):
             assert by_ddp == (kind is DDPGradientSums and case not in BY_OUR_OWN), case
