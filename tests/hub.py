@@ -20,7 +20,8 @@ class Handler(BaseHTTPRequestHandler):
         path = urlsplit(self.path).path
         self.server.requests.append(path)
         name, rest = re.fullmatch(r"(?:/api/models)?/([^/]*/?[^/]*)(.*)", path).groups()
-        files = {file.name: file for file in (self.server.root / name).glob("*")}
+        folder = self.server.root / name
+        files = {file.relative_to(folder).as_posix(): file for file in folder.glob("**/*.*")}
         headers = {"X-Repo-Commit": COMMIT}
         if not files:
             return self._answer(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -30,8 +31,8 @@ class Handler(BaseHTTPRequestHandler):
             return self._answer(200, file.read_bytes(), headers | {"ETag": f'"{_digest(file)}"'})
         about = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": one} for one in files]}
         tree = [
-            {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": _digest(file)}
-            for file in files.values()
+            {"type": "file", "path": path, "size": file.stat().st_size, "oid": _digest(file)}
+            for path, file in files.items()
         ]
         return self._answer(200, json.dumps(tree if "/tree/" in rest else about).encode(), {})
 

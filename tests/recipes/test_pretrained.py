@@ -151,6 +151,9 @@ def test_a_new_process_completes_a_partial_download_and_then_needs_no_hub(tmp_pa
     cached = tmp_path / "home/hub/models--someone--tiny"
     snapshot = cached / "snapshots" / COMMIT
     without_tokenizer(shutil.copytree(model, snapshot))  # As AutoModel.from_pretrained leaves it.
+    for name in ("1_Pooling/config.json", "2_Dense/model.safetensors", "onnx/config.json"):
+        (model / name).parent.mkdir()
+        (model / name).write_text(name)
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(COMMIT)
     with hub_service(tmp_path / "models", tmp_path / "home") as hub:
@@ -160,7 +163,12 @@ def test_a_new_process_completes_a_partial_download_and_then_needs_no_hub(tmp_pa
             code = "import glassrun; print(glassrun.download_pretrained('someone/tiny'))"
             out, errors = spawn("-c", code, env=os.environ | hub.variables).communicate()
             assert out == f"{snapshot}\n", errors
-            assert all((snapshot / file.name).is_file() for file in model.iterdir())
+            lacking = [
+                one
+                for one in model.rglob("*.*")
+                if not (snapshot / one.relative_to(model)).exists()
+            ]
+            assert lacking == [model / "onnx/config.json"]
             return hub.requests
 
         assert download() and not download()

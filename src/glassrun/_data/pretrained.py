@@ -36,11 +36,10 @@ def load_tokenizer(folder: Path, name: StrPath) -> Any:
     loader = import_extra("transformers", "pretrained").AutoTokenizer
     try:
         loaded = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        backend = loaded.backend_tokenizer
     except Exception as error:  # tokenizers raises the base class.
         reason = " ".join(str(error).split())
         raise GlassrunError(f"Cannot load the tokenizer of {name}: {reason:.300}") from error
-    if not _tells_words_apart(backend):
+    if not _tells_words_apart(loaded):
         raise GlassrunError(
             f"The tokenizer of {name} cannot tell words apart, so its files are missing from "
             f"{folder}. For a folder of your own, call the tokenizer's save_pretrained on it too. "
@@ -51,13 +50,13 @@ def load_tokenizer(folder: Path, name: StrPath) -> Any:
 
 def _tells_words_apart(tokenizer: Any) -> bool:
     """Words of its own vocabulary must come back as themselves, whatever their language."""
-    ids = sorted({*tokenizer.get_vocab().values()} - {*tokenizer.get_added_tokens_decoder()})
+    ids = sorted({*tokenizer.get_vocab().values()} - {*tokenizer.added_tokens_decoder})
     texts = {one: tokenizer.decode([one]) for one in ids[:: len(ids) // _WORDS_TO_TRY + 1]}
     words = {one: text for one, text in texts.items() if any(map(str.isalnum, text))}
     # One that has lost only its merges still knows single letters.
     words = {one: text for one, text in words.items() if len(text.strip()) > 1} or words
     encoded = {one: tokenizer.encode(text, add_special_tokens=False) for one, text in words.items()}
-    return sum(one in encoding.ids for one, encoding in encoded.items()) >= 2
+    return sum(one in found for one, found in encoded.items()) >= 2
 
 
 def _from_hub(name: str) -> Path:
@@ -68,7 +67,8 @@ def _from_hub(name: str) -> Path:
         raise GlassrunError(
             f"The pretrained model {name!r} is no folder, and no name such as owner/model."
         ) from None
-    options = {"allow_patterns": _WANTED, "ignore_patterns": ["*/*"]}
+    # Numbered folders hold the pooling and the last layers of a sentence-transformers model.
+    options = {"allow_patterns": [*_WANTED, "?_*/*.safetensors"], "ignore_patterns": ["[!0-9]*/*"]}
     unlisted = import_extra("huggingface_hub.errors", "pretrained").CachedRepoTreeNotFoundError
     with suppress(OSError, unlisted):
         # Only with the repository's list of files can the client say that a download is whole.

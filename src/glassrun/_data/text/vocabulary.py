@@ -185,6 +185,8 @@ class _Pretrained(Vocabulary):
         loaded = load_tokenizer(folder, name)
         if loaded.eos_token_id is None:
             raise GlassrunError(f"{name} has no token that ends a text: it is no language model.")
+        if not loaded.is_fast:
+            raise GlassrunError(f"{name} has its tokenizer only in Python, and no tokenizer.json.")
         source = str(folder.resolve()) if Path(name).is_dir() else str(name)
         return cls(json.loads(loaded.backend_tokenizer.to_str()), loaded.eos_token_id, source)
 

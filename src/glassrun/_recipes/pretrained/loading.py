@@ -34,10 +34,12 @@ def folder_of(name: str, assets: Path) -> Path:
 
 
 def copy_into(assets: Path, source: Path) -> None:
-    (assets / FOLDER).mkdir()
-    for file in source.iterdir():
+    # Numbered folders hold the pooling and the last layers of a sentence-transformers model.
+    for file in [*source.iterdir(), *source.glob("[0-9]_*/*")]:
         if file.suffix in (".json", ".safetensors", ".txt", ".model") and file.is_file():
-            shutil.copyfile(file, assets / FOLDER / file.name)
+            copy = assets / FOLDER / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
 @contextmanager

@@ -34,6 +34,8 @@ log = logging.getLogger("glassrun")
 TEXT_MODEL, PICTURE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"
 _ROWS_AT_ONCE = 32
 _HEAD_RATE = 0.003
+# Marks a run whose encoder has the model's own pooling or processor. Those of release 0.2 lack it.
+_CONVENTIONS = "encoder.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,15 +113,23 @@ class Pretrained(TableRecipe):
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._folder, self.hparams.max_length)
+        return Tokenizer(self._folder, self.hparams.max_length, self._is_plain)
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        assets = self.data.assets
+        return (assets / loading.FOLDER).is_dir() and not (assets / _CONVENTIONS).is_file()
 
     def save_assets(self, folder: Path) -> None:
         loading.copy_into(folder, self._folder)
+        if not self._is_plain:
+            (folder / _CONVENTIONS).write_text('{"format": 1}\n', encoding="utf-8")
 
     def _encoder(self) -> Any:
         if self.kind.texts:
-            return TextEncoder(self._folder).eval()
-        return PictureEncoder(self._folder, self.hparams.image_size).eval()
+            return TextEncoder(self._folder, self._is_plain).eval()
+        side, shape = self.hparams.image_size, self.data.input_shape
+        return PictureEncoder(self._folder, side, shape, self._is_plain).eval()
 
     def build(self) -> nn.Module:
         encoder = self._encoder()
