@@ -7,7 +7,7 @@ from typing import Any
 from glassrun._util.errors import GlassrunError, import_extra, log
 from glassrun._util.files import StrPath
 
-_WANTED = ["*.json", "model*.safetensors", "vocab.txt", "merges.txt", "*.model"]
+_WANTED = ["*.json", "model*.safetensors", "vocab.txt", "merges.txt", "*.model", "*.jinja"]
 _WORDS_TO_TRY = 200
 
 
@@ -46,6 +46,21 @@ def load_tokenizer(folder: Path, name: StrPath) -> Any:
             "For a model from the hub, run this again when the hub can be reached."
         )
     return loaded
+
+
+def model_settings(folder: Path) -> tuple[Any, Any]:
+    """transformers' settings of a language model, and those with which it generates."""
+    library = import_extra("transformers", "pretrained")
+    try:
+        config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if (folder / "generation_config.json").is_file():
+            return config, library.GenerationConfig.from_pretrained(folder)
+    except (ValueError, OSError, KeyError) as error:
+        reason = " ".join(str(error).split())
+        raise GlassrunError(
+            f"transformers cannot load {folder}, with none of the model's own code: {reason:.300}"
+        ) from error
+    return config, library.GenerationConfig.from_model_config(config)
 
 
 def _tells_words_apart(tokenizer: Any) -> bool:

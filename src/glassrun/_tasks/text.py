@@ -101,7 +101,8 @@ class TextTask(Task):
 
     def export_settings(self, model: nn.Module) -> dict[str, Any]:
         self._give_context(model)
-        reserved = {name: getattr(self.vocabulary, name) for name in ("eos_id", "pad_id", "unk_id")}
+        names = ("eos_id", "pad_id", "unk_id", "start_ids", "stop_ids")
+        reserved = {name: getattr(self.vocabulary, name) for name in names}
         vocabulary = read_json(self.data.assets / FILE_NAME) | reserved
         return {"vocabulary": vocabulary, "context": model.context}
 
@@ -119,7 +120,7 @@ class TextTask(Task):
         raise NotImplementedError
 
     def generate(self, model: nn.Module, prompts: list[list[int]], **more: Any) -> list[list[int]]:
-        eos, banned = self.vocabulary.eos_id, never_generated(self.vocabulary)
+        eos, banned = self.vocabulary.stop_ids, never_generated(self.vocabulary)
         self._give_context(model)
         return [best.ids for (best,) in generate(model, prompts, eos_id=eos, banned=banned, **more)]
 
@@ -143,21 +144,29 @@ class _LanguageModellingTask(TextTask):
         }
         self._sampled |= each
         source = each.get("") or Mixture(each, whole_batches=not training, key=None)
-        return InputReader(source, batch_size=rows, transform=_shift_by_epoch if training else None)
+        return InputReader(source, batch_size=rows, transform=self._cut if training else None)
+
+    def _cut(self, batch: Mapping[str, Tensor], context: BatchContext) -> dict[str, Tensor]:
+        batch = _shift_by_epoch(batch, context)
+        for start in self.vocabulary.prefix_ids[:1]:
+            # A model that has a start token is lost without it, even in the middle of a line.
+            batch["targets"][:, 0].masked_fill_(batch["tokens"][:, 0] != start, IGNORED)
+            batch["tokens"][:, 0] = start
+        return batch
 
     def sample_lines(self, model: nn.Module) -> list[str]:
-        eos = self.vocabulary.eos_id
-        prompts = [prompt for one in self._sampled.values() for prompt in _line_starts(one, eos)]
+        vocabulary, start = self.vocabulary, self.vocabulary.start_ids
+        prompts = [row for one in self._sampled.values() for row in _line_starts(one, start)]
         options = DecodeOptions(temperature=1, top_p=0.9)
-        found = self.generate(model, [[eos, *prompt] for prompt in prompts], options=options)
-        return [self.vocabulary.decode(a + b) for a, b in zip(prompts, found, strict=True)]
+        found = self.generate(model, [[*start, *prompt] for prompt in prompts], options=options)
+        return [vocabulary.decode(a + b) for a, b in zip(prompts, found, strict=True)]
 
 
-def _line_starts(windows: Windows, eos: int) -> list[list[int]]:
+def _line_starts(windows: Windows, start: tuple[int, ...]) -> list[list[int]]:
     width = min(_SAMPLED_TOKENS, len(windows.stream) - 1)
     ids = windows.stream.read(np.zeros(1, np.int64), width)[0][0]
-    lines = np.split(ids, np.flatnonzero(ids == eos)[1:])
-    return [line[1 : 1 + _SAMPLE_PROMPT].tolist() for line in lines[:_SAMPLES]]
+    lines = np.split(ids, np.flatnonzero(ids == start[0])[1:])
+    return [line[len(start) :][:_SAMPLE_PROMPT].tolist() for line in lines[:_SAMPLES]]
 
 
 def _shift_by_epoch(batch: Mapping[str, Tensor], context: BatchContext) -> dict[str, Tensor]:

@@ -86,6 +86,8 @@ def _not_one_line(batch: Batch, vocabulary: Vocabulary) -> NDArray[np.bool_]:
     ids, last = batch["targets"], batch["targets_length"][:, None] - 1
     places = np.arange(ids.shape[1])
     wrong = ((ids == vocabulary.eos_id) != (places == last)) | (ids == vocabulary.pad_id)
+    if vocabulary.unit == "pretrained":  # Its text may spell EOS out, as a chat's does.
+        wrong &= places == last
     return np.asarray((wrong & (places <= last)).any(axis=1))
 
 

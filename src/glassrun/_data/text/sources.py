@@ -38,7 +38,7 @@ class Windows:
         self.records, self.context, self.training = records, context, training
         self.stream = LanguageModelling()._stream(records, vocabulary)
         self.stride = context if training else (context + 1) // 2
-        self._problem = problem_column(records, [0])
+        self._problem, self._prefix = problem_column(records, [0]), vocabulary.prefix_ids
 
     def __len__(self) -> int:
         return 1 + -(-max(0, len(self.stream) - 1 - self.context) // self.stride)
@@ -57,6 +57,8 @@ class Windows:
             scored_before = np.where(indices, self.context - self.stride, 0)[:, None]
             places = np.arange(tokens.shape[1])
             targets = np.where((scored_before <= places) & (places < widths), targets, IGNORED)
+            tokens[:, :1] = self._prefix[:1] or tokens[:, :1]  # As `context.in_view` has it
+        targets = np.where(np.isin(targets, self._prefix), IGNORED, targets)
         problem = {name: one.repeat(len(indices)) for name, one in self._problem.items()}
         return {"tokens": tokens, "targets": targets, **problem}
 

@@ -20,7 +20,7 @@ _FORMAT, _SEAL_BYTES = 1, 32
 
 
 class TokenStream:
-    """One EOS and then all the `pieces`, in the narrowest type that fits.
+    """All the `pieces` in the narrowest type that fits, after an EOS unless they hold their start.
 
     The file lies with the index of the first of `paths`, and ends in a seal of its length and of
     the versions of all. `pieces` are asked for only if there is no such file yet.
@@ -37,7 +37,8 @@ class TokenStream:
             path = Path(f"{_writable_stem(shards[0])}{suffix}")
             with holding(ProcessLock(Path(f"{path}.lock"))):  # One process writes it for all.
                 if (file := self._found([str(path)])) is None:
-                    self._write(path, vocabulary.eos_id, pieces)
+                    first = [] if vocabulary.prefix_ids else [vocabulary.eos_id]
+                    self._write(path, first, pieces)
                     file = File.at(str(path))
         self._path, self._bytes = file.path, file.size - _SEAL_BYTES
         # Mapped pages would count as the process's memory, and a batch is only a few long reads.
@@ -75,12 +76,12 @@ class TokenStream:
                     return file
         return None
 
-    def _write(self, path: Path, eos_id: int, pieces: Iterable[Indices]) -> None:
+    def _write(self, path: Path, first: list[int], pieces: Iterable[Indices]) -> None:
         for other in path.parent.iterdir():  # What a killed writer left is as large as the corpus.
             if other.name.startswith(f".{path.name}.") and other.name.endswith(TEMPORARY_SUFFIX):
                 other.unlink(missing_ok=True)
         with atomic_file(path) as file:
-            file.write(np.array([eos_id], self._dtype).data)
+            file.write(np.array(first, self._dtype).data)
             for piece in pieces:
                 file.write(piece.astype(self._dtype).data)
             file.write(self._seal_of(file.tell()))

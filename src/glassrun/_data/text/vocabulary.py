@@ -1,23 +1,27 @@
 """The two-way map between text and token ids."""
 
+import base64
+import functools
 import itertools
 import json
 import re
+import tempfile
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from glassrun._data.lines import read_lines
-from glassrun._data.pretrained import download_pretrained, load_tokenizer
+from glassrun._data.pretrained import download_pretrained, load_tokenizer, model_settings
 from glassrun._data.text import units
 from glassrun._util.errors import GlassrunError, import_extra, unknown_name
 from glassrun._util.files import StrPath, check_format, read_json, write_json
 
 FILE_NAME = "vocabulary.json"
 _FORMAT = 1
-_PRETRAINED_FORMAT = 2
+_PRETRAINED_FORMAT = 3
 _PAD, _EOS, _UNK = "<pad>", "<EOS>", "<unk>"
 _PLAIN: dict[str, units.Unit] = {
     "words": units.Words(),
@@ -34,9 +38,14 @@ class Vocabulary:
         vocabulary = Vocabulary.build(read_lines("train.txt"), unit="subwords", size=8000)
         vocabulary.decode(vocabulary.encode("A dog runs."))
 
-    `eos_id` ends a line, and stands before the first. `pad_id` and `unk_id` are None where the
-    vocabulary has no such token. No text encodes to `eos_id` or `pad_id`.
+    `eos_id` ends a line, and `start_ids` stand before it. Any of `stop_ids` ends a generated one.
+    Both hold only `eos_id`, unless a pretrained model has others. `pad_id` and `unk_id` are None
+    where the vocabulary has no such token. Only a pretrained model's vocabulary lets a text spell
+    out a token such as `eos_id`.
     """
+
+    # Those of `start_ids` that are stored with each line, since the EOS before it will not do.
+    prefix_ids: tuple[int, ...] = ()
 
     def __init__(
         self, tokens: Sequence[str], *, unit: str = "words", merges: Sequence[Sequence[str]] = ()
@@ -48,6 +57,7 @@ class Vocabulary:
         if eos is None:
             raise GlassrunError(f"A vocabulary needs the token {_EOS}, which ends each line.")
         self.eos_id, self.pad_id = eos, pad
+        self.stop_ids: tuple[int, ...] = (eos,)
         self.unk_id = self._find(_UNK, "<UNK>", "UNK") if unit in _PLAIN else None
         self._ids = {token: i for token, i in self._ids.items() if i not in (eos, pad)}
         if unit == "subwords":
@@ -92,7 +102,7 @@ class Vocabulary:
         A Hugging Face model's folder or name gives that model's tokenizer.
         """
         if Path(path, "config.json").is_file() or _is_hub_name(path):
-            return _Pretrained.of(path)
+            return PretrainedVocabulary.of(path)
         if Path(path, "assets", FILE_NAME).is_file():
             path = Path(path, "assets")
         path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
@@ -100,8 +110,8 @@ class Vocabulary:
         if path.suffix == ".json":
             stored = read_json(path)
             check_format(path, stored.get("format"), _PRETRAINED_FORMAT)
-            if "tokenizer" in stored:
-                return _Pretrained(stored["tokenizer"], stored["eos_id"], stored["source"])
+            if stored.get("unit") == "pretrained":
+                return PretrainedVocabulary(stored)
             if not isinstance(stored.get("tokens"), list):
                 raise GlassrunError(f"{path} is not a vocabulary: it lists no tokens.")
             tokens, unit, merges = stored["tokens"], stored.get("unit"), stored.get("merges", [])
@@ -124,6 +134,15 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def start_ids(self) -> tuple[int, ...]:
+        """What a language model reads before the first token of a line."""
+        return self.prefix_ids or (self.eos_id,)
+
+    def normalize(self, text: str) -> str:
+        """Some systems save an accent apart from its letter. This joins the two."""
+        return unicodedata.normalize("NFC", text)
 
     def encode(self, text: str, *, unknown: Counter[str] | None = None) -> list[int]:
         """The ids of `text`, with no EOS. Tokens that become UNK are counted in `unknown`."""
@@ -164,45 +183,125 @@ class Vocabulary:
         return next((self._ids[one] for one in spellings if one in self._ids), None)
 
 
-class _Pretrained(Vocabulary):
-    """A pretrained model's tokenizer. Using it needs only the library tokenizers."""
+class PretrainedVocabulary(Vocabulary):
+    """transformers' own `tokenizer`, with one token for each row of the model.
 
-    def __init__(self, tokenizer: dict[str, Any], eos_id: int, source: str) -> None:
-        self._json, self._source = tokenizer, source
-        self._tokenizer = import_extra("tokenizers", "text").Tokenizer.from_str(
-            json.dumps(tokenizer)
-        )
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._tokenizer.encode_special_tokens = True  # Text that spells EOS stays text.
-        ids = range(max(self._tokenizer.get_vocab().values()) + 1)
-        self.tokens = tuple(self._tokenizer.id_to_token(number) or "" for number in ids)
-        self.unit, self.eos_id, self.pad_id, self.unk_id = "pretrained", eos_id, None, None
+    It is stored as the files that the tokenizer saves. Format 2 holds only its rules for cutting
+    text, and keeps what its runs were trained with: no start token, and no markers in a text.
+    """
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self._settings, self.source = dict(stored), str(stored["source"])
+        self.unit, self.pad_id, self.unk_id = "pretrained", None, None
+        self.eos_id = stored["eos_id"]
+        self.stop_ids = tuple(stored.get("stop_ids", [self.eos_id]))
+        self.prefix_ids = tuple(stored.get("prefix_ids", ()))
+        self.is_of_format_2 = "files" not in stored
 
     @classmethod
-    def of(cls, name: StrPath) -> "_Pretrained":
+    def of(cls, name: StrPath) -> "PretrainedVocabulary":
         folder = download_pretrained(name)
-        loaded = load_tokenizer(folder, name)
-        if loaded.eos_token_id is None:
+        tokenizer, (config, generation) = load_tokenizer(folder, name), model_settings(folder)
+        size = getattr(config.get_text_config(decoder=True), "vocab_size", len(tokenizer))
+        ends = generation.eos_token_id
+        ends = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+        stops = [one for one in dict.fromkeys(ends) if one is not None and 0 <= one < size]
+        if not stops:
             raise GlassrunError(f"{name} has no token that ends a text: it is no language model.")
-        if not loaded.is_fast:
-            raise GlassrunError(f"{name} has its tokenizer only in Python, and no tokenizer.json.")
-        source = str(folder.resolve()) if Path(name).is_dir() else str(name)
-        return cls(json.loads(loaded.backend_tokenizer.to_str()), loaded.eos_token_id, source)
+        return cls(
+            {
+                "format": _PRETRAINED_FORMAT,
+                "unit": "pretrained",
+                "source": str(folder.resolve()) if Path(name).is_dir() else str(name),
+                "size": size,
+                "eos_id": stops[0],
+                "stop_ids": stops,
+                "prefix_ids": added_around(tokenizer)[0],
+                "files": _files_of(tokenizer),
+            }
+        )
+
+    def with_template(self, template: Any, stop_ids: Iterable[int]) -> "PretrainedVocabulary":
+        """With this chat template, and these among its `stop_ids`."""
+        tokenizer = _opened(*self._settings["files"].items())
+        tokenizer.chat_template = template
+        stops = list(dict.fromkeys([*self.stop_ids, *stop_ids]))
+        return type(self)(self._settings | {"files": _files_of(tokenizer), "stop_ids": stops})
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        if not self.is_of_format_2:
+            return _shared(*self._settings["files"].items())
+        rules = json.dumps(self._settings["tokenizer"])
+        return import_extra("transformers", "pretrained").PreTrainedTokenizerFast(
+            tokenizer_object=import_extra("tokenizers", "text").Tokenizer.from_str(rules),
+            split_special_tokens=True,
+        )
+
+    @functools.cached_property
+    def tokens(self) -> tuple[str, ...]:  # type: ignore[override]
+        """A spare row of the model has an empty one."""
+        names = {number: token for token, number in self.tokenizer.get_vocab().items()}
+        size = self._settings.get("size") or max(names) + 1
+        return tuple(names.get(number, "") for number in range(size))
+
+    def __len__(self) -> int:
+        return self._settings.get("size") or len(self.tokens)
+
+    def normalize(self, text: str) -> str:
+        return super().normalize(text) if self.is_of_format_2 else text
 
     def encode(self, text: str, *, unknown: Counter[str] | None = None) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return self._encode_batch([text])[0]
 
     def _encode_batch(self, lines: list[str]) -> list[list[int]]:
-        return units.ids_in_parallel(self._tokenizer, lines)
+        if not lines:
+            return []
+        rows = self.tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]
+        return list(map(self.within_model, rows))
+
+    def within_model(self, ids: list[int]) -> list[int]:
+        """A tokenizer may know more tokens than its model has rows for."""
+        if ids and max(ids) >= len(self):
+            raise GlassrunError(
+                f"The text holds {self.tokenizer.convert_ids_to_tokens(max(ids))!r}, and "
+                f"{self.source} has no embedding for that token. Take it out of the text, or "
+                "call resize_token_embeddings on the model and save it."
+            )
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         line = itertools.takewhile(lambda number: number != self.eos_id, map(int, ids))
-        return str(self._tokenizer.decode(list(line)))
+        shown = [number for number in line if number not in self.prefix_ids]
+        return str(self.tokenizer.decode(shown, skip_special_tokens=self.is_of_format_2))
 
     def _stored(self) -> dict[str, Any]:
-        stored = {"unit": self.unit, "source": self._source, "eos_id": self.eos_id}
-        return {"format": _PRETRAINED_FORMAT, **stored, "tokenizer": self._json}
+        return self._settings
+
+
+def added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that a tokenizer of transformers puts before a text, and after it."""
+    bare, whole = (tokenizer.encode("a", add_special_tokens=added) for added in (False, True))
+    start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
+    return whole[:start], whole[start + len(bare) :]
+
+
+def _files_of(tokenizer: Any) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder, save_jinja_files=False)
+        files = sorted(Path(folder).iterdir())
+        return {file.name: base64.b64encode(file.read_bytes()).decode() for file in files}
+
+
+def _opened(*files: tuple[str, str]) -> Any:
+    loader = import_extra("transformers", "pretrained").AutoTokenizer
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files:
+            Path(folder, Path(name).name).write_bytes(base64.b64decode(content))
+        return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+_shared = functools.lru_cache(2)(_opened)  # A large one takes seconds to open.
 
 
 def refuse_one_string(lines: object) -> None:

@@ -36,7 +36,7 @@ def folder_of(name: str, assets: Path) -> Path:
 def copy_into(assets: Path, source: Path) -> None:
     # Numbered folders hold the pooling and the last layers of a sentence-transformers model.
     for file in [*source.iterdir(), *source.glob("[0-9]_*/*")]:
-        if file.suffix in (".json", ".safetensors", ".txt", ".model") and file.is_file():
+        if file.suffix in (".json", ".safetensors", ".txt", ".model", ".jinja") and file.is_file():
             copy = assets / FOLDER / file.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
@@ -71,8 +71,9 @@ def load(auto: str, folder: Path, **options: Any) -> Any:
             ) from error
 
 
-def load_model(auto: str, folder: Path) -> Any:
-    options = {"use_safetensors": True, "dtype": torch.float32, "output_loading_info": True}
+def load_model(auto: str, folder: Path, dtype: torch.dtype | str = torch.float32) -> Any:
+    """With the `dtype` "auto", the weights stay as they were saved."""
+    options = {"use_safetensors": True, "dtype": dtype, "output_loading_info": True}
     # Kernels from the hub are code. transformers, or a model's choice of attention, may fetch them.
     options["use_kernels"] = False
     try:
@@ -92,6 +93,12 @@ def _is_unused(name: str) -> bool:
     return any(part in name for part in _UNUSED)
 
 
+def _is_never_called(model: Any, name: str) -> bool:
+    """A state-space layer hands these layers' weights to its kernel, past any adapter."""
+    parent, _, own = name.rpartition(".")
+    return own in ("dt_proj", "out_proj") and hasattr(model.get_submodule(parent), "A_log")
+
+
 def tune(model: Any, tuning: Tuning, rank: int) -> None:
     """Leave trainable only what `tuning` trains."""
     for name, weight in model.named_parameters():
@@ -103,7 +110,7 @@ def tune(model: Any, tuning: Tuning, rank: int) -> None:
             name: module
             for name, module in model.named_modules()
             if isinstance(module, (nn.Linear, transposed)) and module is not head
-            if not _is_unused(name)
+            if not _is_unused(name) and not _is_never_called(model, name)
         }
         if not layers:
             raise GlassrunError("This model has no linear layers for LoRA. Tune it whole.")

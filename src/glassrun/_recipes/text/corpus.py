@@ -72,26 +72,27 @@ class Corpus(Problem):
         names, eos, tokens = tuple(self.features), self._vocabulary.eos_id, 0
         unknown: Counter[str] = Counter()
         texts = (example[name] for example in self.examples(split) for name in names)
-        encoded = self._vocabulary.encode_lines(texts, unknown=unknown)
+        normalized = map(self._vocabulary.normalize, texts)
+        encoded = self._vocabulary.encode_lines(normalized, unknown=unknown)
+        if names == ("targets",):
+            encoded = ([*self._vocabulary.prefix_ids, *ids] for ids in encoded)
         for rows in zip(*[encoded] * len(names), strict=True):
             tokens += sum(map(len, rows)) + len(rows)
             yield {name: [*ids, eos] for name, ids in zip(names, rows, strict=True)}
         log.info(f"{split}: {tokens:,} tokens, {unknown.total():,} unknown to the vocabulary.")
 
-    def examples(self, split: str) -> Iterator[Example]:
+    def examples(self, split: str) -> Iterable[Example]:
         if self._held_out_from is None or split == "test":
-            examples = self.read(split)
-        else:
-            part = (0, self._held_out_from) if split == "train" else (self._held_out_from, None)
-            examples = itertools.islice(self.read("train"), *part)
-        # Some systems save an accent apart from its letter. Decoding joins them in the same way.
-        for example in examples:
-            yield {name: unicodedata.normalize("NFC", text) for name, text in example.items()}
+            return self.read(split)
+        part = (0, self._held_out_from) if split == "train" else (self._held_out_from, None)
+        return itertools.islice(self.read("train"), *part)
 
     def _make_vocabulary(self, corpora: Sequence["Corpus"]) -> Vocabulary:
         if self.vocabulary in _UNITS:
             examples = (example for one in corpora for example in one.examples("train"))
-            lines = (text for example in examples for text in example.values())
+            lines = (
+                unicodedata.normalize("NFC", text) for one in examples for text in one.values()
+            )
             return Vocabulary.build(lines, unit=self.vocabulary, size=self.vocab_size)
         path = Path(self.vocabulary)
         if not path.exists() and path.parent.exists():  # Otherwise it may name a model on the hub.

@@ -3,7 +3,7 @@
 Evaluation, scoring and decoding all follow it, so they agree on every token's probability.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
 def first_visible(length: int, context: int | None) -> int:
@@ -12,6 +12,11 @@ def first_visible(length: int, context: int | None) -> int:
         return 0
     stride = (context + 1) // 2
     return -((context - length) // stride) * stride
+
+
+def in_view(tokens: Sequence[int], start: int, keeps_first: bool) -> list[int]:
+    """Those from `start` on. A model that has a start token keeps it, in place of the oldest."""
+    return [tokens[0], *tokens[start + 1 :]] if keeps_first else list(tokens[start:])
 
 
 def windows(length: int, context: int | None) -> Iterator[tuple[int, int, int]]:

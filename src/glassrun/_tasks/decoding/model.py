@@ -5,7 +5,8 @@
 
 `tokens` is `[batch, time]`, and the result is the logits `[batch, time, vocabulary]` of the token
 after each. A `forward` that takes `cache=` is given only the new tokens, and need return only
-the last position. An attribute `context` is the most tokens that the model may be given.
+the last position. An attribute `context` is the most tokens that the model may be given, and
+`keeps_first` says that the first of a longer text must stay among them.
 """
 
 import inspect
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from glassrun._tasks.decoding.cache import KeyValueCache, Layouts
-from glassrun._tasks.decoding.context import first_visible
+from glassrun._tasks.decoding.context import first_visible, in_view
 from glassrun._torch.devices import device_of
 from glassrun._torch.modules import evaluating
 from glassrun._util.errors import GlassrunError, warn
@@ -37,6 +38,10 @@ def reads_source(model: nn.Module) -> bool:
 def context_of(model: nn.Module) -> int | None:
     context = getattr(model, "context", None)
     return context if isinstance(context, int) else None
+
+
+def keeps_first(model: nn.Module) -> bool:
+    return getattr(model, "keeps_first", False) is True
 
 
 def logits_in(output: Any, tokens: Tensor, size: int | None) -> Tensor:
@@ -96,7 +101,8 @@ class Stepper:
         if self.cache is not None and (start != self.start or self._is_ignored(self.cache)):
             self.cache, self.start = self._new_cache(), start
         seen = start if self.cache is None else start + self.cache.length
-        tokens = torch.tensor([row[seen:] for row in rows], device=self.device)
+        first = seen == start and keeps_first(self.model)
+        tokens = torch.tensor([in_view(row, seen, first) for row in rows], device=self.device)
         if self.cache is None:
             output = self.model(tokens, *self.sources)
         else:

@@ -15,9 +15,9 @@ from torch import nn
 
 from glassrun._tasks.decoding.cache import Layouts
 from glassrun._tasks.decoding.choice import likeliest, sample
-from glassrun._tasks.decoding.context import first_visible
+from glassrun._tasks.decoding.context import first_visible, in_view
 from glassrun._tasks.decoding.engine import Engine, Found, engine_for, longest_of, suits_engine
-from glassrun._tasks.decoding.model import Stepper, context_of, inferring
+from glassrun._tasks.decoding.model import Stepper, context_of, inferring, keeps_first
 from glassrun._tasks.decoding.options import DecodeOptions, given_or_default
 from glassrun._util.errors import GlassrunError, warn
 from glassrun._util.order import derive_seed
@@ -35,7 +35,7 @@ def generate(
     model: nn.Module,
     prompts: Sequence[Sequence[int]],
     *,
-    eos_id: int | None,
+    eos_id: int | Sequence[int] | None,
     sources: Sequence[Sequence[int]] | None = None,
     options: DecodeOptions | None = None,
     banned: Collection[int] = (),
@@ -44,8 +44,9 @@ def generate(
 
         best = generate(model, [[eos, 17, 4]], eos_id=eos)[0][0].ids
 
-    A prompt holds at least its start token. `sources` gives an encoder one row for each prompt.
-    Ids in `banned` are never generated. A sample depends on the seed and on its prompt's position.
+    A prompt holds at least its start token. `eos_id` ends a text, and may be several ids. `sources`
+    gives an encoder one row for each prompt. Ids in `banned` are never generated. A sample depends
+    on the seed and on its prompt's position.
     """
     if sources is not None and len(sources) != len(prompts):
         raise GlassrunError(f"There are {len(prompts)} prompts but {len(sources)} sources.")
@@ -70,11 +71,11 @@ class _Line:
         source: Sequence[int],
         number: int,
         width: int,
-        eos_id: int | None,
+        stop_ids: Collection[int],
         options: DecodeOptions,
     ) -> None:
         self.prompt, self.source = list(map(int, prompt)), list(map(int, source))
-        self.width, self.eos_id, self.options = width, eos_id, options
+        self.width, self.stop_ids, self.options = width, stop_ids, options
         self.limit = options.max_new_tokens or max(1, len(source) + options.extra_length)
         self.random = random.Random(derive_seed("sample", options.seed, number))
         self.live: list[_Live] = []
@@ -100,7 +101,7 @@ class _Line:
             if len(self.live) == self.width or cost == math.inf:
                 break
             tokens = parents[row - first_row].tokens
-            if token == self.eos_id:
+            if token in self.stop_ids:
                 self._finish(tokens, -cost, length)
             else:
                 self.live.append(_Live(-cost, [*tokens, token], row))
@@ -113,7 +114,7 @@ class _Line:
     def accept(self, found: list[Found]) -> None:
         """Take another search's results, if its best ones end at EOS or at the limit."""
         found.sort(key=lambda one: -one.log_prob / self._penalty(len(one.ids)))
-        best = [(*one, one.ids[-1] == self.eos_id) for one in found[: self.options.n_best]]
+        best = [(*one, one.ids[-1] in self.stop_ids) for one in found[: self.options.n_best]]
         if all(len(ids) <= self.limit if ends else len(ids) == self.limit for ids, _, ends in best):
             for ids, log_prob, ends in best:
                 self._finish(self.prompt + ids[: len(ids) - ends], log_prob, len(ids))
@@ -144,23 +145,24 @@ class Search:
     def __init__(
         self,
         model: nn.Module,
-        eos_id: int | None,
+        eos_id: int | Sequence[int] | None,
         options: DecodeOptions,
         banned: Collection[int],
         size: int | None = None,
     ) -> None:
-        self.model, self.eos_id, self.options, self.banned = model, eos_id, options, banned
-        self.size = size
+        self.model, self.options, self.banned, self.size = model, options, banned, size
+        ends = eos_id if isinstance(eos_id, Sequence) else [eos_id]
+        self.stop_ids = [int(one) for one in ends if one is not None]
         self._numbers = itertools.count()
         self._layouts: Layouts = {}
         self._engine = None
         if (
             options.precision
             and suits_engine(model)
-            and eos_id is not None
+            and len(self.stop_ids) == 1
             and not options.sampling
         ):
-            self._engine = engine_for(model, eos_id, options.precision)
+            self._engine = engine_for(model, self.stop_ids[0], options.precision)
         elif options.precision:
             warn(
                 f"The precision {options.precision} is not used. It needs attention_lm or "
@@ -175,9 +177,10 @@ class Search:
         width = options.beam_size or max(options.n_best, 4 if searching else 1)
         lines = []
         for index, prompt in enumerate(prompts):
-            visible = prompt[first_visible(len(prompt), context_of(self.model)) :]
+            start = first_visible(len(prompt), context_of(self.model))
+            visible, number = in_view(prompt, start, keeps_first(self.model)), next(self._numbers)
             source = () if sources is None else sources[index]
-            lines.append(_Line(visible, source, next(self._numbers), width, self.eos_id, options))
+            lines.append(_Line(visible, source, number, width, self.stop_ids, options))
         by_length = sorted(lines, key=lambda line: (len(line.source), len(line.prompt)))
         if self._engine:
             self._finish_by_engine(self._engine, by_length)
@@ -208,14 +211,14 @@ class Search:
         stepper = Stepper(self.model, sources, longest, self._layouts, self.size)
         for row, line in enumerate(lines):
             line.live = [_Live(0.0, line.prompt[:shortest], row)]
-        # A beam needs one candidate to spare, in case one of them is EOS.
-        count = lines[0].width + (lines[0].width > 1)
+        # A beam needs candidates to spare, in case some of them end the text.
+        count = lines[0].width + (len(self.stop_ids) if lines[0].width > 1 else 0)
         owners = lines
         while lines:
             logits = stepper.logits([live.tokens for line in lines for live in line.live])
-            if not 0 <= (self.eos_id or 0) < logits.shape[1]:
+            for stop in (one for one in self.stop_ids if not 0 <= one < logits.shape[1]):
                 raise GlassrunError(
-                    f"eos_id is {self.eos_id}, and the model has {logits.shape[1]} tokens."
+                    f"eos_id is {stop}, and the model has {logits.shape[1]} tokens."
                 )
             log_probs = logits.float().log_softmax(1)
             # One NaN or infinite logit spreads through its row, so one column shows it.

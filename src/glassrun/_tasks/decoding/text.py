@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -13,8 +12,15 @@ from torch import nn
 
 from glassrun._data.text.starts import start_of
 from glassrun._data.text.vocabulary import Vocabulary, refuse_one_string
-from glassrun._tasks.decoding.context import windows
-from glassrun._tasks.decoding.model import context_of, inferring, logits_in, pad, reads_source
+from glassrun._tasks.decoding.context import in_view, windows
+from glassrun._tasks.decoding.model import (
+    context_of,
+    inferring,
+    keeps_first,
+    logits_in,
+    pad,
+    reads_source,
+)
 from glassrun._tasks.decoding.options import DecodeOptions, given_or_default
 from glassrun._tasks.decoding.search import Hypothesis, Search
 from glassrun._torch.devices import device_of
@@ -62,23 +68,24 @@ def decode(
     its answer, and leaves a blank line blank. With `batch_size=1` no line is read ahead.
     """
     options = given_or_default(options)
-    reader, eos = _Reader(model, vocabulary), vocabulary.eos_id
+    reader, stops = _Reader(model, vocabulary), vocabulary.stop_ids
     ahead = 1 if options.batch_size == 1 else options.batch_size * _BATCHES_AHEAD
-    search = Search(model, eos, options, never_generated(vocabulary), len(vocabulary))
+    search = Search(model, stops, options, never_generated(vocabulary), len(vocabulary))
     for chunk in chunks_of(lines, ahead):
         if reader.has_source:
             sources = [reader.source(line) for line in chunk if line.strip()]
-            prompts = [[reader.start]] * len(sources)
+            prompts = [reader.start] * len(sources)
         else:
-            sources, prompts = None, [[eos, *reader.prompt(line)] for line in chunk]
+            sources, prompts = None, [reader.start + reader.prompt(line) for line in chunk]
         results = zip(prompts, search.run(prompts, sources), strict=True)
         for line in chunk:
             if reader.has_source and not line.strip():
                 yield [Decoded("", 0.0, 0.0)] * options.n_best
                 continue
             prompt, hypotheses = next(results)
+            prompt = prompt[len(reader.start) :]
             typed = "" if reader.has_source else line
-            yield [_as_text(vocabulary, typed, prompt[1:], one) for one in hypotheses]
+            yield [_as_text(vocabulary, typed, prompt, one) for one in hypotheses]
     reader.report()
 
 
@@ -93,6 +100,7 @@ def one_line(text: str) -> str:
 
 def _as_text(vocabulary: Vocabulary, typed: str, prompt: list[int], found: Hypothesis) -> Decoded:
     # The prompt is shown as typed, unknown words too. Only the joint knows if a space belongs.
+    prompt = [one for one in prompt if one != vocabulary.eos_id]
     head = vocabulary.decode(prompt)
     tail = vocabulary.decode(prompt + found.ids)[len(head) :]
     text = (typed if head[-1:].isspace() else typed.rstrip()) + tail
@@ -121,10 +129,11 @@ def score(
             source, target = (
                 ([], line) if isinstance(line, str) else (reader.source(line[0]), line[1])
             )
-            tokens = [reader.start, *reader.prompt(target), eos]
-            counts.append(len(tokens) - 1)
-            for start, scored, end in windows(counts[-1], context_of(model)):
-                pieces.append(_Window(index, source, tokens[start : end + 1], scored - start))
+            tokens, given = [*reader.start, *reader.prompt(target), eos], len(reader.start)
+            counts.append(len(tokens) - given)
+            for start, scored, end in windows(len(tokens) - 1, context_of(model)):
+                seen = in_view(tokens[: end + 1], start, keeps_first(model))
+                pieces.append(_Window(index, source, seen, max(scored, given - 1) - start))
         totals = [0.0] * len(chunk)
         for batch in chunks_of(sorted(pieces, key=lambda piece: len(piece.tokens)), batch_size):
             for piece, total in zip(batch, _log_probs(model, batch, len(vocabulary)), strict=True):
@@ -159,7 +168,9 @@ class _Reader:
 
     def __init__(self, model: nn.Module, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.context = vocabulary, context_of(model)
-        self.has_source, self.start = reads_source(model), start_of(model, vocabulary.eos_id)
+        self.has_source, self.start = reads_source(model), list(vocabulary.start_ids)
+        if self.has_source:
+            self.start = [start_of(model, vocabulary.eos_id)]
         self.unknown = self.long_prompts = self.cut_sources = 0
         self.example = ""
 
@@ -198,7 +209,7 @@ class _Reader:
                 f"is {_LONGEST_LINE:,}. Split it into several lines."
             )
         unknown: Counter[str] = Counter()
-        ids = self.vocabulary.encode(unicodedata.normalize("NFC", line), unknown=unknown)
+        ids = self.vocabulary.encode(self.vocabulary.normalize(line), unknown=unknown)
         self.unknown += unknown.total()
         self.example = self.example or next(iter(unknown), "")
         return ids

@@ -1,0 +1,144 @@
+"""A language model of transformers, called as glassrun calls its own."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from glassrun import KeyValueCache
+from glassrun._recipes.pretrained import loading, narrow, packing
+
+
+class LanguageModel(nn.Module):
+    """`model` is transformers' own. `rebuild` makes it again in float32, with fresh adapters."""
+
+    auto_class: str
+
+    def __init__(
+        self,
+        model: Any,
+        vocabulary: Any,
+        context: int | None,
+        rebuild: Callable[[], Any],
+        *,
+        dropout: bool = True,
+    ) -> None:
+        super().__init__()
+        self.model, self.context = model, context
+        self._vocabulary, self._rebuild, self._dropout = vocabulary, rebuild, dropout
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.model.train(mode and self._dropout)
+        return self
+
+    def _run(self, cache: KeyValueCache | None, **inputs: Any) -> Tensor:
+        """The model makes the cache that suits its layers, and is handed it again."""
+        kept: Any = None if cache is None else cache.state.get(_OwnCache)
+        with narrow.wide_copies_dropped():
+            output = self.model(**inputs, use_cache=cache is not None, **(kept or {}))
+        if cache is not None:
+            state: Any = cache.state
+            if found := {k: v for k, v in output.items() if hasattr(v, "reorder_cache")}:
+                state[_OwnCache] = _OwnCache(found)
+        logits: Tensor = output.logits
+        size = len(self._vocabulary)  # One of format 2 leaves out the model's spare rows.
+        return logits if logits.shape[-1] == size else logits[..., :size]
+
+    @contextmanager
+    def _logits_only_at(self, places: Any) -> Iterator[None]:
+        """The model still applies whatever it does to its logits, such as a cap or a scale."""
+
+        def chosen(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            return arguments[0][places][None]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(chosen):
+            yield
+
+    def save_pretrained(self, folder: Path) -> None:
+        """In Hugging Face's layout. Adapters are merged in float32, which does not round them."""
+        with torch.random.fork_rng([]):
+            model = self._rebuild()
+        model.load_state_dict(narrow.plain_state(self.model))
+        for name, module in [*model.named_modules()]:
+            if hasattr(module, "base_layer"):
+                module.merge()
+                model.set_submodule(name, module.base_layer)
+        vars(model).pop("peft_config", None)
+        model.generation_config.eos_token_id = list(self._vocabulary.stop_ids)
+        with loading.quietly():
+            model.save_pretrained(folder)
+        tokenizer = self._vocabulary.tokenizer
+        if self._vocabulary.is_of_format_2:  # It has none of the tokenizer's settings.
+            tokenizer = loading.load("AutoTokenizer", model.config.name_or_path)
+        tokenizer.save_pretrained(folder)
+
+    def from_pretrained(self, folder: Path) -> Self:
+        model = loading.load_model(self.auto_class, folder)
+        return type(self)(model, self._vocabulary, self.context, self._rebuild)
+
+
+class _OwnCache(dict[str, Any]):
+    """transformers' cache under its argument's name. A search picks its rows as a tensor's."""
+
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, str):
+            return super().__getitem__(rows)
+        for cache in self.values():
+            cache.reorder_cache(torch.tensor(rows))
+        return self
+
+
+class CausalModel(LanguageModel):
+    """From `[batch, time]` tokens to logits, or to `[count, vocabulary]` at the places `scored`."""
+
+    auto_class = "AutoModelForCausalLM"
+    packs = False
+
+    @property
+    def keeps_first(self) -> bool:
+        return bool(self._vocabulary.prefix_ids)
+
+    def forward(
+        self, tokens: Tensor, cache: KeyValueCache | None = None, *, scored: Tensor | None = None
+    ) -> Tensor:
+        if scored is None:
+            return self._run(cache, input_ids=tokens)
+        layout = packing.packed if self.packs else packing.padded
+        inputs, places = layout(tokens, scored)
+        with self._logits_only_at(places):
+            return self._run(None, **inputs).squeeze(0)
+
+
+class EncoderDecoderModel(LanguageModel):
+    """As `CausalModel`, with a source: `[batch, time]` inputs, and their lengths."""
+
+    auto_class = "AutoModelForSeq2SeqLM"
+
+    def forward(
+        self,
+        tokens: Tensor,
+        inputs: Tensor,
+        inputs_length: Tensor,
+        cache: KeyValueCache | None = None,
+        *,
+        scored: Tensor | None = None,
+    ) -> Tensor:
+        real = (torch.arange(inputs.shape[1], device=inputs.device) < inputs_length[:, None]).long()
+
+        def encode() -> Tensor:
+            with narrow.wide_copies_dropped():
+                encoded = self.model.get_encoder()(input_ids=inputs, attention_mask=real)
+            hidden: Tensor = encoded.last_hidden_state
+            return hidden
+
+        source = encode() if cache is None else cache.once("source", encode)
+        given = {"decoder_input_ids": tokens, "encoder_outputs": (source,), "attention_mask": real}
+        if scored is None:
+            return self._run(cache, **given)
+        with self._logits_only_at(scored):
+            return self._run(None, **given).squeeze(0)
