@@ -5,6 +5,8 @@ from ._core.metrics import Mean as Mean
 from ._core.metrics import Metric as Metric
 from ._data.arrays.arrays import ArraysProblem as ArraysProblem
 from ._data.arrays.tfrecords import TFRecordsProblem as TFRecordsProblem
+from ._data.chats.kind import Chats as Chats
+from ._data.chats.problem import ChatsProblem as ChatsProblem
 from ._data.datagen import datagen as datagen
 from ._data.download import download as download
 from ._data.download import read_archive as read_archive

@@ -44,6 +44,8 @@ class DataInfo:
     """The columns or channels that never vary in the training split."""
     class_counts: tuple[int, ...] = ()
     """The training examples of each class."""
+    columns: tuple[str, ...] = ()
+    """For pairs, the columns of the source that held the prompts and the answers."""
     fingerprint: str = ""
     schema_fingerprint: str = ""
     problems: tuple[str, ...] = ()

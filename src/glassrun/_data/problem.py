@@ -59,6 +59,10 @@ class Problem:
         """Override this to return TFRecord files that hold the split. They are not copied."""
         return None
 
+    def _columns(self) -> tuple[str, ...]:
+        """For `DataInfo.columns`."""
+        return ()
+
     def _records(self, split: str) -> Iterable[Mapping[str, Any] | bytes]:
         """The examples, some of them perhaps already encoded."""
         return self.generate(split)

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+import glassrun._tasks.chats
 import glassrun._tasks.labelled
-import glassrun._tasks.text  # noqa: F401  (the two register the tasks of the shipped kinds)
+import glassrun._tasks.text  # noqa: F401  (they register the tasks of the shipped kinds)
 from glassrun._data.info import DataInfo
 from glassrun._data.readers.reader import BatchContext, InputReader
 from glassrun._experiments.optimizers import default_optimizer

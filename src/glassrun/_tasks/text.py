@@ -44,6 +44,14 @@ def model_arguments(batch: Mapping[str, Tensor]) -> list[Tensor]:
     return [batch[name] for name in ("tokens", "inputs", "inputs_length") if name in batch]
 
 
+def made_up_source(tokens: Any, size: int, length: int | None) -> Batch:
+    time, random = length or max(2, tokens.shape[1] - 1), np.random.default_rng(1)
+    return {
+        "inputs": random.integers(size, size=(EXAMPLE_ROWS, time)),
+        "inputs_length": random.integers(1, time + 1, EXAMPLE_ROWS),
+    }
+
+
 class TextTask(Task):
     """`batch_size` counts tokens, and every mean is over tokens."""
 
@@ -69,8 +77,11 @@ class TextTask(Task):
                 f"{[*targets.shape, len(self.vocabulary)]}: [batch, time, vocabulary]. Take the "
                 "size from len(Vocabulary.load(self.data.assets))."
             )
-        logits, targets = logits.flatten(0, 1), targets.flatten()
-        smoothing = self.hparams.label_smoothing * model.training
+        return self.token_metrics(logits.flatten(0, 1), targets.flatten(), model.training)
+
+    def token_metrics(self, logits: Tensor, targets: Tensor, training: bool) -> dict[str, Metric]:
+        """Of `[count, vocabulary]` logits."""
+        smoothing = self.hparams.label_smoothing * training
         total = functional.cross_entropy(
             logits.float(), targets, reduction="sum", label_smoothing=smoothing
         )
@@ -78,7 +89,7 @@ class TextTask(Task):
         metrics: dict[str, Metric] = {"loss": Mean(total, count)}
         if not smoothing:
             metrics["perplexity"] = Perplexity(total, count)
-        if not model.training:
+        if not training:
             metrics["accuracy"] = Mean((logits.argmax(1) == targets).sum(), count)
             metrics["tokens"] = Count(int(count))
         return metrics
@@ -193,12 +204,8 @@ class _TextToTextTask(TextTask):
         return metrics if model.training else metrics | self._decoded_metrics(model, batch)
 
     def example_inputs(self, model: nn.Module, length: int | None) -> Batch:
-        arrays, random = super().example_inputs(model, length), np.random.default_rng(1)
-        time = length or max(2, arrays["tokens"].shape[1] - 1)
-        return arrays | {
-            "inputs": random.integers(len(self.vocabulary), size=(EXAMPLE_ROWS, time)),
-            "inputs_length": random.integers(1, time + 1, EXAMPLE_ROWS),
-        }
+        arrays = super().example_inputs(model, length)
+        return arrays | made_up_source(arrays["tokens"], len(self.vocabulary), length)
 
     def sample_lines(self, model: nn.Module) -> list[str]:
         text, lines = self.vocabulary.decode, []

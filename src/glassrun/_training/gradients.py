@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -18,9 +18,13 @@ from glassrun._torch.distributed.gradient_sums import GradientSums
 from glassrun._torch.distributed.parallel import Forward
 from glassrun._torch.shards import local_part
 from glassrun._training.turns import Turns
-from glassrun._util.errors import GlassrunError
+from glassrun._util.errors import GlassrunError, log
 
 _FEW_VALUES = 1 << 18
+_EVEN_ONE_ROW = (
+    "Even one example at a time does not fit. Turn on `recompute`, or use shorter examples or a "
+    "smaller model."
+)
 
 
 class Gradients:
@@ -69,11 +73,12 @@ class Backward:
     forward: Forward
     device: torch.device
     precision: Precision
-    microbatches: int
+    microbatches: int | Literal["auto"]
     sums: GradientSums | None = None  # Between replicas, if there are any
     turns: Turns | None = None  # In their place, where one process replays several
     # The NaN report looks at this process's own loss and gradients before they meet the others'.
     inspect: Callable[[Mean, Gradients], None] | None = None
+    counts_tried: set[int] = field(default_factory=set)  # Each is reported once.
 
     def __call__(
         self, loss: Loss, batch: Batch, weights: Sequence[Tensor], scale: float
@@ -107,10 +112,45 @@ class Backward:
         self, loss: Loss, batch: Batch, weights: Sequence[Tensor], scale: float, processes: int
     ) -> tuple[dict[str, Any], bool]:
         """One process's passes. Returns its means, and whether the loss has a count of its own."""
+        if self.microbatches != "auto" or self.forward.sharded:
+            # FSDP2 needs the same number of passes on every process.
+            wanted = 1 if self.microbatches == "auto" else self.microbatches
+            count = min(wanted, max(1, batch.total_rows // processes))
+            return self._passes(loss, batch, weights, scale, processes, count)
+        # A process may have to start again alone, so none sends anything before it is through.
+        alone, count = replace(self, sums=None), 1
+        while True:
+            try:
+                found = alone._passes(loss, batch, weights, scale, processes, count)
+                break
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+                if count >= batch.rows:
+                    error.add_note(_EVEN_ONE_ROW)
+                    raise
+            # Here the error is gone, and with it the activations that its traceback held.
+            count = min(2 * count, batch.rows)
+            for weight in weights:
+                weight.grad = None
+            if count not in self.counts_tried:
+                self.counts_tried.add(count)
+                log.warning(f"A step ran out of memory. Trying it in {count} micro-batches.")
+        if self.sums and not self.inspect:
+            self.sums.sum(weights)
+        return found
+
+    def _passes(
+        self,
+        loss: Loss,
+        batch: Batch,
+        weights: Sequence[Tensor],
+        scale: float,
+        processes: int,
+        count: int,
+    ) -> tuple[dict[str, Any], bool]:
         # FSDP2 takes the mean over processes, where replicas take the sum.
         per_row = scale * (processes if self.forward.sharded else 1) / batch.total_rows
-        # It also needs the same number of passes on every process.
-        count = min(self.microbatches, max(1, batch.total_rows // processes))
         metrics: dict[str, Any] = {}
         counted = False
         for place, part in enumerate(batch.split(count), 1):
@@ -146,6 +186,12 @@ class Backward:
             for n in numbers
         ]
         return torch.stack(parts)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """On the CPU and on MPS, only the message tells."""
+    said = any(words in str(error) for words in ("DefaultCPUAllocator", "out of memory"))
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def _from_numbers(metrics: dict[str, Mean], numbers: Any) -> dict[str, Mean]:

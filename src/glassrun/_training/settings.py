@@ -23,7 +23,7 @@ Steps = Annotated[PositiveInt | None, AtResume.REPLAYED]
 Epochs = Annotated[PositiveFloat | None, AtResume.REPLAYED]
 ClipNorm = Annotated[PositiveFloat | None, AtResume.REPLAYED]
 Ema = Annotated[Annotated[float, Gt(0), Lt(1)] | None, AtResume.REPLAYED]
-Microbatches = Annotated[PositiveInt, AtResume.REPLAYED]
+Microbatches = Annotated[PositiveInt | Literal["auto"], AtResume.REPLAYED]
 
 
 @dataclass(eq=False, kw_only=True)

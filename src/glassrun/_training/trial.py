@@ -88,7 +88,7 @@ def setup_of(options: Options, device: torch.device) -> Setup:
     return Setup(
         seed=options.seed,
         precision=resolve_precision(options.precision, device),
-        microbatches=options.microbatches,
+        microbatches=1 if options.microbatches == "auto" else options.microbatches,
         compiled=options.compile,
         clips=options.clip_norm is not None,
         custom_update=options.update is not None,

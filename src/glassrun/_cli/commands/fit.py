@@ -15,11 +15,17 @@ from glassrun._util.errors import GlassrunError
 @app.command(context_settings=TAKES_FURTHER_FLAGS)
 def fit(
     context: typer.Context,
-    source: Annotated[str, Argument(help="A table, a folder of images, a .npz file or TFRecords.")],
+    source: Annotated[
+        str, Argument(help="A table, chats, a folder of images, a .npz file or TFRecords.")
+    ],
     run_dir: RunDir,
     label: Annotated[
         list[str] | None, Option(help="The column to predict, or several as A,B.")
     ] = None,
+    prompt: Annotated[
+        str | None, Option(help="To tune a language model on pairs: the column of prompts.")
+    ] = None,
+    answer: Annotated[str | None, Option(help="The column of their answers.")] = None,
     pretrained: Annotated[
         str | None,
         Option(help="For text or images: a Hugging Face model, its folder, or the word none."),
@@ -32,6 +38,9 @@ def fit(
     resume: Annotated[
         str, Option(help="If the run exists, auto resumes, never refuses, and restart deletes it.")
     ] = "auto",
+    recompute: Annotated[
+        bool | None, Option(help="Save memory by running each block again in the backward pass.")
+    ] = None,
 ) -> None:
     """Train a model that suits your data, and say how good it is. The same command resumes.
 
@@ -45,8 +54,10 @@ def fit(
     if source.startswith("--"):
         raise GlassrunError(f"Give the source first, and {source} after it.")
     options = further_flags(context.args, "Give one source, and test data with --test-source.")
+    pair = {name: one for name, one in (("prompt", prompt), ("answer", answer)) if one is not None}
     if options and Path(source).exists():
-        refuse_unknown(options, find("problem", problem_of(source)), context)
+        told = {**options, **pair, **({"label": label} if label else {})}
+        refuse_unknown(options, find("problem", problem_of(source, told)), context)
     keep_freed_memory()
     with requeue_if_interrupted():
         run = fit_without_summary(
@@ -58,6 +69,7 @@ def fit(
             hparams=",".join(hparams or ()),
             device=device,
             resume=resume,
-            options=options,
+            recompute=recompute,
+            options={**options, **pair},
         )
     print(summary(run, device))

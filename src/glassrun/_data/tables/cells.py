@@ -1,6 +1,7 @@
 """Reading each format of table as chunks of text cells, as people really save them."""
 
 import csv
+import functools
 import io
 import itertools
 import json
@@ -22,6 +23,7 @@ _CELLS_AT_ONCE = 400_000
 _FEWEST_ROWS, _MOST_CELLS = 256, 2_500_000
 _LONGEST_LINE = 16 << 20
 _LONGEST_JSON = 512 << 20
+_VALUE = re.compile(r"[^\s,]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,7 @@ class Dialect:
     encoding: str | None = None
     no_header: bool = False
     sheet: str | None = None
+    prose: bool = False
     lists: Mapping[str, str] = field(default_factory=dict)
     """The columns whose lists stay one cell, each with the text that joins their items."""
 
@@ -51,22 +54,51 @@ class Cells:
             if filled.any():
                 yield chunk.only(filled)
 
-    def _chunks(self) -> Iterator[Chunk]:
+    def objects(self) -> Iterator[tuple[int, Any]]:
+        """Each row's number, and the row as it was written: nested, typed and with its spaces."""
+        if self._format == "parquet":
+            rows = (row for batch in self._parquet_batches() for row in batch.to_pylist())
+            return enumerate(map(_without_nulls, rows), 1)
+        if self._format == "array":
+            return self._json_array_by_line()
+        if self._format == "lines":
+            return self._json_lines(numbers=None)
+        table = self._delimited()
+        filled = ((number, cells) for number, cells in table.rows() if "".join(cells).strip())
+        return ((number, dict(zip(table.names, cells, strict=True))) for number, cells in filled)
+
+    @property
+    def counted_in(self) -> str:
+        """What the numbers of `objects` count."""
+        return "row" if self._format in ("parquet", "workbook") else "line"
+
+    @functools.cached_property
+    def _format(self) -> Literal["parquet", "workbook", "array", "lines", "delimited"]:
         with self.path.open("rb") as file:
             start = file.read(4)
         if start == b"PAR1":
-            return self._parquet()
+            return "parquet"
         if start == b"\xd0\xcf\x11\xe0" or (start == b"PK\x03\x04" and _is_workbook(self.path)):
-            text = self._sheet_as_text()
-            return self._delimited(io.StringIO(text), lambda: io.StringIO(text), ",")
+            return "workbook"
         start = re.sub(rb"[\0\s]|^[\x80-\xff]+", b"", first_bytes(self.path))
         named_json = ".json" in self.path.suffixes and start and not start.startswith(b"{")
         if start.startswith(b"[{") or named_json:
-            return self._objects(enumerate(self._json_array(), 1))
-        if re.match(rb'\{["}]', start):
-            lines = enumerate(self._lines(_LONGEST_LINE), 1)
-            return self._objects((n, self._json(line, n)) for n, line in lines if line.strip())
-        return self._delimited(self._text(), self._text, None)
+            return "array"
+        return "lines" if re.match(rb'\{["}]', start) else "delimited"
+
+    def _chunks(self) -> Iterator[Chunk]:
+        if self._format == "parquet":
+            return self._parquet()
+        if self._format == "array":
+            rows = self._json(self._whole_text(), None, str)
+            return self._objects(enumerate(rows if isinstance(rows, list) else [rows], 1))
+        if self._format == "lines":
+            return self._objects(self._json_lines(numbers=str))
+        return self._delimited_chunks()
+
+    def _json_lines(self, numbers: type | None) -> Iterator[tuple[int, Any]]:
+        lines = enumerate(self._lines(_LONGEST_LINE), 1)
+        return ((n, self._json(line, n, numbers)) for n, line in lines if line.strip())
 
     def _lines(self, longest: int) -> Iterator[str]:
         return lines_of(self.path, self._dialect.encoding, any_ending=True, longest=longest)
@@ -74,11 +106,18 @@ class Cells:
     def _text(self) -> Iterator[str]:
         return (line + "\n" for line in self._lines(_LONGEST_LINE))
 
-    def _delimited(
-        self, lines: Iterator[str], again: Callable[[], Iterator[str]], delimiter: str | None
-    ) -> Iterator[Chunk]:
-        table = Delimited(self.path, lines, again, delimiter, self._dialect.no_header)
+    def _delimited(self) -> Delimited:
+        lines: Callable[[], Iterator[str]] = self._text
+        delimiter = None
+        if self._format == "workbook":
+            lines, delimiter = functools.partial(io.StringIO, self._sheet_as_text()), ","
+        dialect = self._dialect
+        table = Delimited(self.path, lines(), lines, delimiter, dialect.no_header, dialect.prose)
         self.delimiter = table.delimiter
+        return table
+
+    def _delimited_chunks(self) -> Iterator[Chunk]:
+        table = self._delimited()
         names, rows = [name for name in table.names if name], table.rows()
         while part := list(itertools.islice(rows, _rows_at_once(len(table.names)))):
             numbers, cells = zip(*part, strict=True)
@@ -112,7 +151,7 @@ class Cells:
         )
         return text.getvalue()
 
-    def _json_array(self) -> list[Any]:
+    def _whole_text(self) -> str:
         lines, size = [], 0
         for line in self._lines(_LONGEST_JSON):
             lines.append(line)
@@ -120,18 +159,27 @@ class Cells:
                 raise GlassrunError(
                     f"{self.path} is past the limit of 512 MB for a JSON array. Use JSON Lines."
                 )
-        rows = self._json("\n".join(lines), None)
-        return rows if isinstance(rows, list) else [rows]
+        return "\n".join(lines)
 
-    def _json(self, text: str, row: int | None) -> Any:
+    def _json_array_by_line(self) -> Iterator[tuple[int, Any]]:
+        text, decoder, line, counted = self._whole_text(), json.JSONDecoder(), 1, 0
+        rows = self._json(text, None, None)
+        end = text.find("[") + 1 if isinstance(rows, list) else 0
+        for row in rows if isinstance(rows, list) else [rows]:
+            start = next(_VALUE.finditer(text, end)).start()
+            line, counted = line + text.count("\n", counted, start), start
+            yield line, row
+            end = decoder.raw_decode(text, start)[1]
+
+    def _json(self, text: str, row: int | None, numbers: type | None) -> Any:
         try:
-            return json.loads(text, parse_float=str, parse_int=str)
+            return json.loads(text, parse_float=numbers, parse_int=numbers)
         except (ValueError, RecursionError) as error:
             if row is None:
                 raise GlassrunError(f"{self.path} is damaged JSON: {error}.") from None
             raise GlassrunError(
-                f"{self.path}, row {row}: JSON Lines has one whole object on each line, and this "
-                f"is none ({error})."
+                f"{self.path}, {'row' if numbers else 'line'} {row}: JSON Lines has one whole "
+                f"object on each line, and this is none ({error})."
             ) from None
 
     def _objects(self, numbered: Iterable[tuple[int, Any]]) -> Iterator[Chunk]:
@@ -147,22 +195,32 @@ class Cells:
             yield _chunk_of_objects(rows)
 
     def _parquet(self) -> Iterator[Chunk]:
+        first = 1
+        for batch in self._parquet_batches():
+            numbers, first = range(first, first + len(batch)), first + len(batch)
+            try:
+                columns = [column.cast("string").to_pylist() for column in batch.columns]
+            except (arrow().ArrowNotImplementedError, arrow().ArrowInvalid):
+                yield from self._objects(zip(numbers, batch.to_pylist(), strict=True))
+            else:
+                yield Chunk.of(batch.schema.names, numbers, columns)
+
+    def _parquet_batches(self) -> Iterator[Any]:
         try:
             with import_extra("pyarrow.parquet", "tables").ParquetFile(self.path) as file:
                 names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
-                first = 1
-                for batch in file.iter_batches(
-                    _rows_at_once(len(names)), columns=names, use_threads=False
-                ):
-                    numbers, first = range(first, first + len(batch)), first + len(batch)
-                    try:
-                        columns = [column.cast("string").to_pylist() for column in batch.columns]
-                    except (arrow().ArrowNotImplementedError, arrow().ArrowInvalid):
-                        yield from self._objects(zip(numbers, batch.to_pylist(), strict=True))
-                    else:
-                        yield Chunk.of(batch.schema.names, numbers, columns)
+                size = _rows_at_once(len(names))
+                size = min(size, _FEWEST_ROWS) if self._dialect.prose else size
+                yield from file.iter_batches(size, columns=names, use_threads=False)
         except (arrow().ArrowException, OSError) as error:
             raise GlassrunError(f"{self.path} is a damaged Parquet file: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every field that any other in its column has."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(one) for name, one in value.items() if one is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _rows_at_once(width: int) -> int:

@@ -24,6 +24,7 @@ class Delimited:
         again: Callable[[], Iterator[str]],
         delimiter: str | None,
         no_header: bool,
+        prose: bool,
     ) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         sample = list(itertools.islice(lines, _SAMPLE_LINES))
@@ -33,7 +34,7 @@ class Delimited:
         self.names, self._above, self.delimiter = find_header(path, sample, delimiter, no_header)
         self._lines = itertools.chain(sample[self._above :], lines, [_END])
         self._quotes = self.delimiter != "\t" or self._has_sound_quotes(again())
-        self._doubted = False
+        self._doubted = prose  # Its cells often have several lines.
 
     def _has_sound_quotes(self, lines: Iterator[str]) -> bool:
         """Spreadsheets quote tab-separated cells, and other programs write them as they are."""

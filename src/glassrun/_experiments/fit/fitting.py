@@ -1,9 +1,12 @@
 """`fit`: datagen, a choice of model, and training, all in one run directory."""
 
+import itertools
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +14,13 @@ import torch
 from pydantic import PositiveFloat
 
 from glassrun._data import freshness
+from glassrun._data.chats.layouts import has_chat_layout
 from glassrun._data.datagen import make_data
 from glassrun._data.images.folder import ImageFolder
 from glassrun._data.images.pictures import is_picture
 from glassrun._data.info import Dataset
 from glassrun._data.split_names import split_named_in, visible
+from glassrun._data.tables.cells import Cells, Dialect
 from glassrun._experiments.assembly import RecipeTrainer, trainer_by_name
 from glassrun._experiments.fit import plans
 from glassrun._experiments.fit.own_data import delete_former_data, recover_data, replacing_data
@@ -34,6 +39,7 @@ from glassrun.records._files import is_url
 
 _FEWEST_MISTAKES = 10
 _SIDE_FROM_SCRATCH = 64
+_ROWS_TO_TELL_BY = 10
 
 
 def fit(
@@ -46,16 +52,18 @@ def fit(
     hparams: Mapping[str, Any] | str = "",
     device: str | torch.device | None = None,
     resume: Resume = "auto",
+    recompute: bool | None = None,
     **options: Any,
 ) -> Run:
-    """Choose a model for a table, a folder of images, arrays or records, and train it.
+    """Choose a model for a table, chats, a folder of images, arrays or records, and train it.
 
         run = fit("customers.csv", label="churned", run_dir="runs/churn")
+        run = fit("pairs.csv", prompt="article", answer="summary", run_dir="runs/summaries")
 
     `label` is the column to predict, or a list of them. `pretrained` is a model on the Hugging
     Face hub, a folder, or "none" to train from scratch. `seconds` is roughly the most time to
-    take, and `hparams` overrides the chosen settings. Other keywords go to the problem that reads
-    the source, such as `ignore="id"`.
+    take, and `hparams` overrides the chosen settings. `recompute` saves memory, as the `Trainer`'s
+    does. Other keywords go to the problem that reads the source, such as `ignore="id"`.
 
     Calling it again resumes, and `resume="restart"` deletes the run and starts afresh. `load`,
     `predict` and `serve` use the run's best weights.
@@ -69,6 +77,7 @@ def fit(
         hparams=hparams,
         device=device,
         resume=resume,
+        recompute=recompute,
         options=options,
     )
     log.info(summary(run, device))
@@ -85,6 +94,7 @@ def fit_without_summary(
     hparams: Mapping[str, Any] | str,
     device: str | torch.device | None,
     resume: str,
+    recompute: bool | None,
     options: Mapping[str, Any],
 ) -> Run:
     started, store = time.monotonic(), Store(run_dir)
@@ -105,13 +115,20 @@ def fit_without_summary(
 
     if store.exists() and resume != "restart" and store.checkpoints.steps():
         _check_same_request(run := Run(run_dir), asked)
-        limits = {"device": device, "seconds": seconds, "resume": resume}
+        limits = {"device": device, "seconds": seconds, "resume": resume, "recompute": recompute}
         if seconds == run.config["fit"]["seconds"]:
             del limits["seconds"]  # The run has what was left of them after datagen.
         return _train(trainer_by_name(run_dir, hparams=overrides, **limits))
 
     from_scratch = pretrained is not None and str(pretrained).lower() == "none"
-    with replacing_data(store, name := problem_of(source)):
+    if (name := problem_of(source, options)) == "chats" and pretrained is not None:
+        if from_scratch:
+            raise GlassrunError(
+                "Chats need a pretrained model. To learn pairs from scratch, train the model "
+                "transformer on the problem translate."
+            )
+        options = {**options, "pretrained": str(pretrained)}
+    with replacing_data(store, name):
         _make_data(name, source, store, options, from_scratch)
         left = seconds and max(seconds - (time.monotonic() - started), seconds / 2)
         wishes = plans.Wishes(
@@ -132,6 +149,7 @@ def fit_without_summary(
             data_dir=store.own_data,
             device=device,
             resume=resume,
+            recompute=recompute,
             seconds=left and float(f"{max(left - plan.setup, left / 4):.4g}"),
             **plan.options,
         )
@@ -157,7 +175,8 @@ def _make_data(
 def _train(trainer: RecipeTrainer) -> Run:
     """Tuning that fit chose goes on only if the frozen encoder leaves it mistakes to mend."""
     asked, store = trainer.names["fit"], Store(trainer.run_dir)
-    chose_tuning = trainer.hparams.get("tuning", "frozen") != "frozen" and not asked["tuning"]
+    tunes_encoder = trainer.names["model"] == "pretrained" and trainer.hparams["tuning"] != "frozen"
+    chose_tuning = tunes_encoder and not asked["tuning"]
     for step in trainer.iterate():
         if step.number == 1:
             delete_former_data(store, trainer.names["problem"])
@@ -172,7 +191,7 @@ def _train(trainer: RecipeTrainer) -> Run:
     return Run(trainer.run_dir)
 
 
-def problem_of(source: StrPath) -> str:
+def problem_of(source: StrPath, options: Mapping[str, Any]) -> str:
     """The name of the problem that reads it."""
     path = Path(source)
     if is_url(str(source)):
@@ -193,7 +212,35 @@ def problem_of(source: StrPath) -> str:
         raise GlassrunError(f"{path} is one picture. Name a folder with a folder for each class.")
     if path.suffix.lower() in (".npz", ".npy"):
         return "arrays"
-    return "tfrecords" if holds_records(path) else "table"
+    if holds_records(path):
+        return "tfrecords"
+    names_pairs = bool(options.keys() & {"prompt", "answer"})
+    return "chats" if names_pairs or _holds_chats(path, options) else "table"
+
+
+def _holds_chats(path: Path, options: Mapping[str, Any]) -> bool:
+    """A label, given or in a column of that name, makes it a table."""
+    if "label" in options or "no_header" in options:
+        return False
+    dialect = Dialect(encoding=options.get("encoding"), sheet=options.get("sheet"), prose=True)
+    with suppress(GlassrunError), _silenced():  # Whichever problem reads it will say all that.
+        for _, row in itertools.islice(Cells(path, dialect).objects(), _ROWS_TO_TELL_BY):
+            if isinstance(row, dict) and has_chat_layout(row):
+                return "label" not in row
+    return False
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    def drop(record: object) -> bool:
+        return False
+
+    log.addFilter(drop)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        log.removeFilter(drop)
 
 
 def _check_same_request(run: Run, asked: Mapping[str, Any]) -> None:

@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 
 from glassrun._data import statistics
+from glassrun._data.chats.kind import Chats
 from glassrun._data.info import DataInfo, Dataset
-from glassrun._data.pretrained import download_pretrained
+from glassrun._data.pretrained import download_pretrained, model_settings
+from glassrun._data.text.vocabulary import FILE_NAME
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun._util.files import read_json
+from glassrun._util.settings import checked
 
 _PICTURE_SIDES = (224, 168, 112)
 _ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
@@ -58,12 +62,57 @@ class Plan:
 
 
 def choose(dataset: Dataset, wishes: Wishes) -> Plan:
+    choice = _for_chats if isinstance(dataset.info.kind, Chats) else _for_labels
+    plan = choice(dataset, wishes)
+    if wishes.hparams.keys() & {"train_steps", "epochs"}:
+        del plan.hparams["train_steps"]
+    plan.hparams |= wishes.hparams
+    plan.options = {"monitor": "loss", "keep": 1, "log_every": 50, **plan.options}
+    return plan
+
+
+def _for_chats(dataset: Dataset, wishes: Wishes) -> Plan:
+    """As for a table, the rate is constant and the weights are averaged, so a clock may end it."""
+    name = read_json(dataset.info.assets / FILE_NAME)["source"]
+    config = model_settings(download_pretrained(name))[0].get_text_config(decoder=True)
+    tuning = wishes.hparams.get("tuning", "lora")
+    batch = checked("hparam", "batch_size", wishes.hparams.get("batch_size", 8), PositiveInt)
+    lengths = dataset.records("train").lengths("tokens")
+    steps = max(100, math.ceil(_TUNING_EPOCHS * len(lengths) / batch))
+    affordable = wishes.operations / (4 * _weights(name) * batch * lengths.mean())
+    period = max(10, int(min(steps, affordable if wishes.seconds else steps, 12_000)) // 6)
+    # Wider models want lower rates, and LoRA about ten times that of whole tuning.
+    rate = min(5e-3, 0.75 / config.hidden_size) / (10 if tuning == "whole" else 1)
+    is_limited = wishes.seconds or wishes.hparams.keys() & {"train_steps", "epochs"}
+    length = "as long as you allow" if is_limited else f"for {steps:,} steps"
+    return Plan(
+        "pretrained_chat",
+        f"The model is pretrained_chat, on {name}. It is tuned ({tuning}) {length}, or until 3 "
+        "evaluations in a row bring nothing better.",
+        {
+            "train_steps": None if wishes.seconds else steps,
+            "learning_rate": float(f"{rate:.2g}"),
+            "schedule": "constant",
+            "ema": 0.99,
+        },
+        {
+            "eval_every": period,
+            "eval_steps": max(10, period // 8),
+            "patience": 3,
+            "log_every": 10,
+            "save_frozen": False,
+        },
+    )
+
+
+def _for_labels(dataset: Dataset, wishes: Wishes) -> Plan:
     data = dataset.info
     kind: Any = data.kind
     if kind.output_shape(data.features) is None:
         raise GlassrunError(
             "The data has no label. Put pictures in a folder for each class, or name what to "
-            f"predict with {option('label')}: {', '.join([*data.features][:100])}."
+            f"predict with {option('label')}: {', '.join([*data.features][:100])}. For prompts and "
+            f"their answers, give {option('prompt')} and {option('answer')}."
         )
     shape, stored = data.input_shape, data.features[kind.input_names[0]]
     pictures = stored.dtype == "uint8" and _channels(shape) in (1, 3, 4)
@@ -76,13 +125,9 @@ def choose(dataset: Dataset, wishes: Wishes) -> Plan:
     if not wishes.from_scratch and (kind.texts or pictures):
         plan = _for_text(dataset, wishes) if kind.texts else _for_pictures(data, wishes)
     plan = plan or _from_scratch(data, wishes)
-    if wishes.hparams.keys() & {"train_steps", "epochs"}:
-        del plan.hparams["train_steps"]
-    plan.hparams |= wishes.hparams
     # With many classes, the loss turns upwards long before accuracy stops rising.
     if _has_one_class(data) and len(data.class_counts) > 10 and data.sizes["eval"] >= 500:
         plan.options["monitor"] = "accuracy"
-    plan.options = {"monitor": "loss", "keep": 1, "log_every": 50, **plan.options}
     return plan
 
 

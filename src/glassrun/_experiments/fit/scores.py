@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from glassrun._data.chats.kind import Chats
 from glassrun._data.readers.reader import InputReader
 from glassrun._data.statistics import one_feature
+from glassrun._experiments.fit.answers import before_and_after
 from glassrun._experiments.watching import results_folder
 from glassrun._runs.checkpoints import STATE
 from glassrun._runs.run import Run, find_checkpoint, run_store
@@ -23,12 +25,14 @@ from glassrun._util.files import read_json
 from glassrun._util.redaction import redacted
 
 _SHOWN = ("accuracy", "auc", "f1", "f1_micro", "rmse", "mae", "r2")
+_TITLES = {"eval": "validation", "test": "test"}
 
 
 def summary(run: Run, device: str | torch.device | None) -> str:
     step = read_json(run.checkpoint() / STATE)["step"]
     lines = [f"The best weights are those of step {step:,}. Other commands use them."]
-    if run.config["hparams"].get("tuning", "frozen") != "frozen" and step == 1:
+    answers = isinstance(run.data.kind, Chats)
+    if run.config["hparams"].get("tuning", "frozen") != "frozen" and step == 1 and not answers:
         lines[0] += " They are the frozen encoder's."
     last, limit = (
         read_json(find_checkpoint(run, "latest") / STATE),
@@ -38,13 +42,23 @@ def summary(run: Run, device: str | torch.device | None) -> str:
     if limit and step == last["step"] and last["seconds"] >= limit:
         advice = f"It was still improving when the time ran out, so raise {option('seconds')}."
         lines.append(advice)
-    for split, title in (("eval", "validation"), ("test", "test")):
-        if split in run.data.sizes:
-            results, trivial = _results(run, split, step, device), _trivial_results(run, split)
-            lines += ["", *_table(title, results, trivial)]
-            if split == "eval" and not _is_better(results, trivial):
-                warn(f"The model is no better than a constant guess. {advice}")
-    return "\n".join([*lines, "", "Next:", *(f"  {line}" for line in _next_steps(run))])
+    splits = (split for split in _TITLES if split in run.data.sizes)
+    results = {split: _results(run, split, step, device) for split in splits}
+    if answers:
+        lines += before_and_after(run, results, pick_device(device))
+    else:
+        lines += _beside_a_guess(run, results, advice)
+    return "\n".join([*lines, "", "Next:", *(f"  {line}" for line in _next_steps(run, answers))])
+
+
+def _beside_a_guess(run: Run, results: Mapping[str, Mapping[str, Any]], advice: str) -> list[str]:
+    lines = []
+    for split, own in results.items():
+        trivial = _trivial_results(run, split)
+        lines += ["", *_table(_TITLES[split], own, trivial)]
+        if split == "eval" and not _is_better(own, trivial):
+            warn(f"The model is no better than a constant guess. {advice}")
+    return lines
 
 
 def _is_better(results: Mapping[str, Any], trivial: Mapping[str, Any]) -> bool:
@@ -91,17 +105,20 @@ def _trivial_results(run: Run, split: str) -> Mapping[str, Any]:
     return Evaluator(loss, InputReader({"y": labels}, batch_size=1024)).run(nn.Identity())
 
 
-def _next_steps(run: Run) -> list[str]:
+def _next_steps(run: Run, answers: bool) -> list[str]:
     here = redacted(run_store(run).location).removeprefix(f"{Path.cwd()}{os.sep}")
     if not in_command.get():
         return [
             "glassrun.predict(run, new_data)",
             "glassrun.serve(run)",
-            'glassrun.export(run, "model.onnx")',
+            'glassrun.export(run, "model", format="huggingface")'
+            if answers
+            else 'glassrun.export(run, "model.onnx")',
         ]
     flag = f"--run-dir {shlex.quote(here)}"
+    output = "--format huggingface --output model" if answers else "--output model.onnx"
     return [
         f"glassrun predict {flag} --input NEW_DATA",
         f"glassrun serve {flag}",
-        f"glassrun export {flag} --output model.onnx",
+        f"glassrun export {flag} {output}",
     ]

@@ -25,9 +25,10 @@ class LanguageModel(nn.Module):
         rebuild: Callable[[], Any],
         *,
         dropout: bool = True,
+        packs: bool = False,
     ) -> None:
         super().__init__()
-        self.model, self.context = model, context
+        self.model, self.context, self.packs = model, context, packs
         self._vocabulary, self._rebuild, self._dropout = vocabulary, rebuild, dropout
         self.train()
 
@@ -97,7 +98,6 @@ class CausalModel(LanguageModel):
     """From `[batch, time]` tokens to logits, or to `[count, vocabulary]` at the places `scored`."""
 
     auto_class = "AutoModelForCausalLM"
-    packs = False
 
     @property
     def keeps_first(self) -> bool:

@@ -1,0 +1,1 @@
+"""Conversations and pairs, on which a pretrained model is tuned."""
