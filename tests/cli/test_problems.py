@@ -99,7 +99,7 @@ def test_decode_score_and_export_are_told_which_problem_is_meant(run, cli):
 
 def test_ctranslate2_starts_from_the_chosen_problem(run, cli, monkeypatch):
     pytest.importorskip("ctranslate2")
-    monkeypatch.delattr("glassrun._tasks.decoding.search.Search._finish")
+    monkeypatch.delattr("glassrun._tasks.decoding.search.Group.step")
     Path("in.txt").write_text("3 1 4\n")
     decode = ("decode", "--run-dir", run.path, "--input=in.txt", "--decode-hparams=precision=int8")
     assert [cli(*decode, "--problem", one).stdout for one in (COPY, REVERSE)] == [
@@ -120,7 +120,7 @@ def test_ctranslate2_starts_from_the_chosen_problem(run, cli, monkeypatch):
 
 def test_eval_hands_each_problem_to_ctranslate2_in_turn(run, cli, monkeypatch):
     pytest.importorskip("ctranslate2")
-    monkeypatch.delattr("glassrun._tasks.decoding.search.Search._finish")
+    monkeypatch.delattr("glassrun._tasks.decoding.search.Group.step")
     results = json.loads(cli("eval", "--run-dir", run.path, "--json", "--precision=float32").stdout)
     assert min(results[f"{name}/exact_match"] for name in (COPY, REVERSE)) > 0.7
 

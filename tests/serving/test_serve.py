@@ -24,7 +24,7 @@ from quick_runs import FORMULA, TOWNS, people, train
 
 import glassrun
 from glassrun._data.tables.rows import FieldError
-from glassrun._serving.serve import app, connections
+from glassrun._serving.serve import admission, app, connections
 from glassrun._serving.serve.answers import answers_of
 from glassrun._serving.serve.batching import Batcher
 from glassrun._serving.sources import task_of
@@ -119,7 +119,7 @@ def test_a_bad_request_is_refused_with_its_field(client, body, status, field):
 
 
 def test_a_body_past_the_limit_is_refused_whether_it_says_so_or_not(client, monkeypatch):
-    monkeypatch.setattr(app, "MOST_BYTES", 100)
+    monkeypatch.setattr(admission, "MOST_BYTES", 100)
     for content in (b" " * 101, iter([b" " * 60] * 2)):
         assert client.post("/predict", content=content).status_code == 413
 
@@ -142,7 +142,7 @@ def test_the_documented_example_is_a_request_that_works(client):
 
 
 def test_a_full_queue_refuses_at_once_and_health_says_so(table, monkeypatch):
-    monkeypatch.setattr(app, "MOST_REQUESTS", 1)
+    monkeypatch.setattr(admission, "MOST_REQUESTS", 1)
     entered, released = threading.Event(), threading.Event()
 
     def held(answers):
@@ -240,8 +240,8 @@ def test_stalled_uploads_keep_nobody_out(served):
 
 
 def test_uploads_that_fill_the_memory_keep_out_only_large_ones(served, monkeypatch):
-    monkeypatch.setattr(app, "MOST_BYTES_ARRIVING", 1500)
-    monkeypatch.setattr(app, "SMALL_BODY", 100)
+    monkeypatch.setattr(admission, "MOST_BYTES_ARRIVING", 1500)
+    monkeypatch.setattr(admission, "SMALL_BODY", 100)
     large = request(1, spaces=1000)
     stalled = served.send(large[:-1])
     until(lambda: answer_to(served.send(large))[0] == 503)
@@ -284,7 +284,7 @@ def test_a_trickle_is_dropped_and_a_steady_upload_is_not(served, monkeypatch):
 
 
 def test_the_model_is_not_called_for_clients_that_have_left(served, monkeypatch):
-    monkeypatch.setattr(app, "MOST_REQUESTS", 4)
+    monkeypatch.setattr(admission, "MOST_REQUESTS", 4)
     served.gate.clear()
     clients = [served.send(request(1, 2, 3, 4))]
     served.entered.wait()
@@ -294,7 +294,7 @@ def test_the_model_is_not_called_for_clients_that_have_left(served, monkeypatch)
         client.close()
     until(lambda: not served.server.server_state.tasks)
     assert answer_to(served.send(HEALTH))[0] == 200
-    monkeypatch.setattr(app, "STUCK_SECONDS", 0)
+    monkeypatch.setattr(admission, "STUCK_SECONDS", 0)
     assert answer_to(served.send(HEALTH)) == (503, {"status": "stuck"})
     served.gate.set()
     assert answer_to(served.send(request(6)))[0] == answer_to(served.send(HEALTH))[0] == 200
@@ -398,7 +398,7 @@ const found = async (selector) => {
   return frames[0].document.querySelector(selector);
 };
 (await found("input[list]")).value = "Rome";
-(await found("button")).click();
+(await found("#predict button")).click();
 const shown = [await found("#fields"), (await found("td")).closest("table")];
 shown.push(await found("#request"));
 document.querySelector("pre").textContent = shown.map((one) => one.textContent).join("|");

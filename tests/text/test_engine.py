@@ -7,7 +7,7 @@ import torch
 from networks import EOS, LINES, WORDS, network
 
 from glassrun import DecodeOptions, GlassrunWarning, decode, generate
-from glassrun._tasks.decoding.search import Search
+from glassrun._tasks.decoding.search import Group
 
 pytest.importorskip("ctranslate2")
 transformers = pytest.mark.parametrize("name", ["attention", "transformer"])
@@ -29,7 +29,7 @@ def test_greedy_results_in_float32_are_ours(name, eos_bias, monkeypatch):
     model = without_padding(network(name))
     model.output_bias.data[EOS] = eos_bias
     expected = results(model, beam_size=1, max_new_tokens=9)
-    monkeypatch.delattr(Search, "_finish")
+    monkeypatch.delattr(Group, "step")
     found = results(model, beam_size=1, max_new_tokens=9, precision="float32")
     assert [one.text for (one,) in found] == [one.text for (one,) in expected]
     assert [one.score for (one,) in found] == pytest.approx(
@@ -45,7 +45,7 @@ def test_a_beam_of_one_length_finds_what_ours_does(name, monkeypatch):
     model.output_bias.data[EOS] = -30
     options = {"beam_size": 3, "n_best": 2, "max_new_tokens": 5}
     expected = [[one.text for one in line] for line in results(model, **options)]
-    monkeypatch.delattr(Search, "_finish")
+    monkeypatch.delattr(Group, "step")
     found = results(model, **options, precision="float32")
     assert [[one.text for one in line] for line in found] == expected
 

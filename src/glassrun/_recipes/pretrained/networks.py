@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from glassrun import KeyValueCache
-from glassrun._recipes.pretrained import loading, narrow, packing
+from glassrun._recipes.pretrained import left_padding, loading, narrow, packing
 
 
 class LanguageModel(nn.Module):
@@ -103,9 +103,27 @@ class CausalModel(LanguageModel):
     def keeps_first(self) -> bool:
         return bool(self._vocabulary.prefix_ids)
 
+    def masks_padding(self) -> bool:
+        return left_padding.is_masked_by(self.model)
+
+    def join_caches(self, cache: KeyValueCache, other: KeyValueCache, width: int) -> bool:
+        own, theirs = (dict(one.state.get(_OwnCache, {})) for one in (cache, other))
+        return len(own) == 1 and left_padding.join(*own.values(), *theirs.values(), width=width)
+
     def forward(
-        self, tokens: Tensor, cache: KeyValueCache | None = None, *, scored: Tensor | None = None
+        self,
+        tokens: Tensor,
+        cache: KeyValueCache | None = None,
+        *,
+        scored: Tensor | None = None,
+        unpadded: Tensor | None = None,
     ) -> Tensor:
+        if cache is not None:
+            inputs, time = {"input_ids": tokens}, tokens.shape[1]
+            if unpadded is not None:
+                inputs |= left_padding.masked(self.model, unpadded, cache.length + time, time)
+            with self._logits_only_at((slice(None), -1)):
+                return self._run(cache, **inputs).transpose(0, 1)
         if scored is None:
             return self._run(cache, input_ids=tokens)
         layout = packing.packed if self.packs else packing.padded

@@ -22,7 +22,7 @@ class Batcher:
     """No request waits for company: one that finds the model free goes alone, at once."""
 
     def __init__(self, answer: Callable[[list[Any]], list[Any]], batch_size: int) -> None:
-        self._answer, self._batch_size = answer, batch_size
+        self._answer, self.batch_size = answer, batch_size
         self._waiting: deque[_Request] = deque()
         self._thread = ThreadPoolExecutor(1, "glassrun-serve")
         self._worker: asyncio.Task[None] | None = None
@@ -41,6 +41,18 @@ class Batcher:
                 self._waiting.remove(request)
             raise
 
+    async def call(self, function: Callable[[], Any]) -> Any:
+        """Other work with the model takes its turn in the same thread."""
+
+        def timed() -> Any:
+            self._call_began = time.monotonic()
+            try:
+                return function()
+            finally:
+                self._call_began = None
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, timed)
+
     def seconds_in_call(self) -> float:
         began = self._call_began
         return 0.0 if began is None else time.monotonic() - began
@@ -51,7 +63,7 @@ class Batcher:
     async def _work(self) -> None:
         while self._waiting:
             taken = [self._waiting.popleft()]
-            room = self._batch_size - len(taken[0].inputs)
+            room = self.batch_size - len(taken[0].inputs)
             while self._waiting and (room := room - len(self._waiting[0].inputs)) >= 0:
                 taken.append(self._waiting.popleft())
             loop = asyncio.get_running_loop()
@@ -78,11 +90,11 @@ class Batcher:
         inputs = [one for request in requests for one in request.inputs]
         results: list[Any] = []
         try:
-            for first in range(0, len(inputs), self._batch_size):
+            for first in range(0, len(inputs), self.batch_size):
                 if all(request.future.cancelled() for request in requests):
                     break
                 self._call_began = time.monotonic()
-                results += self._answer(inputs[first : first + self._batch_size])
+                results += self._answer(inputs[first : first + self.batch_size])
         except FieldError as error:
             raise FieldError(len(results) + error.row, error.field, error.cause) from None
         finally:

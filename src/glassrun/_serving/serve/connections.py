@@ -42,7 +42,7 @@ class Connection(H11Protocol):
         moved = self._received - received + unsent - still_unsent
         is_ours = (
             self.conn.their_state in (h11.DONE, h11.MUST_CLOSE)
-            and self.conn.our_state is h11.SEND_RESPONSE
+            and self.conn.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY)
             and not still_unsent
         )
         if is_ours or stage != self._stage() or moved >= FEWEST_BYTES:

@@ -15,6 +15,7 @@ from glassrun._runs.run import Run, Which
 from glassrun._serving.serve.answers import answers_of
 from glassrun._serving.serve.batching import Batcher
 from glassrun._serving.sources import task_of
+from glassrun._serving.writers import writer_of
 from glassrun._tasks.text import search_in
 from glassrun._torch.devices import pick_device
 from glassrun._util.errors import GlassrunError, GlassrunWarning, import_extra, log
@@ -37,6 +38,7 @@ def serve(
 ) -> None:
     """Serve a run's model over HTTP, at `POST /predict`, until SIGTERM or Ctrl-C.
 
+    A model that writes text also speaks OpenAI's protocol, under `/v1`.
     Requests that arrive together share one call of the model, of up to `batch_size` inputs.
     `step` chooses the checkpoint, and `top` is how many of the likeliest classes to give.
     `precision` is that of `DecodeOptions`, for a model that writes text.
@@ -54,7 +56,8 @@ def serve(
     folder, task = run.checkpoint(step), task_of(run)
     if precision:
         search_in(task, precision)
-    answers = answers_of(run.load(step=folder).to(pick_device(device)), task, top)
+    model = run.load(step=folder).to(pick_device(device))
+    answers, writer = answers_of(model, task, top), writer_of(model, task)
     about = {"model": run.config["model"], "step": read_json(folder / STATE)["step"]}
     with ExitStack() as cleanup:
         # They would quote what clients send, and Python remembers each text for good.
@@ -64,7 +67,7 @@ def serve(
         batcher = cleanup.enter_context(closing(Batcher(answers, batch_size)))
         listener = cleanup.enter_context(_listen(host, port))
         config = uvicorn.Config(
-            create_app(answers, batcher, about),
+            create_app(answers, batcher, about, writer, run.path.resolve().name),
             http=Connection,
             log_level="warning",
             access_log=False,

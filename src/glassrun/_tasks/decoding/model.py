@@ -7,6 +7,10 @@
 after each. A `forward` that takes `cache=` is given only the new tokens, and need return only
 the last position. An attribute `context` is the most tokens that the model may be given, and
 `keeps_first` says that the first of a longer text must stay among them.
+
+A model whose `masks_padding()` is true reads texts of several lengths at once. They are padded on
+the left, and `unpadded=` has the `[batch]` numbers of real tokens, those in the cache included. Its
+method `join_caches` lets new rows join those under way.
 """
 
 import inspect
@@ -42,6 +46,11 @@ def context_of(model: nn.Module) -> int | None:
 
 def keeps_first(model: nn.Module) -> bool:
     return getattr(model, "keeps_first", False) is True
+
+
+def takes_padding(model: nn.Module) -> bool:
+    ask = getattr(model, "masks_padding", None)
+    return callable(ask) and bool(ask())
 
 
 def logits_in(output: Any, tokens: Tensor, size: int | None) -> Tensor:
@@ -117,6 +126,10 @@ class Stepper:
         if self.cache is not None:
             self.cache._select(rows, same_sources=same_sources)
 
+    def absorb(self, other: "Stepper") -> bool:
+        """Put the other's rows below its own, if that can be done."""
+        return False
+
     def _is_ignored(self, cache: KeyValueCache) -> bool:
         """Given only its newest token, a model that kept nothing would forget all the others."""
         if ignored := cache.length > 0 and not (cache.state or cache._buffers):
@@ -130,3 +143,36 @@ class Stepper:
         cache = KeyValueCache(self.capacity)
         cache._layouts = self.layouts  # Laying weights out again would cost as much as five steps.
         return cache
+
+
+class PaddedStepper(Stepper):
+    """For rows of any lengths, none of which outgrows the context."""
+
+    cache: KeyValueCache
+    lengths: list[int]
+
+    def logits(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        if self.cache.length == self.context:  # Padding for a row that has left has filled it.
+            self.cache = self._new_cache()
+        self.lengths = list(map(len, rows))
+        time = 1 if self.cache.length else max(self.lengths)
+        padded = [[*[0] * (time - len(row)), *row[-time:]] for row in rows]
+        tokens = torch.tensor(padded, device=self.device)
+        is_even = min(self.lengths) == self.cache.length + time
+        unpadded = None if is_even else torch.tensor(self.lengths, device=self.device)
+        output = self.model(tokens, cache=self.cache, unpadded=unpadded)
+        self.cache.length += time if self.cache.state else 0
+        return logits_in(output, tokens, self.size)[:, -1]
+
+    def select(self, rows: list[int], *, same_sources: bool) -> None:
+        super().select(rows, same_sources=same_sources)
+        self.lengths = [self.lengths[row] for row in rows]
+
+    def absorb(self, other: Stepper) -> bool:
+        if not isinstance(other, PaddedStepper):
+            return False
+        model: Any = self.model
+        lengths = self.lengths + other.lengths
+        if joined := bool(model.join_caches(self.cache, other.cache, max(lengths))):
+            self.lengths, self.cache.length = lengths, max(lengths)
+        return joined

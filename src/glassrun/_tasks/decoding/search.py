@@ -1,8 +1,8 @@
 """Greedy search, beam search and sampling, over token ids.
 
 One loop serves all three: each step offers every live hypothesis some candidate tokens, and each
-line keeps its best. Prompts are never padded. The shortest is read at once, and longer ones are
-fed their remaining tokens in place of a choice, so no line can affect another.
+line keeps its best. Prompts are padded only for a model that can mask the padding. For any other,
+the shortest is read at once, and longer ones are fed their remaining tokens in place of a choice.
 """
 
 import itertools
@@ -11,13 +11,21 @@ import random
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from glassrun._tasks.decoding.cache import Layouts
 from glassrun._tasks.decoding.choice import likeliest, sample
 from glassrun._tasks.decoding.context import first_visible, in_view
 from glassrun._tasks.decoding.engine import Engine, Found, engine_for, longest_of, suits_engine
-from glassrun._tasks.decoding.model import Stepper, context_of, inferring, keeps_first
+from glassrun._tasks.decoding.model import (
+    PaddedStepper,
+    Stepper,
+    context_of,
+    inferring,
+    keeps_first,
+    takes_padding,
+)
 from glassrun._tasks.decoding.options import DecodeOptions, given_or_default
 from glassrun._util.errors import GlassrunError, warn
 from glassrun._util.order import derive_seed
@@ -62,7 +70,7 @@ class _Live(NamedTuple):
     """The row that this hypothesis continues."""
 
 
-class _Line:
+class Line:
     """The search for one prompt."""
 
     def __init__(
@@ -111,6 +119,13 @@ class _Line:
         if length == self.limit or self._settled():
             self.live = []
 
+    def written(self) -> list[int]:
+        """The best hypothesis so far, without the prompt."""
+        return self.live[0].tokens[len(self.prompt) :] if self.live else self.finished[0].ids
+
+    def abandon(self) -> None:
+        self.live = []
+
     def accept(self, found: list[Found]) -> None:
         """Take another search's results, if its best ones end at EOS or at the limit."""
         found.sort(key=lambda one: -one.log_prob / self._penalty(len(one.ids)))
@@ -135,7 +150,12 @@ class _Line:
         return math.pow((5 + length) / 6, self.options.alpha)
 
 
-def _batches(lines: list[_Line], options: DecodeOptions) -> list[list[_Line]]:
+def last_window(model: nn.Module, prompt: Sequence[int]) -> list[int]:
+    """What the model sees of a prompt, which may be longer than its context."""
+    return in_view(prompt, first_visible(len(prompt), context_of(model)), keeps_first(model))
+
+
+def _batches(lines: list[Line], options: DecodeOptions) -> list[list[Line]]:
     return [lines[at : at + options.batch_size] for at in range(0, len(lines), options.batch_size)]
 
 
@@ -177,19 +197,21 @@ class Search:
         width = options.beam_size or max(options.n_best, 4 if searching else 1)
         lines = []
         for index, prompt in enumerate(prompts):
-            start = first_visible(len(prompt), context_of(self.model))
-            visible, number = in_view(prompt, start, keeps_first(self.model)), next(self._numbers)
+            visible, number = last_window(self.model, prompt), next(self._numbers)
             source = () if sources is None else sources[index]
-            lines.append(_Line(visible, source, number, width, self.stop_ids, options))
+            lines.append(Line(visible, source, number, width, self.stop_ids, options))
         by_length = sorted(lines, key=lambda line: (len(line.source), len(line.prompt)))
         if self._engine:
             self._finish_by_engine(self._engine, by_length)
         for batch in _batches([line for line in by_length if not line.finished], options):
             with inferring(self.model):
-                self._finish(batch)
+                group = Group(self.model, batch, self.banned, self.size, self._layouts)
+                while group.lines:
+                    group.step()
+                    group.drop_finished()
         return [line.finished for line in lines]
 
-    def _finish_by_engine(self, engine: Engine, lines: list[_Line]) -> None:
+    def _finish_by_engine(self, engine: Engine, lines: list[Line]) -> None:
         """It knows nothing of a full context, so lines that fill theirs are left unfinished."""
         longest = longest_of(self.model)
         fitting = [one for one in lines if not one.source or one.prompt == [engine.start_id]]
@@ -204,39 +226,69 @@ class Search:
                 for line, found in zip(batch, results, strict=True):
                     line.accept(found)
 
-    def _finish(self, lines: list[_Line]) -> None:
-        shortest = min(len(line.prompt) for line in lines)
+
+class Group:
+    """Lines that share each call of the model. Their beams are of one width."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lines: list[Line],
+        banned: Collection[int],
+        size: int | None,
+        layouts: Layouts,
+    ) -> None:
+        self.lines, self._owners, self._banned = lines, lines, banned
         longest = max(len(line.prompt) + line.limit for line in lines)
         sources = [line.source for line in lines if line.source]
-        stepper = Stepper(self.model, sources, longest, self._layouts, self.size)
+        pads = takes_padding(model) and longest <= (context_of(model) or longest)
+        self.stepper = (PaddedStepper if pads else Stepper)(model, sources, longest, layouts, size)
+        known = None if pads else min(len(line.prompt) for line in lines)
         for row, line in enumerate(lines):
-            line.live = [_Live(0.0, line.prompt[:shortest], row)]
+            line.live = [_Live(0.0, line.prompt[:known], row)]
+
+    def step(self) -> None:
+        """Each line goes on by one token. Call `drop_finished` before the next."""
+        lines = self.lines
+        logits = self.stepper.logits([live.tokens for line in lines for live in line.live])
+        width, stop_ids = lines[0].width, lines[0].stop_ids
+        for stop in (one for one in stop_ids if not 0 <= one < logits.shape[1]):
+            raise GlassrunError(f"eos_id is {stop}, and the model has {logits.shape[1]} tokens.")
+        log_probs = logits.float().log_softmax(1)
+        # One NaN or infinite logit spreads through its row, so one column shows it.
+        if any(map(math.isnan, log_probs[:, 0].tolist())):
+            raise GlassrunError("The model's logits are not finite. Try an earlier checkpoint.")
+        for token in self._banned:
+            log_probs[:, token] = -math.inf
         # A beam needs candidates to spare, in case some of them end the text.
-        count = lines[0].width + (len(self.stop_ids) if lines[0].width > 1 else 0)
-        owners = lines
-        while lines:
-            logits = stepper.logits([live.tokens for line in lines for live in line.live])
-            for stop in (one for one in self.stop_ids if not 0 <= one < logits.shape[1]):
-                raise GlassrunError(
-                    f"eos_id is {stop}, and the model has {logits.shape[1]} tokens."
-                )
-            log_probs = logits.float().log_softmax(1)
-            # One NaN or infinite logit spreads through its row, so one column shows it.
-            if any(map(math.isnan, log_probs[:, 0].tolist())):
-                raise GlassrunError("The model's logits are not finite. Try an earlier checkpoint.")
-            for token in self.banned:
-                log_probs[:, token] = -math.inf
-            if self.options.sampling:
-                ids = sample(log_probs, [line.uniform() for line in lines], self.options)
+        ids = likeliest(log_probs, width + len(stop_ids)) if width > 1 else self._chosen(log_probs)
+        candidates = ids.tolist(), log_probs.gather(1, ids).tolist()
+        row = 0
+        for line in lines:
+            first_row, row = row, row + len(line.live)
+            line.advance(first_row, *candidates)
+
+    def drop_finished(self) -> None:
+        self.lines = [line for line in self.lines if line.live]
+        previous, self._owners = self._owners, [line for line in self.lines for _ in line.live]
+        rows = [live.row for line in self.lines for live in line.live]
+        if rows and rows != list(range(len(previous))):
+            self.stepper.select(rows, same_sources=self._owners == previous)
+
+    def absorb(self, other: "Group") -> bool:
+        """Take over the other's lines, if the two caches can be joined."""
+        if joined := self.stepper.absorb(other.stepper):
+            self.lines = self._owners = self.lines + other.lines
+        return joined
+
+    def _chosen(self, log_probs: Tensor) -> Tensor:
+        """One token for each line, by its own options."""
+        chosen, first = [], 0
+        for options, alike in itertools.groupby(self.lines, lambda line: line.options):
+            lines = list(alike)
+            own, first = log_probs[first : first + len(lines)], first + len(lines)
+            if options.sampling:
+                chosen.append(sample(own, [line.uniform() for line in lines], options))
             else:
-                ids = likeliest(log_probs, count)
-            candidates = ids.tolist(), log_probs.gather(1, ids).tolist()
-            row = 0
-            for line in lines:
-                first_row, row = row, row + len(line.live)
-                line.advance(first_row, *candidates)
-            lines = [line for line in lines if line.live]
-            previous, owners = owners, [line for line in lines for _ in line.live]
-            rows = [live.row for line in lines for live in line.live]
-            if rows and rows != list(range(len(previous))):
-                stepper.select(rows, same_sources=owners == previous)
+                chosen.append(likeliest(own, 1))
+        return torch.cat(chosen)
