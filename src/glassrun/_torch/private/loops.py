@@ -1,0 +1,40 @@
+"""The places inside PyTorch at which a script's loop can be watched, and that have no hook."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn.modules import module
+from torch.utils.data import DataLoader, dataloader
+
+LoaderIterator: Any = dataloader._BaseDataLoaderIter
+NEXT_KEYS, NEXT_EPOCH, WORKERS_SEED = "_next_index", "_reset", "_base_seed"
+
+
+def new_iterator(loader: DataLoader[Any]) -> Any:
+    """With workers of its own, even if the loader keeps some."""
+    return loader._get_iterator()
+
+
+def set_global_forward_hook(key: str, hook: Callable[..., Any] | None) -> None:
+    """A public hook has a new key each time, for which compiled code would be compiled again."""
+    hooks: Any = module._global_forward_pre_hooks
+    if hook:
+        hooks[key] = hook
+    else:
+        hooks.pop(key, None)
+
+
+def version_of(tensor: Any) -> int:
+    """It counts the changes in place, but for those through `.data`."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def targets_near(node: Any) -> list[Any]:
+    """What the criteria at the end of a graph have kept of the labels."""
+    nodes, targets = [node], []
+    for one in nodes:
+        if (target := getattr(one, "_saved_target", None)) is not None:
+            targets.append(target)
+        elif one is not None and len(nodes) < 6:
+            nodes += [earlier for earlier, _ in one.next_functions]
+    return targets
