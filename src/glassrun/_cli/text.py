@@ -10,13 +10,16 @@ from glassrun._data.lines import read_lines
 from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._runs.run import Run
 from glassrun._serving.sources import task_of
+from glassrun._tasks.chats import ChatTask
 from glassrun._tasks.text import TextTask
 from glassrun._util.errors import GlassrunError
 
 
 def vocabulary_of(run: Run, model: nn.Module) -> Vocabulary | None:
-    """Readies the model for text. None if it answers lines without a search over tokens."""
+    """Readies the model for text. None if it answers lines in a way of its own."""
     task = task_of(run)
+    if isinstance(task, ChatTask):
+        return None
     if task.decoder(model) is None:
         raise GlassrunError(
             f"{run.path} was trained on {run.data.name!r}, which is not text. "

@@ -99,8 +99,10 @@ def decode(
     from glassrun._cli.text import input_lines, vocabulary_of
     from glassrun._data.text.sources import stored_rows
     from glassrun._serving.sources import task_of
+    from glassrun._serving.writers import ChatWriter, writer_of
     from glassrun._tasks import decoding
     from glassrun._tasks.decoding.model import reads_source
+    from glassrun._tasks.decoding.text import one_line
     from glassrun._torch.devices import pick_device
     from glassrun._util.settings import construct, parse_overrides
 
@@ -124,6 +126,17 @@ def decode(
     model = run.load(step=checkpoint).to(pick_device(device))
     typed = () if samples or split else input_lines(source, encoding)
     lines = _prompting(typed) if interactive else typed
+    if isinstance(writer := writer_of(model, task_of(run)), ChatWriter):
+        if samples or split or scores:
+            raise GlassrunError(
+                f"{run_dir} answers each line as a user's message. Leave out --samples, --split "
+                "and --scores, or use `glassrun eval`."
+            )
+        # Typed lines are answered one by one, and a file's all in one stream of random numbers.
+        parts = ([line] for line in lines) if interactive else [lines]
+        found = (writer.write([*map(writer.of_question, part)], options) for part in parts)
+        write_lines((one_line(one.text) for part in found for one in part), output)
+        return
     if (vocabulary := vocabulary_of(run, model)) is None:
         if settings.keys() - {"batch_size"} or split or scores:
             raise GlassrunError(

@@ -1,8 +1,10 @@
 """`glassrun eval`"""
 
 import json
+import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -17,6 +19,7 @@ from glassrun._cli.app import (
     WhichProblem,
     app,
 )
+from glassrun._cli.search_flags import Alpha, BeamSize, MaxNewTokens, given
 
 
 @app.command("eval")
@@ -24,6 +27,10 @@ def evaluate(
     run_dir: RunDir,
     watch: Annotated[bool, Option("--watch", help="Score each checkpoint as it appears.")] = False,
     split: Annotated[str, Option(help="The split to score.")] = "eval",
+    source: Annotated[
+        Path | None,
+        Option("--input", help="A file of chats or pairs to score, in place of a split."),
+    ] = None,
     checkpoint: Checkpoint = None,
     as_json: Annotated[bool, Option("--json", help="Print each result as a JSON object.")] = False,
     batch_size: Annotated[int | None, Option(min=1, help="Default: the run's own.")] = None,
@@ -31,6 +38,9 @@ def evaluate(
     device: Device = None,
     problem: WhichProblem = None,
     precision: DecodePrecision = None,
+    beam_size: BeamSize = None,
+    alpha: Alpha = None,
+    max_new_tokens: MaxNewTokens = None,
     imports: Imports = None,
 ) -> None:
     """Score a run on every example of a split."""
@@ -41,6 +51,10 @@ def evaluate(
     from glassrun._runs.checkpoints import STATE
     from glassrun._runs.run import find_checkpoint
     from glassrun._runs.store import Store, strict_json
+    from glassrun._serving import answer_scores
+    from glassrun._serving.writers import ChatWriter
+    from glassrun._tasks.chats import ChatTask
+    from glassrun._tasks.decoding import DecodeOptions
     from glassrun._tasks.text import search_in
     from glassrun._torch.devices import pick_device
     from glassrun._training.evaluation.evaluator import describe, wait_for_checkpoint
@@ -48,7 +62,7 @@ def evaluate(
     from glassrun._util.files import read_json
 
     def show(results: Mapping[str, Any]) -> None:
-        text = describe(split, results["step"], results)
+        text = describe(str(source or split), results["step"], results)
         print(json.dumps(strict_json(results)) if as_json else text, flush=True)
 
     store, name, chosen = Store(run_dir), results_folder(split), pick_device(device)
@@ -56,24 +70,48 @@ def evaluate(
         raise GlassrunError("--watch scores each of the run's problems. Leave out --problem.")
     if watch and precision:
         raise GlassrunError("--watch stores the model's own results. Leave out --precision.")
+    search = given(beam_size=beam_size, alpha=alpha, max_new_tokens=max_new_tokens)
+    options = DecodeOptions(**search, **given(batch_size=batch_size))
+    if source and (watch or data_dir or split != "eval"):
+        raise GlassrunError(
+            "--input says what to score. Leave out --watch, --split and --data-dir."
+        )
     if watch:
         wait_for_checkpoint(store)
     run = open_run(run_dir, imports, problem)
     if batch_size:
         run.config["hparams"]["eval_batch_size"] = batch_size
     recipe = run.recipe()
+    task = recipe_task(recipe)
     if precision:
-        search_in(recipe_task(recipe), precision, evaluating=True)
-    evaluator = evaluator_of(recipe, run.records(split, data_dir))
+        search_in(task, precision, evaluating=True)
+    if (search or source) and (watch or not isinstance(task, ChatTask)):
+        raise GlassrunError(
+            "--input, --beam-size, --alpha and --max-new-tokens are for a run on chats or pairs, "
+            "without --watch."
+        )
     if watch:
+        evaluator = evaluator_of(recipe, run.records(split, data_dir))
         evaluator.watch(run_dir, name=name, device=chosen, on_result=show)
         return
     folder = find_checkpoint(run, checkpoint)
     step = read_json(folder / STATE)["step"]
-    results = {"step": step, **evaluator.run(run.load(step=folder).to(chosen))}
-    show(results)
+    with ExitStack() as cleanup:
+        if source and isinstance(task, ChatTask):
+            scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            records = answer_scores.records_of(source, task, scratch / "input.tfrecord")
+        else:
+            records = run.records(split, data_dir)
+        model, written = run.load(step=folder).to(chosen), {}
+        results = {"step": step, **evaluator_of(recipe, records).run(model)}
+        if isinstance(task, ChatTask):
+            writer = ChatWriter(model, task)
+            written = answer_scores.scores_of(writer, task.stored_chats(records), options)
+    show(results | written)
     # Only the checkpoint's plain results belong in the run.
-    own = not (data_dir or problem or precision) and folder == store.checkpoints.path(step)
+    own = not (data_dir or source or problem or precision) and folder == store.checkpoints.path(
+        step
+    )
     stored = store.sound_results(name, step)
     if own and (not stored or "partial" in stored):
         with suppress(OSError):  # A run may be read-only.

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from glassrun._cli.app import Checkpoint, Device, Encoding, Imports, RunDir, WhichProblem, app
+from glassrun._cli.search_flags import WRITING, Alpha, BeamSize, MaxNewTokens, given
 from glassrun._util.errors import GlassrunError, unknown_name
 
 
@@ -13,7 +14,10 @@ from glassrun._util.errors import GlassrunError, unknown_name
 def predict(
     run_dir: RunDir,
     source: Annotated[
-        str, Option("--input", help="A table, an image or a folder of them, arrays, or TFRecords.")
+        str,
+        Option(
+            "--input", help="A table, images, arrays or TFRecords, or a file of prompts or chats."
+        ),
     ],
     output: Annotated[
         Path | None, Option(help="The file to write. Default: standard output.")
@@ -37,7 +41,29 @@ def predict(
     sheet: Annotated[
         str | None, Option(help="The sheet of a workbook. Default: the largest.")
     ] = None,
-    batch_size: Annotated[int, Option(min=1, help="Examples in one call of the model.")] = 256,
+    batch_size: Annotated[
+        int | None,
+        Option(min=1, help="Examples in one call of the model. Default: 256, or 32 prompts."),
+    ] = None,
+    prompt: Annotated[
+        str | None,
+        Option(help="The column of prompts. Default: as in training.", rich_help_panel=WRITING),
+    ] = None,
+    beam_size: BeamSize = None,
+    alpha: Alpha = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Annotated[
+        float | None, Option(help="Sample at this temperature.", rich_help_panel=WRITING)
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        Option(
+            help="Sample from the likeliest tokens that add up to this.", rich_help_panel=WRITING
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, Option(help="For sampling. Default: 0.", rich_help_panel=WRITING)
+    ] = None,
     checkpoint: Checkpoint = None,
     device: Device = None,
     problem: WhichProblem = None,
@@ -49,6 +75,9 @@ def predict(
     from glassrun._data.images.folder import ImageFolder
     from glassrun._data.images.pictures import is_picture
     from glassrun._serving.predict import results, writing
+    from glassrun._serving.sources import task_of
+    from glassrun._tasks.decoding import DecodeOptions
+    from glassrun._tasks.text import TextTask
 
     writers = {"csv": writing.as_csv, "jsonl": writing.as_json_lines}
     suffix = Path(str(output).lower().removesuffix(".gz")).suffix
@@ -63,8 +92,11 @@ def predict(
     check_output(output, run_dir, None if is_beside else source, checkpoint, *files_among(imports))
     options: dict[str, Any] = {"top": top, "keep_columns": keep_column or (), "decimal": decimal}
     options |= {"encoding": encoding, "no_header": no_header, "sheet": sheet}
+    search = given(beam_size=beam_size, alpha=alpha, max_new_tokens=max_new_tokens)
+    search |= given(temperature=temperature, top_p=top_p, seed=seed)
     run = open_run(run_dir, imports, problem)
-    batches = results.predict(
-        run, source, step=checkpoint, batch_size=batch_size, device=device, **options
-    )
+    options |= given(batch_size=batch_size, prompt=prompt)
+    if search or isinstance(task_of(run), TextTask):
+        options["options"] = DecodeOptions(**search, **given(batch_size=batch_size))
+    batches = results.predict(run, source, step=checkpoint, device=device, **options)
     write_lines(writers[name](batches), output)

@@ -55,7 +55,9 @@ def score(
     run = open_run(run_dir, imports, problem)
     model = run.load(step=checkpoint).to(pick_device(device))
     if (vocabulary := vocabulary_of(run, model)) is None:
-        raise GlassrunError(f"{run.path} only answers questions. Use `glassrun decode`.")
+        raise GlassrunError(
+            f"{run.path} only answers questions. Use `glassrun decode` or `glassrun eval`."
+        )
     lines: Any = input_lines(source, encoding)
     if reads_source(model):
         lines = (_pair(line, number, source) for number, line in enumerate(lines, 1))

@@ -68,7 +68,7 @@ class ChatTemplate:
         """With `prompting`, it ends as the template begins an answer."""
         messages = chat.messages
         if any("tool_calls" in one for one in messages) and not self.writes_tool_calls:
-            messages = list(map(_with_calls_as_text, messages))
+            messages = list(map(with_calls_as_text, messages))
         return self._applied(Chat(messages, chat.tools), prompting)
 
     def prompt_ids(self, chat: Chat) -> list[int]:
@@ -121,7 +121,7 @@ class ChatTemplate:
         before = self.render(chat.before(place), prompting=True)
         prompt, is_exact = vocabulary.encode(before), True
         if self.source_length:
-            text = _with_calls_as_text(answer)["content"]
+            text = with_calls_as_text(answer)["content"]
             written = vocabulary.tokenizer(text_target=text, verbose=False)["input_ids"]
             rest, prompt = vocabulary.within_model(written), self.cut(prompt)
         else:
@@ -162,7 +162,7 @@ class ChatTemplate:
         return text
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def with_calls_as_text(message: Message) -> Message:
     """For a template that would drop them: each on a line, as JSON."""
     calls = [json.dumps(c["function"], ensure_ascii=False) for c in message.get("tool_calls", ())]
     rest = {name: value for name, value in message.items() if name != "tool_calls"}

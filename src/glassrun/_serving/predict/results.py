@@ -1,5 +1,6 @@
 """From batches of stored features to columns of results."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,13 +16,16 @@ from glassrun._data.kinds import Batch, Unlabelled, positions
 from glassrun._data.problem import Problem
 from glassrun._data.tables.cells import Dialect
 from glassrun._runs.run import Run, Which
+from glassrun._serving.predict import prompts
 from glassrun._serving.predict.inputs import Inputs, Pairs, as_array
 from glassrun._serving.sources import model_of, task_of
+from glassrun._serving.writers import writer_of
+from glassrun._tasks.decoding.options import DecodeOptions, given_or_default
 from glassrun._tasks.tasks import Task
 from glassrun._torch.devices import device_of, pick_device
 from glassrun._torch.modules import evaluating
 from glassrun._torch.nested import as_tensor
-from glassrun._util.errors import GlassrunError, log, warn
+from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.settings import checked
 from glassrun.records import Feature
 
@@ -40,6 +44,8 @@ def predict(
     sheet: str | None = None,
     batch_size: int = 256,
     device: str | torch.device | None = None,
+    prompt: str | None = None,
+    options: DecodeOptions | None = None,
 ) -> Iterator[Batch]:
     """Batches of results, as {column: array}, in the order of the input.
 
@@ -50,6 +56,9 @@ def predict(
     how many of the likeliest classes to give, and `keep_columns` names input columns to copy into
     the results. `decimal`, `encoding`, `no_header` and `sheet` say how to read a table.
 
+    A model that writes text takes prompts or chats, and gives the column `text`. `prompt` names
+    the column to answer, and `options` can replace the greedy search.
+
     In place of a `Run` you may pass a module, which stays on its device unless you give one. It
     takes an array as it is. For any other input, pass its problem as `data`.
     """
@@ -59,11 +68,20 @@ def predict(
     module = model_of(model, step)
     task = task_of(model if isinstance(model, Run) else data or _described_by(inputs))
     kept = list(dict.fromkeys([keep_columns] if isinstance(keep_columns, str) else keep_columns))
-    reading = Inputs.of(
-        task, kept, Dialect(decimal=decimal, encoding=encoding, no_header=no_header, sheet=sheet)
-    )
+    dialect = Dialect(decimal=decimal, encoding=encoding, no_header=no_header, sheet=sheet)
     if device is not None or isinstance(model, Run):
         module.to(pick_device(device))
+    has_assets = isinstance(model, Run) or isinstance(data, DataInfo)  # Such as a vocabulary
+    if has_assets and (writer := writer_of(module, task)):
+        rows = prompts.rows_of(inputs, dataclasses.replace(dialect, prose=True))
+        search = given_or_default(options)
+        search = dataclasses.replace(search, batch_size=min(batch_size, search.batch_size))
+        return prompts.answers_to(rows, writer, prompt, task.data.columns, kept, search)
+    if prompt or options:
+        raise GlassrunError(
+            f"{option('prompt')} and the options of a search are for a model that writes text."
+        )
+    reading = Inputs.of(task, kept, dialect)
     return _stream(module, task, reading.read(inputs), top, batch_size, _Gaps(reading))
 
 

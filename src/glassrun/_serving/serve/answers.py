@@ -1,5 +1,6 @@
 """From a request's inputs to its results, as `predict` or `decode` would give them."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from glassrun._data.tables.rows import FieldError
 from glassrun._serving.predict.inputs import Inputs
 from glassrun._serving.predict.results import results_of
 from glassrun._serving.predict.writing import as_objects
+from glassrun._serving.writers import ChatWriter, writer_of
+from glassrun._tasks.decoding.options import DecodeOptions
 from glassrun._tasks.tasks import Task
 from glassrun._util.errors import GlassrunError
 from glassrun.records._images import decode_image
@@ -85,7 +88,7 @@ class Predictions:
 
 
 class Continuations:
-    """An input is a line for a language model to continue, or for a translator to answer."""
+    """An input is a line for a language model to continue, or for another model to answer."""
 
     numbered = False
     picture = None
@@ -109,6 +112,13 @@ class Continuations:
 Answers = Predictions | Continuations
 
 
+def _replies(writer: ChatWriter, questions: list[str]) -> list[str]:
+    prompts = list(map(writer.of_question, questions))
+    return [one.text for one in writer.write(prompts, DecodeOptions())]
+
+
 def answers_of(model: nn.Module, task: Task, top: int) -> Answers:
+    if isinstance(writer := writer_of(model, task), ChatWriter):
+        return Continuations(functools.partial(_replies, writer))
     decoder = task.decoder(model)
     return Predictions(model, task, top) if decoder is None else Continuations(decoder)

@@ -31,14 +31,14 @@ _Limit = Annotated[int, Field(ge=1, le=100_000)]
 
 class _Part(BaseModel):
     type: Literal["text"]
-    text: _Text
+    text: str
 
 
 class _Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # Such as tool_calls, which the template reads.
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: _Text | list[_Part] | None = None
+    content: str | list[_Part] | None = None
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -93,8 +93,6 @@ class ChatRequest(Request):
 
     def prompts(self, writer: Writer) -> list[Prompt]:
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        for message in messages:
-            message["role"] = message["role"].replace("developer", "system")
         return [writer.of_messages(messages, self.tools or None)]
 
     def _most_tokens(self) -> int | None:

@@ -16,6 +16,7 @@ from glassrun._serving.serve.answers import answers_of
 from glassrun._serving.serve.batching import Batcher
 from glassrun._serving.sources import task_of
 from glassrun._serving.writers import writer_of
+from glassrun._tasks.decoding.options import DecodeOptions
 from glassrun._tasks.text import search_in
 from glassrun._torch.devices import pick_device
 from glassrun._util.errors import GlassrunError, GlassrunWarning, import_extra, log
@@ -56,14 +57,17 @@ def serve(
     folder, task = run.checkpoint(step), task_of(run)
     if precision:
         search_in(task, precision)
-    model = run.load(step=folder).to(pick_device(device))
+    model = run.load(step=folder).to(pick_device(device)).eval()
     answers, writer = answers_of(model, task, top), writer_of(model, task)
     about = {"model": run.config["model"], "step": read_json(folder / STATE)["step"]}
     with ExitStack() as cleanup:
         # They would quote what clients send, and Python remembers each text for good.
         cleanup.enter_context(warnings.catch_warnings(action="ignore", category=GlassrunWarning))
-        if not answers.picture:
-            answers(answers.schema()["examples"])  # The first call imports and allocates.
+        # The first call imports and allocates.
+        if writer and not precision:
+            next(writer.write([writer.of_text("")], DecodeOptions(max_new_tokens=1)))
+        elif not answers.picture:
+            answers(answers.schema()["examples"])
         batcher = cleanup.enter_context(closing(Batcher(answers, batch_size)))
         listener = cleanup.enter_context(_listen(host, port))
         config = uvicorn.Config(

@@ -190,8 +190,12 @@ class Search:
             )
 
     def run(
-        self, prompts: Sequence[Sequence[int]], sources: Sequence[Sequence[int]] | None
+        self,
+        prompts: Sequence[Sequence[int]],
+        sources: Sequence[Sequence[int]] | None,
+        limits: Sequence[int] = (),
     ) -> list[list[Hypothesis]]:
+        """`limits` gives each prompt its own most tokens to generate."""
         options = self.options
         searching = sources is not None and not options.sampling
         width = options.beam_size or max(options.n_best, 4 if searching else 1)
@@ -200,6 +204,8 @@ class Search:
             visible, number = last_window(self.model, prompt), next(self._numbers)
             source = () if sources is None else sources[index]
             lines.append(Line(visible, source, number, width, self.stop_ids, options))
+        for line, limit in zip(lines, limits, strict=False):
+            line.limit = limit
         by_length = sorted(lines, key=lambda line: (len(line.source), len(line.prompt)))
         if self._engine:
             self._finish_by_engine(self._engine, by_length)
