@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from glassrun import KeyValueCache
-from glassrun._recipes.pretrained import left_padding, loading, narrow, packing
+from glassrun._recipes.pretrained import adapters, left_padding, loading, narrow, packing
 
 
 class LanguageModel(nn.Module):
@@ -60,27 +60,53 @@ class LanguageModel(nn.Module):
         with self.model.get_output_embeddings().register_forward_pre_hook(chosen):
             yield
 
-    def save_pretrained(self, folder: Path) -> None:
-        """In Hugging Face's layout. Adapters are merged in float32, which does not round them."""
-        with torch.random.fork_rng([]):
-            model = self._rebuild()
+    def merged(self) -> Self:
+        """A copy on the CPU with the adapters in its weights. float32 does not round them."""
+        model = self._in_float32()
         model.load_state_dict(narrow.plain_state(self.model))
-        for name, module in [*model.named_modules()]:
-            if hasattr(module, "base_layer"):
-                module.merge()
-                model.set_submodule(name, module.base_layer)
-        vars(model).pop("peft_config", None)
-        model.generation_config.eos_token_id = list(self._vocabulary.stop_ids)
+        return self._around(adapters.removed(model, merge=True))
+
+    def save_pretrained(self, folder: Path) -> None:
+        """In Hugging Face's layout."""
         with loading.quietly():
+            (model := self.merged().model).generation_config = self._generation_config()
             model.save_pretrained(folder)
-        tokenizer = self._vocabulary.tokenizer
-        if self._vocabulary.is_of_format_2:  # It has none of the tokenizer's settings.
-            tokenizer = loading.load("AutoTokenizer", model.config.name_or_path)
-        tokenizer.save_pretrained(folder)
+        self._save_tokenizer(folder)
 
     def from_pretrained(self, folder: Path) -> Self:
-        model = loading.load_model(self.auto_class, folder)
-        return type(self)(model, self._vocabulary, self.context, self._rebuild)
+        return self._around(loading.load_model(self.auto_class, folder))
+
+    def save_adapter(self, folder: Path, base_name: str | None) -> None:
+        """In peft's layout, beside the tokenizer and the stop tokens."""
+        adapters.save(self.model, base_name or self._vocabulary.source, folder)
+        self._generation_config().save_pretrained(folder)
+        self._save_tokenizer(folder)
+
+    def from_adapter(self, folder: Path) -> Self:
+        return self._around(adapters.load(adapters.removed(self._in_float32()), folder))
+
+    def _in_float32(self) -> Any:
+        with torch.random.fork_rng([]):
+            return self._rebuild()
+
+    def _around(self, model: Any) -> Self:
+        return type(self)(model, self._vocabulary, self.context, self._rebuild).train(self.training)
+
+    def _generation_config(self) -> Any:
+        """The base model's penalties and lengths were chosen for its own task, so they go."""
+        own, stops = self.model.generation_config, list(self._vocabulary.stop_ids)
+        return loading.library("transformers").GenerationConfig(
+            bos_token_id=own.bos_token_id,
+            decoder_start_token_id=own.decoder_start_token_id,
+            pad_token_id=stops[0] if own.pad_token_id is None else own.pad_token_id,
+            eos_token_id=stops,
+        )
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        tokenizer = self._vocabulary.tokenizer
+        if self._vocabulary.is_of_format_2:  # It has none of the tokenizer's settings.
+            tokenizer = loading.load("AutoTokenizer", self.model.config.name_or_path)
+        tokenizer.save_pretrained(folder)
 
 
 class _OwnCache(dict[str, Any]):

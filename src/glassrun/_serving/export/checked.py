@@ -40,7 +40,8 @@ def export(
     model: Run | nn.Module,
     path: StrPath,
     *,
-    format: Literal["safetensors", "pt2", "onnx", "huggingface", "ctranslate2"] | None = None,
+    format: Literal["safetensors", "pt2", "onnx", "huggingface", "peft", "ctranslate2"]
+    | None = None,
     step: Which = None,
     example: Any = None,
     free_length: bool = False,
@@ -54,7 +55,7 @@ def export(
     The export takes any batch size. That of a run also takes sequences of any length, unless
     `length` fixes one. A plain module needs an `example` batch, which is a tensor or a tuple of
     its arguments, and `free_length` lets their second axis vary too. By default the `format`
-    follows the suffix of `path`; "huggingface" and "ctranslate2" write folders.
+    follows the suffix of `path`; "huggingface", "peft" and "ctranslate2" write folders.
     """
     path, length = Path(path), checked("argument", "length", length, PositiveInt | None)
     name = format or path.suffix.removeprefix(".").lower()

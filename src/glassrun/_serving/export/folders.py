@@ -1,5 +1,6 @@
 """The formats that are folders: Hugging Face's own layout, and CTranslate2's."""
 
+import functools
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,10 @@ import numpy as np
 import torch
 
 from glassrun._data.text.starts import start_of
+from glassrun._serving.export.hugging_face import check_answers
 from glassrun._serving.export.interface import Served
+from glassrun._serving.writers import ChatWriter
+from glassrun._tasks.chats import ChatTask
 from glassrun._tasks.decoding import engine
 from glassrun._tasks.decoding.model import reads_source
 from glassrun._util.errors import GlassrunError
@@ -21,13 +25,20 @@ Check = Callable[[Served], float]
 _TOLERANCE = 1e-3  # Of a token's log-probability
 
 
-def _hugging_face(served: Served, path: Path, check: Check) -> float:
+def _hugging_face(served: Served, path: Path, check: Check, *, adapter: bool = False) -> float:
     model: Any = served.model
-    if not hasattr(model, "save_pretrained"):
-        raise GlassrunError("Only the model pretrained_lm can be exported as huggingface.")
+    if not hasattr(model, "save_adapter" if adapter else "save_pretrained"):
+        name = "peft" if adapter else "huggingface"
+        raise GlassrunError(f"Only a pretrained model that writes text can be exported as {name}.")
     with _staged(path) as staging:
-        model.save_pretrained(staging)
-        return check(Served(model.from_pretrained(staging).eval(), served.task, served.names))
+        if adapter:
+            model.save_adapter(staging, getattr(served.task.hparams, "pretrained", None))
+        else:
+            model.save_pretrained(staging)
+        loaded = (model.from_adapter if adapter else model.from_pretrained)(staging).eval()
+        if isinstance(served.task, ChatTask):
+            check_answers(ChatWriter(model, served.task), loaded.model, staging)
+        return check(Served(loaded, served.task, served.names))
 
 
 def _ctranslate2(served: Served, path: Path, check: Check) -> float:
@@ -72,4 +83,8 @@ def _staged(path: Path) -> Iterator[Path]:
     sync_directory(staging.parent)
 
 
-FOLDERS = {"huggingface": _hugging_face, "ctranslate2": _ctranslate2}
+FOLDERS: dict[str, Callable[[Served, Path, Check], float]] = {
+    "huggingface": _hugging_face,
+    "peft": functools.partial(_hugging_face, adapter=True),
+    "ctranslate2": _ctranslate2,
+}
