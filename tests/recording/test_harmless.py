@@ -138,6 +138,20 @@ def test_libraries_save_and_load_and_no_tracker_gets_a_run(project):
 
 
 @pytest.mark.slow
+def test_a_bucket_is_read_and_never_changed(project):
+    moto = pytest.importorskip("moto.server")
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    environment = dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
+    environment |= {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}
+    try:
+        held(project, "bucket.py", url, environment=environment)
+    finally:
+        server.stop()
+
+
+@pytest.mark.slow
 def test_a_compiled_model_runs(project):
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(project / "cache")}
     held(project, "compiled.py", environment=environment, landlock=True)

@@ -16,6 +16,7 @@ from glassrun._recording.harmless.files import redirect_files
 from glassrun._recording.harmless.native import redirect_natives
 from glassrun._recording.harmless.overlay import Overlay
 from glassrun._recording.harmless.redirecting import Redirects, wants_real_files
+from glassrun._recording.harmless.remote import refuse_remote_changes
 from glassrun._util.errors import GlassrunError
 from glassrun._util.patching import Patches
 
@@ -68,6 +69,8 @@ def join(
     redirect_files(overlay, redirects)
     redirect_natives(overlay, redirects, patches)
     trackers.switch_off(Path(scratch), patches)
+    if not allow_programs:
+        refuse_remote_changes(patches)
     start = f"import {__name__} as h; h.join{(scratch, free, environment, allow_programs)!r}; del h"
     patches.wrap(sys.modules["_posixsubprocess"], "fork_exec", functools.partial(_worker, start))
 
