@@ -164,6 +164,21 @@ def test_fit_learns_the_answers_and_shows_them(cli, tmp_path, family):
     assert cli(*command, *flags).stdout == shown
 
 
+def test_fit_takes_long_examples_a_few_at_a_time_on_the_cpu(tmp_path):
+    model = tiny_models.of_family(tmp_path / "base", "llama")
+    rows = ({"prompt": f"{n}" + "x" * 600, "completion": "y"} for n in range(20))
+    source, sizes = tiny_chats.write(tmp_path / "chats.jsonl", rows), []
+
+    def note(module, arguments):
+        if type(module).__name__ == "CausalModel":
+            sizes.append(arguments[0].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        options = {"hparams": "train_steps=2", "device": "cpu"}
+        glassrun.fit(source, run_dir=tmp_path / "run", pretrained=model, **options)
+    assert 600 < max(sizes) <= 2048
+
+
 def test_fit_names_what_is_missing(tmp_path):
     (source := tmp_path / "pairs.csv").write_text("q,a\nwhat,that\nwho,him\n")
     model = tiny_models.of_family(tmp_path / "base", "gpt2", n_positions=32)

@@ -2,8 +2,11 @@
 
 import csv
 import functools
+import importlib.util
 import itertools
 import json
+import re
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -66,6 +69,62 @@ def test_the_ids_are_the_templates_and_only_answers_and_their_ends_are_trained(
     assert ids == tokenizer.apply_chat_template(messages)["input_ids"]
     form = " {}</s>" if family == "mistral" else "{}<|end|>"
     assert answers_in(text) == [form.format("No, the dog."), form.format("The cat.")]
+
+
+def published(name):
+    """A real model's template, as TRL ships it, and the markers in it."""
+    trl = importlib.util.find_spec("trl") or pytest.skip("TRL is not installed.")
+    path = Path(trl.origin).with_name("chat_templates") / f"{name}.jinja"
+    if not path.is_file():
+        pytest.skip("This release of TRL lacks the template.")
+    template = path.read_text(encoding="utf-8")
+    return template, re.findall(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<\w+_of_turn>", template)
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("qwen2_5", "<|im_end|>"),
+        ("llama3_1", "<|eot_id|>"),
+        ("gemma3", "<end_of_turn>"),
+        ("phi3", "<|end|>"),
+        ("mistral_v3", "</s>"),
+        ("lfm2", "<|im_end|>"),
+    ],
+)
+def test_the_ids_are_those_of_published_templates(tmp_path, name, end):
+    template, markers = published(name)
+    tokenizer = tiny_models.byte_tokenizer(template=template)
+    # Llama's own tokenizer has a token for the blank line after a header, wherever it stands.
+    tokenizer.add_tokens(["\n\n"])
+    tokenizer.add_special_tokens({"extra_special_tokens": sorted({*markers})})
+    model = tiny_models.of_family(tmp_path / "base", "llama", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(model)
+    messages = [SYSTEM] * (name != "mistral_v3") + turns("Who?", "The dog.", "Now?", "The cat.")
+    sources = {"source": {"messages": messages}, "eval_source": OTHER}
+    sources = {k: write(tmp_path / f"{k}.jsonl", [row]) for k, row in sources.items()}
+    records = glassrun.datagen("chats", tmp_path / "data", pretrained=str(model), **sources)
+    row = records["train"][0]
+    assert row["tokens"].tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert answers_in(marked(tokenizer, row)) == [f"The dog.{end}", f"The cat.{end}"]
+
+
+def test_reasoning_that_the_template_drops_even_from_the_last_turn_is_trained(made, caplog):
+    template = (
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] }}"
+        "{{ eos_token if m.role == 'assistant' else ':' }}{% endfor %}"
+        "{{ '<think>' if add_generation_prompt }}"
+    )
+    rows = [{"messages": turns("a", "<think>hm</think>b", "c", "<think>so</think>d")}]
+    texts = ["a:<think>[[hm</think>b</s>]]", "a:b</s>c:<think>[[so</think>d</s>]]"]
+    assert made(rows, template)[1] == texts
+    assert "text that the template would drop" in caplog.text
+
+
+def test_a_template_that_writes_only_parts_is_refused(made):
+    template = "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+    with pytest.raises(GlassrunError, match="leaves out plain text"):
+        made([OTHER], template)
 
 
 PARTS = [{"type": "text", "text": "Add\n\n"}, {"type": "text", "text": "1, 2"}]
@@ -207,9 +266,11 @@ def test_a_prompt_is_never_in_both_training_and_validation(tmp_path, model_with,
             "chats", tmp_path / "data", source=source, pretrained=model_with(None), **options
         )
         chats = (splits[name].batch(range(len(splits[name])))["chat"] for name in ("train", "eval"))
-        return [[json.loads(c)["messages"][-2]["content"].lower() for c in one] for one in chats]
+        chats = [[json.loads(chat)["messages"] for chat in one] for one in chats]
+        return [[chat[len(greeting)]["content"].lower() for chat in one] for one in chats]
 
-    rows = [{"messages": turns(*greeting, f"{'Qq'[n % 2]}{n // 5}", f"a{n}")} for n in range(100)]
+    asked = ((f"{'Qq'[n % 2]}{n // 5}", f"a{n}", *[f"more {n}"] * (n % 2 * 2)) for n in range(100))
+    rows = [{"messages": turns(*greeting, *one)} for one in asked]
     source = write(tmp_path / "chats.jsonl", rows)
     train, held = prompts(source)
     assert (len(train), len(held)) == (90, 10) and not {*train} & {*held}

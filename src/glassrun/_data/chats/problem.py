@@ -43,6 +43,10 @@ _NOTICES = {
         "{count} cut into other tokens as a whole chat than as a prompt and its answer. They are "
         "trained as the model will be prompted. {first}"
     ),
+    "restored": (
+        "{count} answered with text that the template would drop, such as reasoning. The answers "
+        "are trained whole. {first}"
+    ),
     "unknown": "{count} answered with letters that the tokenizer cannot write. {first}",
     "calls": (
         "{count} calling tools, which the template does not write, so each call is written as a "
@@ -157,6 +161,8 @@ class ChatsProblem(OwnData):
                 yield from ["cut"] if len(template.vocabulary.encode(whole)) > most else []
             if not all(one.is_exact for one in kept):
                 yield "inexact"
+            if any(one.is_restored for one in kept):
+                yield "restored"
             answer = last.ids[last.trained.index(True) : last.length]
             if unknown in answer and unknown not in template.vocabulary.stop_ids:
                 yield "unknown"
@@ -167,8 +173,8 @@ class ChatsProblem(OwnData):
     def _keep_prompts_apart(self) -> dict[str, hold_out.Mask]:
         """Which examples of its origin each split takes."""
         each = {split: np.array(one.prompts, np.int64) for split, one in self._spools.items()}
-        # Where every chat opens alike, as with a greeting, its later questions tell it apart.
-        depth = int(len(np.unique(each["train"][:, 0])) == 1)
+        # Where every chat opens alike, as with a greeting, its next question tells it apart.
+        depth = int((each["train"] != each["train"][0]).any(axis=0).argmax())
         prompts: dict[str, Indices] = {split: one[:, depth] for split, one in each.items()}
         train = prompts["train"]
         chosen = {split: np.ones(len(one), bool) for split, one in prompts.items()}
@@ -206,14 +212,16 @@ class _Spool:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self.prompts: list[tuple[int, int]] = []  # Digests of the first question, and of all
+        # Digests of what was asked before the first answer, before the second, and of all.
+        self.prompts: list[list[int]] = []
 
     def add(self, example: Example, row: Row) -> None:
         print(json.dumps(record_of(example, row.number)), file=self._file)
-        messages = row.chat.messages
-        first = [one for one in messages[: row.chat.answers()[0]] if one["role"] == "user"]
+        messages, answers = row.chat.messages, row.chat.answers()
+        openings = (messages[:place] for place in (answers[0], answers[:2][-1]))
+        asked = [[one for one in opening if one["role"] == "user"] for opening in openings]
         given = [one for one in messages if one["role"] != "assistant"]
-        self.prompts.append((_digest(first), _digest(given)))
+        self.prompts.append([*map(_digest, asked), _digest(given)])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._file.seek(0)

@@ -25,6 +25,7 @@ _PLAIN = """\
 {%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
 _FOR_ENCODERS = "{{ messages | map(attribute='content') | join('\\n') }}"
 _QUESTION = {"role": "user", "content": "Why?"}
+_STAND_IN = "\ue000"  # For private use, so that no chat holds it
 
 
 class Example(NamedTuple):
@@ -33,7 +34,8 @@ class Example(NamedTuple):
     chat: Chat
     ids: list[int]
     trained: list[bool]
-    is_exact: bool = True  # Whether the ids are those that the template gives the whole chat
+    is_exact: bool = True  # Whether the ids are those of the whole chat's text
+    is_restored: bool = False  # Whether it has a part of the answer that the template drops
 
     @property
     def length(self) -> int:
@@ -52,6 +54,8 @@ def ready_for_chats(vocabulary: PretrainedVocabulary, has_encoder: bool) -> Pret
         return vocabulary.with_template(before + _PLAIN.replace("END", end), ())
     answer = {"role": "assistant", "content": "Because."}
     text = ChatTemplate(vocabulary).render(Chat([_QUESTION, answer]))
+    if answer["content"] not in text:
+        raise GlassrunError(f"The chat template of {vocabulary.source} leaves out plain text.")
     tail = vocabulary.encode(text.rpartition(answer["content"])[2])
     markers = [one for one in tail if one in tokenizer.added_tokens_decoder]
     ends = [one for one in markers if vocabulary.tokens[one].strip()]  # Some add runs of spaces.
@@ -119,13 +123,15 @@ class ChatTemplate:
         vocabulary, answer = self.vocabulary, self._checked(chat.messages[place])
         whole = Chat([*chat.messages[:place], answer], chat.tools)
         before = self.render(chat.before(place), prompting=True)
-        prompt, is_exact = vocabulary.encode(before), True
+        prompt, is_exact, restored = vocabulary.encode(before), True, None
         if self.source_length:
             text = with_calls_as_text(answer)["content"]
             written = vocabulary.tokenizer(text_target=text, verbose=False)["input_ids"]
             rest, prompt = vocabulary.within_model(written), self.cut(prompt)
         else:
-            ids = vocabulary.encode(text := self.render(whole))
+            text = self.render(whole)
+            restored = self._with_whole_answer(whole, text)
+            ids = vocabulary.encode(text := restored or text)
             if is_exact := ids[: len(prompt)] == prompt:
                 rest = ids[len(prompt) :]
             else:
@@ -137,7 +143,16 @@ class ChatTemplate:
         if not ends:
             rest, ends = [*rest, vocabulary.eos_id], [len(rest)]
         trained = [False] * len(prompt) + [at <= ends[0] for at in range(len(rest))]
-        return Example(whole, prompt + rest, trained, is_exact)
+        return Example(whole, prompt + rest, trained, is_exact, restored is not None)
+
+    def _with_whole_answer(self, chat: Chat, text: str) -> str | None:
+        """If `text` lacks part of it. DeepSeek's templates drop even the last turn's reasoning."""
+        *earlier, answer = chat.messages
+        if "".join(answer["content"].split()) in "".join(text.split()):
+            return None
+        frame = self.render(Chat([*earlier, answer | {"content": _STAND_IN}], chat.tools))
+        start, found, end = frame.rpartition(_STAND_IN)
+        return start + answer["content"] + end if found else None
 
     def _checked(self, answer: Message) -> Message:
         """Data that was prepared for another trainer often spells out the end of its answers."""

@@ -29,6 +29,7 @@ _OPERATIONS_A_SECOND = {"cpu": 1e11, "mps": 1e12}
 _USUAL_SECONDS = 300
 _TUNING_EPOCHS = 3
 _FEWEST_TO_JUDGE_TUNING = 200
+_TOKENS_AT_ONCE_ON_CPU = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +85,10 @@ def _for_chats(dataset: Dataset, wishes: Wishes) -> Plan:
     # Wider models want lower rates, and LoRA about ten times that of whole tuning.
     rate = min(5e-3, 0.75 / config.hidden_size) / (10 if tuning == "whole" else 1)
     is_limited = wishes.seconds or wishes.hparams.keys() & {"train_steps", "epochs"}
+    # A system that runs out of main memory kills the process, so no step could be tried again.
+    tokens = batch * np.quantile(lengths, 0.9) if wishes.device.type == "cpu" else 1
+    parts = min(batch, math.ceil(tokens / _TOKENS_AT_ONCE_ON_CPU))
+    in_parts = {"microbatches": parts, "eval_batch_size": batch // parts}
     length = "as long as you allow" if is_limited else f"for {steps:,} steps"
     return Plan(
         "pretrained_chat",
@@ -94,10 +99,11 @@ def _for_chats(dataset: Dataset, wishes: Wishes) -> Plan:
             "learning_rate": float(f"{rate:.2g}"),
             "schedule": "constant",
             "ema": 0.99,
+            **(in_parts if parts > 1 else {}),
         },
         {
             "eval_every": period,
-            "eval_steps": max(10, period // 8),
+            "eval_steps": parts * max(10, period // 8),
             "patience": 3,
             "log_every": 10,
             "save_frozen": False,
