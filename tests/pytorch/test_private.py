@@ -56,7 +56,7 @@ def test_the_scan_sees_each_way_in(source):
 
 def test_private_parts_are_reached_through_one_module():
     sources = {path: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
-    del sources[Path(private.__file__)]
+    sources = {k: v for k, v in sources.items() if k.parent != Path(private.__file__).parent}
     found = {
         path: names
         for path, source in sources.items()

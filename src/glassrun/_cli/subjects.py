@@ -12,7 +12,7 @@ from glassrun._util.errors import GlassrunError
 
 T = TypeVar("T")
 # Whatever follows a script's name is the script's own.
-TAKES_A_SCRIPT = {"allow_interspersed_args": False}
+TAKES_A_SCRIPT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 Script = Annotated[
     list[str] | None,
     Argument(metavar="[SCRIPT [ITS ARGUMENTS]]", help="A script that starts the run's Trainer."),

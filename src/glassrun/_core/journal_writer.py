@@ -25,7 +25,7 @@ class JournalWriter:
     ) -> None:
         self._run_dir, self._on_written = run_dir, on_written
         self._rows: list[Row] = []
-        self._transfers: list[_Transfer] = []
+        self._transfers: list[RowTransfer] = []
         self._next_write = 0.0
 
     def add(self, number: int, result: StepResult, factor: float = 1.0, hooks: int = 0) -> None:
@@ -37,7 +37,7 @@ class JournalWriter:
     def write(self, wait: bool = True) -> None:
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
         if self._rows:
-            self._transfers.append(_Transfer(self._rows))
+            self._transfers.append(RowTransfer(self._rows))
         self._rows = []
         while self._transfers and (wait or self._transfers[0].has_arrived()):
             entries = entries_of(self._transfers.pop(0).rows())
@@ -46,7 +46,7 @@ class JournalWriter:
             self._on_written(entries)
 
 
-class _Transfer:
+class RowTransfer:
     """Rows on their way to the host, all in one copy for each device."""
 
     def __init__(self, rows: list[Row]) -> None:

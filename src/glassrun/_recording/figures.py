@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from glassrun._torch import private
+from glassrun._torch.devices import Precision
 from glassrun._torch.shards import local_part
 
 Figure = Tensor | float
@@ -18,6 +19,13 @@ def figure_of(value: Tensor) -> Figure:
         return value.item()
     mean = local_part(value.detach()).as_subclass(Tensor).real.float().mean()
     return mean.item() if mean.is_cpu else mean
+
+
+def precision_now() -> Precision:
+    for kind in ("cuda", "cpu", "mps", "xpu"):
+        if torch.is_autocast_enabled(kind):
+            return "float16" if torch.get_autocast_dtype(kind) is torch.float16 else "bfloat16"
+    return "float32"
 
 
 def joined_norm(norms: list[Figure]) -> Figure:

@@ -44,7 +44,11 @@ def sum_on_device(tensors: list[Tensor]) -> Figure:
 
 def weights_probe(optimizer: Optimizer) -> Figure:
     """A number that nearly every update changes, from a few values of a few weights."""
-    weights = [one for group in optimizer.param_groups for one in group["params"]]
+    return probe_of([one for group in optimizer.param_groups for one in group["params"]])
+
+
+def probe_of(weights: list[Tensor]) -> Figure:
+    weights = [one for one in weights if one.requires_grad] or weights
     digest, total = 0, 0
     for weight in weights[:: -(len(weights) // _PROBED_WEIGHTS + 1)]:
         weight = local_part(weight)

@@ -4,7 +4,7 @@ import itertools
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
@@ -31,7 +31,7 @@ class Pass:
     limit: int | None = None  # Set this to have it end early.
     waiting: deque["Fetch"] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))
     drawn: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))
-    planned: deque[Any] = field(default_factory=deque)  # Keys that replace the sampler's
+    planned: Iterator[Any] | None = None  # Keys that replace the sampler's
     to_skip: int = 0
     source: Any = None  # An iterator that gives the batches in place of the script's own
 
@@ -79,13 +79,14 @@ class Loaders:
         loader = run.loader()
         assert loader is not None
         run.seed, run.position, run.has_ended = seed, skipped, False
-        run.planned, run.to_skip, run.source = deque(keys), skipped, None
+        run.planned, run.to_skip, run.source = iter(keys), skipped, None
         run.drawn.clear()
         self._moving = run
         try:
             run.source = loops.new_iterator(loader)
         finally:
             self._moving = None
+        self._skip(run, getattr(type(run.source), loops.NEXT_KEYS).__wrapped__, run.source)
         for _ in itertools.islice(run.source, loaded):
             run.position += 1
             if run.drawn:
@@ -116,13 +117,18 @@ class Loaders:
     def _next_keys(self, original: Callable[[Any], Any], iterator: Any) -> Any:
         if (run := self._passes.get(iterator)) is None:
             return original(iterator)
-        # The sampler keeps in step, since it ends the pass, and may draw on a generator then.
+        self._skip(run, original, iterator)
+        keys = original(iterator)
+        if run.planned and (planned := next(run.planned, None)) is not None:
+            keys = planned
+        run.drawn.append(keys)
+        return keys
+
+    def _skip(self, run: Pass, next_keys: Callable[[Any], Any], iterator: Any) -> None:
+        """The sampler keeps in step, since it ends the pass, and may draw on a generator then."""
         while run.to_skip:
             run.to_skip -= 1
-            original(iterator)
-        keys = original(iterator)
-        run.drawn.append(keys := run.planned.popleft() if run.planned else keys)
-        return keys
+            next_keys(iterator)
 
     def _next(self, original: Callable[[Any], Any], iterator: Any) -> Any:
         run = self._passes.get(iterator)

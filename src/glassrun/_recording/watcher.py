@@ -8,7 +8,8 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Concatenate, ParamSpec
@@ -112,6 +113,7 @@ class Watcher:
         self.step: Step | None = None
         self.loaders, self.attribution = Loaders(self), Attribution()
         self.has_scaler = False
+        self.scaler: Callable[[], GradScaler | None] = lambda: None  # The last that was used
         self._pending = _Pending()
         self._in_backward = self._expects_forward = self._was_clipped = False
         self._updating: FrameType | None = None
@@ -145,6 +147,24 @@ class Watcher:
     def resume(self) -> None:
         self.is_paused = False
         self._expect_forward()
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """All that are alive, the oldest first."""
+        return list(self._born)
+
+    @contextmanager
+    def aside(self, listener: Listener) -> Iterator[None]:
+        """Watch steps that are not the script's own, and then go on as if none had been taken."""
+        before = dict(vars(self))
+        self.listeners, self.step, self.attribution = [listener], None, Attribution()
+        self._pending, self._updating, self._in_backward = _Pending(), None, False
+        self.resume()
+        try:
+            yield
+        finally:
+            self.pause()
+            vars(self).update(before)
 
     def tell(self, event: str, *arguments: Any) -> None:
         for listener in self.listeners:
@@ -224,17 +244,18 @@ class Watcher:
         scaled = original(scaler, outputs)
         if isinstance(scaled, Tensor) and scaled is not outputs and not self.is_paused:
             self._scaled, self.has_scaler = (weakref.ref(scaled), outputs), True
+            self.scaler = weakref.ref(scaler)
         return scaled
 
     def _clip(self, original: Any, parameters: Any, *arguments: Any, **options: Any) -> Any:
         weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         norm = original(weights, *arguments, **options)
         if not torch.compiler.is_compiling():
-            self._on_clip(functools.partial(original, weights, *arguments, **options), norm)
+            self.on_clip(functools.partial(original, weights, *arguments, **options), norm)
         return norm
 
     @_guarded
-    def _on_clip(self, clip: "functools.partial[Any]", norm: Tensor | None) -> None:
+    def on_clip(self, clip: "functools.partial[Any]", norm: Tensor | None) -> None:
         if norm is not None and not self._pending.is_measured:
             self._pending.norms.append(figure_of(norm))
         self.tell("clipped", clip)

@@ -14,6 +14,7 @@ _INCIDENTAL = (
     "trainer.check",
     "definition.command",
     "format",
+    "recording.",
     "default_checkpoint",
 )
 DATA_DIGESTS = ("data.sample", "data.fingerprint", "rows")

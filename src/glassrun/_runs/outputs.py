@@ -12,6 +12,7 @@ from glassrun._data.own_files import data_files, manifest_in
 from glassrun._runs.checkpoints import CONFIG
 from glassrun._runs.history import HISTORY
 from glassrun._runs.own_files import records_of_steps
+from glassrun._runs.recorded import RECORDED
 from glassrun._runs.retention import EARLIER
 from glassrun._runs.store import Store
 from glassrun._runs.sweep_files import SWEEP_DATABASE, SWEEP_FLAGS, TRIAL
@@ -58,7 +59,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def _own_places(store: Store) -> list[Path]:
-    names = (CONFIG, JOURNAL, HISTORY, EARLIER, ".lock", ".lock.lease")
+    names = (CONFIG, JOURNAL, HISTORY, EARLIER, *RECORDED, ".lock", ".lock.lease")
     of_a_sweep = (TRIAL, f"../{SWEEP_DATABASE}", f"../{SWEEP_FLAGS}")
     return [
         store.assets,

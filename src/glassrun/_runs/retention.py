@@ -25,15 +25,20 @@ class Earlier(Checkpoints):
         if _size(checkpoint) <= self.most_bytes and _is_all_here(checkpoint):
             move(checkpoint, self.folder / checkpoint.name)
 
-    def thin(self, others: list[int]) -> None:
-        """Keep within the cap, with gaps that widen with age. `others` are the run's own steps."""
+    def thin(
+        self, others: list[int], wanted: set[int] | None = None, most: int = _MOST_BESIDES_SPIKES
+    ) -> None:
+        """Keep within the cap, with gaps that widen with age. `others` are the run's own steps.
+
+        The `wanted` ones go last, and do not count toward the `most`.
+        """
         sizes = {step: _size(self.path(step)) for step in self.steps()}
-        if len(sizes) <= _MOST_BESIDES_SPIKES and sum(sizes.values()) <= self.most_bytes:
+        if len(sizes) <= most and sum(sizes.values()) <= self.most_bytes:
             return
-        wanted = {0} | self._before_spikes(sorted({*sizes, *others}))
+        wanted = wanted or {0} | self._before_spikes(sorted({*sizes, *others}))
         while sizes:
             spare = sizes.keys() - wanted
-            if len(spare) <= _MOST_BESIDES_SPIKES and sum(sizes.values()) <= self.most_bytes:
+            if len(spare) <= most and sum(sizes.values()) <= self.most_bytes:
                 return
             step = _least_missed(sorted(spare or sizes), sorted({*sizes, *others}))
             self.remove([self.path(step)])

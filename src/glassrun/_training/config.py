@@ -1,18 +1,14 @@
 """A run's stored settings, and which of them may change when it resumes."""
 
 import json
-import platform
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
-import torch
-
-import glassrun
 from glassrun._data.readers.mixture import layout_of
 from glassrun._data.readers.sampling import is_edited, rows_digest
 from glassrun._runs.checkpoints import RUN_FORMAT, redacted_config
+from glassrun._runs.definition import versions
 from glassrun._runs.monitor import Monitor
 from glassrun._training import definition
 from glassrun._training.options import Options, assembly_of
@@ -48,13 +44,8 @@ def describe(
     rows = program.engine.forward.processes.on_first(
         lambda: rows_digest(source, earlier.get("rows"))
     )
-    versions = {
-        "glassrun": glassrun.__version__,
-        "torch": torch.__version__,
-        "numpy": np.__version__,
-        "python": platform.python_version(),
-    }
-    config = {"format": RUN_FORMAT, **assembly.config(settings), "rows": rows, "versions": versions}
+    config = {"format": RUN_FORMAT, **assembly.config(settings), "rows": rows}
+    config["versions"] = versions()
     config["definition"] = definition.describe(program)
     as_stored: dict[str, Any] = json.loads(json.dumps(config, default=json_default))
     return redacted_config(as_stored)

@@ -38,3 +38,14 @@ def targets_near(node: Any) -> list[Any]:
         elif one is not None and len(nodes) < 6:
             nodes += [earlier for earlier, _ in one.next_functions]
     return targets
+
+
+def is_flattened(weight: Any) -> bool:
+    """Whether the first FSDP has made it a part of one long, sharded tensor."""
+    return hasattr(weight, "_is_flat_param") or hasattr(weight, "_fsdp_flattened")
+
+
+def start_scaler_afresh(scaler: Any, replace: Callable[[Any, str, Any], None]) -> None:
+    """It refuses a second `step` before `update`, and a rehearsal never gets to that."""
+    states = scaler._per_optimizer_states
+    replace(scaler, "_per_optimizer_states", type(states)(states.default_factory))

@@ -10,8 +10,8 @@ from glassrun._runs.store import Store
 
 def spikes_of(store: Store, journal: Entries) -> list[Spike]:
     journal, history = journal.copy(), History.read(store.path)
-    dropped = (journal["applied"] == 0) & ~np.isfinite(journal["gradient_norm"])
-    for index in np.flatnonzero(dropped & (journal["step"] > 0)).tolist():
+    broken = ~np.isfinite(journal["gradient_norm"])
+    for index in np.flatnonzero(broken & (journal["step"] > 0)).tolist():
         attempt = history.attempt_of(index + 1)
         # In float16 a gradient overflows as a matter of course, so there the loss alone tells.
         if attempt and attempt.settings["trainer"].get("precision") == "float16":

@@ -1,0 +1,55 @@
+"""Whole batches from around a spike, for data that a replay could not make again."""
+
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from glassrun._recording.loaders import Fetch
+from glassrun._runs.recorded import SPIKES
+from glassrun._runs.tensor_files import file_chunks, pack, read_tree
+from glassrun._torch.nested import tensors_in
+from glassrun._util.errors import GlassrunError
+from glassrun._util.files import atomic_file
+
+_MOST_BATCHES, _MOST_BYTES_EACH, _MOST_BYTES, _MOST_FILES = 192, 2 << 20, 128 << 20, 8
+Kept = dict[tuple[int, int], list[Tensor]]  # A batch's tensors, by its pass and its position
+
+
+class RecentBatches:
+    def __init__(self) -> None:
+        self._batches: deque[tuple[int, tuple[int, int], list[Tensor], int]] = deque()
+        self._bytes = 0
+
+    def add(self, fetch: Fetch, step: int) -> None:
+        tensors = tensors_in(fetch.data)
+        if not all(type(one) is Tensor and one.is_cpu and not one.is_sparse for one in tensors):
+            return
+        if 0 < (size := sum([one.nbytes for one in tensors])) <= _MOST_BYTES_EACH:
+            copies = [one.detach().clone() for one in tensors]
+            self._batches.append((step, (fetch.run.number, fetch.position), copies, size))
+            self._bytes += size
+            while len(self._batches) > _MOST_BATCHES or self._bytes > _MOST_BYTES:
+                self._bytes -= self._batches.popleft()[3]
+
+    def since(self, step: int) -> Kept:
+        return {key: tensors for number, key, tensors, _ in self._batches if number >= step}
+
+
+def keep_batches(run_dir: Path, step: int, batches: Kept, most_bytes: float) -> None:
+    """Those of the first spike stay, and of the latest ones."""
+    (folder := run_dir / SPIKES).mkdir(exist_ok=True)
+    with suppress(GlassrunError), atomic_file(folder / f"{step:08}.safetensors") as file:
+        file.writelines(file_chunks(pack(batches)))
+    files = sorted(folder.glob("[0-9]*.safetensors"))
+    while len(files) > _MOST_FILES or sum(one.stat().st_size for one in files) > most_bytes:
+        files.pop(min(1, len(files) - 1)).unlink()
+
+
+def kept_batch(run_dir: Path, step: int, key: tuple[int, int]) -> Any:
+    for path in sorted((run_dir / SPIKES).glob("[0-9]*.safetensors")):
+        if abs(int(path.stem) - step) <= _MOST_BATCHES and (found := read_tree(path, only={key})):
+            return found[key]
+    return None

@@ -1,0 +1,1 @@
+"""`glassrun record`: watches a script as it runs, and keeps what a replay will need."""
