@@ -91,6 +91,7 @@ def test_both_exports_answer_under_plain_transformers_as_predict_does(tmp_path, 
     for name, model in models.items():
         tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / name)
         assert [plain_answer(model, tokenizer, one) for one in CHATS] == expected
+        assert len({file.stat().st_mode for file in (tmp_path / name).iterdir()}) == 1
     if family == "qwen3":
         assert "q_proj" in config.target_modules and config.task_type == "CAUSAL_LM"
         key = "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"
@@ -116,6 +117,13 @@ def test_an_export_that_would_answer_otherwise_is_not_written(
     with pytest.raises(GlassrunError, match=reason):
         glassrun.export(run, tmp_path / "out", format="huggingface")
     assert not [*tmp_path.iterdir()]
+
+
+def test_an_export_that_lost_its_adapters_is_not_written(tmp_path, monkeypatch):
+    run = tuned(tmp_path, "llama", TEMPLATES["chatml"])
+    monkeypatch.setattr(peft.tuners.lora.Linear, "merge", lambda _: None)
+    with pytest.raises(GlassrunError, match="fails its check"):
+        glassrun.export(run, tmp_path / "out", format="huggingface")
 
 
 def test_a_run_that_was_tuned_whole_has_no_adapter(run, tmp_path):

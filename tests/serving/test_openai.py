@@ -11,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
+import tiny_chats
 import tiny_models
 import torch
 import uvicorn
 from playwright.sync_api import expect, sync_playwright
 from quick_runs import train
 
+import glassrun
 from glassrun._serving.serve import admission, app, connections
 from glassrun._serving.serve.answers import answers_of
 from glassrun._serving.serve.batching import Batcher
@@ -215,6 +217,27 @@ def test_a_model_of_our_own_continues_words_with_their_space(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "max_length": 8, "batch_size": 64}
     with serving(train(tmp_path, problem, "lstm_lm", steps=40, learning_rate=0.05, **sizes)) as one:
         assert [found.text for found in one.complete(["a", "a b c"]).choices] == [" b c d", " d"]
+
+
+@pytest.mark.filterwarnings("ignore:.*did not stop")
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_an_encoder_decoder_streams_predicts_answers_to_clients_at_once(tmp_path, family):
+    base, source = tiny_models.of_family(tmp_path / "base", family), tmp_path / "chats.jsonl"
+    problem = find("problem", "chats")(source=tiny_chats.colours(source), pretrained=str(base))
+    settings = {"tuning": "whole", "precision": "float32", "learning_rate": 0.01}
+    run = train(tmp_path, problem, "pretrained_chat", steps=30, **settings)
+    prompts = ["sky", "12 and and and and grass", "3 snow", "coal coal"]
+    found = glassrun.predict(run, prompts, options=glassrun.DecodeOptions(max_new_tokens=9))
+    expected = [one["text"][0] for one in found]
+    assert any(expected)
+    with serving(run) as served, ThreadPoolExecutor(4) as clients:
+
+        def streamed(prompt):
+            chunks = served.chat(prompt, max_tokens=9, stream=True)
+            return "".join(one.choices[0].delta.content for one in chunks)
+
+        assert list(clients.map(streamed, prompts)) == expected
+        assert [one.text for one in served.complete(prompts, max_tokens=9).choices] == expected
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="It needs Chromium.")

@@ -60,16 +60,12 @@ class LanguageModel(nn.Module):
         with self.model.get_output_embeddings().register_forward_pre_hook(chosen):
             yield
 
-    def merged(self) -> Self:
-        """A copy on the CPU with the adapters in its weights. float32 does not round them."""
+    def save_pretrained(self, folder: Path) -> None:
+        """In Hugging Face's layout. Adapters are merged in float32, which does not round them."""
         model = self._in_float32()
         model.load_state_dict(narrow.plain_state(self.model))
-        return self._around(adapters.removed(model, merge=True))
-
-    def save_pretrained(self, folder: Path) -> None:
-        """In Hugging Face's layout."""
+        adapters.removed(model, merge=True).generation_config = self._generation_config()
         with loading.quietly():
-            (model := self.merged().model).generation_config = self._generation_config()
             model.save_pretrained(folder)
         self._save_tokenizer(folder)
 

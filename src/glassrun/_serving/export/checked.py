@@ -87,10 +87,12 @@ def export(
         )
     served = Served(module, task, list(inputs.inputs) if inputs and example is None else ())
     with evaluating(served), exporters_silenced():
-        cases = [] if inputs is None else _cases(served, inputs)
+        # A folder holds no traced sizes, and a large vocabulary's logits take gigabytes.
+        rows = 3 if name in FOLDERS else EXAMPLE_ROWS
+        cases = [] if inputs is None else _cases(served, inputs, rows)
 
-        def check(exported: Callable[..., Any]) -> float:
-            return max((_difference(exported, *case) for case in cases), default=0.0)
+        def check(exported: Callable[..., Any], relative: float = _RELATIVE_TOLERANCE) -> float:
+            return max((_difference(exported, *case, relative) for case in cases), default=0.0)
 
         if name in FOLDERS:
             return FOLDERS[name](served, path, check)
@@ -103,10 +105,12 @@ def export(
     return difference
 
 
-def _cases(served: Served, example: Example) -> list[tuple[tuple[Tensor, ...], list[Tensor]]]:
+def _cases(
+    served: Served, example: Example, rows: int
+) -> list[tuple[tuple[Tensor, ...], list[Tensor]]]:
     """Inputs of other sizes than the one that is traced, each with the model's outputs."""
     cases = []
-    sizes = [(1, 1.0), (EXAMPLE_ROWS, 0.5)]  # The rows, and the share of each free length
+    sizes = [(1, 1.0), (rows, 0.5)]  # The rows, and the share of each free length
     if isinstance(served.task, TextTask):
         sizes.append((1, 0.0))  # Generation starts from one token.
     for inputs in (example.sized(*size) for size in sizes):
@@ -117,7 +121,10 @@ def _cases(served: Served, example: Example) -> list[tuple[tuple[Tensor, ...], l
 
 
 def _difference(
-    exported: Callable[..., Any], inputs: tuple[Tensor, ...], expected: list[Tensor]
+    exported: Callable[..., Any],
+    inputs: tuple[Tensor, ...],
+    expected: list[Tensor],
+    relative: float,
 ) -> float:
     failed = f"The export fails its check on inputs of shape {shapes(inputs)}"
     with _refusing(failed):
@@ -130,7 +137,7 @@ def _difference(
             raise GlassrunError(f"{failed}: the model itself gives NaN. Try another checkpoint.")
         theirs, ours = theirs.double(), ours.double()
         gap = float(torch.where(theirs == ours, 0, theirs - ours).abs().max())
-        limit = max(_TOLERANCE, _RELATIVE_TOLERANCE * float(ours.nan_to_num(0, 0, 0).abs().max()))
+        limit = max(_TOLERANCE, relative * float(ours.nan_to_num(0, 0, 0).abs().max()))
         if not gap <= limit:
             raise GlassrunError(
                 f"{failed}: it differs from the model by {gap:.2g}, and the limit is {limit:.2g}. "

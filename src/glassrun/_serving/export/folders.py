@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from glassrun._data.text.starts import start_of
-from glassrun._serving.export.hugging_face import check_answers
+from glassrun._serving.export.hugging_face import MERGING_TOLERANCE, check_answers
 from glassrun._serving.export.interface import Served
 from glassrun._serving.writers import ChatWriter
 from glassrun._tasks.chats import ChatTask
@@ -21,7 +21,7 @@ from glassrun._util.errors import GlassrunError
 from glassrun._util.files import local_path, make_folder, sync_directory
 from glassrun._util.folders import staging_of
 
-Check = Callable[[Served], float]
+Check = Callable[..., float]
 _TOLERANCE = 1e-3  # Of a token's log-probability
 
 
@@ -38,7 +38,7 @@ def _hugging_face(served: Served, path: Path, check: Check, *, adapter: bool = F
         loaded = (model.from_adapter if adapter else model.from_pretrained)(staging).eval()
         if isinstance(served.task, ChatTask):
             check_answers(ChatWriter(model, served.task), loaded.model, staging)
-        return check(Served(loaded, served.task, served.names))
+        return check(Served(loaded, served.task, served.names), MERGING_TOLERANCE)
 
 
 def _ctranslate2(served: Served, path: Path, check: Check) -> float:
@@ -74,6 +74,8 @@ def _staged(path: Path) -> Iterator[Path]:
     try:
         staging.mkdir()
         yield staging
+        for file in filter(Path.is_file, staging.iterdir()):
+            file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask.
         if path.exists():
             shutil.copymode(path, staging)
             path.rmdir()

@@ -12,7 +12,8 @@ from glassrun._util.errors import GlassrunError, import_extra
 _QUESTION = {"role": "user", "content": "Où est la gare? Answer in 3 words."}
 _CHATS = ([_QUESTION], [_QUESTION, {"role": "assistant", "content": "Over there."}, _QUESTION])
 _NEW_TOKENS = 24
-_TIE = 1e-3  # Between two logits that are this close, rounding may choose.
+# As a share of the largest logit. Merged weights round otherwise, and many layers magnify that.
+MERGING_TOLERANCE = 1e-3
 
 
 def check_answers(writer: ChatWriter, exported: Any, folder: Path) -> None:
@@ -38,6 +39,6 @@ def check_answers(writer: ChatWriter, exported: Any, folder: Path) -> None:
         tokens = torch.cat([torch.tensor(prompt.tokens), whole[0, start:]])
         logits = writer.model(tokens[None, :-1], *((ids, lengths) if prompt.source else ()))[0]
         behind = logits.amax(1) - logits.gather(1, tokens[1:, None])[:, 0]
-        if not behind[start - 1 :].max() <= _TIE:
+        if not behind[start - 1 :].max() <= MERGING_TOLERANCE * logits.abs().max():
             answer = writer.text(prompt, tokens[start:].tolist())
             raise GlassrunError(f"The export fails its check: the run would not answer {answer!r}.")

@@ -12,7 +12,8 @@ from glassrun._data.tables.rows import FieldError
 from glassrun._serving.predict.inputs import Inputs
 from glassrun._serving.predict.results import results_of
 from glassrun._serving.predict.writing import as_objects
-from glassrun._serving.writers import ChatWriter, writer_of
+from glassrun._serving.writers import ChatWriter
+from glassrun._tasks.chats import ChatTask
 from glassrun._tasks.decoding.options import DecodeOptions
 from glassrun._tasks.tasks import Task
 from glassrun._util.errors import GlassrunError
@@ -112,13 +113,13 @@ class Continuations:
 Answers = Predictions | Continuations
 
 
-def _replies(writer: ChatWriter, questions: list[str]) -> list[str]:
+def _replies(writer: ChatWriter, options: DecodeOptions, questions: list[str]) -> list[str]:
     prompts = list(map(writer.of_question, questions))
-    return [one.text for one in writer.write(prompts, DecodeOptions())]
+    return [one.text for one in writer.write(prompts, options)]
 
 
 def answers_of(model: nn.Module, task: Task, top: int) -> Answers:
-    if isinstance(writer := writer_of(model, task), ChatWriter):
-        return Continuations(functools.partial(_replies, writer))
+    if isinstance(task, ChatTask):
+        return Continuations(functools.partial(_replies, ChatWriter(model, task), task.options))
     decoder = task.decoder(model)
     return Predictions(model, task, top) if decoder is None else Continuations(decoder)

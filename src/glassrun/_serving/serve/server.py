@@ -60,11 +60,13 @@ def serve(
     model = run.load(step=folder).to(pick_device(device)).eval()
     answers, writer = answers_of(model, task, top), writer_of(model, task)
     about = {"model": run.config["model"], "step": read_json(folder / STATE)["step"]}
+    if precision:  # This converts the model, or warns that it cannot.
+        answers(answers.schema()["examples"])
     with ExitStack() as cleanup:
         # They would quote what clients send, and Python remembers each text for good.
         cleanup.enter_context(warnings.catch_warnings(action="ignore", category=GlassrunWarning))
         # The first call imports and allocates.
-        if writer and not precision:
+        if writer:
             next(writer.write([writer.of_text("")], DecodeOptions(max_new_tokens=1)))
         elif not answers.picture:
             answers(answers.schema()["examples"])
