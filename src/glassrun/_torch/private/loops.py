@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.nn.modules import module
+from torch.distributed import distributed_c10d
+from torch.nn.modules import batchnorm, dropout, module
 from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import fetch
 
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
 NEXT_KEYS, NEXT_EPOCH, WORKERS_SEED = "_next_index", "_reset", "_base_seed"
+IndexedFetcher: Any = fetch._MapDatasetFetcher
+BatchNorm, Dropout = batchnorm._BatchNorm, dropout._DropoutNd
 
 
 def new_iterator(loader: DataLoader[Any]) -> Any:
@@ -49,3 +53,8 @@ def start_scaler_afresh(scaler: Any, replace: Callable[[Any, str, Any], None]) -
     """It refuses a second `step` before `update`, and a rehearsal never gets to that."""
     states = scaler._per_optimizer_states
     replace(scaler, "_per_optimizer_states", type(states)(states.default_factory))
+
+
+def shared_store() -> Any:
+    """Where the processes can leave each other notes, with no collective to keep in step."""
+    return distributed_c10d._get_default_store()

@@ -1,0 +1,133 @@
+"""Checks of a script's own loop, which go by what happens to its tensors and its state."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from glassrun._checks.report import Finding
+from glassrun._recording.loaders import Fetch, Pass
+from glassrun._recording.loop_checks.gradients import Gradients
+from glassrun._recording.loop_checks.ledger import Ledger
+from glassrun._recording.loop_checks.loop import Loop, Part
+from glassrun._recording.loop_checks.modes import Modes
+from glassrun._recording.loop_checks.optimizers import Optimizers
+from glassrun._recording.loop_checks.order import Order
+from glassrun._recording.loop_checks.precision import Precision
+from glassrun._recording.loop_checks.processes import Processes
+from glassrun._recording.loop_checks.schedules import Schedules
+from glassrun._recording.loop_checks.seeds import Seeds, WorkerSeeds
+from glassrun._recording.loop_checks.splits import Splits
+from glassrun._recording.watcher import Listener, Step, Watcher
+from glassrun._util.patching import Patches
+
+# Each check, with those whose finding would explain its own, and so replaces it
+NAMES: dict[str, tuple[str, ...]] = {
+    "missing-zero-grad": (),
+    "mixed-gradients": ("missing-zero-grad",),
+    "discarded-gradients": (),
+    "missing-backward": ("stale-optimizer",),
+    "missing-step": (),
+    "repeated-step": (),
+    "repeated-backward": (),
+    "accumulation-scale": ("training-on-held-out", "repeated-backward"),
+    "kept-graphs": (),
+    "misplaced-clipping": (),
+    "scaled-gradients": (),
+    "mixed-precision": (),
+    "rebuilt-optimizer": (),
+    "rebuilt-model": (),
+    "stale-optimizer": (),
+    "aliased-state": (),
+    "ignored-rate": (),
+    "scheduler-order": ("scheduler-period", "missing-step"),
+    "scheduler-period": (),
+    "scheduler-argument": (),
+    "idle-scheduler": ("rebuilt-scheduler", "spent-iterator"),
+    "stale-scheduler": ("rebuilt-optimizer",),
+    "rebuilt-scheduler": (),
+    "left-in-eval-mode": ("training-on-held-out",),
+    "thawed-batch-norm": (),
+    "evaluation-in-train-mode": (),
+    "evaluation-with-gradients": ("missing-backward",),
+    "training-on-held-out": (),
+    "evaluation-on-training-data": ("training-on-held-out",),
+    "augmented-evaluation": (),
+    "same-order": ("reseeding", "same-batch"),
+    "same-batch": ("reseeding",),
+    "spent-iterator": (),
+    "reseeding": (),
+    "same-augmentation": ("reseeding",),
+    "duplicated-data": (),
+    "unsynchronised-processes": (),
+}
+
+
+class LoopChecks(Listener):
+    """Make it before the script starts, and add it to the watcher's listeners.
+
+    Unless they are `thorough`, the checks wait for no device and look closely at few steps.
+    """
+
+    def __init__(self, watcher: Watcher, patches: Patches, thorough: bool) -> None:
+        loop = self.loop = Loop(watcher, patches, thorough)
+        ledger = Ledger(loop)
+        self._parts: list[Part] = [
+            *(kind(loop, ledger) for kind in (Optimizers, Gradients, Precision, Modes)),
+            ledger,
+            *(kind(loop) for kind in (Schedules, Order, Seeds, Processes)),
+            *(kind(loop) for kind in (Splits, WorkerSeeds) if thorough),
+        ]
+        self._training: Pass | None = None
+        self._hearers = {
+            event: [getattr(one, event) for one in self._parts if event in vars(type(one))]
+            for event in vars(Listener)
+        }
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What has been found so far, errors first."""
+        concluded = {one.name: one for part in self._parts for one in part.conclude()}
+        found = concluded | self.loop.found
+        kept = [one for name, one in found.items() if found.keys().isdisjoint(NAMES[name])]
+        return sorted(kept, key=lambda finding: finding.level)
+
+    def script_ended(self) -> None:
+        """Say that the script has run to its own end, so that what has not happened never will."""
+        self.loop.has_ended = True
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        if not self.loop.has_failed:
+            for hear in self._hearers[event]:
+                hear(*arguments)
+
+    def pass_began(self, run: Pass) -> None:
+        # A framework may leave a pass without asking for its end.
+        if (last := self._training) and last.loader is run.loader and last.position > 1:
+            self.pass_ended(last)
+        self._tell("pass_began", run)
+
+    def pass_ended(self, run: Pass) -> None:
+        if run is self._training:
+            self.loop.epochs, self._training = self.loop.epochs + 1, None
+        self.loop.was_cut |= run.limit is not None
+
+    def fetched(self, fetch: Fetch) -> None:
+        self.loop.fetch = fetch
+        self._tell("fetched", fetch)
+
+    def forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self._tell("forward", module, inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        if (fetch := self.loop.fetch) and fetch.run.trains and not fetch.run.has_ended:
+            self._training = fetch.run
+        self._tell("backward", loss)
+
+    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        self._tell("before_update", optimizer, has_closure)
+
+    def after_update(self, optimizer: Optimizer, step: Step) -> None:
+        self.loop.updates += 1
+        self._tell("after_update", optimizer, step)
+        self.loop.pace()
