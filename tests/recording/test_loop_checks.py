@@ -23,9 +23,10 @@ def findings_of(loop, thorough):
         watcher.listeners.append(checks := LoopChecks(watcher, patches, thorough))
         loop()
         checks.script_ended()
+        findings = checks.findings
         for failure in watcher.failures:
             raise failure
-        return checks.findings
+        return findings
 
 
 def marked_lines(code):

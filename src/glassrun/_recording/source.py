@@ -18,6 +18,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from glassrun._recording.state.frames import variables_of
+
 _INSTALLED = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib", "scripts")),
     *site.getsitepackages(),
@@ -113,7 +115,7 @@ def frameworks_trainer(package: str) -> Any:
     while frame:
         code = frame.f_code
         if code.co_qualname.startswith("Trainer.") and package in frame.f_globals["__name__"]:
-            return frame.f_locals.get("self")
+            return variables_of(frame).get("self")
         frame = frame.f_back
     return None
 
@@ -133,7 +135,7 @@ def names_of(value: Any) -> list[str]:
 def variables() -> Iterator[tuple[str, Any]]:
     """Those that the user's running functions see, with the entries of small dictionaries."""
     for frame in users_frames():
-        for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
+        for name, value in (*variables_of(frame).items(), *frame.f_globals.items()):
             yield name, value
             if type(value) is dict and len(value) < 5:
                 yield from ((key, one) for key, one in value.items() if isinstance(key, str))
@@ -159,7 +161,7 @@ def running_loops() -> list[ForLoop]:
             if isinstance(node, ast.FunctionDef | ast.Lambda):
                 break
             if isinstance(node, ast.For):
-                scope = {**frame.f_globals, **frame.f_locals}
+                scope = {**frame.f_globals, **variables_of(frame)}
                 turn = scope.get(last_name(node.target) or "")
                 header = f"{ast.unparse(node.target)} {ast.unparse(node.iter)}"
                 found.append(

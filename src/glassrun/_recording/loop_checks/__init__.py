@@ -87,7 +87,12 @@ class LoopChecks(Listener):
     @property
     def findings(self) -> list[Finding]:
         """What has been found so far, errors first."""
-        concluded = {one.name: one for part in self._parts for one in part.conclude()}
+        concluded = {}
+        for part in self._parts:
+            try:
+                concluded |= {one.name: one for one in part.conclude()}
+            except Exception as error:
+                self.loop.watcher.failures.append(error)
         found = concluded | self.loop.found
         kept = [one for name, one in found.items() if found.keys().isdisjoint(NAMES[name])]
         return sorted(kept, key=lambda finding: finding.level)

@@ -293,6 +293,6 @@ class Ledger(Part):
 
 
 def _is_plain(weight: Tensor) -> bool:
-    is_sharded = hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_id")
+    is_sharded = loops.is_flattened(weight) or hasattr(weight, "ds_id")
     is_dense = type(weight) in (nn.Parameter, Tensor) and not (weight.is_meta or is_sharded)
     return is_dense and weight.is_leaf

@@ -11,6 +11,7 @@ from glassrun._core.journal import JOURNAL
 from glassrun._recording.figures import precision_now
 from glassrun._recording.kept_batches import RecentBatches
 from glassrun._recording.loaders import Fetch
+from glassrun._recording.loop_checks import LoopChecks
 from glassrun._recording.record import closing
 from glassrun._recording.record.created import CreatedFiles
 from glassrun._recording.record.recording import Recording
@@ -32,12 +33,14 @@ class Recorder(Listener):
         self.request, self._created = request, created
         self.watcher = Watcher([self])
         self.watcher.install(patches)
+        self._checks = LoopChecks(self.watcher, patches, thorough=False)
+        self.watcher.listeners.append(self._checks)
         self.run: Recording | None = None
         self._batches, self._precision, self._backwards = RecentBatches(), "float32", 0
 
     @property
     def findings(self) -> list[Finding]:
-        return []
+        return self._checks.findings
 
     def fetched(self, fetch: Fetch) -> None:
         if fetch.run.trains or fetch.position < 2:
