@@ -119,6 +119,18 @@ def test_a_token_that_the_model_has_no_row_for_matters_only_in_a_text(tmp_path):
         vocabulary.encode("an <image>")
 
 
+def test_a_model_of_very_few_tokens_decodes(tmp_path):
+    folder = tiny_models.language_model(tmp_path / "base")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(6)
+    model.save_pretrained(folder)
+    data_of(folder, ["the film was good"] * 40)
+    names = {"data_dir": tmp_path / "data", "run_dir": tmp_path / "run"}
+    run = glassrun.train(model="pretrained_lm", hparams="train_steps=1", eval_every=0, **names)
+    found = glassrun.decode(run.load(), Vocabulary.load(run.path), ["the", "the film"])
+    assert [best.text[:3] for (best,) in found] == ["the", "the"]
+
+
 def test_a_backward_pass_keeps_no_wide_copy_of_a_frozen_weight(tmp_path):
     folder = tiny_models.of_family(tmp_path / "base", "llama", dtype=torch.bfloat16)
     model, copies = train(folder).load(), []

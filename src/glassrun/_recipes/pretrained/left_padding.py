@@ -36,6 +36,7 @@ def is_masked_by(model: Any) -> bool:
 def _padding_changes_nothing(model: Any) -> bool:
     """For a prompt, and then for one more token on its cache."""
     tokens = torch.tensor([[5, 5, 5, 6, 7, 8], [5, 6, 7, 8, 9, 5]], device=model.device)
+    tokens %= model.get_input_embeddings().num_embeddings
     lengths = tokens.new_tensor([2, 5])
     first = model(input_ids=tokens[:, :5], use_cache=True, **masked(model, lengths, 5, 5))
     cache = {name: value for name, value in first.items() if hasattr(value, "reorder_cache")}
