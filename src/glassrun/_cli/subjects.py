@@ -1,26 +1,35 @@
 """The run that a debugging command is about: a directory, a script, or both."""
 
-import copy
-from collections.abc import Callable, Sequence
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 from glassrun._cli.problem_flags import flag_of
 from glassrun._util.errors import GlassrunError
 
-T = TypeVar("T")
-# Whatever follows a script's name is the script's own.
+# Whatever follows a script's name is the script's own, and so is `-m`.
 TAKES_A_SCRIPT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 Script = Annotated[
     list[str] | None,
-    Argument(metavar="[SCRIPT [ITS ARGUMENTS]]", help="A script that starts the run's Trainer."),
+    Argument(metavar="[SCRIPT [ITS ARGUMENTS]]", help="The script that trained the run."),
 ]
 OptionalRunDir = Annotated[
     Path | None,
     Option(
         "--run-dir", "--output-dir", "--logdir", help="The run directory. It overrides a script's."
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print the answer as one JSON object.")]
+AllowPrograms = Annotated[
+    bool,
+    Option(
+        "--allow-programs",
+        help="Let the script start other programs, whose effects cannot be held back.",
     ),
 ]
 
@@ -30,34 +39,53 @@ def script_of(context: Context, script: Sequence[str] | None) -> list[str]:
     return list(context.obj[-len(script) :]) if script else []
 
 
-def on_run(
-    job: Callable[[Any], T],
+@contextmanager
+def subject_of(
     run_dir: Path | None,
     script: Sequence[str] = (),
     imports: Sequence[str] | None = None,
-    **changes: Any,
-) -> T:
-    """`job` gets a Trainer if there is a script or `changes`, which are flags, or else the Run.
+    *,
+    as_json: bool = False,
+    changes: dict[str, Any] | None = None,
+    **question: Any,
+) -> Iterator[Any]:
+    """A hosted script, a Trainer if there are `changes`, which are flags, or else the Run.
 
     What needs no replay then works even when the data or the model's code is gone.
     """
     from glassrun._cli.runs import open_run
-    from glassrun._cli.scripts import at_trainer_of
+    from glassrun._cli.scripts import HostedScript
+    from glassrun._recording.question import Question
 
-    changes = {name: value for name, value in changes.items() if value}
-    if not script:
-        if run_dir is None:
-            raise GlassrunError("Give --run-dir, or the script that trains the run.")
-        run = open_run(run_dir, imports)
-        return job(run.trainer(**changes) if changes else run)
-    device = changes.pop("device", None)
-    for name in changes:
-        flag = flag_of(name)
-        raise GlassrunError(f"{flag} is for a registered model. Change the script instead.")
+    changes = {name: value for name, value in (changes or {}).items() if value}
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        if not script:
+            if run_dir is None:
+                raise GlassrunError("Give --run-dir, or the script that trains the run.")
+            run = open_run(run_dir, imports)
+            yield run.trainer(**changes) if changes else run
+            return
+        device = changes.pop("device", None)
+        refuse_changes(changes)
+        folder = str(run_dir) if run_dir else None
+        asked = Question(words=list(script), run_dir=folder, device=device, **question)
+        with HostedScript(asked, is_quiet=as_json) as hosted:
+            yield hosted
 
-    def with_trainer(trainer: Any) -> T:
-        trainer = copy.copy(trainer)
-        trainer.run_dir, trainer.device = run_dir or trainer.run_dir, device or trainer.device
-        return job(trainer)
 
-    return at_trainer_of(Path(script[0]), script[1:], with_trainer)
+def refuse_changes(changes: dict[str, Any]) -> None:
+    for name in (name for name, value in changes.items() if value):
+        raise GlassrunError(
+            f"{flag_of(name)} is for a registered model. Change the script instead."
+        )
+
+
+def show(result: Any, as_json: bool) -> None:
+    """As JSON it has its documented fields, in which what is not finite is null."""
+    fields = {name: value for name, value in vars(result).items() if name[0] != "_"}
+    plain = (
+        json.loads(json.dumps(fields, default=vars), parse_constant=lambda _: None)
+        if as_json
+        else None
+    )
+    print(json.dumps(plain, indent=2) if as_json else result)

@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     total_rows: int
     drawn: Indices | None = None  # The indices in the data set that the batch was made from
     skipped: bool = False  # The step gives its figures, and makes no update.
-    # Where one process replays a run of several: what each of those was given.
+    # What each process of the run was given, or the micro-batches that a script accumulated
     per_process: tuple["Batch", ...] = ()
     # Finds each row's place in `drawn`, where a collate function may have changed their order.
     order: Callable[[], Indices | None] | None = None
@@ -66,6 +66,11 @@ class Batch(NamedTuple):
 
     def picked(self, rows: list[int]) -> "Batch":
         """These rows, as a batch of their own."""
+        start = 0
+        for part in self.per_process:  # Joining them may have padded their rows.
+            if all(start <= row < start + part.rows for row in rows):
+                return part.picked([row - start for row in rows])
+            start += part.rows
         return Batch(slice_rows(self.data, self.rows, rows), len(rows), len(rows))
 
     def split(self, count: int) -> list["Batch"]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from glassrun._torch.nested import cloned
 from glassrun._torch.seeding import global_states, set_global_states
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -52,6 +54,14 @@ class StepResult(NamedTuple):
     metrics: Mapping[str, Mean] = {}
 
 
+class Taken(NamedTuple):
+    """One of the run's own steps, taken again."""
+
+    number: int
+    result: StepResult
+    examples: list[int] | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     """What a program can tell about itself. The tools do without whatever it leaves out."""
@@ -59,7 +69,8 @@ class Setup:
     seed: int = 0
     steps: int | None = None
     precision: Precision = "float32"
-    microbatches: int = 1
+    microbatches: int = 1  # The parts that a step cuts its batch into
+    accumulation: int = 1  # The batches of `data` that a script's step takes
     compiled: bool = False
     clips: bool = False
     custom_update: bool = False
@@ -76,6 +87,7 @@ class Setup:
     # For showing examples and results to a person
     kind: Any = None
     vocabulary: Any = None
+    tokenizer: Any = None
     write_samples: Callable[[nn.Module], list[str]] | None = None
 
 
@@ -127,6 +139,17 @@ class Program(ABC):
         """Go to before the first step, for a run that has no checkpoint of that."""
         raise GlassrunError("The run kept no checkpoint from before that step.")
 
+    def follow(self, number: int) -> list[Taken] | None:
+        """Go to after that step of the run, if it has a quicker way than `restore` and `step`.
+
+        It gives the steps that tell whether it has arrived.
+        """
+        return None
+
+    def perform(self, first: int, last: int, debugger: bool) -> list[Taken] | None:
+        """As `follow`, with the program's own output from `first` on. It gives those steps too."""
+        return None
+
     def between_steps(self) -> object:
         """Whatever follows an update and may steer the next, such as hooks."""
         return None
@@ -142,6 +165,22 @@ class Program(ABC):
     def changes(self) -> dict[str, list[Any]]:
         """The settings that are not as they were in the replayed steps, each then and now."""
         return {}
+
+
+class Hosted(ABC):
+    """A program or a Trainer that lives in another process, as a questioned script's does."""
+
+    run_dir: StrPath
+
+    @abstractmethod
+    def ask_each(self, job: Callable[..., T], *arguments: Any, **options: Any) -> list[T]:
+        """Call `job(it, ...)` in each of its processes. All that comes and goes is pickled."""
+
+
+def ask(run: Any, job: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    if isinstance(run, Hosted):
+        return run.ask_each(job, *arguments, **options)[0]
+    return job(run, *arguments, **options)
 
 
 @contextmanager

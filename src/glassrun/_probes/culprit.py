@@ -29,7 +29,7 @@ _FINITE, _MINUS_INFINITY, _INFINITY, _NAN = range(4)
 _WORDS = ("finite values", "-inf", "inf", "NaN")
 
 
-def find_culprit(model: nn.Module, batch: Any, replay: Callable[[], None]) -> str:
+def find_culprit(model: nn.Module, batch: Any, replay: Callable[[], object]) -> str:
     """Say what spoiled the step whose forward and backward passes `replay` runs on `batch`."""
     tracer = _Origins(model)
     for name, tensor in named_tensors("batch", batch):

@@ -11,6 +11,7 @@ from glassrun._torch.devices import Precision
 from glassrun._torch.shards import local_part
 
 Figure = Tensor | float
+DEVICE_KINDS = ("cuda", "cpu", "mps", "xpu")
 _SMALL = 1 << 14
 
 
@@ -22,7 +23,7 @@ def figure_of(value: Tensor) -> Figure:
 
 
 def precision_now() -> Precision:
-    for kind in ("cuda", "cpu", "mps", "xpu"):
+    for kind in DEVICE_KINDS:
         if torch.is_autocast_enabled(kind):
             return "float16" if torch.get_autocast_dtype(kind) is torch.float16 else "bfloat16"
     return "float32"

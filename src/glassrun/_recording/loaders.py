@@ -6,11 +6,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from numbers import Integral
 from types import FrameType
 from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
+from glassrun._runs.recorded import plain_keys
 from glassrun._torch.private import loops
 from glassrun._util.patching import Patches
 
@@ -45,6 +47,17 @@ class Fetch:
     keys: Any  # What the sampler gave, or None for an iterable dataset
     data: Any
     digest: int = 0
+
+
+def examples_in(fetches: Iterable[Fetch]) -> list[int] | None:
+    """In the order in which they were drawn, or None unless the sampler gave numbers."""
+    keys = [plain_keys(one.keys) for one in fetches]
+    numbers = [k for one in keys for k in (one if isinstance(one, list | range) else [one])]
+    return (
+        list(map(int, numbers))
+        if numbers and all(isinstance(k, Integral) for k in numbers)
+        else None
+    )
 
 
 class Audience(Protocol):

@@ -54,7 +54,7 @@ def run_as_main(words: Sequence[str]) -> None:
 def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
     entries: list[TracebackType] = []
     while traceback:
-        frame, traceback, entry = traceback.tb_frame, traceback.tb_next, traceback
+        entry, frame, traceback = traceback, traceback.tb_frame, traceback.tb_next
         is_own = frame.f_globals.get("__name__", "").startswith(("glassrun._rec", "glassrun._cli"))
         is_patch = frame.f_globals.get("__name__") == Patches.__module__
         if not (is_own or is_patch or (frame.f_code.co_filename == "<string>" and not entries)):

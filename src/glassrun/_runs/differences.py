@@ -23,6 +23,7 @@ _REASONS = {
     ("model.", "code.model"): "the model has changed",
     ("code.loss",): "the code of the loss has changed",
     ("code.script", "code.revision"): "the script or its revision has changed",
+    ("arguments",): "the script has other arguments",
     ("versions.",): "the libraries have other versions",
     ("threads",): "there is another number of threads",
     ("device",): "this is other hardware",

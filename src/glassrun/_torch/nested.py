@@ -71,6 +71,30 @@ def named_tensors(name: str, nest: Any) -> Iterator[tuple[str, Tensor]]:
         yield from named_tensors(f"{name}[{key}]", part)
 
 
+def refilled(like: Any, tensors: Iterable[Tensor]) -> Any:
+    """A nest of the very types of `like`, with these in the place of its tensors."""
+    remaining = iter(tensors)
+    return _rebuilt(like, lambda leaf: next(remaining))
+
+
+def _rebuilt(nest: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(nest, Tensor) or not tensors_in(nest):
+        return replace(nest) if isinstance(nest, Tensor) else nest
+    return with_parts(nest, {key: _rebuilt(part, replace) for key, part in parts_of(nest)})
+
+
+def with_parts(nest: Any, parts: Mapping[Any, Any]) -> Any:
+    """A copy of a nest, of its own type, with other parts under these keys."""
+    if isinstance(nest, list | tuple):
+        items = [parts.get(place, item) for place, item in enumerate(nest)]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    result = copy.copy(nest)
+    table: Any = result if isinstance(nest, Mapping) else vars(result)
+    for key, part in parts.items():
+        table[key] = part
+    return result
+
+
 def as_tensor(leaf: Any) -> Any:
     """An array of numbers as a tensor, one of text as a list, and anything else as it is."""
     if not isinstance(leaf, np.ndarray):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from glassrun._runs.checkpoints import redacted_config
+from glassrun._runs.recorded import is_recording
 from glassrun._runs.store import Store
 from glassrun._util.redaction import redacted
 
@@ -20,11 +21,15 @@ def command_for(store: Store, name: str, *flags: object) -> str:
     words = ["glassrun", name, "--run-dir", store.location, *map(str, flags)]
     if "model" in config:
         words += [word for pair in pairwise(arguments) if pair[0] == "--import" for word in pair]
-    elif "script" in started.get("code", {}):
+    elif "script" in started.get("code", {}) or is_recording(config):
         words += ["--"] * (name == "probe") + arguments
     else:
         words.append("SCRIPT")
     return shlex.join(redacted(words))
+
+
+def with_script(store: Store, purpose: str, name: str, *flags: object) -> str:
+    return f"{purpose}, give it the script:\n  {command_for(store, name, *flags)}"
 
 
 def _python_for(name: str, flags: Sequence[object]) -> str:

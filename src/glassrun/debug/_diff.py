@@ -1,6 +1,7 @@
 """`diff`: the first step at which two runs part, and the first thing in it that differs."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,18 @@ import torch
 from torch import Tensor
 
 from glassrun._core.journal import FIGURES, Entries, first_difference
+from glassrun._core.program import ask
 from glassrun._probes.capturing import Collector
+from glassrun._runs.checkpoints import redacted_config
 from glassrun._runs.differences import differences
 from glassrun._runs.past import journal_of, weight_checksums
+from glassrun._runs.recorded import is_recording
 from glassrun._runs.store import Store
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import checksum, content_digest
 from glassrun._torch.modules import named_state, named_weights
 from glassrun._torch.nested import cloned, named_tensors, to_device
+from glassrun.debug._recordings_apart import first_in_recordings
 from glassrun.debug._replay import Subject, can_rebuild, replaying, store_of
 from glassrun.debug._shown import Result
 
@@ -38,10 +43,14 @@ class Difference(Result):
     """Anything that limits the comparison, such as a replay that did not match its run."""
 
     def _lines(self) -> list[str]:
-        settings = [f"  {name}: {a!r} against {b!r}" for name, (a, b) in self.settings.items()]
+        pairs = {name: f"{a!r} against {b!r}" for name, (a, b) in self.settings.items()}
+        libraries = [f"  {k[9:]}: {pairs[k]}" for k in pairs if k.startswith("versions.")]
+        settings = [f"  {k}: {pairs[k]}" for k in pairs if not k.startswith("versions.")]
         more = [f"  and {len(settings) - _MOST_SETTINGS} more"] * (len(settings) > _MOST_SETTINGS)
         return [
             f"The runs part at step {self.step}: {self.where}." if self.step else f"{self.where}.",
+            *["These libraries differ:"] * bool(libraries),
+            *libraries,
             *["These settings differ:"] * bool(settings),
             *settings[:_MOST_SETTINGS],
             *more,
@@ -68,16 +77,23 @@ def diff(a: Subject, b: Subject) -> Difference:
     if apart:
         step, where = apart, f"their weights differ, from some step between {same + 1} and this"
     notes = []
+    if are_recorded := all(is_recording(store.read_config()) for store in stores):
+        step, where = first_in_recordings(*stores, step, where)
     if not (can_rebuild(a) and can_rebuild(b)):
         notes = ["To learn what differs within the step, give each run's script."] * bool(step)
-    elif same < (last := step or shared):
+        notes += [f"  {_with_scripts(stores)}"] if step and are_recorded else []
+    elif are_recorded and step:
+        first, second = ask(a, _inside, step), ask(b, _inside, step)
+        where = _first_inside(first, second) or where
+        notes = list(dict.fromkeys(first.notes + second.notes))
+    elif not are_recorded and same < (last := step or shared):
         # The figures can stay equal for a while after the weights have parted.
-        marks = [list(_marks(run, same, last)) for run in (a, b)]
+        marks = [ask(run, _marks, same, last) for run in (a, b)]
         unequal = (n for n, (x, y) in enumerate(zip(*marks, strict=True), same + 1) if x != y)
         if (parted := next(unequal, step)) != step:
             step, where = parted, ""
         if step:
-            first, second = _inside(a, step), _inside(b, step)
+            first, second = ask(a, _inside, step), ask(b, _inside, step)
             where = _first_inside(first, second) or where or "the batches differ in their text"
             notes = list(dict.fromkeys(first.notes + second.notes))
     if not step:
@@ -109,14 +125,24 @@ def _checkpoints_compared(a: Store, b: Store, until: int) -> tuple[int, int | No
     return same, None
 
 
-def _marks(run: Subject, after: int, last: int) -> Iterator[Any]:
+def _marks(run: Subject, after: int, last: int) -> list[Any]:
     """For each step, digests of its batch and of the weights that it leaves."""
+    marks = []
     with replaying(run) as replay:
         replay.seek(after)
         while replay.number < last:
             batch = content_digest(replay.batch().data)
             replay.advance()
-            yield batch, [checksum(one) for one in _weights(replay.program.model).values()]
+            marks.append((batch, [*map(checksum, _weights(replay.program.model).values())]))
+    return marks
+
+
+def _with_scripts(stores: Iterable[Store]) -> str:
+    commands = (redacted_config(one.read_config())["definition"]["command"] for one in stores)
+    sides = (
+        shlex.join([one.location, *words]) for one, words in zip(stores, commands, strict=True)
+    )
+    return shlex.join(["glassrun", "diff", *sides])
 
 
 def _weights(model: torch.nn.Module) -> _Tensors:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from glassrun._core.journal import Entries, describe_change, first_difference, gaps
 from glassrun._runs.differences import reasons_to_differ
+from glassrun._util.errors import GlassrunError
 
 _FIGURES = ("loss", "gradient_norm")
 _LAST_BITS = 1e-6
@@ -51,7 +52,10 @@ class Fidelity:
         if own[own > 0][0] > _MOST_AT_FIRST:
             return None
         if own.max() > _LAST_BITS:
-            again = replay_again(origin, steps[-1])[steps - origin - 1]
+            try:
+                again = replay_again(origin, steps[-1])[steps - origin - 1]
+            except GlassrunError:  # Not every script can go back.
+                return None
             noise = np.maximum.accumulate(_apart(self._replayed[steps - 1], again))
             if (own > np.maximum(_LAST_BITS, _TIMES_THE_NOISE * noise)).any():
                 return None

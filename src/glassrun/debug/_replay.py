@@ -15,12 +15,13 @@ import torch
 import glassrun
 from glassrun._core.batch import Batch
 from glassrun._core.journal import JOURNAL, Entries, entries_of
-from glassrun._core.program import Program, StepResult
+from glassrun._core.program import Hosted, Program, StepResult, Taken
 from glassrun._core.snapshot import Snapshot
 from glassrun._runs.checkpoints import Checkpoints, verified
 from glassrun._runs.differences import DATA_DIGESTS
 from glassrun._runs.history import History
 from glassrun._runs.past import WITHOUT_REPLAY, all_checkpoints, journal_of
+from glassrun._runs.recorded import is_recording
 from glassrun._runs.run import Run, run_store
 from glassrun._runs.states import read_state, write_state
 from glassrun._runs.store import Store
@@ -30,7 +31,7 @@ from glassrun._util.files import DamagedFileError, StrPath
 from glassrun._util.progress import Progress
 from glassrun.debug._fidelity import Fidelity
 
-Subject: TypeAlias = "glassrun.Trainer | Program | Run | StrPath"
+Subject: TypeAlias = "glassrun.Trainer | Program | Hosted | Run | StrPath"
 _STEPS_WORTH_A_BAR = 30
 
 
@@ -39,19 +40,27 @@ def store_of(run: Subject) -> Store:
         return run_store(run)
     if isinstance(run, str | os.PathLike):
         return Store(run)
-    if not isinstance(run, Program | glassrun.Trainer):
+    if not isinstance(run, Program | Hosted | glassrun.Trainer):
         raise GlassrunError(f"Expected a Trainer or a Run, and got a {type(run).__name__}.")
     return Store(run.run_dir)
 
 
 def can_rebuild(run: Subject) -> bool:
-    return isinstance(run, Program | glassrun.Trainer) or "model" in store_of(run).read_config()
+    return (
+        isinstance(run, Program | Hosted | glassrun.Trainer)
+        or "model" in store_of(run).read_config()
+    )
 
 
 def trainer_of(run: Subject) -> "glassrun.Trainer":
     if isinstance(run, glassrun.Trainer):
         return run
-    if "model" not in (store := store_of(run)).read_config():
+    if is_recording(config := (store := store_of(run)).read_config()):
+        raise GlassrunError(
+            f"{store.location} is the recording of a script, and a run directory holds no code. "
+            "Ask about it with a command, and give that the script and its arguments."
+        )
+    if "model" not in config:
         raise GlassrunError(
             f"{store.location} was trained by a script, and a run directory holds no code. Give "
             "the command that script and its arguments, or in Python pass the Trainer."
@@ -60,11 +69,11 @@ def trainer_of(run: Subject) -> "glassrun.Trainer":
 
 
 @contextmanager
-def replaying(run: Subject, together: bool = False) -> Iterator["Replay"]:
+def replaying(run: Subject, together: bool = False, quietly: bool = False) -> Iterator["Replay"]:
     """A replay of `run`, which gives the user's objects back as they were.
 
     With `together`, all the processes of a launch take part. When the block ends, the replay has
-    its `notes`, and has reported them.
+    its `notes`, and has reported them, unless it is to do so `quietly`.
     """
     program = run if isinstance(run, Program) else trainer_of(run)._replay_program(together)
     with ExitStack() as cleanup:
@@ -84,10 +93,24 @@ def replaying(run: Subject, together: bool = False) -> Iterator["Replay"]:
         yield (replay := Replay(program, original, Store(program.run_dir), scratch))
         remarks, doubts = replay.judge()
     replay.notes = doubts + remarks
-    for doubt in doubts:
+    for doubt in () if quietly else doubts:
         warn(doubt)
-    for remark in remarks:
+    for remark in () if quietly else remarks:
         log.info(remark)
+
+
+def checked_step(store: Store, last: int, step: object, first: int = 1) -> int:
+    if isinstance(step, bool) or not hasattr(step, "__index__"):
+        raise GlassrunError(f"A step is a whole number, and this is {step!r}.")
+    if not first <= (number := int(step.__index__())) <= last:
+        had = f"Choose one from {first} to {last}." if last else "It has taken none."
+        if number > last and store.has_trainer():
+            had += (
+                " It is training, and its latest steps are not written yet. Try again in a "
+                "moment, or after the loop over iterate()."
+            )
+        raise GlassrunError(f"The run in {store.location} has no step {number}. {had}")
+    return number
 
 
 class Replay:
@@ -104,17 +127,7 @@ class Replay:
         self._origin: int | None = None
 
     def check_step(self, step: object, first: int = 1) -> int:
-        if isinstance(step, bool) or not hasattr(step, "__index__"):
-            raise GlassrunError(f"A step is a whole number, and this is {step!r}.")
-        if not first <= (number := int(step.__index__())) <= self.last:
-            had = f"Choose one from {first} to {self.last}." if self.last else "It has taken none."
-            if number > self.last and self.store.has_trainer():
-                had += (
-                    " It is training, and its latest steps are not written yet. Try again in a "
-                    "moment, or after the loop over iterate()."
-                )
-            raise GlassrunError(f"The run in {self.store.location} has no step {number}. {had}")
-        return number
+        return checked_step(self.store, self.last, step, first)
 
     def seek(self, number: int) -> None:
         """Go to the state after that step and its hooks."""
@@ -122,6 +135,9 @@ class Replay:
         starts = {k: v for k, v in (marks | all_checkpoints(self.store)).items() if k <= number}
         if self._origin is None or not max(starts, default=0) <= self.number <= number:
             self._start_from_newest(starts)
+        if self.number < number and (taken := self.program.follow(number)) is not None:
+            self.note(taken)
+            self.number, self._batch, self._origin = number, None, number
         with ExitStack() as shown:
             is_far = number - self.number >= _STEPS_WORTH_A_BAR
             progress = shown.enter_context(Progress(self.number, number)) if is_far else None
@@ -129,6 +145,11 @@ class Replay:
                 result = self.advance()
                 if progress:
                     progress.show(self.number, result.loss)
+
+    def note(self, taken: list[Taken]) -> None:
+        """Steps that the program took by itself. All before the first of them were exact."""
+        for one in taken:
+            self.fidelity.add(entry_of(one.number, one.result), taken[0].number - 1)
 
     def mark(self) -> None:
         """Make the present step quick to come back to."""

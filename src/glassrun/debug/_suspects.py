@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from glassrun._core.batch import Batch
-from glassrun._core.program import Program, Setup
+from glassrun._core.program import Program, Setup, ask
 from glassrun._data.readers.examples import Examples, examples_of
 from glassrun._runs.past import all_checkpoints
+from glassrun._runs.recorded import is_recording
 from glassrun._torch.devices import CPU
 from glassrun._util.errors import GlassrunError
+from glassrun.debug._commands import with_script
 from glassrun.debug._examples import Example, Viewer, sources_of
 from glassrun.debug._measure import class_probabilities, row_figures
-from glassrun.debug._replay import Replay, Subject, replaying
+from glassrun.debug._replay import Replay, Subject, can_rebuild, replaying, store_of
 from glassrun.debug._shown import Result, render
 
 _PARTS, _FEWEST_SHOWN, _MOST_SHOWN = 5, 6, 24
@@ -60,6 +62,14 @@ def suspects(run: Subject) -> Suspects:
     model memorises wrong labels too, so its opinions at four points of training are averaged.
     If the loss is not a classifier's, the examples are ranked by their loss.
     """
+    if is_recording((store := store_of(run)).read_config()) and not can_rebuild(run):
+        raise GlassrunError(
+            with_script(store, "Examples are ranked by the model. For that", "suspects")
+        )
+    return ask(run, _suspects)
+
+
+def _suspects(run: Subject) -> Suspects:
     with replaying(run) as replay:
         return rank_examples(replay)
 
@@ -121,8 +131,9 @@ def _plain_data(setup: Setup) -> Examples:
     """A recipe's augmentation is left out. A script's may be all that makes its batches fit."""
     if data := examples_of(setup.plain_data() if setup.plain_data else setup.data):
         return data
+    data_is = f"The data, a {type(setup.data).__name__}," if setup.data != () else "The data"
     raise GlassrunError(
-        f"The data, a {type(setup.data).__name__}, has no numbered examples to rank. That takes an "
+        f"{data_is} has no numbered examples to rank. That takes an "
         "InputReader, or a DataLoader over a dataset with a length."
     )
 

@@ -1,8 +1,10 @@
 """`glassrun fork`"""
 
+import copy
 import itertools
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
@@ -17,7 +19,14 @@ from glassrun._cli.app import (
     app,
     requeue_if_interrupted,
 )
-from glassrun._cli.subjects import TAKES_A_SCRIPT, OptionalRunDir, Script, on_run, script_of
+from glassrun._cli.subjects import (
+    TAKES_A_SCRIPT,
+    OptionalRunDir,
+    Script,
+    refuse_changes,
+    script_of,
+    subject_of,
+)
 from glassrun._util.errors import GlassrunError
 
 
@@ -39,6 +48,9 @@ def fork(
     imports: Imports = None,
 ) -> None:
     """Train on from any step, in a new directory. The same command again resumes."""
+    from glassrun._cli.own_trainer import at_trainer_of
+    from glassrun._runs.recorded import is_recording
+    from glassrun._runs.store import Store
 
     examples = _numbers("--skip-examples", skip_examples)
     steps = _numbers("--skip-steps", skip_steps)
@@ -46,9 +58,24 @@ def fork(
     def job(run: Any) -> None:
         glassrun.debug.fork(run, output, step=step, skip_examples=examples, skip_steps=steps).run()
 
+    def in_script(trainer: Any) -> None:
+        trainer = copy.copy(trainer)
+        trainer.run_dir, trainer.device = run_dir or trainer.run_dir, device or trainer.device
+        job(trainer)
+
     changes = {"hparams": ",".join(hparams or ()), "train_steps": train_steps, "data_dir": data_dir}
+    if run_dir and is_recording(Store(run_dir).read_config()):
+        raise GlassrunError(
+            f"{run_dir} is the recording of a script, and only the script itself can train on. "
+            "Mend it, and record it again: it may resume from a checkpoint of its own."
+        )
     with requeue_if_interrupted():
-        on_run(job, run_dir, script_of(context, script), imports, device=device, **changes)
+        if words := script_of(context, script):
+            refuse_changes(changes)
+            at_trainer_of(Path(words[0]), words[1:], in_script)
+        else:
+            with subject_of(run_dir, (), imports, changes=changes | {"device": device}) as run:
+                job(run)
 
 
 def _numbers(flag: str, text: str) -> Iterator[int]:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import glassrun
 from glassrun._cli.app import Checkpoint, DataDir, Device, Imports, WhichProblem, app
-from glassrun._cli.subjects import OptionalRunDir, on_run
+from glassrun._cli.subjects import AllowPrograms, OptionalRunDir, subject_of
 from glassrun._util.errors import GlassrunError, log
 
 Check = Callable[[Path], None]  # Refuses a file that must not be replaced.
@@ -40,6 +40,7 @@ def probe(
         int, Option(min=1, help="Examples to take, up to the run's batch size.")
     ] = 1,
     checkpoint: Checkpoint = None,
+    allow_programs: AllowPrograms = False,
     data_dir: DataDir = None,
     device: Device = None,
     problem: WhichProblem = None,
@@ -53,7 +54,9 @@ def probe(
     from glassrun._torch.devices import pick_device
 
     words = patterns or []
-    first = next((n for n, word in enumerate(words) if word.endswith(".py")), len(words))
+    first = next(
+        (n for n, word in enumerate(words) if word.endswith(".py") or word == "-m"), len(words)
+    )
     patterns, script = words[:first], words[first:]
     if not patterns and text is None and (output or time is not None):
         raise GlassrunError("--output and --time need a pattern. '*' matches everything.")
@@ -66,23 +69,21 @@ def probe(
     def checker(place: Any) -> Check:
         return lambda path: check_output(path, place, checkpoint, *files_among(script, imports))
 
-    def at_step(run: Any) -> None:
-        from glassrun.debug._replay import trainer_of
-
-        assert step is not None
-        moment = glassrun.debug.rewind(run := trainer_of(run), step)
-        check = checker(run.run_dir)
-        log.info(str(moment).splitlines()[0])
-        if text is not None:
-            if run_dir and hasattr(run, "recipe"):
-                tell_problem(moment.model, open_run(run_dir, (), problem).data)
-            _draw(getattr(run, "recipe", None), moment.model, text, patterns, output, check)
-            return
-        with moment.seeded():
-            _show(moment.model, run.loss, moment.batch, patterns, time, output, check)
-
     if step is not None:
-        on_run(at_step, run_dir, script, imports, data_dir=data_dir, device=device)
+        from glassrun._core.program import ask
+        from glassrun.debug._replay import store_of, trainer_of
+
+        how: Any = {"changes": {"data_dir": data_dir, "device": device}}
+        with subject_of(run_dir, script, imports, allow_programs=allow_programs, **how) as run:
+            check = checker(store_of(run).location)
+            if text is None:
+                _show(ask(run, _at_step, step, patterns, time), output, check)
+                return
+            recipe = None if script else getattr(run := trainer_of(run), "recipe", None)
+            model = glassrun.debug.rewind(run, step).model if recipe else None
+            if run_dir and model:
+                tell_problem(model, open_run(run_dir, (), problem).data)
+            _draw(recipe, model, text, patterns, output, check)
         return
     if script or run_dir is None:
         raise GlassrunError("Give --run-dir, or a script together with --step.")
@@ -94,24 +95,43 @@ def probe(
         return
     reader = recipe.reader(run.records(split, data_dir), False)
     batch = probing.take_examples(reader, example, batch_size)
-    _show(model, recipe.loss, batch, patterns, time, output, checker(run_dir))
+    _show(_found(model, recipe.loss, batch, patterns, time), output, checker(run_dir))
 
 
-def _show(
-    model: Any,
-    loss: Any,
-    batch: Any,
-    patterns: list[str],
-    time: int | None,
-    output: Path | None,
-    check: Check,
-) -> None:
+def _at_step(run: Any, step: int, patterns: list[str], time: int | None) -> Any:
+    from glassrun._core.program import Program
+    from glassrun.debug._replay import trainer_of
+
+    moment = glassrun.debug.rewind(
+        run := run if isinstance(run, Program) else trainer_of(run), step
+    )
+    log.info(str(moment).splitlines()[0])
+    loss = run.loss
+    if isinstance(run, Program):
+        batch: Any = run.batch(step)
+
+        def loss(model: Any, data: Any) -> Any:
+            return run.loss(batch.holding(data))
+
+    with moment.seeded():
+        return _found(moment.model, loss, moment.batch, patterns, time)
+
+
+def _found(model: Any, loss: Any, batch: Any, patterns: list[str], time: int | None) -> Any:
+    """The tensors that match, or with no pattern the lines that list them all."""
     from glassrun._probes import probing
 
     if not patterns:
-        print("\n".join(probing.list_probes(model, loss, batch)))
+        return list(probing.list_probes(model, loss, batch))
+    return dict(probing.run_probes(model, loss, batch, *patterns, time=time))
+
+
+def _show(found: Any, output: Path | None, check: Check) -> None:
+    from glassrun._probes import probing
+
+    if isinstance(found, list):
+        print("\n".join(found))
         return
-    found = probing.run_probes(model, loss, batch, *patterns, time=time)
     if output:
         probing.save_probes(found, output, check)
         log.info(f"Saved the arrays and pictures in {output}")

@@ -1,12 +1,22 @@
 """`glassrun report`"""
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 from typer import Context, Option
 
 from glassrun._cli.app import DataDir, Device, Imports, app
-from glassrun._cli.subjects import TAKES_A_SCRIPT, OptionalRunDir, Script, on_run, script_of
+from glassrun._cli.subjects import (
+    TAKES_A_SCRIPT,
+    AllowPrograms,
+    AsJson,
+    OptionalRunDir,
+    Script,
+    script_of,
+    show,
+    subject_of,
+)
 from glassrun._util.errors import log
 
 
@@ -19,6 +29,8 @@ def report(
     quick: Annotated[
         bool, Option("--quick", help="Show what was recorded, without running the model.")
     ] = False,
+    as_json: AsJson = False,
+    allow_programs: AllowPrograms = False,
     data_dir: DataDir = None,
     device: Device = None,
     imports: Imports = None,
@@ -33,10 +45,12 @@ def report(
         *words, _, name = words
         output = Path(name)
     page = output or Path("report.html")
-
-    def job(run: Any) -> None:
+    changes = {"data_dir": data_dir, "device": device}
+    how: Any = {"as_json": as_json, "allow_programs": allow_programs, "changes": changes}
+    with subject_of(run_dir, words, imports, **how) as run:
         check_output(page, store_of(run).location, *files_among(words, imports))
-        write_lines([report_page(run, quick=quick)], page)
-        log.info(f"Wrote {page}")
-
-    on_run(job, run_dir, words, imports, data_dir=data_dir, device=device)
+        text = report_page(run, quick=quick)
+    write_lines([text], page)
+    log.info(f"Wrote {page}")
+    if as_json:
+        show(SimpleNamespace(output=str(page)), as_json)

@@ -8,7 +8,16 @@ from typer import Context, Option
 
 import glassrun
 from glassrun._cli.app import DataDir, Device, Imports, app
-from glassrun._cli.subjects import TAKES_A_SCRIPT, OptionalRunDir, Script, on_run, script_of
+from glassrun._cli.subjects import (
+    TAKES_A_SCRIPT,
+    AllowPrograms,
+    AsJson,
+    OptionalRunDir,
+    Script,
+    script_of,
+    show,
+    subject_of,
+)
 
 
 @app.command(context_settings=TAKES_A_SCRIPT)
@@ -17,6 +26,8 @@ def suspects(
     script: Script = None,
     run_dir: OptionalRunDir = None,
     output: Annotated[Path | None, Option(help="A CSV file for the whole ranking.")] = None,
+    as_json: AsJson = False,
+    allow_programs: AllowPrograms = False,
     data_dir: DataDir = None,
     device: Device = None,
     imports: Imports = None,
@@ -26,14 +37,14 @@ def suspects(
     from glassrun.debug._replay import store_of
 
     words = script_of(context, script)
-
-    def job(run: Any) -> None:
+    changes = {"data_dir": data_dir, "device": device}
+    how: Any = {"as_json": as_json, "allow_programs": allow_programs, "changes": changes}
+    with subject_of(run_dir, words, imports, **how) as run:
         check_output(output, store_of(run).location, *files_among(words, imports))
-        print(found := glassrun.debug.suspects(run))
-        if output:
-            write_lines(_table(found), output)
-
-    on_run(job, run_dir, words, imports, data_dir=data_dir, device=device)
+        found = glassrun.debug.suspects(run)
+    show(found, as_json)
+    if output:
+        write_lines(_table(found), output)
 
 
 def _table(found: Any) -> Iterator[str]:

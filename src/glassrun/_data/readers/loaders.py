@@ -28,7 +28,7 @@ from glassrun._data.readers.samplers import Draw, SamplerOrder
 from glassrun._data.readers.streams import IterableFeed, length_of, own_part, sampler_of
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE, Processes
-from glassrun._torch.nested import to_device
+from glassrun._torch.nested import as_tensor, map_leaves, to_device
 from glassrun._torch.seeding import globals_preserved, seed_globals, step_seed
 from glassrun._util.order import Indices, derive_seed
 
@@ -240,6 +240,20 @@ def load_examples(
     return LoaderFeed(plain, 0, ALONE, device).once()
 
 
+def order_of_rows(loader: DataLoader[Any], keys: Any, batch: Batch) -> Indices | None:
+    """Each row's place among the keys of a batch that the loader itself gave."""
+    fetch, in_order = _Fetch(loader), np.arange(batch.rows)
+    if fetch.is_default:
+        return in_order
+    with globals_preserved():
+        # Augmentation hides which row is which, but not whether the collate function moves rows.
+        if fetch.joins and type(items := fetch.items(keys)) is list and len(items) == batch.rows:
+            again = map_leaves(as_tensor, fetch.collate(copy.deepcopy(items)))
+            if np.array_equal(row_order(again, batch.rows, items, fetch.collate), in_order):  # type: ignore[arg-type]
+                return in_order
+        return fetch.row_order(batch, ((0, 0, keys), 0, None))  # type: ignore[arg-type]
+
+
 def _collate_or_nothing(collate: Any, items: Any) -> Any:
     try:
         return collate(items)
@@ -266,7 +280,7 @@ class _Fetch:
 
     def row_order(self, batch: Batch, job: _Job) -> Indices | None:
         def match(keys: Any) -> Indices | None:
-            if self.joins and type(items := self._items(keys)) is list and len(items) == len(keys):
+            if self.joins and type(items := self.items(keys)) is list and len(items) == len(keys):
                 return row_order(batch.data, batch.rows, items, self.collate)
             return row_order(batch.data, batch.rows, list(keys), self._batch)
 
@@ -304,9 +318,9 @@ class _Fetch:
         if self.is_tensors and (examples := _as_indices(keys)) is not None:
             rows = torch.from_numpy(examples)  # One gather, in place of one for each row
             return [one[rows].contiguous() for one in self.dataset.tensors]
-        return self.collate(self._items(keys))
+        return self.collate(self.items(keys))
 
-    def _items(self, keys: Any) -> Any:
+    def items(self, keys: Any) -> Any:
         if not self.joins:
             return self.dataset[keys]
         several = getattr(self.dataset, "__getitems__", None)

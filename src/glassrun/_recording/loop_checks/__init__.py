@@ -87,7 +87,7 @@ class LoopChecks(Listener):
     @property
     def findings(self) -> list[Finding]:
         """What has been found so far, errors first."""
-        concluded = {}
+        concluded = dict[str, Finding]()
         for part in self._parts:
             try:
                 concluded |= {one.name: one for one in part.conclude()}

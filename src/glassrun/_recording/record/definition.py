@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def describe(
         if isinstance(value, int | float | str | tuple) and key not in ("params", "param_names")
     }
     modules = list(model.named_modules())[:_MOST_MODULES]
-    words = request.words
+    now = circumstances(request.words, device_of(model), request.folder)
     config = {
         "format": RUN_FORMAT,
         "optimizers": [type(one).__name__ for one in optimizers],
@@ -57,19 +58,27 @@ def describe(
             "launch": launch_mark(),
             "limit": limit,
         },
-        "versions": _libraries() | versions(),
+        "versions": now["versions"],
         "definition": {
             "model": {k or "model": f"{type(v).__name__}({v.extra_repr()})" for k, v in modules},
             "optimizer": groups,
-            "code": script_marks(str(request.folder + "/" + words[0])),
-            "command": words,
-            "arguments": " ".join(redacted(words)[2 if words[0] == "-m" else 1 :]),
-            "threads": torch.get_num_threads(),
-            "processes": Place.now().size,
-            "device": device_name(device_of(model)),
+            **now["definition"],
         },
     }
     return dict(json.loads(json.dumps(config, default=lambda one: type(one).__name__)))
+
+
+def circumstances(words: list[str], device: torch.device, folder: str) -> dict[str, Any]:
+    """What may have changed by the time of a replay."""
+    definition = {
+        "code": script_marks(str(Path(folder, words[0]))),
+        "command": words,
+        "arguments": " ".join(redacted(words)[2 if words[0] == "-m" else 1 :]),
+        "threads": torch.get_num_threads(),
+        "processes": Place.now().size,
+        "device": device_name(device),
+    }
+    return {"versions": _libraries() | versions(), "definition": definition}
 
 
 def _libraries() -> dict[str, str]:

@@ -18,7 +18,7 @@ from glassrun._recording.state.variables import Baseline, Paths, Saved
 from glassrun._recording.watcher import Watcher
 from glassrun._torch.devices import device_of
 from glassrun._torch.modules import own_weights, plain_name, unsaved_buffers
-from glassrun._torch.nested import map_leaves, tensors_in
+from glassrun._torch.nested import cloned, map_leaves, tensors_in
 from glassrun._torch.seeding import global_states
 from glassrun._torch.transfers import has_streams
 
@@ -113,6 +113,17 @@ def state_of(found: Survey, baseline: Baseline, watcher: Watcher, step: int) -> 
         "functions": sorted({*map(name_of, frames), *found.roots} - {""}),
     }
     return State(step, weights, optimizers, parts={"script": [script]}, summary=summary)
+
+
+def all_values(found: Survey, baseline: Baseline, most_bytes: int) -> dict[Path, Saved]:
+    """A copy of what has not changed yet, for going back once it has. Trained weights always do."""
+    values = {}
+    for path, place in found.places.items():
+        size = getattr(place.value, "nbytes", 0)
+        if size <= most_bytes and not getattr(place.value, "requires_grad", False):
+            how, value = baseline.saved(place.value)
+            values[path], most_bytes = (how, cloned(value)), most_bytes - size
+    return values
 
 
 def size_of(state: State) -> int:

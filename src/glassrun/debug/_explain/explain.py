@@ -3,14 +3,25 @@
 import numpy as np
 
 from glassrun._core.journal import Entries
+from glassrun._core.program import ask
 from glassrun._core.spikes import NOISE_STEPS, Spike
 from glassrun._runs.past import journal_of
+from glassrun._runs.recorded import is_recording
 from glassrun._util.errors import GlassrunError, option
 from glassrun.debug._examples import Viewer
 from glassrun.debug._explain.episodes import spikes_of
+from glassrun.debug._explain.from_journal import from_journal
 from glassrun.debug._explain.verdict import Explanation, Inquiry, hardest
 from glassrun.debug._measure import row_figures
-from glassrun.debug._replay import Replay, Subject, entry_of, replaying, store_of
+from glassrun.debug._replay import (
+    Replay,
+    Subject,
+    can_rebuild,
+    checked_step,
+    entry_of,
+    replaying,
+    store_of,
+)
 from glassrun.debug._shown import first_few
 
 _MOST_SPIKES_LISTED = 20
@@ -36,6 +47,20 @@ def explain(run: Subject, step: int | None = None) -> Explanation:
     if step is None and not spikes:
         summary = f"The run is calm: its loss has no spike in {np.count_nonzero(journal['step'])}"
         return Explanation(step=None, cause="none", summary=f"{summary} steps.", notes=notes)
+    if is_recording(store.read_config()) and not can_rebuild(run):
+        highest = max(spikes, key=lambda one: one.rise).step if step is None else step
+        step = checked_step(store, len(journal), highest)
+        spike = next((one for one in spikes if one.step <= step <= one.last), None)
+        found = from_journal(store, journal, spike.step if spike else step, spike)
+        found.spikes = [one.step for one in spikes]
+        return found
+    return ask(run, _by_experiment, step, spikes, notes)
+
+
+def _by_experiment(
+    run: Subject, step: int | None, spikes: list[Spike], notes: list[str]
+) -> Explanation:
+    journal = journal_of(store := store_of(run))
     with replaying(run) as replay:
         if step is None:
             step = max(spikes, key=lambda one: one.rise).step

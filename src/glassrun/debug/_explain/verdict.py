@@ -7,6 +7,8 @@ import numpy as np
 
 from glassrun._core.batch import Batch
 from glassrun._core.spikes import Spike
+from glassrun._probes.culprit import find_culprit
+from glassrun._runs.recorded import is_recording
 from glassrun._util.errors import GlassrunError
 from glassrun.debug._commands import command_for
 from glassrun.debug._examples import Example, Viewer
@@ -31,8 +33,11 @@ class Explanation(Result):
 
     step: int | None
     """The step that was explained, or None if the run has no spike."""
-    cause: Cause
-    """`"data"`, `"state"` (the weights, optimizer or learning rate), `"both"` or `"none"`."""
+    cause: Cause | None
+    """`"data"`, `"state"` (the weights, optimizer or learning rate), `"both"` or `"none"`.
+
+    It is None for a recording whose script was not given.
+    """
     examples: list[int] = field(default_factory=list)
     """The numbers of the examples to blame."""
     spikes: list[int] = field(default_factory=list)
@@ -50,7 +55,7 @@ class Explanation(Result):
     _shown: list[Example] = field(default_factory=list)
 
     def _lines(self) -> list[str]:
-        lines = [self.summary, *(f"- {line}" for line in self.evidence)]
+        lines = [self.summary, *(line for one in self.evidence for line in f"- {one}".split("\n"))]
         lines += ["", self._caption] * bool(self._shown)
         for place, example in enumerate(self._shown):
             lines += example.lines(sketch=place < _MOST_SKETCHED and bool(self.examples))
@@ -140,18 +145,35 @@ class Inquiry:
         happened = f"the loss left its level of {spike.level:.4g} and {reached}"
         if np.isinf(spike.peak) and np.isfinite(list(self.course.losses.values())).all():
             happened = "the gradient was not finite"
-        advice, flags = self._remedy(cause, blamed, examples)
-        store = self.replay.store
+        if np.isinf(spike.peak):
+            self.evidence.append(self._origin_of_nan())
+        if is_recording((store := self.replay.store).read_config()):
+            advice = "To stop in your own code at that step:"
+            command = command_for(store, "rewind", "--step", spike.step, "--pdb")
+        else:
+            advice, flags = self._remedy(cause, blamed, examples)
+            command = command_for(store, "fork", "--output", f"{store.location}-fork", *flags)
         return Explanation(
             step=spike.step,
             cause=cause,
             examples=examples,
             summary=f"At step {spike.step} {happened}. {_CAUSES[cause]}",
             evidence=self.evidence,
-            command=command_for(store, "fork", "--output", f"{store.location}-fork", *flags),
+            command=command,
             _advice=advice,
             _caption=caption,
             _shown=shown,
+        )
+
+    def _origin_of_nan(self) -> str:
+        replay, course = self.replay, self.course
+        heights = {n: self.trials.height(course.losses[n], course.norms[n]) for n in course.losses}
+        step = next((n for n in heights if np.isinf(heights[n])), self.spike.step)
+        replay.seek(step - 1)
+        batch, program = replay.batch(), replay.program
+        replay.diverge()
+        return f"In step {step}: " + find_culprit(
+            program.model, batch.data, lambda: program.step(batch)
         )
 
     def _check_that_it_recurs(self) -> None:

@@ -10,31 +10,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import glassrun
-from glassrun._checks.report import Report
+from glassrun._checks.report import Finding, Report
 from glassrun._core.journal import Entries
-from glassrun._core.program import Program
+from glassrun._core.program import Program, ask
 from glassrun._core.spikes import Spike
 from glassrun._runs.checkpoints import STATE, redacted_config
 from glassrun._runs.differences import differences, flat_settings
 from glassrun._runs.history import History
 from glassrun._runs.outputs import check_output
 from glassrun._runs.past import journal_of
+from glassrun._runs.recorded import is_recording
 from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
 from glassrun._util.files import StrPath, output_file, read_json
 from glassrun._util.redaction import redacted
 from glassrun.debug._check import check
-from glassrun.debug._commands import command_for
+from glassrun.debug._commands import command_for, with_script
 from glassrun.debug._explain.episodes import spikes_of
 from glassrun.debug._explain.explain import explain_spike, unrecorded
 from glassrun.debug._explain.verdict import Explanation
-from glassrun.debug._replay import Subject, replaying, store_of, trainer_of
+from glassrun.debug._replay import Subject, can_rebuild, replaying, store_of, trainer_of
 from glassrun.debug._report.curves import packed_curves
 from glassrun.debug._report.results import Results, results_of
 from glassrun.debug._shown import render, spans
 from glassrun.debug._suspects import Suspects, rank_examples
 
 _MOST_EXPLAINED, _MOST_MARKED, _MOST_EVALUATIONS, _MOST_SETTINGS = 5, 200, 500, 1500
+_BY_RUNNING = "all that takes running the model"
 _STEP = "STEP-OF-THE-POINT"
 
 
@@ -87,11 +89,19 @@ def report_page(run: Subject, *, quick: bool = False) -> str:
     spikes = spikes_of(store, journal)
     highest = sorted(spikes, key=lambda one: -one.rise)
     found = _Inquiries(notes=[gap] if (gap := unrecorded(journal)) else [])
-    if not quick and len(journal):
-        part = "all that takes running the model"
-        found.attempt(part, _inquire, found, run, sorted(highest[:_MOST_EXPLAINED]), spikes)
+    if quick or not len(journal):
+        pass
+    elif is_recording(config) and not can_rebuild(run):
+        found.notes.append(with_script(store, f"Left out: {_BY_RUNNING}. For that", "report"))
+    else:
+        chosen = sorted(highest[:_MOST_EXPLAINED])
+        found = found.attempt(_BY_RUNNING, ask, run, _inquire, found, chosen, spikes) or found
+    if is_recording(config):  # Its loop was watched throughout.
+        seen = [Finding(**one) for one in config["recording"].get("findings", ())]
+        found.check = Report(seen) if seen else None
     evaluations = _evaluations(store, config)
     events = _events(history)
+    at_a_step = "rewind" if is_recording(config) else "probe"
     marked = sorted(highest[:_MOST_MARKED])
     data = packed_curves(journal) | {
         "spikes": [[one.step, one.last] for one in marked],
@@ -99,7 +109,7 @@ def report_page(run: Subject, *, quick: bool = False) -> str:
         "evaluations": [
             [k, v["loss"]] for k, v in evaluations.items() if v.get("loss") is not None
         ],
-        "command": command_for(store, "probe", "--step", _STEP).split(_STEP, 1),
+        "command": command_for(store, at_a_step, "--step", _STEP).split(_STEP, 1),
     }
     return render(
         "report.html",
@@ -131,9 +141,12 @@ def _chart_library() -> dict[str, str]:
     return {part: (folder / name).read_text("utf-8") for part, name in files.items()}
 
 
-def _inquire(found: _Inquiries, run: Subject, chosen: list[Spike], spikes: list[Spike]) -> None:
+def _inquire(
+    run: Subject, found: _Inquiries, chosen: list[Spike], spikes: list[Spike]
+) -> _Inquiries:
     run = run if isinstance(run, Program) else trainer_of(run)
-    found.check = found.attempt("the check", check, run)
+    if not is_recording(store_of(run).read_config()):
+        found.check = found.attempt("the check", check, run)
     with replaying(run) as replay:
         for spike in chosen:
             part = f"the spike at step {spike.step}"
@@ -142,6 +155,7 @@ def _inquire(found: _Inquiries, run: Subject, chosen: list[Spike], spikes: list[
         found.suspects = found.attempt("the suspects", rank_examples, replay)
         found.results = found.attempt("the results", results_of, replay)
     found.notes += replay.notes
+    return found
 
 
 def _evaluations(store: Store, config: dict[str, Any]) -> dict[int, dict[str, Any]]:
@@ -190,7 +204,7 @@ def _verdict(store: Store, journal: Entries, spikes: list[Spike], found: _Inquir
         cause = {"state": "the state of training", "both": "both the data and the state"}
         blamed = f", through {len(one.examples)} of its examples" * bool(one.examples)
         lines.append(
-            f"At step {one.step:,} the cause was {cause.get(one.cause, 'the data')}{blamed}."
+            f"At step {one.step:,} the cause was {cause.get(str(one.cause), 'the data')}{blamed}."
         )
     if findings := found.check and found.check.findings:
         troubles.append(f"the check has {len(findings)} finding{'s' * (len(findings) > 1)}")

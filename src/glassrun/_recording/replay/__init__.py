@@ -1,0 +1,1 @@
+"""Takes a recorded script to any of its steps, with its own loop."""

@@ -1,0 +1,43 @@
+"""Where two recordings part, and why, from their digests alone."""
+
+import numpy as np
+
+from glassrun._core.journal import read_journal
+from glassrun._runs.recorded import Recorded
+from glassrun._runs.store import Store
+
+
+def first_in_recordings(a: Store, b: Store, step: int | None, how: str) -> tuple[int | None, str]:
+    """`step` is the first whose figures in the journal differ, and `how` gives those."""
+    first, second = Recorded(a.path), Recorded(b.path)
+    shared = min(len(first.marks), len(second.marks), (step or first.last) + 1)
+
+    def first_unequal(name: str) -> int | None:
+        x, y = first.marks[name][:shared], second.marks[name][:shared]
+        unequal = (x != y) & ~(np.isnan(x) & np.isnan(y))
+        return next((n for n in np.flatnonzero(unequal).tolist() if n), None)
+
+    by_data, by_weights = first_unequal("data"), first_unequal("weights")
+    if shared and first.marks[0] != second.marks[0]:
+        return 1, "the initial weights differ" + ", and so does the data" * (by_data == 1)
+    if not (parted := min(filter(None, (step, by_data, by_weights)), default=None)):
+        return None, ""
+    if parted == by_data:
+        return parted, f"the data differs: {_how_data_differs(first, second, parted)}"
+    x, y = (read_journal(one.path, parted)[parted - 1] for one in (a, b))
+    if x["rate"] != y["rate"]:
+        return parted, f"the learning rate is {x['rate']:.6g} against {y['rate']:.6g}"
+    if parted != step:
+        how = "the optimizer makes other weights of the same loss and gradient norm"
+    return parted, f"the arithmetic differs. All that enters the step is equal, yet {how}"
+
+
+def _how_data_differs(a: Recorded, b: Recorded, step: int) -> str:
+    first, second = a.examples(step), b.examples(step)
+    if first is None or second is None:
+        return "the batch has other values"
+    if first == second:
+        return "the same examples have other values, as from other augmentation or an edit"
+    if sorted(first) == sorted(second):
+        return "the same examples come in another order"
+    return f"the batch holds other examples ({first[:4]}... against {second[:4]}...)"
