@@ -11,7 +11,7 @@ on stand-in data, and WORK/NAME keeps the output of each stage.
     plain    Runs the script with `python`, unless its command and libraries are as before.
     record   The weights after every update, in every process, are those of the plain run.
              Both runs are seeded from outside, in the same way. The later stages are not.
-    rewind   Three steps from the middle of the recording are exact.
+    rewind   The script is recorded again, and three steps from the middle are exact.
     check    Every finding is one that the list gives as true of the script.
 
 After `rewind` and `check`, the script's folder must be the same, byte for byte.
@@ -30,6 +30,8 @@ from pathlib import Path
 
 import torch
 from public_list import REPOSITORIES, SCRIPTS
+
+from glassrun import Run
 
 STAGES = "plain", "record", "rewind", "check"
 OBSERVER = Path(__file__).resolve().parent / "observer"
@@ -153,9 +155,13 @@ class Trial:
         return is_same, "the same weights" if is_same else "other weights"
 
     def rewind(self):
-        if not self.expected()[0]["updates"]:
-            return False, "no optimizer"
-        middle = len(self.expected()[0]["updates"]) // 2
+        self.lay_out()
+        shutil.rmtree(self.run_dir, ignore_errors=True)
+        if status := self.start("record", "--run-dir", self.run_dir)[0]:
+            raise Failed(f"the recording's exit status is {status}")
+        if not (self.run_dir / "checkpoints").exists():
+            raise Failed("nothing was recorded")
+        middle = Run(self.run_dir).steps[-1] // 2
         answer = self.ask("rewind", "--run-dir", self.run_dir, "--step", middle, "--steps", 3)
         is_exact = answer["exact"] is True and len(answer["losses"]) == 3
         return is_exact, f"step {middle} {'exact' if is_exact else 'not exact'}"

@@ -7,6 +7,7 @@ import atexit
 import json
 import os
 import random
+import sys
 import zlib
 from pathlib import Path
 
@@ -39,8 +40,16 @@ def write():
         path.write_text(json.dumps(seen))
 
 
-random.seed(0)
-np.random.seed(0)
-torch.manual_seed(0)
+def seed_as_the_script_begins(event, arguments):
+    """Not earlier, since `record` first gives the generators a seed of its own."""
+    if event == "exec":
+        main = getattr(sys.modules["__main__"], "__file__", None)
+        if main and main == getattr(arguments[0], "co_filename", None):
+            random.seed(0)
+            np.random.seed(0)
+            torch.manual_seed(0)
+
+
+sys.addaudithook(seed_as_the_script_begins)
 register_optimizer_step_post_hook(after_update)
 register_module_parameter_registration_hook(lambda _, __, weight: parameters.append(weight))
