@@ -70,6 +70,9 @@ class Listener:
     def after_update(self, optimizer: Optimizer, step: Step) -> None:
         """`step` is the same as last time, with more `updates`, if this one has joined it."""
 
+    def saving(self) -> None:
+        """Before a recorded script writes a file that may be a checkpoint."""
+
 
 @dataclass
 class _Pending:

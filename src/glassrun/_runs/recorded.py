@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 STEPS, EXAMPLES, BASELINE, CREATED = "steps.bin", "examples.bin", "baseline.npy", "created.txt"
-SPIKES, PROCESSES, REPLACED = "spikes", "processes", "replaced"
-RECORDED = (STEPS, EXAMPLES, BASELINE, CREATED, SPIKES, PROCESSES, REPLACED)
+SPIKES, PROCESSES, REPLACED, SAVES = "spikes", "processes", "replaced", "saves"
+RECORDED = (STEPS, EXAMPLES, BASELINE, CREATED, SPIKES, PROCESSES, REPLACED, SAVES)
 # Row `n` is step `n`'s. Row 0 has a digest of all the initial weights in place of the data's.
 MARK = np.dtype([("data", "<f8"), ("weights", "<f8"), ("end", "<u8"), ("updates", "<u4")])
 pack_mark = struct.Struct("<ddQI").pack
@@ -34,6 +34,12 @@ def is_recording(config: Mapping[str, Any]) -> bool:
 
 def folder_of_process(run_dir: Path, rank: int) -> Path:
     return run_dir / PROCESSES / str(rank) if rank else run_dir
+
+
+def saved_steps(run_dir: Path) -> list[int]:
+    """The latest steps after which the script was seen to write a checkpoint of its own."""
+    stems = (one.stem for one in (run_dir / SAVES).glob("*.json"))
+    return sorted(int(one) for one in stems if one.isdecimal())
 
 
 def plain_keys(keys: Any) -> Any:

@@ -26,10 +26,15 @@ def without_steps(backwards: int, failures: list[Exception]) -> list[str]:
 
 
 def lines(
-    run: Recording, findings: list[Finding], ending: str | None, failures: list[Exception]
+    run: Recording,
+    findings: list[Finding],
+    ending: str | None,
+    failures: list[Exception],
+    has_stopped: bool,
 ) -> list[str]:
     """The first process speaks for all, but for their failures."""
-    said = [f"The recording stops at step {run.last:,}. {_failure(one)}" for one in failures[:1]]
+    effect = f"The recording stops at step {run.last:,}" if has_stopped else "Faults may be missed"
+    said = [f"{effect}. {_failure(one)}" for one in failures[:1]]
     if run.snapshots.failure:
         said.append(f"Some snapshots are missing. {_failure(run.snapshots.failure)}")
     if run.place.rank:

@@ -23,6 +23,7 @@ from glassrun._runs.recorded import (
     Recorded,
     folder_of_process,
     is_recording,
+    saved_steps,
 )
 from glassrun._runs.retention import Earlier
 from glassrun._runs.store import Store
@@ -52,10 +53,10 @@ def open_run(run_dir: Path, rank: int, probe: Callable[[], float]) -> Opened:
         folder, suffix = _of_the_first_process(run_dir)
         store = Store(folder_of_process(folder, rank), training=True)
         store.claim(RECORDED)
-        return _resumed(store, suffix, _step_of(store.path, probe))
+        return _resumed(store, suffix, _step_of(store.path, probe, folder))
     for folder, suffix in reversed(taken):
         store = Store(folder, training=True)
-        if (after := _step_of(folder, probe)) and _claims(store, _SECONDS_TO_WAIT):
+        if (after := _step_of(folder, probe, folder)) and _claims(store, _SECONDS_TO_WAIT):
             return _resumed(store, suffix, after)
     for folder, suffix in _places(run_dir):
         store = Store(folder, training=True)
@@ -84,12 +85,14 @@ def _claims(store: Store, seconds: float) -> bool:
     return False
 
 
-def _step_of(folder: Path, probe: Callable[[], float]) -> int:
+def _step_of(folder: Path, probe: Callable[[], float], run_dir: Path) -> int:
     """The last recorded step that left these weights, or 0 if none did or they are the first."""
     weights = Recorded(folder).marks["weights"]
     if len(weights) < 2 or (mark := probe()) == weights[0]:
         return 0
-    return int(np.flatnonzero(weights == mark).max(initial=0))
+    steps = np.flatnonzero(weights == mark).tolist()
+    # A step that a scaler skips leaves the same weights as the one before it.
+    return max({*steps} & {*saved_steps(run_dir)} or steps, default=0)
 
 
 def _of_the_first_process(run_dir: Path) -> tuple[Path, str]:

@@ -15,7 +15,8 @@ from glassrun._recording.loop_checks import LoopChecks
 from glassrun._recording.record import closing
 from glassrun._recording.record.created import CreatedFiles
 from glassrun._recording.record.recording import Recording
-from glassrun._recording.record.request import Request
+from glassrun._recording.record.request import Request, say
+from glassrun._recording.resuming import Resumes
 from glassrun._recording.state.frames import is_running
 from glassrun._recording.watcher import Listener, Step, Watcher
 from glassrun._runs.checkpoints import CONFIG
@@ -35,12 +36,14 @@ class Recorder(Listener):
         self.watcher.install(patches)
         self._checks = LoopChecks(self.watcher, patches, thorough=False)
         self.watcher.listeners.append(self._checks)
+        self._resumes, self._lost = Resumes(self.watcher, self._on_lost), list[Finding]()
+        self._resumes.install(patches)
         self.run: Recording | None = None
         self._batches, self._precision, self._backwards = RecentBatches(), "float32", 0
 
     @property
     def findings(self) -> list[Finding]:
-        return self._checks.findings
+        return [*self._lost, *self._checks.findings]
 
     def fetched(self, fetch: Fetch) -> None:
         if fetch.run.trains or fetch.position < 2:
@@ -63,6 +66,14 @@ class Recorder(Listener):
         own = (CONFIG, JOURNAL, HISTORY, EARLIER, "train", *RECORDED)
         self._created.begin(store.path / CREATED, [store.path / name for name in own])
         self.run.describe(optimizer, self._precision)
+        if not self.run.place.rank:
+            _, _, after, replaced = self.run.opened
+            self._resumes.begin(store.path, after, replaced, self.run.look)
+
+    def saving(self) -> None:
+        """A resume is recognised by its step, which may still be on its way from a device."""
+        if self.run:
+            self.run.log.flush()
 
     def after_update(self, optimizer: Optimizer, step: Step) -> None:
         assert self.run
@@ -74,9 +85,17 @@ class Recorder(Listener):
 
     def close(self, ending: str | None) -> list[str]:
         """The lines to end with."""
+        has_stopped = self.watcher.is_paused or self not in self.watcher.listeners
         self.watcher.pause()
         self._created.end()
         if self.run is None:
             return closing.without_steps(self._backwards, self.watcher.failures)
+        self._resumes.close()
         self.run.close(findings := self.findings, ending)
-        return closing.lines(self.run, findings, ending, self.watcher.failures)
+        return closing.lines(self.run, findings, ending, self.watcher.failures, has_stopped)
+
+    def _on_lost(self, what: str, message: str) -> None:
+        assert self.run
+        say(message)
+        self._lost.append(Finding("resume", "warning", message))
+        self.run.note_lost(what, message)

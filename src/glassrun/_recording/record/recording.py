@@ -26,6 +26,7 @@ from glassrun._recording.record.snapshots import Snapshots
 from glassrun._recording.record.step_log import StepLog
 from glassrun._recording.state.frames import is_running
 from glassrun._recording.state.states import look, model_of, state_of, tensors_of, weights_of
+from glassrun._recording.state.survey import Survey
 from glassrun._recording.state.variables import Baseline
 from glassrun._recording.watcher import Step, Watcher
 from glassrun._runs.history import Attempt, History
@@ -63,14 +64,19 @@ class Recording:
         self._last_weights: State | None = None
         self.config: dict[str, Any] = {}
 
+    def look(self) -> Survey:
+        return look(self._watcher, self._baseline)
+
     def describe(self, optimizer: Optimizer, precision: str) -> None:
         after = self.opened.after
-        found = look(self._watcher, self._baseline)
+        found = self.look()
         model, optimizers = model_of(found), list(found.optimizers.values())
         self.config = describe(self.request, model, optimizers, precision, self.limit)
         if self._history.attempts:  # A replay starts as the first attempt did.
             first = self._history.attempts[0].settings["recording"]
             self.config["recording"] |= {name: first[name] for name in ("entropy", "hash_seed")}
+            lost = self.opened.store.read_config()["recording"].get("lost", [])
+            self.config["recording"]["lost"] = [one for one in lost if one["after"] < after]
         plain: Any = {"optimizers": "", "schedulers": None, "follows_an_end": False, "epoch": 0}
         self._history.attempts.append(Attempt(after=after, settings=self.config, **plain))
         self._write_config()
@@ -87,6 +93,11 @@ class Recording:
         if precision != self.config["trainer"]["precision"]:
             self.config["trainer"]["precision"] = precision
             self._write_config()
+
+    def note_lost(self, what: str, message: str) -> None:
+        lost = {"after": self.opened.after, "what": what, "message": message}
+        self.config["recording"].setdefault("lost", []).append(lost)
+        self.opened.store.write_config(self.config)
 
     def add(self, optimizer: Optimizer, step: Step) -> None:
         number, snapshots = step.number, self.snapshots
@@ -129,7 +140,7 @@ class Recording:
         return is_whole and not has_ended and (self.curves.is_finite or self.place.size > 1)
 
     def _state(self, number: int, is_first: bool) -> State:
-        found = look(self._watcher, self._baseline)
+        found = self.look()
         if is_first:
             if not self.opened.after:
                 self._baseline = Baseline()

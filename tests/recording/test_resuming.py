@@ -1,0 +1,177 @@
+"""A recorded script is stopped or killed, and resumes by its own means, with a fault or without."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).parent / "resumed"
+OPTIMIZER, SCHEDULE, ORDER = "the optimizer's state", "the schedule", "the data's order"
+GENERATOR, SCALER, UNKNOWN = "a generator", "the scaler", "something"
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The scripts run in forks")
+
+
+@contextmanager
+def recorder_of(script, *libraries):
+    command = [sys.executable, SCRIPTS / "forking.py", *libraries]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as server:
+
+        def record(folder, options):
+            print(
+                json.dumps([str(folder), [str(SCRIPTS / script), *options.split()]]),
+                file=server.stdin,
+            )
+            server.stdin.flush()
+            status, said = int(server.stdout.readline()), (folder / "stderr").read_text()
+            assert status == (-signal.SIGKILL if "--kill-at" in options else 0), said
+            return said
+
+        yield record
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with recorder_of("plain.py") as record:
+        yield record
+
+
+@pytest.fixture(scope="module")
+def lightning():
+    with recorder_of("with_lightning.py", "lightning") as record:
+        yield record
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    with recorder_of(
+        "with_transformers.py", "transformers.trainer", "transformers.models.gpt2.modeling_gpt2"
+    ) as record:
+        yield record
+
+
+def lost_in(folder):
+    config = json.loads((folder / "run" / "run.json").read_text())
+    assert not (folder / "run-2").exists(), "The resume began another recording"
+    return {one["what"] for one in config["recording"]["lost"]}
+
+
+def interrupt(record, folder, options, save_at, is_killed):
+    ending = f"--kill-at {save_at + 3}" if is_killed else f"--steps {save_at}"
+    record(folder, f"{options} --save-at {save_at} {ending}")
+
+
+def resume(record, folder, options, forget=""):
+    said = record(folder, f"{options} --forget {forget}")
+    assert "failed" not in said, said
+    return lost_in(folder)
+
+
+@pytest.mark.parametrize("is_killed", [True, False], ids=["killed later", "saved last"])
+@pytest.mark.parametrize(
+    ("options", "save_at", "faults"),
+    [
+        (
+            "",
+            16,
+            {
+                "": set(),
+                "optimizer": {OPTIMIZER, SCHEDULE},  # The rate is in the optimizer's state.
+                "scheduler": {SCHEDULE},
+                "scaler": {SCALER},
+                "torch": {GENERATOR},
+                "noise": {GENERATOR},
+                "position": {ORDER},
+            },
+        ),
+        ("--dropout 0", 12, {"": set(), "torch": set(), "skip": {ORDER}}),
+        ("--dropout 0 --data sequential", 12, {"": set(), "skip": {ORDER}}),
+        ("--dropout 0 --data sequential", 8, {"torch position": set()}),
+        ("--dropout 0 --data sliced", 12, {"": set(), "skip": {ORDER}}),
+        ("--dropout 0 --data global", 8, {"": set(), "torch": {ORDER}}),
+        ("--epoch-length 5", 5, {"": set()}),
+        ("--seeds each-epoch", 8, {"torch": set()}),
+        ("--seeds alike", 16, {"torch": set()}),
+        ("--seeds never", 16, {"": set(), "torch": {GENERATOR}}),
+        ("--schedule steps", 16, {"scheduler": {SCHEDULE}}),
+        ("--schedule exponential", 16, {"scheduler": set()}),
+        ("--schedule lambda", 16, {"": set(), "scheduler": {SCHEDULE}}),
+        ("--schedule offset", 16, {"scheduler": set()}),
+        ("--schedule by-hand", 16, {"": set(), "count": {SCHEDULE}}),
+    ],
+)
+def test_a_plain_loop(plain, tmp_path, options, save_at, faults, is_killed):
+    assert outcomes(plain, tmp_path, options, save_at, faults, is_killed) == faults
+
+
+def outcomes(record, tmp_path, options, save_at, faults, is_killed):
+    (start := tmp_path / "start").mkdir()
+    interrupt(record, start, options, save_at, is_killed)
+    options += f" --save-at {save_at}"
+    return {
+        forget: resume(record, shutil.copytree(start, tmp_path / str(number)), options, forget)
+        for number, forget in enumerate(faults)
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_killed", [True, False], ids=["killed later", "saved last"])
+@pytest.mark.parametrize(
+    ("options", "save_at", "faults"),
+    [
+        (
+            "",
+            16,
+            {"": set(), "optimizer": {OPTIMIZER}, "scheduler": {SCHEDULE}, "torch": {GENERATOR}},
+        ),
+        ("--dropout 0 --data shuffled", 16, {"": set()}),
+        ("--dropout 0", 12, {"": {ORDER}}),  # Within an epoch, Lightning starts the loader over.
+    ],
+)
+def test_lightning(lightning, tmp_path, options, save_at, faults, is_killed):
+    assert outcomes(lightning, tmp_path, options, save_at, faults, is_killed) == faults
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_killed", [True, False], ids=["killed later", "saved last"])
+@pytest.mark.parametrize(
+    ("save_at", "faults"),
+    [
+        (16, {"": set(), "optimizer": {OPTIMIZER, SCHEDULE}, "torch": {GENERATOR}}),
+        (12, {"": set(), "skip": {ORDER}}),
+    ],
+)
+def test_hugging_faces_trainer(transformers, tmp_path, save_at, faults, is_killed):
+    assert outcomes(transformers, tmp_path, "", save_at, faults, is_killed) == faults
+
+
+def test_a_loss_is_said_when_it_is_found_and_again_at_the_end(plain, tmp_path):
+    interrupt(plain, tmp_path, "", 16, is_killed=True)
+    line = "The resume after step 16 lost the scaler: its scale was 32, and is now 4."
+    ended = shutil.copytree(tmp_path, tmp_path / "ended")
+    assert " ".join(plain(ended, "--forget scaler").split()).count(line) == 2
+    assert plain(tmp_path, "--forget scaler --kill-at 18").count(line) == 1
+    assert lost_in(tmp_path) == {SCALER}
+
+
+def test_a_mended_script_is_not_compared_with_the_faulty_one(plain, tmp_path):
+    interrupt(plain, tmp_path, "", 16, is_killed=True)
+    assert resume(plain, tmp_path, "", "position torch") == {ORDER, GENERATOR}
+    assert resume(plain, tmp_path, "") == set()
+
+
+def test_a_step_that_differs_for_another_reason_is_reported_as_that(plain, tmp_path):
+    interrupt(plain, tmp_path, "", 16, is_killed=True)
+    assert resume(plain, tmp_path, "", "memory") == {UNKNOWN}
+
+
+def test_the_random_numbers_of_workers_count(plain, tmp_path):
+    options = "--workers 1 --dropout 0 --data sequential --steps 20"
+    interrupt(plain, tmp_path, options, 16, is_killed=True)
+    assert resume(plain, tmp_path, options) == set()
+    assert resume(plain, tmp_path, options, "torch") == {GENERATOR}
