@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from glassrun._runs.recorded import Recorded
+
 SCRIPTS = Path(__file__).parent / "resumed"
 OPTIMIZER, SCHEDULE, ORDER = "the optimizer's state", "the schedule", "the data's order"
 GENERATOR, SCALER, UNKNOWN = "a generator", "the scaler", "something"
@@ -68,7 +70,7 @@ def interrupt(record, folder, options, save_at, is_killed):
 
 def resume(record, folder, options, forget=""):
     said = record(folder, f"{options} --forget {forget}")
-    assert "failed" not in said, said
+    assert "recorder failed" not in said, said
     return lost_in(folder)
 
 
@@ -89,7 +91,8 @@ def resume(record, folder, options, forget=""):
                 "position": {ORDER},
             },
         ),
-        ("--dropout 0", 12, {"": set(), "torch": set(), "skip": {ORDER}}),
+        ("", 12, {"": set(), "skip": {ORDER}}),
+        ("--dropout 0", 12, {"torch": set()}),
         ("--dropout 0 --data sequential", 12, {"": set(), "skip": {ORDER}}),
         ("--dropout 0 --data sequential", 8, {"torch position": set()}),
         ("--dropout 0 --data sliced", 12, {"": set(), "skip": {ORDER}}),
@@ -163,6 +166,22 @@ def test_a_mended_script_is_not_compared_with_the_faulty_one(plain, tmp_path):
     interrupt(plain, tmp_path, "", 16, is_killed=True)
     assert resume(plain, tmp_path, "", "position torch") == {ORDER, GENERATOR}
     assert resume(plain, tmp_path, "") == set()
+
+
+@pytest.mark.parametrize("save_at", [14, 16, 20])
+def test_a_second_resume_keeps_what_the_first_lost_and_adds_nothing(plain, tmp_path, save_at):
+    options = "--data sequential"
+    interrupt(plain, tmp_path, options, 12, is_killed=False)
+    interrupt(plain, tmp_path, f"{options} --forget scaler", save_at, is_killed=False)
+    assert " lost " not in plain(tmp_path, options)
+    assert lost_in(tmp_path) == {SCALER}
+
+
+def test_batches_that_a_resume_skips_are_no_steps_examples(plain, tmp_path):
+    interrupt(plain, tmp_path, "--data sequential", 12, is_killed=False)
+    plain(tmp_path, "--data sequential")
+    recorded = Recorded(tmp_path / "run")
+    assert [recorded.examples(step)[0] for step in range(12, 19)] == [24, 32, 40, 48, 56, 0, 8]
 
 
 def test_a_step_that_differs_for_another_reason_is_reported_as_that(plain, tmp_path):

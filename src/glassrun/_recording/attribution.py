@@ -18,12 +18,17 @@ class Attribution:
         self._callers: list[FrameType] = []
         self._had_gradients = False
         self._forwards = self._backwards = 0
-        self._ahead: int | None = None  # How many batches the loop fetches before their turn
+        self.ahead: int | None = None  # How many batches the loop fetches before their turn
         self._first_count = 0
+        self._usual: tuple[int, int] | None = None
 
     @property
     def has_batch(self) -> bool:
         return bool(self._claimed or self._candidates())
+
+    def resume(self, batches: int, ahead: int) -> None:
+        """As in the earlier attempt. More batches before the first step were only skipped."""
+        self._usual = batches, ahead
 
     def began(self, run: Pass) -> None:
         """A batch of an earlier pass that no model has seen was only looked at."""
@@ -58,7 +63,10 @@ class Attribution:
         runs = [one for one in self.training if one.waiting and one not in self._claimed]
         runs = [*(one for one in runs if one.has_ended and self._backwards), *self._claimed]
         fetches: list[Fetch] = []
+        usual, self._usual = self._usual, None
         for run in runs:
+            while usual and len(run.waiting) > max(usual[0], self._backwards) + usual[1]:
+                run.waiting.popleft()
             kept = 0 if run.has_ended else self._held_back(run)
             fetches += [run.waiting.popleft() for _ in range(len(run.waiting) - kept)]
         if self._claimed:
@@ -76,10 +84,10 @@ class Attribution:
 
     def _held_back(self, run: Pass) -> int:
         count = len(run.waiting)
-        if self._ahead is None:
+        if self.ahead is None:
             by_accelerate = any("accelerate" in one.f_code.co_filename for one in self._callers)
             spare = count - max(self._forwards, self._backwards)
-            self._ahead, self._first_count = max(spare, int(by_accelerate)), count
-        elif count >= self._first_count + self._ahead:  # Each step takes that many, then.
-            self._ahead = 0
-        return self._ahead
+            self.ahead, self._first_count = max(spare, int(by_accelerate)), count
+        elif count >= self._first_count + self.ahead:  # Each step takes that many, then.
+            self.ahead = 0
+        return self.ahead

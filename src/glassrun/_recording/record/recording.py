@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -30,7 +31,7 @@ from glassrun._recording.state.survey import Survey
 from glassrun._recording.state.variables import Baseline
 from glassrun._recording.watcher import Step, Watcher
 from glassrun._runs.history import Attempt, History
-from glassrun._runs.recorded import BASELINE
+from glassrun._runs.recorded import BASELINE, Recorded
 from glassrun._runs.states import write_state
 from glassrun._torch.private import loops
 from glassrun._torch.shards import is_sharded
@@ -58,7 +59,7 @@ class Recording:
         self.curves = Curves(store.path / "train", read_journal(store.path), self._on_spike)
         marks = store.path / BASELINE
         self._baseline = Baseline(dict(np.load(marks).tolist()) if after and marks.exists() else {})
-        self._updates = self._usual_updates = 0
+        self._updates = self._usual_updates = self._ahead = 0
         self._spike: tuple[int, int] | None = None  # Its step, and the first whose batch is kept
         self._let_go: Callable[[], object] = lambda: None
         self._last_weights: State | None = None
@@ -75,8 +76,7 @@ class Recording:
         if self._history.attempts:  # A replay starts as the first attempt did.
             first = self._history.attempts[0].settings["recording"]
             self.config["recording"] |= {name: first[name] for name in ("entropy", "hash_seed")}
-            lost = self.opened.store.read_config()["recording"].get("lost", [])
-            self.config["recording"]["lost"] = [one for one in lost if one["after"] < after]
+            self._carry_on(self.opened.store.read_config()["recording"])
         plain: Any = {"optimizers": "", "schedulers": None, "follows_an_end": False, "epoch": 0}
         self._history.attempts.append(Attempt(after=after, settings=self.config, **plain))
         self._write_config()
@@ -107,6 +107,9 @@ class Recording:
             snapshots.withdraw(number)
         self.last, self._updates = number, step.updates
         self.log.add(step, self._probe)
+        if (ahead := self._watcher.attribution.ahead or 0) != self._ahead:
+            self._ahead = self.config["recording"]["fetches_ahead"] = ahead
+            self.opened.store.write_config(self.config)
         if self.limit:
             return
         if self._spike and number > self._spike[0] + _STEPS_AFTER_A_SPIKE:
@@ -128,6 +131,15 @@ class Recording:
         self.config["recording"]["findings"] = list(map(asdict, findings))
         self.opened.store.write_config(self.config)
         self.opened.store.release()
+
+    def _carry_on(self, earlier: dict[str, Any]) -> None:
+        after = self.opened.after
+        self.config["recording"]["lost"] = [
+            k for k in earlier.get("lost", []) if k["after"] < after
+        ]
+        passes = Counter(one.run for one in Recorded(self.opened.store.path).draws(after))
+        if passes:
+            self._watcher.attribution.resume(max(passes.values()), earlier.get("fetches_ahead", 0))
 
     def _write_config(self) -> None:
         self.opened.store.write_config(self.config)

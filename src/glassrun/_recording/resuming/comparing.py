@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.optim.lr_scheduler import LRScheduler
 
+from glassrun._core.journal import read_journal
 from glassrun._recording.resuming.memory import WATCHED_STEPS, Reading, Row, Save
 from glassrun._recording.resuming.order import Order, examples_of
 from glassrun._recording.resuming.readings import TORCH, Stream
 from glassrun._recording.resuming.schedules import has_lost_its_place
 from glassrun._recording.watcher import Step
+from glassrun._runs.recorded import Recorded
+from glassrun._torch.private import loops
 
 OPTIMIZER, SCHEDULE, ORDER = "the optimizer's state", "the schedule", "the data's order"
 GENERATOR, SCALER, UNKNOWN = "a generator", "the scaler", "something"
@@ -22,14 +27,17 @@ _REMEDIES = {
     SCALER: "Save its `state_dict()`, and load that.",
     UNKNOWN: "Unless you have changed the script, a step reads more than the checkpoint holds.",
 }
+_NEARLY = "is a few draws off, as happens when a pass over a loader begins after it is restored"
 _ROUNDING = 1e-3  # Devices and thread counts sum in other orders.
 
 
 class Comparison:
     def __init__(
-        self, first: Reading, save: Save, order: Order, tell: Callable[[str, str], None]
+        self, run_dir: Path, first: Reading, save: Save, tell: Callable[[str, str], None]
     ) -> None:
-        self._first, self._save, self._order, self._tell = first, save, order, tell
+        self._first, self._save, self._tell = first, save, tell
+        self._order, rates = Order(Recorded(run_dir), save), read_journal(run_dir)["rate"]
+        self._has_varied = len(np.unique(rates[: save.step])) > 1
         self._saved_at, self._later = save.step, save.later or []
         self._named: set[str] = set()
         self._suspects: dict[str, str] = {}  # Generators, with what is wrong with them
@@ -62,7 +70,10 @@ class Comparison:
             self._compare_schedules(now, schedulers, had)
         for name, stream in now.generators.items():
             if following and name in following.generators:
-                if stream != following.generators[name]:
+                expected, start = following.generators[name], first.generators.get(name, stream)
+                if stream != expected and stream.block == expected.block != start.block:
+                    self._suspects[name] = _NEARLY
+                elif stream != expected:
                     self._suspects[name] = "gives other numbers than it gave for the same step"
             elif saved and name == TORCH and is_unseeded:
                 self._suspects[name] = "has been neither seeded nor restored"
@@ -86,7 +97,9 @@ class Comparison:
         self._before = passes, streams
         if self._has_parted or not self._later:
             for name in sorted(self._drawn_from & self._suspects.keys()):
-                self._lost(GENERATOR, f"{name} {self._suspects.pop(name)}", name)
+                # A pass that starts over draws its seeds again, from a restored generator too.
+                if (how := self._suspects.pop(name)) != _NEARLY or ORDER not in self._named:
+                    self._lost(GENERATOR, f"{name} {how}", name)
         return count < WATCHED_STEPS or self._order.is_undecided
 
     def finish(self) -> None:
@@ -106,7 +119,8 @@ class Comparison:
                 # A script may step its scheduler after it saves, and again as it resumes.
                 has_moved_on |= place > was
                 is_off = had is self._save.following and place != was and now.rate != had.rate
-                if is_off or has_lost_its_place(scheduler, numbers, first.schedulers.get(name, {})):
+                start = first.schedulers.get(name, {})
+                if is_off or has_lost_its_place(scheduler, numbers, start, self._has_varied):
                     self._lost(SCHEDULE, f"{name.split()[0]} was at {was}, and is now at {place}")
         if had.rate is not None and now.rate == first.rate != had.rate and not has_moved_on:
             self._lost(SCHEDULE, f"the rate was {had.rate:g}, and is step 1's {now.rate:g} again")
@@ -120,7 +134,8 @@ class Comparison:
         elif isinstance(step.data, int | float) and step.data != row.data:
             self._has_parted = True
             self._last_resort = self._last_resort or (UNKNOWN if examples else ORDER, how)
-            if examples and getattr(step.fetches[-1].run.loader(), "num_workers", 0):
+            iterator = step.fetches[-1].run.iterator() if examples else None
+            if iterator is not None and loops.has_workers(iterator):
                 how = f"the loader's workers made another batch of step {step.number}'s examples"
                 self._lost(GENERATOR, how)
 

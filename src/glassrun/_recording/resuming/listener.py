@@ -18,11 +18,10 @@ from glassrun._core.generators import Generator, is_generator
 from glassrun._recording.resuming import readings, schedules
 from glassrun._recording.resuming.comparing import Comparison
 from glassrun._recording.resuming.memory import Memory, Reading, Save
-from glassrun._recording.resuming.order import Order
+from glassrun._recording.resuming.order import is_within_an_epoch
 from glassrun._recording.state.states import weights_of
 from glassrun._recording.state.survey import Survey
 from glassrun._recording.watcher import Listener, Step, Watcher
-from glassrun._runs.recorded import Recorded
 from glassrun._util.patching import Patches
 
 # A script that saves at every step is not surveyed each time.
@@ -110,14 +109,18 @@ class Resumes(Listener):
         """Not in `begin`, where a failure would end the recording."""
         self._memory = memory = Memory(run_dir, step := self._began_at)
         if step:
-            save, order = memory.resumed(step, replaced), Order(Recorded(run_dir), step)
-            self._comparison = Comparison(memory.first(), save, order, self._tell)
+            save = memory.resumed(step, replaced)
+            self._comparison = Comparison(run_dir, memory.first(), save, self._tell)
 
     def _first_step(self, memory: Memory, step: Step) -> None:
         now = self._read(step)
         if self._comparison:
             is_unseeded = torch.initial_seed() == self._unchosen_seed
-            self._comparison.first_step(now, self._named_schedulers(), is_unseeded)
+            self._watcher.pause()  # The copies of schedulers that it steps are not the script's.
+            try:
+                self._comparison.first_step(now, self._named_schedulers(), is_unseeded)
+            finally:
+                self._watcher.resume()
         else:
             self._first, self._opening = now, (_pass_of(step), step.data)
             memory.keep_first(now)
@@ -137,10 +140,10 @@ class Resumes(Listener):
         step = self._watcher.number
         if not self._memory or self._save or step == self._began_at:
             return
-        lead = self._lead()
+        lead, last = self._lead(), self._watcher.step
         reading = self._reading(lead and lead.param_groups[0].get("lr"), self._all_generators())
         reading.optimizers, reading.scaler = _moments(self._optimizers), self._scaler()
-        self._save = Save(step, reading)
+        self._save = Save(step, self._began_at, bool(last and is_within_an_epoch(last)), reading)
         self._memory.keep(self._save)
 
     def _read(self, step: Step) -> Reading:

@@ -37,9 +37,17 @@ class Row(NamedTuple):
 @dataclass
 class Save:
     step: int
+    attempt_after: int = 0  # The step from which the attempt that saved had itself resumed
+    is_within_an_epoch: bool = False
     saved: Reading | None = None  # As the script wrote the checkpoint
     following: Reading | None = None  # At the next step, if the script lived to take it
     later: list[Row] | None = None  # The steps that the first resume from here wrote over
+
+    def __post_init__(self) -> None:
+        self.saved, self.following = (
+            Reading(**one) if isinstance(one, dict) else one for one in (self.saved, self.following)
+        )
+        self.later = self.later and [Row(*one) for one in self.later]
 
 
 class Memory:
@@ -58,13 +66,10 @@ class Memory:
 
     def resumed(self, step: int, replaced: Path | None) -> Save:
         """A mended script that resumes here again is held to the same steps as the faulty one."""
-        stored = self._read(step)
-        saved, following = (
-            Reading(**one) if (one := stored.get(name)) else None for name in ("saved", "following")
-        )
-        rows = stored.get("later")
-        later = _steps_after(step, replaced) if rows is None else [Row(*one) for one in rows]
-        self.keep(save := Save(step, saved, following, later))
+        save = Save(**self._read(step) or {"step": step})
+        if save.later is None:
+            save.later = _steps_after(step, replaced)
+            self.keep(save)
         return save
 
     def keep(self, save: Save) -> None:

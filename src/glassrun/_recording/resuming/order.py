@@ -12,8 +12,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from glassrun._recording.resuming.memory import Save
 from glassrun._recording.watcher import Step
 from glassrun._runs.recorded import Recorded, plain_keys
+from glassrun._torch.private import loops
 
 _BEYOND_CHANCE = 8  # Examples
 _REMEMBERED_STEPS = 50
@@ -27,20 +29,32 @@ def examples_of(step: Step) -> list[int] | None:
     return numbers if numbers and all(isinstance(n, int | np.integer) for n in numbers) else None
 
 
-def sampler_of(step: Step) -> Any:
-    sampler: Any = step.fetches[-1].run.loader()
-    while inner := [
-        one
-        for name in ("batch_sampler", "sampler")
-        if (one := getattr(sampler, name, None)) is not None
-    ]:
-        sampler = inner[0]
+def is_within_an_epoch(step: Step) -> bool:
+    """Whether a further step is left in a pass that gives each example once."""
+    sampler = _sampler_of(step)
+    if isinstance(sampler, RandomSampler):
+        if sampler.replacement or len(sampler) > len(sampler.data_source):
+            return False
+    elif not isinstance(sampler, SequentialSampler | DistributedSampler):
+        return False
+    fetch = step.fetches[-1]
+    batches = loops.index_sampler(fetch.run.iterator())
+    return not fetch.run.has_ended and fetch.position + len(step.fetches) < len(batches)
+
+
+def _sampler_of(step: Step) -> Any:
+    if not step.fetches or (iterator := step.fetches[-1].run.iterator()) is None:
+        return None
+    sampler = loops.index_sampler(iterator)
+    for name in ("batch_sampler", "batch_sampler", "sampler"):  # Accelerate wraps up to twice.
+        sampler = getattr(sampler, name, sampler)
     return sampler
 
 
 class Order:
-    def __init__(self, past: Recorded, saved_at: int) -> None:
-        self._saved_at, data = saved_at, past.marks["data"]
+    def __init__(self, past: Recorded, save: Save) -> None:
+        self._saved_at = saved_at = save.step
+        data = past.marks["data"]
         self._first_data, self._repeated = float(data[1]), 0
         self._opening = [past.examples(n) for n in range(1, min(saved_at, _BEYOND_CHANCE) + 1)]
         returns = np.flatnonzero(data[2 : saved_at + 1] == data[1])
@@ -49,15 +63,17 @@ class Order:
         draws = past.draws(saved_at)
         self._position = draws[-1].position if draws else 0
         began = max(1, saved_at - self._position // max(1, len(draws)))
-        self._reshuffles = past.examples(began) != past.examples(1) if began > 1 else None
+        # After an earlier resume, a pass may have begun in the middle of its epoch.
+        is_whole = not save.attempt_after or began > save.attempt_after + 1
+        self._reshuffles = None
+        if began > 1 and is_whole:
+            self._reshuffles = past.examples(began) != past.examples(1)
         steps = range(began, min(saved_at, began + _REMEMBERED_STEPS) + 1)
         self._seen = {number for n in steps for number in past.examples(n) or ()}
-        self._pass: int | None = None  # The first after the resume, while it may be starting over
+        self.is_undecided = save.is_within_an_epoch and is_whole
+        self._furthest = max((one.position for one in past.draws(began - 1)), default=0)
+        self._passes: set[int] = set()  # Since the resume
         self._came_again = False
-
-    @property
-    def is_undecided(self) -> bool:
-        return self._pass is not None
 
     def fault_in(self, step: Step) -> str | None:
         """Call it for each step in turn."""
@@ -81,27 +97,22 @@ class Order:
         if self._repeated < _BEYOND_CHANCE:
             return False
         if self._reshuffles is None:
-            return isinstance(sampler_of(step), _SHUFFLING)
+            return isinstance(_sampler_of(step), _SHUFFLING)
         return self._reshuffles
 
     def _starts_its_epoch_over(self, step: Step, examples: list[int] | None) -> bool:
-        """Only a pass that goes further than the old one shows that the old one had not ended."""
-        fetch = step.fetches[-1] if examples else None
-        if fetch and step.number == self._saved_at + 1 and _gives_each_once(sampler_of(step)):
-            self._pass = fetch.run.number
-        if not (fetch and examples and fetch.run.number == self._pass):
-            self._pass = None
+        """A script may cut each epoch short, unless some other pass has gone further."""
+        if not (self.is_undecided and examples):
+            self.is_undecided = False
             return False
-        if fetch.position <= self._position:
-            # A `DistributedSampler` fills its last batch with examples from the first.
-            is_last = fetch.position + 1 >= len(fetch.run.loader() or ())
-            self._came_again |= not (is_last or self._seen.isdisjoint(examples))
-            return False
-        self._pass = None
-        return self._came_again
-
-
-def _gives_each_once(sampler: Any) -> bool:
-    if isinstance(sampler, RandomSampler):
-        return not sampler.replacement and len(sampler) <= len(sampler.data_source)
-    return isinstance(sampler, SequentialSampler | DistributedSampler)
+        fetch = step.fetches[-1]
+        self._passes.add(fetch.run.number)
+        self._furthest = max(self._furthest, fetch.position)
+        is_early = len(self._passes) == 1 and fetch.position <= self._position
+        # A `DistributedSampler` fills its last batch with examples from the first.
+        if is_early and is_within_an_epoch(step):
+            self._came_again |= not self._seen.isdisjoint(examples)
+        has_started_over = self._came_again and self._furthest > self._position
+        may_yet = is_early or (self._came_again and len(self._passes) < 3)
+        self.is_undecided = may_yet and not has_started_over
+        return has_started_over

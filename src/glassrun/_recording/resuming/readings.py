@@ -50,7 +50,7 @@ def global_generators() -> dict[str, Generator]:
     found: dict[str, Any] = {
         TORCH: torch.default_generator,
         "NumPy's global generator": np.random.random.__self__,  # type: ignore[attr-defined]
-        "the generator of Python's `random`": random.seed.__self__,  # type: ignore[attr-defined]
+        "the generator of Python's `random`": random.random.__self__,  # type: ignore[attr-defined]
     }
     if torch.cuda.is_initialized():
         own = torch.cuda.default_generators[torch.cuda.current_device()]

@@ -38,14 +38,17 @@ def numbers_of(scheduler: LRScheduler) -> dict[str, Any]:
     return numbers
 
 
-def has_lost_its_place(scheduler: LRScheduler, had: dict[str, Any], first: dict[str, Any]) -> bool:
+def has_lost_its_place(
+    scheduler: LRScheduler, had: dict[str, Any], first: dict[str, Any], has_varied: bool
+) -> bool:
     """`had` and `first` are its numbers at the checkpoint, and at the recording's first step."""
     if scheduler.last_epoch >= had["last_epoch"]:
         return False
     if isinstance(scheduler, ReduceLROnPlateau):
         return True
     if "result" in had:
-        return bool(numbers_of(scheduler).get("result") == first.get("result") != had["result"])
+        result = numbers_of(scheduler).get("result")
+        return result == first.get("result") and (has_varied or result != had["result"])
     try:
         with warnings.catch_warnings(action="ignore"):
             pairs = zip(_forecast(scheduler, {}), _forecast(scheduler, had), strict=False)

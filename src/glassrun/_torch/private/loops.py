@@ -19,6 +19,15 @@ def new_iterator(loader: DataLoader[Any]) -> Any:
     return loader._get_iterator()
 
 
+def index_sampler(iterator: Any) -> Any:
+    """It gives the keys of each batch. An iterator may outlive its loader."""
+    return iterator._index_sampler
+
+
+def has_workers(iterator: Any) -> bool:
+    return bool(iterator._num_workers)
+
+
 def set_global_forward_hook(key: str, hook: Callable[..., Any] | None) -> None:
     """A public hook has a new key each time, for which compiled code would be compiled again."""
     hooks: Any = module._global_forward_pre_hooks
