@@ -164,6 +164,21 @@ def test_fit_learns_the_answers_and_shows_them(cli, tmp_path, family):
     assert cli(*command, *flags).stdout == shown
 
 
+def test_fit_compares_the_losses_of_the_same_examples_after_a_full_evaluation(cli, tmp_path):
+    model, run = tiny_models.of_family(tmp_path / "base", "llama"), tmp_path / "run"
+    source = tiny_chats.colours(tmp_path / "chats.jsonl", 60)
+    command = ("fit", source, "--run-dir", run, "--pretrained", model, "--eval-fraction", 0.5)
+    hparams = ("--hparams", "train_steps=1,learning_rate=0,batch_size=1")
+
+    def losses():
+        return cli(*command, *hparams).stdout.partition("Validation loss: ")[2].split()[:5:2]
+
+    partly = losses()
+    cli("eval", "--run-dir", run, "--max-new-tokens", 1)
+    wholly = losses()
+    assert partly[0] == partly[1] != wholly[0] == wholly[1] and wholly[2] == "(30"
+
+
 def test_fit_takes_long_examples_a_few_at_a_time_on_the_cpu(tmp_path):
     model = tiny_models.of_family(tmp_path / "base", "llama")
     rows = ({"prompt": f"{n}" + "x" * 600, "completion": "y"} for n in range(20))

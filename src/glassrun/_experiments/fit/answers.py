@@ -33,14 +33,15 @@ def before_and_after(
         with globals_preserved():
             return construct(recipe.build, recipe.hparams.seed)
 
+    last = results["eval"]
+    batches = run.config["options"].get("eval_steps") if last.get("partial") else None
     # One model at a time, since two may not fit.
     model = untuned().to(device)
-    first = evaluator_of(recipe, records, run.config["options"].get("eval_steps")).run(model)
+    first = evaluator_of(recipe, records, batches).run(model)
     before = task.sample_answers(model, chats)
     del model
     after = task.sample_answers(run.load().to(device), chats)
 
-    last = results["eval"]
     if last["loss"] is None or last["loss"] >= first["loss"]:
         warn("Tuning has not lowered the validation loss. Check the example that is shown.")
     lines = ["", f"Validation loss: {first['loss']:.4g} before, {_loss(last, 'after')}"]

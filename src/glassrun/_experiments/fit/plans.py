@@ -81,9 +81,11 @@ def _for_chats(dataset: Dataset, wishes: Wishes) -> Plan:
     lengths = dataset.records("train").lengths("tokens")
     steps = max(100, math.ceil(_TUNING_EPOCHS * len(lengths) / batch))
     affordable = wishes.operations / (4 * _weights(name) * batch * lengths.mean())
-    period = max(10, int(min(steps, affordable if wishes.seconds else steps, 12_000)) // 6)
+    asked = checked("hparam", "train_steps", wishes.hparams.get("train_steps"), PositiveInt | None)
+    expected = min(asked or steps, affordable if wishes.seconds else math.inf, 12_000)
+    period = max(10, int(expected) // 6)
     # Wider models want lower rates, and LoRA about ten times that of whole tuning.
-    rate = min(5e-3, 0.75 / config.hidden_size) / (10 if tuning == "whole" else 1)
+    rate = min(5e-3, 1.5 / config.hidden_size) / (10 if tuning == "whole" else 1)
     is_limited = wishes.seconds or wishes.hparams.keys() & {"train_steps", "epochs"}
     # A system that runs out of main memory kills the process, so no step could be tried again.
     tokens = batch * np.quantile(lengths, 0.9) if wishes.device.type == "cpu" else 1
@@ -98,7 +100,7 @@ def _for_chats(dataset: Dataset, wishes: Wishes) -> Plan:
             "train_steps": None if wishes.seconds else steps,
             "learning_rate": float(f"{rate:.2g}"),
             "schedule": "constant",
-            "ema": 0.99,
+            "ema": 0.999,  # Over the last tenth of the steps, up to 1,000
             **(in_parts if parts > 1 else {}),
         },
         {

@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import nn
 
 from glassrun import Chats, GlassrunError, HParams, register_model
+from glassrun._recipes.kernels import keep_few_kernels
 from glassrun._recipes.pretrained import packing
 from glassrun._recipes.pretrained.language import LanguageRecipe
 from glassrun._recipes.pretrained.networks import CausalModel, EncoderDecoderModel
@@ -47,6 +48,7 @@ class PretrainedChatModel(LanguageRecipe):
             raise GlassrunError(
                 f"The model pretrained_chat needs the problem chats, not {self.data.name!r}."
             )
+        keep_few_kernels()
         network = CausalModel if kind.start_id is None else EncoderDecoderModel
         model = self.tuned(network.auto_class).eval()
         config = model.config.get_text_config(decoder=True)

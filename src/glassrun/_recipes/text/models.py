@@ -1,7 +1,6 @@
 """The text models by name, and their hparams sets."""
 
 import dataclasses
-import os
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -21,6 +20,7 @@ from glassrun import (
     register_hparams,
     register_model,
 )
+from glassrun._recipes.kernels import keep_few_kernels
 from glassrun._recipes.text.layers import Stack
 from glassrun._recipes.text.networks import LSTMLM, AttentionLM, TokenModel, Transformer
 
@@ -52,15 +52,6 @@ class LSTMHParams(TextHParams):
     learning_rate: Annotated[float, Field(ge=0)] = 4e-3
 
 
-def _keep_few_kernels() -> None:
-    """A sampled softmax has new shapes at every step, and oneDNN would keep gigabytes of kernels.
-
-    It reads these limits once, when it is first used.
-    """
-    for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(limit, "64")
-
-
 class TextRecipe(Recipe):
     kind: Kind = LanguageModelling()
 
@@ -76,7 +67,7 @@ class TextRecipe(Recipe):
             )
         vocabulary, hparams = Vocabulary.load(self.data.assets), self.hparams
         if hparams.softmax_share < 1:
-            _keep_few_kernels()
+            keep_few_kernels()
         size = len(vocabulary)
         model = self.network(size, dropout=hparams.embedding_dropout, context=hparams.max_length)
         # Words are numbered commonest first, so Zipf's law guesses how often each occurs.
