@@ -1,5 +1,6 @@
 import pytest
 import torch
+import tuning_programs  # noqa: F401  It adds to both tables.
 from faulty_programs import FAULTS
 from healthy_programs import HEALTHY
 
@@ -39,10 +40,8 @@ def test_an_unusual_but_sound_program_has_no_finding(name):
 
 
 def test_every_check_has_a_program_that_it_finds():
-    # The compiler's has a test of its own.
-    assert {finding for _, finding, _ in FAULTS.values()} == all_checks().keys() - {
-        "compiled-differs"
-    }
+    tested_apart = {"compiled-differs", "accumulated-loss"}
+    assert {finding for _, finding, _ in FAULTS.values()} == all_checks().keys() - tested_apart
 
 
 def test_one_wild_row_is_not_taken_for_misaligned_labels():

@@ -18,7 +18,7 @@ from glassrun._util.errors import GlassrunError
 
 Function = Callable[[Lab], str | None]
 # Nothing that the model computes can be trusted after one of these.
-_BROKEN = ("failing-step", "not-finite")
+_BROKEN = ("failing-step", "empty-answers", "not-finite")
 
 
 class Check(NamedTuple):

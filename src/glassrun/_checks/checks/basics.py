@@ -35,7 +35,7 @@ def failing_step(lab: Lab) -> str | None:
     )
 
 
-@finds("not-finite", unless=["failing-step"])
+@finds("not-finite", unless=["failing-step", "empty-answers"])
 def not_finite(lab: Lab) -> str | None:
     first = lab.first
     for number, batch in enumerate(lab.sample.batches, 1):

@@ -1,6 +1,7 @@
 """Sequences: later tokens that reach a next-token prediction, shifts, and padding."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from glassrun._checks.batches import features_of, picked, with_tensors
 from glassrun._checks.checks.leaks import changed, predictions
 from glassrun._checks.comparisons import Comparison
 from glassrun._checks.lab import Lab, Pass
+from glassrun._checks.language_model import language_model
 from glassrun._checks.registry import finds
 from glassrun._checks.report import NotRun
 
@@ -76,8 +78,8 @@ def _with_other_ending(batch: Any, feature: str, start: int, stop: int | None = 
     return with_tensors(batch, change)
 
 
-def _effect(lab: Lab, batch: Any, other: Any, found: Alignment) -> Tensor:
-    """How much the prediction at each position changes."""
+def _effect(lab: Lab, batch: Any, other: Any, found: Alignment, counted: bool = False) -> Tensor:
+    """How much the prediction at each position changes, or only at those that are `counted`."""
     lab.need_repeats()
     passes = lab.observe(batch), lab.observe(other)
     comparison = passes[0].comparisons[found.index]
@@ -86,7 +88,11 @@ def _effect(lab: Lab, batch: Any, other: Any, found: Alignment) -> Tensor:
         _by_time(one.comparisons[found.index].prediction, *layout, found.time_first)
         for one in passes
     )
-    return ((old - new).abs() * changed(old, new, lab.has_halves)).amax((0, 2))
+    effect = (old - new).abs() * changed(old, new, lab.has_halves)
+    if counted:  # Padding on the left may attend to everything, and predict the first token.
+        counts = _by_time(comparison.counted, *layout, found.time_first).any(2, keepdim=True)
+        effect *= counts & torch.cat([counts[:, :1], counts[:, :-1]], 1)
+    return effect.amax((0, 2))
 
 
 def _middle(batch: Any, feature: str) -> int:
@@ -104,7 +110,7 @@ def future_leak(lab: Lab) -> str | None:
     found, few = aligned[0], lab.few
     start = _middle(few, found.feature)
     other = _with_other_ending(few, found.feature, start)
-    if not (effect := _effect(lab, few, other, found)[:start]).any():
+    if not (effect := _effect(lab, few, other, found, counted=True)[:start]).any():
         return None
     return (
         f"The model sees the future: it predicts the next token of {found.feature}, but changing "
@@ -117,6 +123,8 @@ def future_leak(lab: Lab) -> str | None:
 
 @finds("label-shift", unless=["row-leak"])
 def label_shift(lab: Lab) -> str | None:
+    with suppress(NotRun):  # This way also sees into a fused loss.
+        return _wrong_shift(language_model(lab).shift, "the loss", "the input")
     lab.need_rows()
     seen = lab.evaluated
     aligned = [
@@ -129,14 +137,7 @@ def label_shift(lab: Lab) -> str | None:
     found = aligned[0]
     comparison = seen.comparisons[found.index]
     if found.shift:
-        what = (
-            "two positions ahead, so the labels are shifted twice. Hugging Face models shift them "
-            "themselves: pass labels=input_ids"
-            if found.shift == 2
-            else "one position back, so the labels are shifted the wrong way. Use tokens[:, :-1] "
-            "as the input and tokens[:, 1:] as the target"
-        )
-        return f"In {comparison.node.place} each target is the token of {found.feature} {what}."
+        return _wrong_shift(found.shift, comparison.node.place, found.feature)
     # The model may shift or mask the tokens itself, so look at what its layers are given.
     tokens = features_of(lab.batch)[found.feature]
     entries = [n.facts["entry"] for n in seen.having("entry") if found.feature in n.features]
@@ -154,12 +155,27 @@ def label_shift(lab: Lab) -> str | None:
     is_causal = effect[position] > 0 and not effect[:position].any()
     if not is_causal and effect[position] <= 2 * rest.max():
         return None  # It passes through a bottleneck, as in an autoencoder.
-    return (
-        f"The target leaks into the input: in {comparison.node.place} each target is the very "
-        f"token of {found.feature} that the model sees at that position, so it learns to copy. "
-        "The labels are not shifted by one for next-token prediction, or for a masked language "
-        "model, the inputs are not masked."
+    return _wrong_shift(0, comparison.node.place, found.feature)
+
+
+def _wrong_shift(shift: int, place: str, feature: str) -> str | None:
+    if shift == 1:
+        return None
+    if not shift:
+        return (
+            f"The target leaks into the input: in {place} each target is the very token of "
+            f"{feature} that the model sees at that position, so it learns to copy. The labels are "
+            "not shifted by one for next-token prediction, or for a masked language model, the "
+            "inputs are not masked."
+        )
+    what = (
+        "two positions ahead, so the labels are shifted twice. Hugging Face models shift them "
+        "themselves: pass labels=input_ids"
+        if shift == 2
+        else "one position back, so the labels are shifted the wrong way. Use tokens[:, :-1] "
+        "as the input and tokens[:, 1:] as the target"
     )
+    return f"In {place} each target is the token of {feature} {what}."
 
 
 def _lengths(sequence: Tensor) -> Tensor | None:
