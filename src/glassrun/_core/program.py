@@ -60,6 +60,7 @@ class Taken(NamedTuple):
     number: int
     result: StepResult
     examples: list[int] | None
+    start: int  # The step of the snapshot that led to it
 
 
 @dataclass(frozen=True, kw_only=True)

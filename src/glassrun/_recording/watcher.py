@@ -30,6 +30,7 @@ from glassrun._torch.private import loops
 from glassrun._util.patching import Patches
 
 P = ParamSpec("P")
+_clip_by_norm = nn.utils.clip_grad_norm_
 
 
 @dataclass(eq=False)
@@ -135,6 +136,7 @@ class Watcher:
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             patches.wrap(nn.utils.clip_grad, name, self._clip)
             patches.replace(nn.utils, name, getattr(nn.utils.clip_grad, name))
+        patches.wrap(nn.utils, "clip_grads_with_norm_", self._clip_by_given_norm)
         private.never_compile_alone(torch.autograd.backward)
         patches.enter_context(optimizers.register_optimizer_step_pre_hook(self._on_step))
         patches.enter_context(optimizers.register_optimizer_step_post_hook(self._on_stepped))
@@ -256,6 +258,15 @@ class Watcher:
         if not torch.compiler.is_compiling():
             self.on_clip(functools.partial(original, weights, *arguments, **options), norm)
         return norm
+
+    def _clip_by_given_norm(
+        self, original: Any, parameters: Any, max_norm: Any, total_norm: Tensor, foreach: Any = None
+    ) -> None:
+        """Accelerate clips so. The norm is taken to be the usual one."""
+        weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        original(weights, max_norm, total_norm, foreach)
+        if not torch.compiler.is_compiling():
+            self.on_clip(functools.partial(_clip_by_norm, weights, max_norm), total_norm)
 
     @_guarded
     def on_clip(self, clip: "functools.partial[Any]", norm: Tensor | None) -> None:

@@ -124,7 +124,7 @@ class Replay:
         self._marks, self._origins_of_marks = Checkpoints(scratch), dict[int, int]()
         self._batch: Batch | None = None
         # The checkpoint from which it follows the run, or None if it has taken another course.
-        self._origin: int | None = None
+        self.origin: int | None = None
 
     def check_step(self, step: object, first: int = 1) -> int:
         return checked_step(self.store, self.last, step, first)
@@ -133,11 +133,11 @@ class Replay:
         """Go to the state after that step and its hooks."""
         marks = {step: self._marks.path(step) for step in self._origins_of_marks}
         starts = {k: v for k, v in (marks | all_checkpoints(self.store)).items() if k <= number}
-        if self._origin is None or not max(starts, default=0) <= self.number <= number:
+        if self.origin is None or not max(starts, default=0) <= self.number <= number:
             self._start_from_newest(starts)
         if self.number < number and (taken := self.program.follow(number)) is not None:
             self.note(taken)
-            self.number, self._batch, self._origin = number, None, number
+            self.number, self._batch, self.origin = number, None, number
         with ExitStack() as shown:
             is_far = number - self.number >= _STEPS_WORTH_A_BAR
             progress = shown.enter_context(Progress(self.number, number)) if is_far else None
@@ -154,13 +154,13 @@ class Replay:
     def mark(self) -> None:
         """Make the present step quick to come back to."""
         known = all_checkpoints(self.store).keys() | self._origins_of_marks
-        if self._origin is not None and self.number not in known:
+        if self.origin is not None and self.number not in known:
             write_state(self._marks.path(self.number), self.program.state())
-            self._origins_of_marks[self.number] = self._origin
+            self._origins_of_marks[self.number] = self.origin
 
     def diverge(self) -> None:
         """What follows is an experiment and not the run, until the next `seek`."""
-        self._origin = None
+        self.origin = None
 
     def batch(self) -> Batch:
         """The next step's."""
@@ -188,8 +188,8 @@ class Replay:
     def update(self, batch: Batch) -> StepResult:
         result = self.program.step(batch)
         self.number, self._batch = self.number + 1, None
-        if self._origin is not None:
-            self.fidelity.add(entry_of(self.number, result), self._origin)
+        if self.origin is not None:
+            self.fidelity.add(entry_of(self.number, result), self.origin)
         return result
 
     def judge(self) -> tuple[list[str], list[str]]:
@@ -221,17 +221,17 @@ class Replay:
         return remarks, doubts
 
     def _start_from_newest(self, starts: dict[int, Path]) -> None:
-        self._origin, self._batch = None, None
+        self.origin, self._batch = None, None
         for step in sorted(starts, reverse=True):
             try:
                 state = read_state(verified(starts[step]))
             except (DamagedFileError, FileNotFoundError):  # A trainer may have just pruned it.
                 continue
             self.program.restore(state)
-            self.number, self._origin = step, self._origins_of_marks.get(step, step)
+            self.number, self.origin = step, self._origins_of_marks.get(step, step)
             return
         self.program.restart()
-        self.number = self._origin = 0
+        self.number = self.origin = 0
 
     def _with_other_rounding(self, after: int, last: int) -> Entries:
         self.diverge()

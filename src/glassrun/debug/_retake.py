@@ -23,6 +23,7 @@ class Retaken(Result):
     gradient_norms: list[float]
     examples: list[list[int] | None]
     exact: bool | None
+    start: int = 0  # The step of the snapshot that the replay began with
     notes: list[str]
 
     def _lines(self) -> list[str]:
@@ -33,7 +34,9 @@ class Retaken(Result):
             numbers = f", examples {first_few(examples, 6)}" if examples else ""
             lines.append(f"Step {step}: loss {loss:.6g}, gradient norm {norm:.6g}{numbers}.")
         verdicts = {True: ["The replay is exact."], False: ["The replay is not exact."], None: []}
-        return [*lines, *verdicts[self.exact], *self.notes]
+        began = [f"It began with the state after step {self.start}."] * bool(self.start)
+        verdict = " ".join(verdicts[self.exact] + began)
+        return [*lines, *filter(None, [verdict]), *self.notes]
 
 
 def retake(run: Subject, step: int, count: int, debugger: bool) -> Retaken:
@@ -86,6 +89,7 @@ def _retake(run: Subject, steps: list[int], debugger: bool) -> Retaken:
         gradient_norms=[float(by_step[n].result.gradient_norm) for n in steps],
         examples=[by_step[n].examples for n in steps],
         exact=replay.fidelity.exact,
+        start=by_step[steps[0]].start,
         notes=replay.notes,
     )
 
@@ -101,5 +105,5 @@ def _one_by_one(replay: Replay, steps: list[int], debugger: bool) -> list[Taken]
         if debugger and number == steps[0]:
             when_reached(is_the_users, lambda frame: True, debug)
         examples = None if batch.examples is None else batch.examples.tolist()
-        taken.append(Taken(number, replay.advance(), examples))
+        taken.append(Taken(number, replay.advance(), examples, replay.origin or 0))
     return taken

@@ -121,4 +121,5 @@ class Snapshots:
             job()
         except Exception as error:
             self.failure = error
-        self._charge(time.thread_time() - began)
+        if self._last > 1:
+            self._charge(time.thread_time() - began)

@@ -52,6 +52,7 @@ class Course:
         self._on_trial, self._has_parted = 0, False  # The snapshot, while a start could do better
         self._first_astray: list[Taken] = []  # Since the last transplant
         self._latest: list[Taken] = []
+        self._start = 0
 
     @property
     def number(self) -> int:
@@ -96,7 +97,7 @@ class Course:
             self._start_again_if_on_trial("the script ended")
             raise self._driver.script.ending(f"before step {self.number + 1}, which the run took")
         result = StepResult(float(step.loss), float(step.gradient_norm), [step.rate], step.applied)
-        self._latest = [taken := Taken(step.number, result, examples_in(step.fetches))]
+        self._latest = [taken := Taken(step.number, result, examples_in(step.fetches), self._start)]
         if not self._first_astray and (what := self._difference(step, result)):
             # After a resume that lost something, no start would do better.
             if step.number not in self._resumes:
@@ -163,7 +164,7 @@ class Course:
         except Misfit:
             self._start_again_if_on_trial("the state did not fit")
             raise GlassrunError(f"The snapshot of step {number} does not fit the script.") from None
-        self._first_astray, self._latest = [], []
+        self._first_astray, self._latest, self._start = [], [], number
         return True
 
     def _put(self, state: State) -> None:

@@ -39,6 +39,7 @@ _OUTSIDE_WORLD = frozenset(
     | {"matplotlib", "pandas", "pyarrow", "datasets", "tokenizers", "psutil", "PIL"}
     | sys.stdlib_module_names
 )
+_BASES_WITHOUT_STATE = ("tqdm", "threading", "multiprocessing", "logging")
 _IN_TORCH = ("torch.distributed", "torch.utils.tensorboard", "torch._", "torch.profiler")
 _HOOK_TABLES = frozenset(vars(nn.Module())) - {"training", "_modules", "_parameters", "_buffers"}
 
@@ -164,6 +165,6 @@ def _has_state(kind: type) -> bool:
     if kind in (Namespace, SimpleNamespace):
         return True
     modules = [str(base.__module__) for base in kind.__mro__]
-    if any(one.startswith(("tqdm", "threading", "multiprocessing", "logging")) for one in modules):
+    if any(one.startswith(_BASES_WITHOUT_STATE) or ".loggers." in one for one in modules):
         return False
     return not (modules[0].partition(".")[0] in _OUTSIDE_WORLD or modules[0].startswith(_IN_TORCH))

@@ -24,6 +24,7 @@ _CAUSES = {
     "state": "The state of training caused it, not the data.",
     "both": "The data and the state of training both had a part in it.",
 }
+_REMNANT = 0.02
 _MOST_SHOWN, _MOST_SKETCHED, _ORDINARY_BATCHES = 12, 3, 6
 
 
@@ -252,7 +253,9 @@ class Inquiry:
 
     def _cures(self, change: str, **trial: Any) -> bool:
         peak = self.trials.peak(**trial)
-        is_cured = peak <= self.spike.limit
+        # A trial has noise of its own, which is no remnant of a far higher spike.
+        level, limit = self.spike.level, self.spike.limit
+        is_cured = peak <= limit + min(limit - level, _REMNANT * (self.spike.peak - limit))
         reach = f"the loss reaches {peak:.4g}" if peak > -np.inf else "no bad step is left"
         self.evidence.append(f"{change}, {reach}: the spike {'is gone' if is_cured else 'stays'}.")
         return is_cured
