@@ -108,6 +108,12 @@ def _guarded(method: Callable[Concatenate["Watcher", P], Any]) -> Any:
     return guarded
 
 
+def _leave_the_graph(*_: Any) -> None:
+    """A compiled update breaks its graph here anyway. Its hooks then run as they are."""
+    if torch.compiler.is_compiling():
+        loops.break_graph()
+
+
 class Watcher:
     def __init__(self, listeners: Iterable[Listener] = ()) -> None:
         self.listeners = list(listeners)
@@ -137,7 +143,8 @@ class Watcher:
             patches.wrap(nn.utils.clip_grad, name, self._clip)
             patches.replace(nn.utils, name, getattr(nn.utils.clip_grad, name))
         patches.wrap(nn.utils, "clip_grads_with_norm_", self._clip_by_given_norm)
-        private.never_compile_alone(torch.autograd.backward)
+        private.never_compile_alone(torch.autograd.backward, _leave_the_graph)
+        patches.enter_context(optimizers.register_optimizer_step_pre_hook(_leave_the_graph))
         patches.enter_context(optimizers.register_optimizer_step_pre_hook(self._on_step))
         patches.enter_context(optimizers.register_optimizer_step_post_hook(self._on_stepped))
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")

@@ -1,4 +1,4 @@
-"""Noisy points with random augmentation. A few have been spoilt, and come once, late in training."""
+"""Noisy points with random augmentation. Two can be spoilt."""
 
 import hashlib
 import random

@@ -1,6 +1,7 @@
 """Sees to it that a replayed script is given the batches that it had."""
 
 import itertools
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,10 @@ class RecordedData(Listener):
         self.recorded = Recorded(folder)
         self._watcher, self._folder, self._counters = watcher, folder, counters
         self._skipped: dict[Pass, int] = {}  # Whose workers have not made the earlier batches
+        self._loaders = weakref.WeakKeyDictionary[Any, Any]()  # The script may let go of them.
+
+    def pass_began(self, run: Pass) -> None:
+        self._loaders[run.iterator()] = run.loader()
 
     def move(self, step: int, passes: list[Any], pass_count: int) -> None:
         """To where the loaders were after that step."""

@@ -46,11 +46,16 @@ def targets_near(node: Any) -> list[Any]:
     """What the criteria at the end of a graph have kept of the labels."""
     nodes, targets = [node], []
     for one in nodes:
-        if (target := getattr(one, "_saved_target", None)) is not None:
-            targets.append(target)
+        if (saved := getattr(one, "_raw_saved_target", None)) is not None:
+            # Under checkpointing, reading it would take the forward pass again.
+            targets += [] if getattr(saved, "unpack_hook", None) else [one._saved_target]
         elif one is not None and len(nodes) < 6:
             nodes += [earlier for earlier, _ in one.next_functions]
     return targets
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
 
 
 def is_flattened(weight: Any) -> bool:
