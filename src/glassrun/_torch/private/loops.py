@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.distributed import distributed_c10d
 from torch.nn.modules import batchnorm, dropout, module
 from torch.utils.data import DataLoader, dataloader
