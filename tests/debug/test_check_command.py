@@ -53,7 +53,7 @@ def test_a_finding_is_waived_by_name(cli):
 
 def test_what_cannot_be_checked_is_told_so(cli):
     Path("plain.py").write_text("raise SystemExit(0)")
-    assert "without starting a glassrun.Trainer" in cli("check", "plain.py", status=1).stderr
+    assert "without training" in cli("check", "plain.py", status=1).stderr
     assert "There is no script" in cli("check", "missing.py", status=1).stderr
     assert "Give either a script" in cli("check", status=1).stderr
     assert "Unknown check" in cli("check", "--waive=nothing", "train.py", status=1).stderr

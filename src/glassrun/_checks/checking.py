@@ -4,7 +4,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -28,8 +28,13 @@ def check_program(
     read_iterators: bool = True,
     is_bare: bool = False,
     knows_optimizer: bool = True,
+    processes: int | None = None,
+    skipped: Mapping[str, str] | None = None,
 ) -> Report:
-    """A program `is_bare` if it was made up from a model, a loss and batches of someone's loop."""
+    """A program `is_bare` if it was made up from a model, a loss and batches of someone's loop.
+
+    `processes` share each batch. `skipped` gives the reason for each check that is not to run.
+    """
     waive = [waive] if isinstance(waive, str) else waive
     for name in set(waive) - all_checks().keys():
         raise unknown_name("check", name, all_checks())
@@ -50,7 +55,7 @@ def check_program(
                 eval_data=eval_data,
                 is_bare=is_bare,
                 knows_optimizer=knows_optimizer,
-                processes=int(os.environ.get("WORLD_SIZE", "1")),
+                processes=processes or int(os.environ.get("WORLD_SIZE", "1")),
                 deadline=deadline,
             )
             lab.prepare()
@@ -64,7 +69,7 @@ def check_program(
             for path in iterators
             if path.startswith(("data", "eval_data")) and (is_bare or path != "data")
         ]
-        return run_checks(lab, waive)
+        return run_checks(lab, waive, skipped or {})
 
 
 def _isolate(cleanup: ExitStack, device: torch.device) -> None:

@@ -9,7 +9,7 @@ A check is a function of the lab that returns a message if it finds a fault:
 import importlib
 import pkgutil
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from glassrun._checks.lab import Lab
@@ -49,7 +49,7 @@ def all_checks() -> dict[str, Check]:
     return _checks
 
 
-def run_checks(lab: Lab, waive: Collection[str]) -> Report:
+def run_checks(lab: Lab, waive: Collection[str], skipped: Mapping[str, str]) -> Report:
     report, checks = Report(notes=lab.notes), all_checks()
     causes: dict[str, str | None] = {}
 
@@ -59,6 +59,8 @@ def run_checks(lab: Lab, waive: Collection[str]) -> Report:
             causes[name] = next(filter(None, map(cause_of, checks[name].unless)), None)
             if causes[name]:
                 report.not_run[name] = f"mend {causes[name]} first"
+            elif name in skipped:
+                report.not_run[name] = skipped[name]
             elif message := attempt(name):
                 finding = Finding(name, checks[name].level, message)
                 (report.waived if name in waive else report.findings).append(finding)

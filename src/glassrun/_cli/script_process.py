@@ -66,7 +66,7 @@ class _Host:
                 debug,
             )
         script.go_on()
-        if script.has_ended or not self._subject:
+        if not self._subject or (script.has_ended and not question.is_check):
             wanted = "starting a glassrun.Trainer" if question.run_dir else "training"
             raise script.ending(
                 f"without {'taking a step' if question.is_recorded else wanted}",

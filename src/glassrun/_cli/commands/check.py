@@ -1,5 +1,6 @@
 """`glassrun check`"""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,6 +48,8 @@ def check(
     how: Any = {"as_json": as_json, "allow_programs": allow_programs, "changes": changes}
     with subject_of(run_dir, script_of(context, script), imports, is_check=True, **how) as run:
         report = ask(run, _check, waive or ())
+    if os.environ.get("RANK", "0") != "0":  # Under torchrun, the first process answers for all.
+        return
     show(report, as_json)
     if any(finding.level == "error" for finding in report.findings):
         raise typer.Exit(1)

@@ -1,5 +1,6 @@
 """Checks of a script's own loop, which go by what happens to its tensors and its state."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -61,6 +62,9 @@ NAMES: dict[str, tuple[str, ...]] = {
     "duplicated-data": (),
     "unsynchronised-processes": (),
 }
+_OF_SCHEDULERS = [name for name in NAMES if "scheduler" in name]
+_OF_EVALUATION = [name for name in NAMES if "eval" in name or name == "training-on-held-out"]
+_OF_EPOCHS = ["same-order"]
 
 
 class LoopChecks(Listener):
@@ -96,6 +100,25 @@ class LoopChecks(Listener):
         found = concluded | self.loop.found
         kept = [one for name, one in found.items() if found.keys().isdisjoint(NAMES[name])]
         return sorted(kept, key=lambda finding: finding.level)
+
+    def not_run(self, found: Collection[str]) -> dict[str, str]:
+        """Why each check could not have found its fault, given the names of the findings."""
+        loop, reasons = self.loop, dict[str, str]()
+        for is_lacking, reason, names in [
+            (not loop.has_schedulers, "there is no scheduler of PyTorch's", _OF_SCHEDULERS),
+            (not loop.watcher.has_scaler, "there is no GradScaler", ["scaled-gradients"]),
+            (not loop.evaluations, "no evaluation was seen", _OF_EVALUATION),
+            (loop.epochs < 2, "no second epoch of a loader was seen", _OF_EPOCHS),
+            (not loop.has_ended, "the script did not end", ["spent-iterator"]),
+            (not loop.has_compared, "there is no other process", ["unsynchronised-processes"]),
+            (not loop.updates, "no optimizer of PyTorch's made an update", NAMES),
+            *((True, f"glassrun failed with {one!r}", NAMES) for one in loop.watcher.failures),
+        ]:
+            reasons |= dict.fromkeys(names if is_lacking else (), reason)
+        for name, causes in NAMES.items():
+            for cause in (one for one in causes if one in found):
+                reasons[name] = f"mend {cause} first"
+        return {name: reasons[name] for name in NAMES if name in reasons and name not in found}
 
     def script_ended(self) -> None:
         """Say that the script has run to its own end, so that what has not happened never will."""

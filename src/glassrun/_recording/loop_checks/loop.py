@@ -33,7 +33,8 @@ class Loop:
         self.stepped = weakref.WeakSet[Optimizer]()
         self.models = weakref.WeakSet[nn.Module]()  # What the script calls with gradients
         self.is_looking, self.stretch = True, 0
-        self.has_failed = self.has_ended = False
+        self.has_failed = self.has_ended = self.has_schedulers = False
+        self.has_compared = False  # Its steps with those of another process
         self.was_cut = False  # A pass has been ended early, so some of the script may never run.
         self._counts = Counter[Hashable]()
         self._last_update, self._last_pass = _FIRST_STRETCH, _MOST_PASSES

@@ -61,6 +61,7 @@ class Processes(Part):
 
     def _judge(self, optimizer: Optimizer, batches: list[Any], weights: list[Any]) -> None:
         loop = self.loop
+        loop.has_compared = True
         is_replicated = self._replicated >= {id(one) for one in weights_of(optimizer)}
         if is_replicated and batches == self._batches[:_NOTED_STEPS] and len(set(batches)) > 2:
             loop.report(

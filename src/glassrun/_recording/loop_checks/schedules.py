@@ -97,6 +97,7 @@ class Schedules(Part):
             if inner in self._schedules:
                 self._schedules[inner].is_inner = True
         self._scheduled.append(rates)
+        loop.has_schedulers = True
         earlier = [one for one in rates.schedules if one.site == site]
         self._schedules[scheduler], rates.schedules = new, [*rates.schedules[-7:], new]
         if not earlier or earlier[-1].born[0] == rates.updates:

@@ -38,9 +38,9 @@ class _Enough(BaseException):
 class Rehearsed(Program):
     """A subclass finds the tapes. `tape` is the one that `loss` goes by."""
 
-    def __init__(self, driver: Driver, tape: Tape) -> None:
+    def __init__(self, driver: Driver, tape: Tape, found: Survey | None = None) -> None:
         self.driver, self.tape, self.number = driver, tape, 0
-        self.look_again(found := driver.look())
+        self.look_again(found := found or driver.look())
         self.setup = _setup_of(tape, found, driver)
 
     def tape_of(self, number: int) -> Tape:
