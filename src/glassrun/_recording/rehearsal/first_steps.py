@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.optim import Optimizer
 
 from glassrun._core.batch import Batch
@@ -80,6 +81,7 @@ class FirstSteps(Listener):
 
     def _keep(self, found: Survey) -> None:
         self.snapshot.add_reachable({"model": model_of(found), "": [*found.optimizers.values()]})
+        self.snapshot.add_reachable({str(k): one for k, one in found.each(nn.Module).items()})
         # A framework takes itself apart when it ends, and a later fold has a model of its own.
         for value in found.objects.values():
             is_object = not isinstance(value, torch.Tensor | ModuleType | FrameType | dict)
