@@ -1,6 +1,6 @@
 """The settings in which runs differ."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from glassrun._runs.checkpoints import redacted_config
@@ -18,6 +18,7 @@ _INCIDENTAL = (
     "default_checkpoint",
 )
 DATA_DIGESTS = ("data.sample", "data.fingerprint", "rows")
+RESUME = "resume"  # Its step and what it lost, if a replay has gone past it without the break
 _REASONS = {
     DATA_DIGESTS: "the data holds other rows",
     ("model.", "code.model"): "the model has changed",
@@ -56,14 +57,25 @@ def differences(*configs: Mapping[str, Any]) -> dict[str, list[Any]]:
     return {name: each for name, each in values.items() if any(v != each[0] for v in each)}
 
 
-def reasons_to_differ(changed: Collection[str]) -> str:
-    """Why steps may come out otherwise than they did, given the names of the changed settings."""
+def reasons_to_differ(changed: Mapping[str, Any]) -> str:
+    """Why steps may come out otherwise than they did, given the changed settings."""
     reasons = [why for names, why in _REASONS.items() if any(k.startswith(names) for k in changed)]
     reasons += [f"the hook {name[6:]!r} is gone" for name in changed if name.startswith("hooks.")]
-    if reasons:
-        return f"Since then, {'; '.join(reasons)}."
+    since = [f"Since then, {'; '.join(reasons)}."] if reasons else []
+    if RESUME in changed:
+        return " ".join([_break_at(*changed[RESUME]), *since])
+    if since:
+        return since[0]
     return (
         "No recorded setting explains that. Look for changed code or rows, a loop over iterate() "
         "that changes the model, state outside the model that has no state_dict, or randomness "
         "that no seed controls."
+    )
+
+
+def _break_at(after: int, lost: list[str]) -> str:
+    loss = f", and lost {' and '.join(dict.fromkeys(lost))}" if lost else ""
+    return (
+        f"The script resumed after step {after}{loss}, while this replay went on without a break. "
+        f"One that begins at step {after + 2} or later follows the resumed script."
     )

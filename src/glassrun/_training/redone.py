@@ -1,6 +1,7 @@
 """Holds the steps that a resume takes again against what the journal has of their first time."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import Any
 
 from glassrun._core.journal import Entries, describe_change, first_difference
 from glassrun._runs.differences import reasons_to_differ
@@ -13,7 +14,7 @@ _LENGTHS = ("steps", "epochs")
 class RedoneSteps:
     """`journal` ends with the last such step. `changed` names the settings that now differ."""
 
-    def __init__(self, journal: Entries, changed: Collection[str]) -> None:
+    def __init__(self, journal: Entries, changed: Mapping[str, Any]) -> None:
         self._journal, self._changed = journal, changed
 
     def compare(self, entries: Entries) -> None:

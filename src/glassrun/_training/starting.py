@@ -140,7 +140,7 @@ def _redone_steps(
 ) -> RedoneSteps:
     """Those that the attempt which took the next step went on to take."""
     if (attempt := history.attempt_of(after + 1)) is None:
-        return RedoneSteps(entries_of([]), ())
+        return RedoneSteps(entries_of([]), {})
     end = next((one.after for one in history.attempts if one.after > after), None)
     return RedoneSteps(read_journal(store.path)[:end], differences(attempt.settings, settings))
 

@@ -1,6 +1,7 @@
 """Whether a replay is the run: exactly, to within rounding, or not at all."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,7 +66,7 @@ class Fidelity:
             "processes, and a GPU unless the run has deterministic=True."
         )
 
-    def difference(self, changed: Collection[str]) -> str:
+    def difference(self, changed: Mapping[str, Any]) -> str:
         """It names the first step that differs by more than its last bits."""
         replayed, apart = self._replayed.copy(), _apart(self._journal, self._replayed)
         replayed["step"][apart < min(apart.max(), _LAST_BITS)] = 0

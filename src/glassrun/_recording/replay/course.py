@@ -48,6 +48,8 @@ class Course:
         self._journal, self._marks = read_journal(self.folder), self._data.recorded.marks
         self.last = len(self._journal)
         self._resumes = {one.after + 1 for one in History.read(self.folder).attempts if one.after}
+        self._passed = 0  # The first step after a resume, if the script has simply gone on there
+        self.astray_after = 0  # The resume after which that has led the script astray
         self._may_transplant = question.may_transplant
         self._on_trial, self._has_parted = 0, False  # The snapshot, while a start could do better
         self._first_astray: list[Taken] = []  # Since the last transplant
@@ -98,9 +100,12 @@ class Course:
             raise self._driver.script.ending(f"before step {self.number + 1}, which the run took")
         result = StepResult(float(step.loss), float(step.gradient_norm), [step.rate], step.applied)
         self._latest = [taken := Taken(step.number, result, examples_in(step.fetches), self._start)]
+        if step.number in self._resumes:
+            self._passed = step.number
         if not self._first_astray and (what := self._difference(step, result)):
-            # After a resume that lost something, no start would do better.
-            if step.number not in self._resumes:
+            if self._passed:  # After a resume that lost something, no start would do better.
+                self.astray_after = self._passed - 1
+            else:
                 self._start_again_if_on_trial(f"step {step.number} had another {what}")
             self._first_astray, self._has_parted = [taken], True
             self._may_transplant |= self._question.processes == 1
@@ -135,7 +140,9 @@ class Course:
         """The step of the snapshot to go by. One step before `number` is left to vouch for it."""
         steps = set.intersection(*(set(Earlier(folder).steps()) for folder in self._folders))
         is_behind = number < self.number
-        usable = steps if self._may_transplant or is_behind else steps & self._resumes
+        # One process finds out whether a resume has changed the course. Several must agree.
+        needed = self._resumes if self._question.processes > 1 else set()
+        usable = steps if self._may_transplant or is_behind else steps & needed
         starts = (n for n in usable if n < number or (n == number and n in {1, *self._resumes}))
         start = max(starts, default=int(is_behind))
         is_of_use = is_behind or start + bool(self._first_astray) > self.number
@@ -164,6 +171,7 @@ class Course:
         except Misfit:
             self._start_again_if_on_trial("the state did not fit")
             raise GlassrunError(f"The snapshot of step {number} does not fit the script.") from None
+        self._passed = self.astray_after = 0
         self._first_astray, self._latest, self._start = [], [], number
         return True
 

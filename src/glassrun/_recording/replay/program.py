@@ -19,7 +19,7 @@ from glassrun._recording.rehearsal.taping import Line, Tape, Taper
 from glassrun._recording.replay.course import Course
 from glassrun._recording.state.states import Misfit, weights_of
 from glassrun._recording.watcher import Listener
-from glassrun._runs.differences import differences
+from glassrun._runs.differences import RESUME, differences
 from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError
 from glassrun._util.stops import debug, when_reached
@@ -98,6 +98,9 @@ class RecordedProgram(Rehearsed):
         )
         same_kinds = {k: {name: then[k].get(name) for name in now[k]} for k in now}
         changed = differences(same_kinds, now)
+        if after := self._course.astray_after:
+            lost = Store(self._question.run_dir or "").read_config()["recording"].get("lost", [])
+            changed[RESUME] = [after, [one["what"] for one in lost if one["after"] == after]]
         return {name: pair for name, pair in changed.items() if None not in pair}
 
     def _go_to(self, number: int) -> None:
