@@ -1,11 +1,11 @@
 """BLEU on E2E NLG's test set, after `glassrun fit` with its defaults and a limit on the time.
 
-python benchmarks/real_data/e2e.py DATA RUN_DIR [--seconds 1150]    # DATA holds e2e/
+python benchmarks/real_data/e2e.py DATA RUN_DIR [--seconds 1150] [--no-test]    # DATA holds e2e/
 
 BLEU is sacrebleu's with its defaults, against all of a prompt's references. `fit` sees only the
 training file, and the beam search is chosen on a third of the development set's prompts. The same
 RUN_DIR with more seconds trains on, which gives a longer run. The command takes about 50 seconds
-more than its limit, to start and to print its summary.
+more than its limit, to start and to print its summary. While you try settings, give --no-test.
 """
 
 import argparse
@@ -39,10 +39,13 @@ def main():
     parser.add_argument("run_dir", type=Path)
     parser.add_argument("--seconds", default="1150")
     parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--hparams", help="for fit, in place of its defaults")
+    parser.add_argument("--no-test", action="store_true", help="score only the development set")
     options = parser.parse_args()
     folder, started = options.data / "e2e", time.monotonic()
     fit = [sys.executable, "-m", "glassrun", "fit", folder / "trainset.csv.gz"]
     fit += ["--prompt", COLUMNS[0], "--answer", COLUMNS[1], "--pretrained", options.model]
+    fit += ["--hparams", options.hparams] if options.hparams else []
     subprocess.run([*fit, "--seconds", options.seconds, "--run-dir", options.run_dir], check=True)
     print(f"fit took {time.monotonic() - started:.0f} seconds.", flush=True)
 
@@ -58,7 +61,10 @@ def main():
         return found["bleu"]
 
     development = chats_in(folder / "devset.csv.gz", every=3)
+    bleu("development", development, GREEDY)
     chosen = max(BEAMS, key=lambda search: bleu("development", development, search))
+    if options.no_test:
+        return
     test = chats_in(folder / "testset_w_refs.csv.gz")
     for search in (GREEDY, chosen):
         bleu("test", test, search)

@@ -12,6 +12,7 @@ from tiny_chats import TEMPLATES
 
 import glassrun
 from glassrun import GlassrunError
+from glassrun._torch import private
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
 
@@ -79,7 +80,7 @@ def test_a_batch_has_the_loss_and_gradients_of_its_examples_alone_in_transformer
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
-SGD = {"optimizer": "sgd", "learning_rate": 0.5, "warmup_steps": 0, "train_steps": 3}
+SGD = {"optimizer": "sgd", "learning_rate": 0.5, "warmup_steps": 0, "train_steps": 3, "ema": 0.9}
 
 
 def with_little_memory(most):
@@ -116,9 +117,12 @@ def test_micro_batches_processes_recomputing_and_a_lack_of_memory_change_nothing
         train(tmp_path, "none")
 
 
-def test_a_run_resumes_exactly_without_its_source_and_its_steps_replay(tmp_path):
-    make_data(tmp_path, "llama", dtype=torch.bfloat16)
-    whole, run = train(tmp_path, "whole", train_steps=6), train(tmp_path, train_steps=3)
+@pytest.mark.parametrize(("family", "precision"), [("llama", "bfloat16"), ("t5", "float32")])
+def test_a_run_resumes_exactly_without_its_source_and_its_steps_replay(tmp_path, family, precision):
+    make_data(tmp_path, family, dtype=torch.bfloat16)
+    hparams = {"ema": 0.9, "precision": precision}
+    whole = train(tmp_path, "whole", train_steps=6, **hparams)
+    run = train(tmp_path, train_steps=3, **hparams)
     shutil.rmtree(tmp_path / "base")
     resumed = run.trainer(hparams={"train_steps": 6}).run()
     torch.testing.assert_close(
@@ -126,6 +130,22 @@ def test_a_run_resumes_exactly_without_its_source_and_its_steps_replay(tmp_path)
     )
     assert len(glassrun.debug.rewind(resumed, 5).examples) == 8
     assert "Example" in str(glassrun.debug.explain(resumed, step=5))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_a_processor_that_has_bfloat16_computes_in_it(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(private, "cpu_has_bfloat16", lambda: dtype == torch.bfloat16)
+    model = tiny_models.of_family(tmp_path / "base", "llama", dtype=torch.bfloat16)
+    source, found = tiny_chats.colours(tmp_path / "chats.jsonl"), set()
+
+    def note(module, _, output):
+        if type(module).__name__ == "CausalModel" and output.requires_grad:
+            found.add(output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        options = {"hparams": "train_steps=2", "device": "cpu"}
+        glassrun.fit(source, run_dir=tmp_path / "run", pretrained=model, **options)
+    assert found == {dtype}
 
 
 def test_suspects_finds_a_wrong_answer_in_a_mixture_of_chats_and_pairs(tmp_path):
