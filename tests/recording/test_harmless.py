@@ -157,6 +157,30 @@ def test_a_compiled_model_runs(project):
     held(project, "compiled.py", environment=environment, landlock=True)
 
 
+@pytest.mark.slow
+def test_real_questions_leave_a_busy_scripts_folder_as_it_was(project):
+    shutil.copy(SCRIPTS / "busy.py", project)
+    quiet = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+
+    def glassrun(line):
+        command = [sys.executable, "-m", "glassrun", *line.split()]
+        return subprocess.run(
+            command, cwd=project, env=os.environ | quiet, capture_output=True, text=True
+        )
+
+    glassrun("record --run-dir run busy.py --kill-at 40")
+    said = glassrun("record --run-dir run busy.py --resume").stderr
+    assert "resumed from step 32" in said and " lost " not in said
+    assert "Next: glassrun explain --run-dir run busy.py\n" in said
+    before = fingerprint(project)
+    assert json.loads(glassrun("explain --run-dir run --json busy.py").stdout)["examples"] == [77]
+    assert "findings" in json.loads(glassrun("check --json busy.py").stdout)
+    rewind = "rewind --run-dir run --step 50 busy.py"
+    assert "--allow-programs" in glassrun(f"{rewind} --sync").stderr
+    assert "tells it to resume" in glassrun(f"{rewind} --resume").stderr
+    assert fingerprint(project) == before
+
+
 def test_new_files_are_noted_and_old_ones_are_not(project, monkeypatch):
     import safetensors.torch
     import torch

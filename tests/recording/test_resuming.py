@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from glassrun._recording.record.closing import without_resume
 from glassrun._runs.recorded import Recorded
 
 SCRIPTS = Path(__file__).parent / "resumed"
@@ -194,3 +196,85 @@ def test_the_random_numbers_of_workers_count(plain, tmp_path):
     interrupt(plain, tmp_path, options, 16, is_killed=True)
     assert resume(plain, tmp_path, options) == set()
     assert resume(plain, tmp_path, options, "torch") == {GENERATOR}
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("options", ["", "--seeds never"])
+def test_a_fresh_start_leaves_the_earlier_recording_as_it_was(plain, tmp_path, options):
+    plain(tmp_path, f"{options} --kill-at 10")
+    before = contents(tmp_path / "run")
+    assert "Recorded 12 steps in run-2" in plain(tmp_path, f"{options} --steps 12")
+    plain(tmp_path, f"{options} --steps 16")
+    assert "Recorded steps 17 to 36 in run-3" in plain(tmp_path, options)
+    assert contents(tmp_path / "run") == before
+
+
+def rewind(folder, step, script, options=""):
+    before = contents(folder)
+    command = [sys.executable, "-m", "glassrun", "rewind", "--run-dir=run", f"--step={step}"]
+    done = subprocess.run(
+        [*command, "--json", SCRIPTS / script, *options.split()], cwd=folder, capture_output=True
+    )
+    assert done.stdout, done.stderr
+    assert contents(folder) == before
+    return json.loads(done.stdout)
+
+
+@pytest.mark.slow
+def test_the_first_step_after_a_resume_replays_unless_something_was_lost(plain, tmp_path):
+    interrupt(plain, tmp_path, "", 16, is_killed=True)
+    resume(plain, tmp_path, "")
+    assert rewind(tmp_path, 17, "plain.py", "--forget")["exact"]
+    resume(plain, tmp_path, "", "position")
+    first = rewind(tmp_path, 17, "plain.py", "--forget position")
+    assert first["exact"] is False
+    assert "resumed after step 16, and lost the data's order" in first["notes"][0]
+    assert rewind(tmp_path, 18, "plain.py", "--forget position")["exact"]
+
+
+@pytest.mark.slow
+def test_lightning_replays_after_it_has_started_an_epoch_over(lightning, tmp_path):
+    interrupt(lightning, tmp_path, "", 12, is_killed=True)
+    assert ORDER in resume(lightning, tmp_path, "--save-at 12")
+    assert rewind(tmp_path, 23, "with_lightning.py", "--save-at 12")["exact"]
+
+
+@pytest.mark.slow
+def test_hugging_faces_trainer_replays_after_a_resume(transformers, tmp_path):
+    interrupt(transformers, tmp_path, "", 12, is_killed=True)
+    assert resume(transformers, tmp_path, "--save-at 12", "skip") == {ORDER}
+    assert rewind(tmp_path, 23, "with_transformers.py", "--save-at 12 --forget skip")["exact"]
+
+
+@pytest.mark.slow
+def test_processes_under_torchrun_resume_together(tmp_path):
+    def launch(*options):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        torchrun = ["torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
+        record = ["glassrun", "record", "--run-dir=run", SCRIPTS / "launched.py", *options]
+        return subprocess.run([sys.executable, "-m", *torchrun, "-m", *record], cwd=tmp_path)
+
+    assert launch("--kill-at=19").returncode
+    assert not launch().returncode
+    assert lost_in(tmp_path) == set()
+    assert Recorded(tmp_path / "run").last == Recorded(tmp_path / "run/processes/1").last == 32
+    assert not launch("--forget=optimizer").returncode
+    assert lost_in(tmp_path) == {OPTIMIZER}
+    assert rewind(tmp_path, 25, "launched.py", "--forget=optimizer")["exact"]
+
+
+@pytest.mark.parametrize(
+    ("words", "first", "kept"),
+    [
+        ("a.py --resume --lr 1", "a.py", "a.py --lr 1"),
+        ("a.py --resume_from_checkpoint out/9 --epochs 4", "a.py --epochs 2", "a.py --epochs 4"),
+        ("a.py ckpt_path=last.ckpt seed=1", "a.py seed=1", "a.py seed=1"),
+        ("resume.py --resume=auto data", "resume.py --resume=auto data", None),
+    ],
+)
+def test_the_suggested_question_does_not_tell_the_script_to_resume(words, first, kept):
+    assert without_resume(words.split(), first.split()) == (kept or words).split()

@@ -26,6 +26,11 @@ from glassrun._util.errors import GlassrunError, GlassrunWarning, in_command, lo
 from glassrun._util.patching import Patches
 from glassrun._util.stops import debug, when_reached
 
+_NO_RESUME = (
+    "A replay starts the script from its beginning, and hides the checkpoints that it has written. "
+    "Leave out whatever tells it to resume."
+)
+
 
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
@@ -68,10 +73,11 @@ class _Host:
         script.go_on()
         if not self._subject or (script.has_ended and not question.is_check):
             wanted = "starting a glassrun.Trainer" if question.run_dir else "training"
-            raise script.ending(
+            error = script.ending(
                 f"without {'taking a step' if question.is_recorded else wanted}",
                 "Give any arguments that it needs after its name.",
             )
+            raise GlassrunError(f"{error}\n{_NO_RESUME}") if question.has_resumed else error
         _serve(self._connection, self._subject())
 
     def _watch(self, torch: ModuleType) -> None:

@@ -158,6 +158,7 @@ def _of_recording(question: Question, config: dict[str, Any]) -> Question:
         threads=definition["threads"],
         processes=count,
         hidden={one for one in hidden if not any(k.is_relative_to(one) for k in needed)},
+        has_resumed=any(one.after for one in attempts),
         functions=functions,
     )
 

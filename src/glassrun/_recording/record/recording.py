@@ -65,6 +65,11 @@ class Recording:
         self._last_weights: State | None = None
         self.config: dict[str, Any] = {}
 
+    @property
+    def first_words(self) -> list[str]:
+        """The command of the first attempt."""
+        return list(self._history.attempts[0].settings["definition"]["command"])
+
     def look(self) -> Survey:
         return look(self._watcher, self._baseline)
 

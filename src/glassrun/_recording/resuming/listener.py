@@ -53,7 +53,8 @@ class Resumes(Listener):
 
         watch("save", torch.serialization)
         patches.replace(torch, "save", torch.serialization.save)
-        patches.after_import("safetensors.torch", functools.partial(watch, "serialize_file"))
+        # `safetensors.torch` may be half loaded, if it is what imports PyTorch.
+        patches.after_import("safetensors", functools.partial(watch, "serialize_file"))
         watch("dump", pickle)
         self._watcher.listeners.append(self)
 
