@@ -6,9 +6,6 @@ import time
 from datetime import timedelta
 from typing import Self, SupportsFloat
 
-from rich import progress
-from rich.console import Console
-
 from glassrun._util.errors import log
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -23,10 +20,13 @@ class Progress:
         self._bar = None
         self._silent = not log.isEnabledFor(logging.INFO)
         if sys.stderr.isatty() and not self._silent:
+            # Importing it draws from `random`, which a watched script would notice.
+            from rich import console, progress
+
             self._bar = progress.Progress(
                 progress.BarColumn(20),
                 progress.TextColumn("{task.description}"),
-                console=Console(stderr=True),
+                console=console.Console(stderr=True),
                 auto_refresh=False,
                 redirect_stdout=sys.stdout.isatty(),
             )

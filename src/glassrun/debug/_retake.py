@@ -36,7 +36,7 @@ class Retaken(Result):
         verdicts = {True: ["The replay is exact."], False: ["The replay is not exact."], None: []}
         began = [f"It began with the state after step {self.start}."] * bool(self.start)
         verdict = " ".join(verdicts[self.exact] + began)
-        return [*lines, *filter(None, [verdict]), *self.notes]
+        return lines + "\n".join(filter(None, [verdict, *self.notes])).splitlines()
 
 
 def retake(run: Subject, step: int, count: int, debugger: bool) -> Retaken:

@@ -1,0 +1,157 @@
+"""The commands that question a recording, on real scripts in real processes."""
+
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from recording.projects import contents, copy_scripts, python, record, weights_in
+from recording.scripts.pictures import SPOILT
+
+from glassrun._core.journal import read_journal
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "plain.py",
+        *(pytest.param(f"with_{k}.py", marks=slow) for k in ("lightning", "transformers")),
+    ],
+)
+def test_each_style_is_unchanged_replayed_and_explained_and_its_folder_is_left_alone(
+    script, scripts, tmp_path, answer
+):
+    with ThreadPoolExecutor() as pool:
+        bare = pool.submit(python, copy_scripts(tmp_path / "bare"), script)
+        done = record(scripts, "run", script)
+    assert weights_in(done) == weights_in(bare.result())
+    assert done.stderr.endswith(f"Next: glassrun explain --run-dir run {script}\n")
+    assert "error" not in done.stderr and "warning" not in done.stderr
+    before, journal = contents(scripts), read_journal(scripts / "run")
+
+    found = answer("rewind", "--run-dir", "run", "--step", 118, "--steps", 5, script)
+    assert found["exact"] and found["start"] > 1
+    assert found["losses"] == pytest.approx(journal["loss"][117:122])
+    assert [len(one) for one in found["examples"]] == [16] * 5
+
+    found = answer("explain", "--run-dir", "run", script)
+    assert found["cause"] == "data" and found["examples"]
+    batch = answer("rewind", "--run-dir", "run", "--step", found["step"])["examples"][0]
+    assert set(found["examples"]) == set(SPOILT) & set(batch)
+    assert not any("does not reproduce" in note for note in found["notes"])
+
+    assert set(answer("suspects", "--run-dir", "run", script)["examples"][:2]) == set(SPOILT)
+    assert contents(scripts) == before
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    folder = copy_scripts(tmp_path_factory.mktemp("recorded") / "project")
+    with ThreadPoolExecutor(2) as pool:
+        names = ("usual", "nan", "data", "rate", "tanh", "weights")
+        list(pool.map(lambda name: record(folder, name, "troubled.py", name), names))
+    return folder
+
+
+@pytest.fixture
+def runs(recorded, monkeypatch):
+    monkeypatch.chdir(recorded)
+    return recorded
+
+
+def line_of(remark, folder):
+    lines = (folder / "troubled.py").read_text().splitlines()
+    return next(number for number, line in enumerate(lines, 1) if remark in line)
+
+
+def test_a_print_that_was_added_since_runs_in_the_asked_steps_alone(runs, tmp_path):
+    later = copy_scripts(tmp_path / "later")
+    text = (later / "troubled.py").read_text()
+    (later / "troubled.py").write_text(
+        text.replace("    optimizer.step()\n", "    optimizer.step()\n    print('at', step)\n")
+    )
+    words = "rewind", "--run-dir", runs / "usual", "--step", 70, "--steps", 2, "troubled.py"
+    lines = python(later, "-m", "glassrun", *words).stdout.splitlines()
+    assert lines[:2] == ["at 70", "at 71"] and lines[2].startswith("Step 70: loss")
+    assert lines[-1].startswith("The replay is exact")
+
+
+@pytest.mark.parametrize("step", [1, 70])
+def test_the_debugger_stops_in_the_users_frame_as_the_step_begins(runs, step):
+    words = "rewind", "--run-dir", "usual", "--step", step, "--pdb", "troubled.py"
+    typed = "p 'turn', step, bool((x == points.x[8 * step - 8 : 8 * step]).all())\nc\n"
+    shown = python(runs, "-m", "glassrun", *words, input=typed).stdout
+    assert f"troubled.py({line_of('A step begins above', runs) - 2})<module>()" in shown
+    assert f"('turn', {step}, True)" in shown and "The replay is exact" in shown
+
+
+def test_a_replay_of_changed_code_is_not_called_exact(runs, answer):
+    found = answer("rewind", "--run-dir", "usual", "--step", 70, "troubled.py", "rate", "data")
+    assert found["exact"], "A snapshot from after the changes makes up for them."
+    found = answer("rewind", "--run-dir", "usual", "--step", 41, "troubled.py", "data")
+    assert found["exact"] is False and "at step 41 the loss was" in found["notes"][0]
+
+
+def test_the_first_nan_is_traced_to_its_line_and_its_example(runs, answer):
+    found = answer("explain", "--run-dir", "nan", "troubled.py", "nan")
+    assert (found["step"], found["cause"], found["examples"]) == (76, "data", [600])
+    assert f"troubled.py:{line_of('NaN arises here', runs)}" in " ".join(found["evidence"])
+
+
+@pytest.mark.parametrize(
+    ("other", "step", "cause"),
+    [
+        ("data", 41, "the data differs: the same examples have other values"),
+        ("weights", 1, "the initial weights differ"),
+        ("rate", 30, "the learning rate is 0.01 against 0.02"),
+        ("tanh", 1, "the arithmetic differs"),
+        ("usual", None, "No difference"),
+    ],
+)
+def test_two_recordings_are_compared_without_their_scripts(runs, answer, other, step, cause):
+    found = answer("diff", "usual", other)
+    assert found["step"] == step and cause in found["where"]
+
+
+def test_with_both_scripts_the_module_is_named(runs, cli):
+    advice = cli("diff", "usual", "tanh").stdout.splitlines()[-1]
+    assert "the output of bend differs" in cli(*shlex.split(advice)[1:]).stdout
+
+
+def test_a_probe_has_the_steps_own_batch(runs, cli):
+    shown = cli("probe", "--run-dir", "usual", "--step", 70, "bend", "--", "troubled.py").stdout
+    assert "bend" in shown and "[8, 32]" in shown
+
+
+def test_a_report_has_the_spike_and_the_suspects(runs, cli, tmp_path):
+    cli("report", "--run-dir", "usual", "--output", page := tmp_path / "a.html", "troubled.py")
+    text = page.read_text()
+    assert all(f"Example {number}<" in text for number in (5, 50, 500)) and "Left out" not in text
+
+
+def test_a_run_directory_alone_starts_no_script_and_gives_the_command(runs, cli, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", None)
+    for words in (["explain"], ["rewind", "--step", 3]):
+        last = cli(*words, "--run-dir", "nan").stdout.splitlines()[-1]
+        assert last.startswith(f"  glassrun {words[0]} ") and last.endswith(" troubled.py nan")
+    assert "troubled.py nan" in cli("suspects", "--run-dir", "nan", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["fork", "--step", 3, "--output", "other"],
+        ["fork", "--step", 3, "--output", "other", "troubled.py"],
+        ["eval"],
+        ["serve"],
+        ["export", "--output", "other"],
+        ["predict", "--input", "troubled.py"],
+        ["train"],
+        ["check"],
+    ],
+)
+def test_a_command_that_cannot_serve_a_recording_says_why(runs, cli, words):
+    before = contents(runs)
+    assert "recording" in cli(words[0], "--run-dir", "usual", *words[1:], status=1).stderr
+    assert contents(runs) == before
