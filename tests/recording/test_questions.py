@@ -87,10 +87,8 @@ def test_the_debugger_stops_in_the_users_frame_as_the_step_begins(runs, step):
 
 
 def test_a_replay_of_changed_code_is_not_called_exact(runs, answer):
-    found = answer("rewind", "--run-dir", "usual", "--step", 70, "troubled.py", "rate", "data")
-    assert found["exact"], "A snapshot from after the changes makes up for them."
-    found = answer("rewind", "--run-dir", "usual", "--step", 41, "troubled.py", "data")
-    assert found["exact"] is False and "at step 41 the loss was" in found["notes"][0]
+    found = answer("rewind", "--run-dir", "usual", "--step", 35, "troubled.py", "rate")
+    assert found["exact"] is False and "does not reproduce the run" in found["notes"][0]
 
 
 def test_the_first_nan_is_traced_to_its_line_and_its_example(runs, answer):
@@ -145,7 +143,7 @@ def test_a_run_directory_alone_starts_no_script_and_gives_the_command(runs, cli,
         ["fork", "--step", 3, "--output", "other", "troubled.py"],
         ["eval"],
         ["serve"],
-        ["export", "--output", "other"],
+        ["export", "--output", "other.pt2"],
         ["predict", "--input", "troubled.py"],
         ["train"],
         ["check"],

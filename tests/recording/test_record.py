@@ -4,11 +4,12 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 from recording.projects import contents, python, record
 
 import glassrun
 from glassrun._core.journal import read_journal
-from glassrun.summary import read_events
+from glassrun.summary import read_scalars
 
 SHOWS_ITSELF = """
 import os, random, sys
@@ -53,8 +54,12 @@ def test_a_crash_has_its_own_traceback_and_a_second_start_takes_another_folder(s
     assert contents(scripts / "run") == before
     losses = read_journal(scripts / "run-2")["loss"]
     assert np.array_equal(losses[:60], read_journal(scripts / "run")["loss"])
-    curve = read_events(scripts / "run-2" / "train").scalars("loss")
-    assert curve[-1].step == 80
+    assert read_scalars("run-2", "loss")["train"]["loss"].steps[-1] == 80
+    weights = torch.nn.ModuleDict(
+        {"first": torch.nn.Linear(12, 32), "last": torch.nn.Linear(32, 4)}
+    )
+    drawn = weights["first"].weight.clone()
+    assert not glassrun.Run("run-2").load(weights)["first"].weight.equal(drawn)
     assert glassrun.Run("run-2").config["definition"]["command"] == ["troubled.py"]
 
 

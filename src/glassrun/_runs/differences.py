@@ -67,9 +67,9 @@ def reasons_to_differ(changed: Mapping[str, Any]) -> str:
     if since:
         return since[0]
     return (
-        "No recorded setting explains that. Look for changed code or rows, a loop over iterate() "
-        "that changes the model, state outside the model that has no state_dict, or randomness "
-        "that no seed controls."
+        "No recorded setting explains that. Look for changed code or rows, randomness that no seed "
+        "controls, or, with a glassrun.Trainer, state that has no state_dict or a loop over "
+        "iterate() that changes the model."
     )
 
 

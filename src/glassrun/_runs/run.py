@@ -17,6 +17,7 @@ from glassrun._runs.building import ModelSource, Origin, construct, fill
 from glassrun._runs.checkpoints import AVERAGE, CONFIG, MODEL, STATE, Checkpoint, verified
 from glassrun._runs.mirror import OWN_DATA, location_of, mirror_of
 from glassrun._runs.monitor import Monitor
+from glassrun._runs.recorded import is_recording
 from glassrun._runs.store import Store, checkpoint_folder
 from glassrun._runs.weights import load_fitting, read_weights
 from glassrun._torch.clock import stamp
@@ -228,6 +229,12 @@ def data_dir_of(run: Run) -> StrPath:
 
 
 def need_recipe(run: Run) -> None:
+    if is_recording(run.config):
+        raise GlassrunError(
+            f"{run.path} is the recording of a script, which alone knows its model and its data. "
+            "rewind, explain, suspects, probe, diff and report serve it, and `check` takes the "
+            "script. In Python, Run(run_dir).load(model) gives a model its last weights."
+        )
     if "model" not in run.config:
         raise GlassrunError(
             f"{run.path} was trained from Python, and only a registered model can be rebuilt "
