@@ -100,7 +100,7 @@ class Job:
                 return model(**inputs).loss
 
         arguments = transformers.TrainingArguments(
-            "out", gradient_accumulation_steps=self.parts, learning_rate=1e-3, use_cpu=True
+            "tuned", gradient_accumulation_steps=self.parts, learning_rate=1e-3, use_cpu=True
         )
         trainer = OwnMeans if self.takes_own_means else transformers.Trainer
         return trainer(self.model, arguments, self.collate, self.rows, None, self.tokenizer)
