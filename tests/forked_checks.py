@@ -1,4 +1,4 @@
-"""For each line of input, a script and its arguments, prints the report of `glassrun check`.
+"""For each line of input, a script and its arguments in JSON, prints the report of `check`.
 
 Each script has a process of its own, as under the command, but the slow imports are made once.
 """
@@ -36,7 +36,7 @@ for line in sys.stdin:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         if not os.fork():
             try:
-                ask(line.split(), folder)
+                ask(json.loads(line), folder)
             except BaseException as error:
                 print(json.dumps({"error": repr(error)}), flush=True)
             os._exit(0)

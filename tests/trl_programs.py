@@ -36,9 +36,9 @@ def tokenised(question, answer, extra=0):
     return {"input_ids": ids, "completion_mask": [0] * count + [1] * (len(ids) - count)}
 
 
-def sft(row=completion, model=None, tokenizer=None, kind=trl.SFTTrainer, given=(), **settings):
+def sft(row=completion, model=None, tokenizer=None, kind=None, given=(), **settings):
     rows = datasets.Dataset.from_list([row(*pair) for pair in PAIRS])
-    return kind(
+    return (kind or trl.SFTTrainer)(
         model or tiny(),
         trl.SFTConfig("tuned", use_cpu=True, **settings),
         train_dataset=rows.select(range(40)),
@@ -163,7 +163,9 @@ def chats_that_train_only_the_assistant():
     marked = f"{{% if m.role == 'assistant' %}}{{% generation %}}{turn}{{% endgeneration %}}"
     template = TEMPLATES["llama3"].replace(turn, f"{marked}{{% else %}}{turn}{{% endif %}}")
     tokenizer = tokenizer_with(template)
-    return sft(lambda q, a: {"messages": turns(q, a, a, q)}, None, tokenizer, assistant_only_loss=True)
+    return sft(
+        lambda q, a: {"messages": turns(q, a, a, q)}, None, tokenizer, assistant_only_loss=True
+    )
 
 
 @sound

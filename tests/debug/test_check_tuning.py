@@ -1,8 +1,17 @@
 """`check` on the tuning of language models: in our own runs, and in others' scripts."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+from subprocess import PIPE
+
 import pytest
 import tiny_chats
 import tiny_models
+import trl_programs
+import tuning_programs
+from faulty_programs import FAULTS
 from quick_runs import train
 from tiny_chats import TEMPLATES, turns
 
@@ -12,6 +21,7 @@ from glassrun.debug import check
 pytestmark = pytest.mark.filterwarnings(
     "ignore:TensorBoard will show no graph", "ignore:deprecated"
 )
+TESTS = Path(__file__).parents[1]
 ALWAYS = {"empty-answers", "untrained-end", "doubled-start", "label-shift", "frozen-tokens"}
 
 
@@ -47,3 +57,49 @@ def test_our_own_runs_pass(tmp_path, family, template, also):
 def test_a_template_that_doubles_the_start_is_found_in_our_own_run(tmp_path):
     report = checked_run(tmp_path, "llama", "<s>" + TEMPLATES["llama3"], some_chats())
     assert [finding.name for finding in report.findings] == ["doubled-start"]
+
+
+@pytest.fixture(scope="module")
+def checked_script(tmp_path_factory):
+    command, folder = [sys.executable, TESTS / "forked_checks.py"], tmp_path_factory.mktemp("cwd")
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, cwd=folder) as checks:
+
+        def report_of(script, *arguments):
+            print(json.dumps([str(TESTS / script), *arguments]), file=checks.stdin, flush=True)
+            report = json.loads(checks.stdout.readline())
+            assert "error" not in report
+            assert [why for why in report["not_run"].values() if "raised" in why] == []
+            return [one["name"] for one in report["findings"]], report["passed"]
+
+        yield report_of
+
+
+PLANTED = [("trl_programs.py", name, one) for name, (_, one) in trl_programs.FAULTS.items()]
+# Hugging Face's Trainer cuts no batch into parts, but accumulates several.
+PLANTED += [
+    ("tuning_programs.py", name, FAULTS[name][1].replace("split-batch", "accumulated-loss"))
+    for name in tuning_programs.JOBS
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "name", "finding"), PLANTED)
+def test_a_scripts_fault_is_named_and_its_twin_is_clean(checked_script, script, name, finding):
+    assert checked_script(script, name, "bad")[0] == [finding]
+    findings, passed = checked_script(script, name)
+    assert findings == [] and set(passed) >= ALWAYS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", trl_programs.SOUND)
+def test_an_ordinary_script_of_trl_has_no_finding(checked_script, name):
+    findings, passed = checked_script("trl_programs.py", name)
+    assert findings == [] and set(passed) >= ALWAYS
+
+
+@pytest.mark.slow
+def test_the_command_fails_on_a_script_of_trl_and_leaves_its_folder_empty(spawn, tmp_path):
+    script = (TESTS / "trl_programs.py", "loss_that_ignores_the_steps_count_of_tokens", "bad")
+    command = spawn("-m", "glassrun", "check", *script, cwd=tmp_path)
+    assert "error [accumulated-loss]" in command.communicate()[0]
+    assert command.returncode == 1 and not [*tmp_path.iterdir()]
