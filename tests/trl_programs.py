@@ -10,7 +10,7 @@ import trl
 from tiny_chats import TEMPLATES, turns
 from tuning_programs import PAIRS, tiny, tokenizer_with
 
-FAULTS, SOUND = {}, {}
+FAULTS, SOUND = {}, []
 
 
 def planted(finding):
@@ -18,7 +18,8 @@ def planted(finding):
 
 
 def sound(script):
-    return SOUND.setdefault(script.__name__, script)
+    SOUND.append(script.__name__)
+    return script
 
 
 def completion(question, answer):
@@ -183,7 +184,15 @@ def chats_without_padding_and_with_noisy_embeddings():
     return sft(row, tiny("gemma2").bfloat16(), tokenizer_with("gemma"), given=lora(), **settings)
 
 
+def preferences():
+    """Its loss is no cross-entropy, so the checks of tuning cannot run."""
+    rows = [{"prompt": f"{q}\n", "chosen": a, "rejected": q} for q, a in PAIRS]
+    settings, data = trl.DPOConfig("tuned", use_cpu=True), datasets.Dataset.from_list(rows)
+    given = {"train_dataset": data, "processing_class": tokenizer_with(), **lora()}
+    return trl.DPOTrainer(tiny(), args=settings, **given)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    name = sys.argv[1]
-    (SOUND[name]() if name in SOUND else FAULTS[name][0](sys.argv[2:] == ["bad"])).train()
+    name, is_bad = sys.argv[1], sys.argv[2:] == ["bad"]
+    (FAULTS[name][0](is_bad) if name in FAULTS else globals()[name]()).train()

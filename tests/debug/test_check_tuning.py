@@ -98,6 +98,11 @@ def test_an_ordinary_script_of_trl_has_no_finding(checked_script, name):
 
 
 @pytest.mark.slow
+def test_tuning_on_preferences_has_no_finding(checked_script):
+    assert checked_script("trl_programs.py", "preferences")[0] == []
+
+
+@pytest.mark.slow
 def test_the_command_fails_on_a_script_of_trl_and_leaves_its_folder_empty(spawn, tmp_path):
     script = (TESTS / "trl_programs.py", "loss_that_ignores_the_steps_count_of_tokens", "bad")
     command = spawn("-m", "glassrun", "check", *script, cwd=tmp_path)

@@ -218,8 +218,11 @@ def padding_leak(lab: Lab) -> str | None:
             continue
 
         def trim(_: str, one: Tensor, full: int = full, length: int = length) -> Tensor:
-            is_padded = one.shape[1:2] == (full,) and (one[:, length:] == one[:, -1:]).all()
-            return one[:, :length] if is_padded else one
+            if one.shape[1:2] != (full,):
+                return one
+            end = one[:, length:]
+            holds_positions = one.dtype == torch.int64 and (end.diff(dim=1) == 1).all()
+            return one[:, :length] if holds_positions or (end == end[:, -1:]).all() else one
 
         before, after = lab.observe(batch), lab.observe(with_tensors(batch, trim))
         for old, new in zip(predictions(before), predictions(after), strict=False):
