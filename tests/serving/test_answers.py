@@ -205,6 +205,19 @@ def test_predict_takes_a_column_keeps_others_and_names_a_bad_row_before_it_write
     assert cli("decode", *command[1:]).stdout == "it is a very blue one\n"
 
 
+@pytest.mark.parametrize(
+    ("first_line", "cause"),
+    [
+        ("```json", "line 1: JSON Lines has one whole object"),
+        ("// Exported today, by hand", "line 1: JSON Lines has one whole object"),
+        ('{"messages": [{"role": "user", "content": null}]}', "it has no content, only 'role'."),
+    ],
+)
+def test_predict_names_a_bad_first_line(run, cli, tmp_path, first_line, cause):
+    (path := tmp_path / "new.jsonl").write_text(f"{first_line}\n{FILES['prompts.jsonl']}")
+    assert cause in cli("predict", "--run-dir", run.path, "--input", path, status=1).stderr
+
+
 def test_predict_gives_a_language_models_continuation(tmp_path):
     (tmp_path / "lines").write_text("a b c d\n" * 60)
     problem = find("problem", "text")(source=tmp_path / "lines", vocabulary="words")

@@ -155,7 +155,8 @@ def _message(turn: Any) -> Message:
         calls = _parsed(calls)
         rest["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     elif content is None:
-        raise GlassrunError(f"it has no content, only {', '.join(map(repr, turn))}.")
+        given = (repr(name) for name, value in turn.items() if value is not None)
+        raise GlassrunError(f"it has no content, only {', '.join(given)}.")
     return {"role": _ROLE_OF[role], "content": _text(content), **rest}
 
 

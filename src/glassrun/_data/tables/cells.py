@@ -84,7 +84,9 @@ class Cells:
         named_json = ".json" in self.path.suffixes and start and not start.startswith(b"{")
         if start.startswith(b"[{") or named_json:
             return "array"
-        return "lines" if re.match(rb'\{["}]', start) else "delimited"
+        # A stray first line, such as a comment, is then named for what it is.
+        named_lines = ".jsonl" in self.path.suffixes and b'{"' in start
+        return "lines" if named_lines or re.match(rb'\{["}]', start) else "delimited"
 
     def _chunks(self) -> Iterator[Chunk]:
         if self._format == "parquet":
