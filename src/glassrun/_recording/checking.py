@@ -129,7 +129,7 @@ class CheckedScript:
 
     def _extent(self) -> str:
         script, loop, steps = self._driver.script, self._checks.loop, self._driver.watcher.number
-        epochs = f" and {loop.epochs} epoch{'s' * (loop.epochs != 1)}" if loop.epochs else ""
+        epochs = f" in {count} epochs" if (count := self._shortcut.epochs_begun) > 1 else ""
         cut = ", with its data cut short" if loop.was_cut else ""
         how = "ended" if script.has_ended else "was stopped"
         return f"{script.name} {how} after {steps} step{'s' * (steps != 1)}{epochs}{cut}."

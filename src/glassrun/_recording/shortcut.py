@@ -54,6 +54,10 @@ class Shortcut(Listener):
         loops.set_global_forward_hook(__name__, self._on_any_module)
         patches.callback(loops.set_global_forward_hook, __name__, None)
 
+    @property
+    def epochs_begun(self) -> int:
+        return self.epochs + bool(self._trained)
+
     def _build_optimizer(self, original: Any, *arguments: Any, **options: Any) -> None:
         original(*arguments, **options)
         self._has_optimizer = True

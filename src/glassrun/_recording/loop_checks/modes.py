@@ -144,7 +144,9 @@ class Modes(Part):
             if not (call.is_optimized and self._is_evaluation(call, calls)):
                 continue
             # Dropout is left on where predictions are sampled, and batch norms where they adapt.
-            is_sampled = repeats[call.key, call.site, call.run, call.position] > 1
+            # A loader that fetches ahead makes the last batch alone look repeated.
+            place = call.key, call.site, call.run
+            is_sampled = all(count > 1 for key, count in repeats.items() if key[:3] == place)
             own = [one for one in calls if one.key == call.key]
             is_meant = any(not one.is_training for one in own) or bool(is_sampled and call.run)
             if call.run is None:
