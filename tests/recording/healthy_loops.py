@@ -255,7 +255,7 @@ def frozen_batch_norm():
 
 @healthy
 def monte_carlo_dropout():
-    model = nn.Sequential(nn.Linear(6, 8), nn.Dropout(), nn.Linear(8, 3))
+    model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 3))
     optimizer, test_loader, x_test = Adam(model.parameters()), held_out(), torch.randn(9, 6)
     train_epoch(model, optimizer, parts()[2])
     with torch.no_grad():
@@ -263,7 +263,7 @@ def monte_carlo_dropout():
             [model(x) for x, _ in test_loader]
         [[model(x) for _ in range(3)] for x, _ in test_loader]
         [model(x_test) for _ in range(5)]
-        model.eval()[1].train()
+        model.eval()[2].train()
         [model(x) for x, _ in test_loader]
 
 
@@ -276,7 +276,8 @@ def a_mean_teacher():
             with torch.no_grad():
                 guess, own = teacher(unlabelled), model(unlabelled)
             optimizer.zero_grad()
-            (cross_entropy(model(x), y) + mse_loss(model(unlabelled), guess + own)).backward()
+            agreement = mse_loss(model(unlabelled), (guess + own) / 2)
+            (cross_entropy(model(x), y) + agreement).backward()
             optimizer.step()
         teacher.load_state_dict(model.state_dict())
 
@@ -456,7 +457,7 @@ def truncated_backpropagation():
     for x, y in DataLoader(examples(96), 8):
         optimizer.zero_grad()
         output, state = model(x, None if state is None else state.detach())
-        cross_entropy(output, y).backward()
+        cross_entropy(4 * output, y).backward()
         optimizer.step()
 
 

@@ -66,7 +66,8 @@ class CheckedScript:
         driver.listen(self._shortcut)
         self._checks.loop.after(DataLoader, "__init__", self._built_loader)
         self._patches.wrap(torch, "compile", _without_compiling)
-        self._patches.replace(sys.modules["torch.multiprocessing.spawn"], "start_processes", _spawn)
+        for name in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
+            self._patches.replace(sys.modules[name], "start_processes", _spawn)
 
     def _built_loader(self, loader: DataLoader[Any], *_: Any) -> None:
         self._loaders.setdefault(id(loader.dataset), Site.here())
@@ -114,7 +115,7 @@ class CheckedScript:
         if script.error:
             failure = f"It failed at {_site_of(script.error)}: {described(script.error)}"
             # Data that is cut short, or a write that is held back, may be the cause.
-            if checks.loop.was_cut or isinstance(script.error, OSError | GlassrunError):
+            if checks.loop.was_cut or _may_be_held_back(script.error):
                 notes.append(f"The rest of the script was not seen. {failure}")
             else:
                 findings.insert(0, Finding("failing-step", "error", failure))
@@ -204,6 +205,12 @@ def _await_the_others() -> None:
         with suppress(dist.DistError):
             loops.shared_store().set(keys[dist.get_rank()], "")
             loops.shared_store().wait(keys, timedelta(seconds=30))
+
+
+def _may_be_held_back(error: BaseException | None) -> bool:
+    while error and not isinstance(error, OSError | GlassrunError):
+        error = error.__context__
+    return error is not None
 
 
 def _site_of(error: BaseException) -> Site:

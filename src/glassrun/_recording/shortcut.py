@@ -24,9 +24,10 @@ from glassrun._util.patching import Patches
 # A pass is cut after so many updates or batches, unless it has taken less than these seconds.
 _UPDATES, _UPDATES_IF_SLOW, _BATCHES, _BATCHES_WITHOUT_UPDATE = 6, 3, 4, 260
 _QUICK_PASS, _SLOW_PASS = 0.5, 6.0
-# The script is stopped after so many epochs or updates, but not before the first of these times.
+# The script is stopped after so many epochs or updates, but not before the first of these times,
+# nor before the second unless it has trained on after two evaluations.
 _EPOCHS, _UPDATES_WITHOUT_EPOCHS = 3, 300
-_SOONEST, _LATEST = 4.0, 30.0
+_SOONEST, _WITHOUT_EVALUATION, _LATEST = 4.0, 12.0, 30.0
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Shortcut(Listener):
         self._trained: list[Pass] = []
         self._began: float | None = None  # With the first backward pass
         self._updates_in_epoch = self._backwards = 0
+        self._evaluated_at: list[int] = []  # The updates before each of the first evaluations
         self._has_optimizer = False
         patches.wrap(Optimizer, "__init__", self._build_optimizer)
         loops.set_global_forward_hook(__name__, self._on_any_module)
@@ -58,12 +60,20 @@ class Shortcut(Listener):
     def epochs_begun(self) -> int:
         return self.epochs + bool(self._trained)
 
+    @property
+    def _quick_pass(self) -> float:
+        """Later epochs are hurried, since some scripts evaluate only at their end."""
+        return 0 if self.was_cut and self.epochs >= _EPOCHS else _QUICK_PASS
+
     def _build_optimizer(self, original: Any, *arguments: Any, **options: Any) -> None:
         original(*arguments, **options)
         self._has_optimizer = True
 
-    def _on_any_module(self, *_: Any) -> None:
+    def _on_any_module(self, module: nn.Module, *_: Any) -> None:
         """An evaluation or a rollout with no loader gives no other sign of life."""
+        is_new = len(self._evaluated_at) < 2 and self.updates not in (0, *self._evaluated_at)
+        if is_new and not (module.training and torch.is_grad_enabled()):
+            self._evaluated_at.append(self.updates)
         is_late = self._began is not None and time.monotonic() - self._began > _LATEST
         if is_late and self.updates and not (torch.is_grad_enabled() or _are_several()):
             self._stop()
@@ -89,7 +99,7 @@ class Shortcut(Listener):
             is_due = not progress.updates and run.position >= _BATCHES_WITHOUT_UPDATE
         else:
             is_due = progress.is_scored and run.position >= _BATCHES
-        if is_due and _since(progress.began) > _QUICK_PASS:
+        if is_due and _since(progress.began) > self._quick_pass:
             run.limit = run.position
 
     def backward(self, loss: Tensor) -> None:
@@ -117,7 +127,9 @@ class Shortcut(Listener):
         is_enough = self.epochs >= _EPOCHS and self._updates_in_epoch >= _UPDATES_IF_SLOW
         is_enough |= self.updates >= _UPDATES_WITHOUT_EPOCHS
         is_late = taken > _LATEST and self.updates >= _UPDATES and not _are_several()
-        if (is_enough and taken > _SOONEST) or is_late:
+        evaluations = sum(self.updates - one >= _UPDATES_IF_SLOW for one in self._evaluated_at)
+        soonest = _SOONEST if evaluations > 1 else _WITHOUT_EVALUATION
+        if (is_enough and taken > soonest) or is_late:
             self._stop()
 
     def _cut_if_due(self, run: Pass, progress: _Progress, fetches: list[Fetch]) -> None:
@@ -125,7 +137,7 @@ class Shortcut(Listener):
         progress.accumulation = max(progress.accumulation, len(fetches))
         taken = _since(progress.began)
         needed = _UPDATES_IF_SLOW if _SLOW_PASS < taken < math.inf else _UPDATES
-        if progress.updates + 1 < needed or taken < _QUICK_PASS:
+        if progress.updates + 1 < needed or taken < self._quick_pass:
             return
         # One more update, since some loops have fetched its first batch already.
         limit = max(fetches[-1].position + 1 + progress.accumulation, run.position)

@@ -1,4 +1,4 @@
-"""Hours of training, with the faults that are named as arguments."""
+"""Hours of training. In each script here, a comment marks the line that a finding must name."""
 
 import sys
 
@@ -21,13 +21,13 @@ class Points(Dataset):
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 3))
-trained = model[3] if "not-in-optimizer" in sys.argv else model
+trained = model[3] if "faulty" in sys.argv else model
 optimizer = torch.optim.Adam(trained.parameters(), 0.01)  # not-in-optimizer
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10)
 train_loader = DataLoader(Points(0, 200_000), 32, shuffle=True, num_workers=1)
 val_loader = DataLoader(Points(200_000, 200_000), 32)
 for epoch in range(1000):
-    if epoch == 0 or "left-in-eval-mode" not in sys.argv:
+    if epoch == 0 or "faulty" not in sys.argv:
         model.train()
     for x, y in train_loader:
         optimizer.zero_grad()
