@@ -26,7 +26,8 @@ class Script:
         self._greenlet, self._caller = greenlet(self._run), greenlet.getcurrent()
         out, errors, nowhere = os.dup(1), os.dup(2), os.open(os.devnull, os.O_WRONLY)
         self._streams = {"hidden": (nowhere, nowhere), "aside": (errors, errors)}
-        self._streams["shown"] = out, errors
+        self._streams |= {"shown": (out, errors), "paused": (nowhere, errors)}
+        self._its_stderr = sys.stderr
 
     @property
     def has_ended(self) -> bool:
@@ -66,13 +67,16 @@ class Script:
 
     @contextmanager
     def speaking(self, voice: Voice) -> Iterator[None]:
+        """In between, a progress bar's thread is not heard, and the tools have standard error."""
         self._redirect(voice)
+        sys.stderr = self._its_stderr
         try:
             yield
         finally:
-            self._redirect("shown")
+            self._redirect("paused")
+            self._its_stderr, sys.stderr = sys.stderr, sys.__stderr__
 
-    def _redirect(self, voice: Voice) -> None:
+    def _redirect(self, voice: str) -> None:
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
             with suppress(AttributeError, OSError, ValueError):
                 stream.flush()  # type: ignore[union-attr]

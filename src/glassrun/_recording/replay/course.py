@@ -96,7 +96,8 @@ class Course:
 
     def _judge(self, step: Step | None) -> Taken:
         if step is None:
-            self._start_again_if_on_trial("the script ended")
+            error = self._driver.script.error
+            self._start_again_if_on_trial(f"the script {f'raised {error!r}' if error else 'ended'}")
             raise self._driver.script.ending(f"before step {self.number + 1}, which the run took")
         result = StepResult(float(step.loss), float(step.gradient_norm), [step.rate], step.applied)
         self._latest = [taken := Taken(step.number, result, examples_in(step.fetches), self._start)]

@@ -1,6 +1,7 @@
 """Walks from a script's frames to each number, tensor and generator that it holds."""
 
 import functools
+import re
 import sys
 import zlib
 from argparse import Namespace
@@ -39,7 +40,9 @@ _OUTSIDE_WORLD = frozenset(
     | {"matplotlib", "pandas", "pyarrow", "datasets", "tokenizers", "psutil", "PIL"}
     | sys.stdlib_module_names
 )
-_BASES_WITHOUT_STATE = ("tqdm", "threading", "multiprocessing", "logging")
+_BASES_WITHOUT_STATE = re.compile(
+    r"^(tqdm|threading|multiprocessing|logging)|\.loggers\.|\.callbacks\.progress\."
+)
 _IN_TORCH = ("torch.distributed", "torch.utils.tensorboard", "torch._", "torch.profiler")
 _HOOK_TABLES = frozenset(vars(nn.Module())) - {"training", "_modules", "_parameters", "_buffers"}
 
@@ -165,6 +168,6 @@ def _has_state(kind: type) -> bool:
     if kind in (Namespace, SimpleNamespace):
         return True
     modules = [str(base.__module__) for base in kind.__mro__]
-    if any(one.startswith(_BASES_WITHOUT_STATE) or ".loggers." in one for one in modules):
+    if any(_BASES_WITHOUT_STATE.search(one) for one in modules):
         return False
     return not (modules[0].partition(".")[0] in _OUTSIDE_WORLD or modules[0].startswith(_IN_TORCH))
