@@ -3,6 +3,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,18 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def test_the_hand_written_loop_finds_the_line(capsys):
     runpy.run_path(str(ROOT / "examples/linear_regression.py"))
     assert capsys.readouterr().out == "weights: [2.0, -3.0, 0.5]\nbias: 1.0\n"
+
+
+def test_the_readme_opens_with_a_true_transcript(spawn):
+    shutil.copy(ROOT / "examples/train.py", ".")
+    transcript = re.search(r"```console\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", transcript[1], re.M):
+        printed = "".join(spawn("-m", *shlex.split(command)).communicate())
+        # Another processor rounds otherwise, and takes its snapshots at other steps.
+        printed, shown = (
+            re.sub(r"\d+\.\d+|after step \d+", "#", text) for text in (printed, shown)
+        )
+        assert all(line in printed for line in shown.splitlines() if line != "..."), printed
 
 
 def test_the_autoencoder_finds_the_plane(capsys):

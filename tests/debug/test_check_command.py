@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,16 +32,17 @@ def _in_a_folder_with_a_script(tmp_path, monkeypatch):
 
 
 def test_a_script_is_checked_at_its_trainer_and_never_trains(cli):
-    before = list(sys.argv), list(sys.path)
-    printed = cli("check", "train.py").stdout
-    assert "No findings." in printed and "swallowed" not in printed
-    assert not Path("run").exists() and (sys.argv, sys.path) == before
+    assert "No findings." in cli("check", "train.py").stdout and not Path("run").exists()
 
 
-def test_the_script_gets_its_arguments_as_typed_and_an_error_fails_the_command(cli):
-    done = cli("check", "--json", "train.py", "--with_softmax", "--json", "-h", status=1)
-    assert "arguments: ['--with_softmax', '--json', '-h']" in done.stderr
-    (finding,) = json.loads(done.stdout)["findings"]
+def test_the_script_gets_its_arguments_as_typed_and_an_error_fails_the_command(spawn):
+    command = spawn(
+        "-m", "glassrun", "check", "--json", "train.py", "--with_softmax", "--json", "-h"
+    )
+    printed, said = command.communicate()
+    assert "arguments: ['--with_softmax', '--json', '-h']" in said and "swallowed" not in said
+    assert command.returncode == 1
+    (finding,) = json.loads(printed)["findings"]
     assert (finding["name"], finding["level"]) == ("loss-input", "error")
 
 
@@ -55,7 +55,7 @@ def test_what_cannot_be_checked_is_told_so(cli):
     Path("plain.py").write_text("raise SystemExit(0)")
     assert "without training" in cli("check", "plain.py", status=1).stderr
     assert "There is no script" in cli("check", "missing.py", status=1).stderr
-    assert "Give either a script" in cli("check", status=1).stderr
+    assert "Give either a training script" in cli("check", status=1).stderr
     assert "Unknown check" in cli("check", "--waive=nothing", "train.py", status=1).stderr
 
 

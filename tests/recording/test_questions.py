@@ -1,5 +1,7 @@
 """The commands that question a recording, on real scripts in real processes."""
 
+import json
+import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,7 +32,10 @@ def test_each_style_is_unchanged_replayed_and_explained_and_its_folder_is_left_a
     assert "error" not in done.stderr and "warning" not in done.stderr
     before, journal = contents(scripts), read_journal(scripts / "run")
 
-    found = answer("rewind", "--run-dir", "run", "--step", 118, "--steps", 5, script)
+    words = "rewind", "--run-dir", "run", "--step", 118, "--steps", 5, "--pdb", "--json", script
+    done = python(scripts, "-m", "glassrun", *words, input="c\n")
+    assert re.search(r"^> .*\)(main|training_step)\(\)$", done.stderr, re.M)
+    found = json.loads(done.stdout)
     assert found["exact"] and found["start"] > 1
     assert found["losses"] == pytest.approx(journal["loss"][117:122])
     assert [len(one) for one in found["examples"]] == [16] * 5

@@ -102,7 +102,7 @@ class Viewer:
             elif len(example.fields) < _MOST_FIELDS:
                 text = self._text(name, value)
                 cut = text[:_MOST_LETTERS] + "..." * (len(text) > _MOST_LETTERS)
-                example.fields[name or "value"] = cut
+                example.fields[f"batch[{name}]" if name.isdigit() else name or "value"] = cut
         return example
 
     def _text(self, name: str, value: Any) -> str:
