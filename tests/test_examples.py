@@ -138,7 +138,7 @@ def test_commands_that_are_too_slow_to_run_or_need_your_files_have_real_flags():
                 "--help",
                 *(of_problems if words[0] in ("datagen", "fit") else ()),
             }
-            own = itertools.takewhile(lambda word: not word.endswith(".py"), words)
+            own = itertools.takewhile(lambda word: ".py" not in word, words)
             used = re.findall(r"(?<![\w-])--[a-z][\w-]*", " ".join(own))
             unknown += [(page.name, flag) for flag in used if flag.replace("_", "-") not in flags]
     assert unknown == []
