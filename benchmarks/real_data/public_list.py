@@ -49,73 +49,73 @@ MRPC = {
     "glue": stand_ins.glue_metric,
 }
 LIGHTNING_MNIST = {"../../Datasets": stand_ins.mnist_of_full_length, "data": stand_ins.mnist}
-TRAINER = "--output_dir out --num_train_epochs 2 --learning_rate 1e-3 --use_cpu"
+TRAINER = "--output_dir out --num_train_epochs 5 --learning_rate 1e-3 --use_cpu"
 
 SCRIPTS = {
-    "mnist": Script("examples/mnist", "main.py --epochs 2 --batch-size 32 --save-model", MNIST),
-    "vae": Script("examples/vae", "main.py --epochs 3 --batch-size 32", MNIST),
+    "mnist": Script("examples/mnist", "main.py --epochs 3 --batch-size 16 --save-model", MNIST),
+    "vae": Script("examples/vae", "main.py --epochs 3 --batch-size 16", MNIST),
     "dcgan": Script(
         "examples/dcgan",
-        "main.py --dataset mnist --dataroot ../data --niter 2 --batchSize 32 --ngf 8 --ndf 8",
+        "main.py --dataset mnist --dataroot ../data --niter 3 --batchSize 16 --ngf 8 --ndf 8",
         MNIST,
     ),
     "word_language_model": Script(
         "examples/word_language_model",
-        "main.py --data text --epochs 3 --emsize 32 --nhid 32 --batch_size 8 --use-optimizer"
+        "main.py --data text --epochs 5 --emsize 32 --nhid 32 --batch_size 8 --use-optimizer"
         " --lr 0.003",
         TEXT,
     ),
     "regression": Script("examples/regression", "main.py"),
     "time_sequence": Script(
         "examples/time_sequence_prediction",
-        "train.py --steps 12",
+        "train.py --steps 56",
         {"traindata.pt": stand_ins.sine_waves},
         # It loads a NumPy array with torch.load.
         variables={"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"},
     ),
     "forward_forward": Script(
-        "examples/mnist_forward_forward", "main.py --epochs 20", {"data": stand_ins.mnist}
+        "examples/mnist_forward_forward", "main.py --epochs 50", {"data": stand_ins.mnist}
     ),
-    "siamese": Script("examples/siamese_network", "main.py --epochs 2 --batch-size 32", MNIST),
+    "siamese": Script("examples/siamese_network", "main.py --epochs 3 --batch-size 20", MNIST),
     "gat": Script(
         "examples/gat",
-        "main.py --epochs 20 --hidden-dim 8 --num-heads 1 --val-every 5",
+        "main.py --epochs 60 --hidden-dim 8 --num-heads 1 --val-every 5",
         {"cora": stand_ins.citations},
     ),
     "imagenet": Script(
         "examples/imagenet",
-        "main.py pictures --arch shufflenet_v2_x0_5 --epochs 2 --batch-size 6 --workers 2"
+        "main.py pictures --arch shufflenet_v2_x0_5 --epochs 4 --batch-size 4 --workers 2"
         " --lr 0.01",
         PICTURES,
     ),
     "lightning_autoencoder": Script(
         "pytorch-lightning/examples/pytorch/basics",
-        "autoencoder.py --trainer.max_epochs 2 --trainer.limit_train_batches 20"
+        "autoencoder.py --trainer.max_epochs 3 --trainer.limit_train_batches 20"
         " --trainer.limit_val_batches 4",
         LIGHTNING_MNIST,
     ),
     "lightning_classifier": Script(
         "pytorch-lightning/examples/pytorch/basics",
-        "backbone_image_classifier.py --trainer.max_epochs 2 --trainer.limit_train_batches 30"
+        "backbone_image_classifier.py --trainer.max_epochs 4 --trainer.limit_train_batches 30"
         " --trainer.limit_val_batches 4 --trainer.accumulate_grad_batches 2"
         " --trainer.gradient_clip_val 1",
         LIGHTNING_MNIST,
     ),
     "fabric_kfold": Script(
         "pytorch-lightning/examples/fabric/kfold_cv",
-        "train_fabric.py --epochs 2 --folds 2 --batch-size 32",
+        "train_fabric.py --epochs 2 --folds 2 --batch-size 8",
         {"../../../Datasets": stand_ins.mnist},
     ),
     "trainer_text": Script(
         "peft/examples/olora_finetuning",
-        "olora_finetuning.py --base_model gpt --data_path pairs --num_epochs 2 --batch_size 8"
-        " --eval_step 5 --save_step 5 --device_map cpu --dtype float32 --lora_r 4",
+        "olora_finetuning.py --base_model gpt --data_path pairs --num_epochs 3 --batch_size 4"
+        " --eval_step 20 --save_step 20 --device_map cpu --dtype float32 --lora_r 4",
         {"gpt": stand_ins.tiny_gpt, "pairs": stand_ins.instructions},
     ),
     "trainer_pictures": Script(
         "peft/examples/frod_finetuning",
         f"frod_image_classification.py --model_name_or_path vit --data_dir cars {TRAINER}"
-        " --per_device_train_batch_size 4 --gradient_accumulation_steps 2"
+        " --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
         " --dataloader_num_workers 2 --save_total_limit 1 --report_to tensorboard",
         {"vit": stand_ins.tiny_vit, "cars": stand_ins.picture_tables},
     ),
@@ -138,13 +138,13 @@ SCRIPTS = {
     "trl_dpo": Script(
         "trl/trl/scripts",
         f"dpo.py --model_name_or_path gpt --dataset_name pairs {TRAINER} --max_length 128"
-        " --per_device_train_batch_size 4 --gradient_accumulation_steps 2",
+        " --per_device_train_batch_size 2 --gradient_accumulation_steps 2",
         {"gpt": stand_ins.tiny_gpt, "pairs": stand_ins.preferences},
     ),
     "timm": Script(
         "pytorch-image-models",
         "train.py --data-dir pictures --model test_resnet --num-classes 10 --img-size 32"
-        " --device cpu --epochs 3 --warmup-epochs 1 --batch-size 8 --workers 1 --mixup 0.2"
+        " --device cpu --epochs 4 --warmup-epochs 1 --batch-size 4 --workers 1 --mixup 0.2"
         " --model-ema --checkpoint-hist 1",
         PICTURES,
     ),
@@ -158,7 +158,7 @@ SCRIPTS = {
         "nanoGPT",
         "train.py config/train_shakespeare_char.py --device=cpu --compile=True --block_size=32"
         " --batch_size=8 --gradient_accumulation_steps=2 --n_layer=1 --n_head=2 --n_embd=32"
-        " --max_iters=40 --warmup_iters=5 --lr_decay_iters=40 --eval_interval=15 --eval_iters=4",
+        " --max_iters=60 --warmup_iters=5 --lr_decay_iters=60 --eval_interval=15 --eval_iters=4",
         {"data/shakespeare_char": stand_ins.characters},
     ),
     "makemore": Script("makemore", "makemore.py --max-steps 60 --n-layer 2 --num-workers 2"),

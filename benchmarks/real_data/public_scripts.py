@@ -164,7 +164,8 @@ class Trial:
         middle = Run(self.run_dir).steps[-1] // 2
         answer = self.ask("rewind", "--run-dir", self.run_dir, "--step", middle, "--steps", 3)
         is_exact = answer["exact"] is True and len(answer["losses"]) == 3
-        return is_exact, f"step {middle} {'exact' if is_exact else 'not exact'}"
+        origin = f"snapshot {answer['start']}" if answer["start"] else "the start"
+        return is_exact, f"step {middle} {'exact' if is_exact else 'not exact'}, from {origin}"
 
     def check(self):
         if not self.copy.exists():

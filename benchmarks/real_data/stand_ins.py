@@ -98,7 +98,7 @@ def characters(path, checkouts):
 
 def sentence_pairs(path, checkouts):
     """MRPC's layout. A pair is labelled 1 if its second line follows its first."""
-    text = lines(checkouts, 300)
+    text = lines(checkouts, 500)
     rows = [
         {
             "idx": n,
@@ -106,10 +106,10 @@ def sentence_pairs(path, checkouts):
             "sentence2": text[n + (1 if n % 2 else 99)],
             "label": n % 2,
         }
-        for n in range(192)
+        for n in range(352)
     ]
-    write_rows(path / "train.jsonl", rows[:160])
-    write_rows(path / "validation.jsonl", rows[160:])
+    write_rows(path / "train.jsonl", rows[:320])
+    write_rows(path / "validation.jsonl", rows[320:])
     (path / "README.md").write_text("---\nconfigs:\n- config_name: mrpc\n  data_dir: .\n---\n")
 
 
