@@ -68,7 +68,7 @@ SCRIPTS = {
     "regression": Script("examples/regression", "main.py"),
     "time_sequence": Script(
         "examples/time_sequence_prediction",
-        "train.py --steps 56",
+        "train.py --steps 8",
         {"traindata.pt": stand_ins.sine_waves},
         # It loads a NumPy array with torch.load.
         variables={"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"},

@@ -204,3 +204,12 @@ def test_new_files_are_noted_and_old_ones_are_not(project, monkeypatch):
     assert [path for path in created if path.startswith(str(project))] == [
         str(project / name) for name in names
     ]
+
+
+def test_a_refusal_that_the_script_swallows_is_still_told(project, monkeypatch):
+    monkeypatch.chdir(project)
+    lines = ["import os", "try: os.system('touch new')", "except OSError: pass"]
+    (project / "quiet.py").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "glassrun", "check", "quiet.py"]
+    said = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "warning: The script starts the program `touch new`" in said

@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from glassrun._recording.counters import Counters
-from glassrun._recording.harmless import hold_back
+from glassrun._recording.harmless import hold_back, refusals
 from glassrun._recording.question import Again, Question
 from glassrun._recording.running import HASH_SEED, seed_chance
 from glassrun._recording.script import Script
@@ -141,10 +141,13 @@ def _answer(connection: Connection, outcome: Any, notices: list[str]) -> None:
         outcome = GlassrunError(
             str(outcome) if is_plain else "".join(traceback.format_exception(outcome)).rstrip()
         )
+    said = str(outcome) if isinstance(outcome, GlassrunError) else ""
+    swallowed = [f"warning: {one}" for one in dict.fromkeys(refusals) if one not in said]
+    refusals.clear()
     for stream in (sys.__stdout__, sys.__stderr__):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]
-    connection.send_bytes(pickle.dumps((outcome, notices)))
+    connection.send_bytes(pickle.dumps((outcome, [*swallowed, *notices])))
 
 
 def _leave() -> NoReturn:

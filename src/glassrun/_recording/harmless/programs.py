@@ -15,6 +15,7 @@ _TRUSTED_CALLERS = (
     *("torch._inductor.", "torch._dynamo.repro.", "torch.utils.cpp_extension.", "triton."),
     *("torch.utils.collect_env.", "ctypes.util.", "platform.", "uuid.", "cpuinfo."),
     *("matplotlib.font_manager.", "joblib.externals.loky.", "numpy.testing."),
+    "typeshed_client.",  # LightningCLI learns a model's arguments through it.
 )
 _LOOKING = {
     *("cat", "clear", "cut", "df", "du", "echo", "fc-list", "free", "getconf", "grep", "head"),
@@ -32,6 +33,8 @@ _LOOKING_WITH = {
 }
 _GIT_QUERIES = {"--get", "--list", "--show-current", "get-url", "-v"}
 
+refusals: list[str] = []  # A library may swallow one, and the script then does something else.
+
 
 def refuse_program(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "os.system":
@@ -48,10 +51,11 @@ def refuse_program(event: str, arguments: tuple[Any, ...]) -> None:
         return
     for command in _commands(words):
         if not _only_looks(command):
-            raise Refused(
+            refusals.append(
                 f"The script starts the program `{shlex.join(command)[:200]}`, and glassrun cannot "
                 "hold back what another program changes. To let it run, pass --allow-programs."
             )
+            raise Refused(refusals[-1])
 
 
 def _is_missing(program: Any, environment: Any) -> bool:
