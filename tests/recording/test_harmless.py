@@ -173,7 +173,8 @@ def test_real_questions_leave_a_busy_scripts_folder_as_it_was(project):
     assert "resumed from step 32" in said and " lost " not in said
     assert "Next: glassrun explain --run-dir run busy.py\n" in said
     before = fingerprint(project)
-    assert json.loads(glassrun("explain --run-dir run --json busy.py").stdout)["examples"] == [77]
+    explained = glassrun("explain --run-dir run busy.py").stdout
+    assert "Example 77:" in explained and "--pdb busy.py\n" in explained
     assert "findings" in json.loads(glassrun("check --json busy.py").stdout)
     rewind = "rewind --run-dir run --step 50 busy.py"
     assert "--allow-programs" in glassrun(f"{rewind} --sync").stderr

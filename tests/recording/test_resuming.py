@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from glassrun._recording.record.closing import without_resume
+from glassrun._recording.record.definition import without_resume
 from glassrun._runs.recorded import Recorded
 
 SCRIPTS = Path(__file__).parent / "resumed"
@@ -239,7 +239,7 @@ def test_the_first_step_after_a_resume_replays_unless_something_was_lost(plain, 
 def test_lightning_replays_after_it_has_started_an_epoch_over(lightning, tmp_path):
     interrupt(lightning, tmp_path, "", 12, is_killed=True)
     assert ORDER in resume(lightning, tmp_path, "--save-at 12")
-    assert rewind(tmp_path, 23, "with_lightning.py", "--save-at 12")["exact"]
+    assert rewind(tmp_path, 23, "with_lightning.py", "--save-at 12 --forget")["exact"]
 
 
 @pytest.mark.slow

@@ -77,7 +77,9 @@ class _Host:
                 f"without {'taking a step' if question.is_recorded else wanted}",
                 "Give any arguments that it needs after its name.",
             )
-            raise GlassrunError(f"{error}\n{_NO_RESUME}") if question.has_resumed else error
+            if question.has_resumed and error is not script.error:  # That would be a refusal.
+                error = GlassrunError(f"{error}\n{_NO_RESUME}")
+            raise error
         _serve(self._connection, self._subject())
 
     def _watch(self, torch: ModuleType) -> None:

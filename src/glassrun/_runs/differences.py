@@ -77,5 +77,5 @@ def _break_at(after: int, lost: list[str]) -> str:
     loss = f", and lost {' and '.join(dict.fromkeys(lost))}" if lost else ""
     return (
         f"The script resumed after step {after}{loss}, while this replay went on without a break. "
-        f"One that begins at step {after + 2} or later follows the resumed script."
+        f"From step {after + 2} on, a replay follows the resumed script if its snapshots fit."
     )

@@ -15,7 +15,7 @@ def command_for(store: Store, name: str, *flags: object) -> str:
     """With the script or the imports that the run was started with, as far as it knows them."""
     config = redacted_config(store.read_config())
     started = config.get("definition", {})
-    arguments = [str(one) for one in started.get("command", [])]
+    arguments = [str(one) for one in config.get("recording", started).get("command", [])]
     if started.get("command") == []:
         return _python_for(name, flags)
     words = ["glassrun", name, "--run-dir", store.location, *map(str, flags)]

@@ -138,7 +138,7 @@ def _marks(run: Subject, after: int, last: int) -> list[Any]:
 
 
 def _with_scripts(stores: Iterable[Store]) -> str:
-    commands = (redacted_config(one.read_config())["definition"]["command"] for one in stores)
+    commands = (redacted_config(one.read_config())["recording"]["command"] for one in stores)
     sides = (
         shlex.join([one.location, *words]) for one, words in zip(stores, commands, strict=True)
     )

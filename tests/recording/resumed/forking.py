@@ -6,9 +6,12 @@ import json
 import os
 import sys
 from contextlib import suppress
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 from glassrun._recording.record import process
+
+__spec__ = ModuleSpec("glassrun.forking", None)  # These frames are no part of the script.
 
 for name in ["torch._dynamo", "glassrun._recording.record.recorder", *sys.argv[1:]]:
     importlib.import_module(name)

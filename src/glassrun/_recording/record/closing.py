@@ -1,7 +1,6 @@
 """The few lines with which a recording ends."""
 
 import math
-import re
 import shlex
 import textwrap
 
@@ -13,7 +12,6 @@ from glassrun._util.errors import GlassrunError
 from glassrun._util.redaction import redacted
 
 _MOST_SPIKES = 3
-_RESUME = re.compile(r"(-|(?=.*=))[^=]*(resume|ckpt[-_]path)")
 
 
 def without_steps(backwards: int, failures: list[Exception]) -> list[str]:
@@ -101,25 +99,11 @@ def _spikes(run: Recording) -> list[str]:
 def _next_command(run: Recording, run_dir: str) -> list[str]:
     if run.limit:
         return ["glassrun", "report", "--run-dir", run_dir]
-    words = without_resume(run.request.words, run.first_words)
+    words = run.config["recording"]["command"]
     if run.curves.spikes and run.place.size == 1:
         return ["glassrun", "explain", "--run-dir", run_dir, *words]
     step = run.curves.spikes[0].step if run.curves.spikes else run.last
     return ["glassrun", "rewind", "--run-dir", run_dir, "--step", str(step), *words]
-
-
-def without_resume(words: list[str], first: list[str]) -> list[str]:
-    """A replay starts as the first attempt did, which had no checkpoint to resume from."""
-    kept, is_value = [], False
-    for word in words:
-        if is_value and not word.startswith("-") and "=" not in word:
-            is_value = False
-        elif word not in first and _RESUME.match(word):
-            is_value = "=" not in word
-        else:
-            kept.append(word)
-            is_value = False
-    return kept
 
 
 def _failure(error: Exception) -> str:

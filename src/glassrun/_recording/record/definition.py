@@ -1,6 +1,7 @@
 """The `run.json` of a recorded script."""
 
 import json
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from glassrun._torch.devices import device_of
 from glassrun._util.redaction import redacted
 
 _MOST_MODULES = 2000
+_RESUME = re.compile(r"(-|(?=.*=))[^=]*(resume|ckpt[-_]path)")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ def describe(
         "optimizers": [type(one).__name__ for one in optimizers],
         "trainer": {"precision": precision, "monitor": "loss", "hooks": [], "seed": 0},
         "recording": {
+            "command": request.words,  # For a replay
             "entropy": request.entropy,
             "hash_seed": request.hash_seed,
             "is_launched": request.is_launched,
@@ -79,6 +82,20 @@ def circumstances(words: list[str], device: torch.device, folder: str) -> dict[s
         "device": device_name(device),
     }
     return {"versions": _libraries() | versions(), "definition": definition}
+
+
+def without_resume(words: list[str], first: list[str]) -> list[str]:
+    """A replay starts as the first attempt did, which had no checkpoint to resume from."""
+    kept, is_value = [], False
+    for word in words:
+        if is_value and not word.startswith("-") and "=" not in word:
+            is_value = False
+        elif word not in first and _RESUME.match(word):
+            is_value = "=" not in word
+        else:
+            kept.append(word)
+            is_value = False
+    return kept
 
 
 def _libraries() -> dict[str, str]:

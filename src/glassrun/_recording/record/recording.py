@@ -20,7 +20,7 @@ from glassrun._core.spikes import Spike
 from glassrun._recording.fingerprints import digest_of, probe_of, sum_on_device, weights_probe
 from glassrun._recording.kept_batches import RecentBatches, keep_batches
 from glassrun._recording.record.curves import Curves
-from glassrun._recording.record.definition import Place, describe
+from glassrun._recording.record.definition import Place, describe, without_resume
 from glassrun._recording.record.opening import open_run
 from glassrun._recording.record.request import Request
 from glassrun._recording.record.snapshots import Snapshots
@@ -65,11 +65,6 @@ class Recording:
         self._last_weights: State | None = None
         self.config: dict[str, Any] = {}
 
-    @property
-    def first_words(self) -> list[str]:
-        """The command of the first attempt."""
-        return list(self._history.attempts[0].settings["definition"]["command"])
-
     def look(self) -> Survey:
         return look(self._watcher, self._baseline)
 
@@ -81,6 +76,8 @@ class Recording:
         if self._history.attempts:  # A replay starts as the first attempt did.
             first = self._history.attempts[0].settings["recording"]
             self.config["recording"] |= {name: first[name] for name in ("entropy", "hash_seed")}
+            words = without_resume(self.request.words, first["command"])
+            self.config["recording"]["command"] = words
             self._carry_on(self.opened.store.read_config()["recording"])
         plain: Any = {"optimizers": "", "schedulers": None, "follows_an_end": False, "epoch": 0}
         self._history.attempts.append(Attempt(after=after, settings=self.config, **plain))
