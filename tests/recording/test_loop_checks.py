@@ -52,5 +52,11 @@ def test_a_healthy_loop_raises_no_alarm(name, thorough):
     assert findings_of(HEALTHY[name], thorough) == []
 
 
+def test_a_finding_about_modes_says_what_each_kind_of_layer_does():
+    (finding,) = findings_of(lambda: FAULTS["no_eval_before_the_evaluation"].loop(True), False)
+    expected = "the BatchNorm1d '1' learns from the held-out data and the Dropout '3' drops units"
+    assert expected in finding.message
+
+
 def test_each_check_has_a_fault():
     assert NAMES.keys() - {one.finding for one in FAULTS.values()} == {"unsynchronised-processes"}

@@ -38,8 +38,8 @@ class _Call:
     position: int
     is_training: bool
     has_gradients: bool
-    active: list[str]  # The layers that behave as in training
-    idle: list[str]
+    active: dict[str, type]  # The layers that behave as in training
+    idle: dict[str, type]
 
 
 class Modes(Part):
@@ -101,8 +101,8 @@ class Modes(Part):
             fetch.position if fetch else 0,
             model.training,
             has_gradients,
-            [name or type(one).__name__ for name, one in layers if one.training],
-            [name or type(one).__name__ for name, one in layers if not one.training],
+            {name: type(one) for name, one in layers if one.training},
+            {name: type(one) for name, one in layers if not one.training},
         )
         if len(self._calls) >= 2 * _MOST_CALLS:
             del self._calls[_MOST_CALLS]
@@ -157,8 +157,8 @@ class Modes(Part):
             if call.is_training and call.active and not is_meant:
                 message = (
                     f"The model is evaluated at {call.site} in training mode, so "
-                    f"{listed(call.active)} drop units or learn statistics from the held-out data, "
-                    "and the scores are off. Call `eval()` on every part first."
+                    f"{_what_they_do(call.active, 'learns from the held-out data')}, and the "
+                    "scores are off. Call `eval()` on every part first."
                 )
                 findings.append(Finding("evaluation-in-train-mode", "error", message))
             elif call.has_gradients and not self._is_differentiated:
@@ -198,7 +198,7 @@ class Modes(Part):
     def _judge_training(self, model: nn.Module, call: _Call, first: _Call) -> None:
         loop = self.loop
         is_new_data = call.run and self._sources and call.run.loader not in self._sources
-        lost = [name for name in call.idle if name in first.active]
+        lost = {name: kind for name, kind in call.idle.items() if name in first.active}
         if not first.is_training and call.run and model in self._evaluated:
             lost = call.idle
         if call.is_training or not lost or (is_new_data and _is_still(first)):
@@ -208,7 +208,7 @@ class Modes(Part):
             loop.report(
                 "left-in-eval-mode",
                 f"The model is trained at {call.site} in evaluation mode, which it has been in"
-                f"{since}, so {listed(lost)} no longer drop units or follow the batch. Call "
+                f"{since}, so {_what_they_do(lost, 'updates its statistics', 'no longer ')}. Call "
                 "`train()` after each evaluation.",
             )
         layers = dict(model.named_modules()) if first.idle else {}
@@ -244,6 +244,16 @@ class Modes(Part):
                     f"the update at {update.site} applies its gradients, so the model learns the "
                     "data that scores it. Evaluate under `torch.no_grad()`, with no backward pass.",
                 )
+
+
+def _what_they_do(layers: dict[str, type], norming: str, adverb: str = "") -> str:
+    """The first layer of each kind stands for the others."""
+    parts: dict[str, str] = {}
+    for name, kind in layers.items():
+        action = norming if issubclass(kind, loops.BatchNorm) else "drops units"
+        layer = f"the {kind.__name__} {name!r}" if name else f"the {kind.__name__}"
+        parts.setdefault(action, f"{layer} {adverb}{action}")
+    return " and ".join(parts.values())
 
 
 def _is_still(call: _Call) -> bool:
