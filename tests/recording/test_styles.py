@@ -34,19 +34,23 @@ def test_an_unseeded_script_is_replayed_exactly(scripts, answer, cli, style):
         assert "Example " in done.stdout and "does not reproduce" not in done.stdout
 
 
-def test_two_processes_are_recorded_unchanged_and_replayed(scripts, answer, cli):
+def test_two_processes_are_recorded_unchanged_replayed_and_explained(scripts, answer):
     recording = "-m", "glassrun", "record", "--run-dir", "run", "together.py"
     done = python(scripts, *TORCHRUN, *recording)
     assert weights_in(done) == weights_in(python(scripts, *TORCHRUN, "together.py"))
     assert done.stderr.count("Recorded 120 steps") == 1
     found = answer("rewind", "--run-dir", "run", "--step", 110, "--steps", 3, "together.py")
     assert found["exact"] and found["start"] == 100
+    assert sorted(found["examples"][0]) == list(range(464, 480))
+    assert "The loss spiked at step 112" in done.stderr
+    found = answer("explain", "--run-dir", "run", "together.py")
+    assert (found["step"], found["examples"], found["notes"]) == (112, [501], [])
 
 
 def test_sharded_weights_leave_the_journal(scripts, cli):
     recording = "-m", "glassrun", "record", "--run-dir", "run", "together.py", "sharded"
     assert "Only the journal and the curves" in python(scripts, *TORCHRUN, *recording).stderr
     losses = read_journal(scripts / "run")["loss"]
-    assert len(losses) == 120 and losses[-10:].mean() < losses[0] / 2
+    assert len(losses) == 120 and losses[70:80].mean() < losses[0] / 2
     refusal = cli("rewind", "--run-dir", "run", "--step", 5, "together.py", "sharded", status=1)
     assert "sharded" in refusal.stderr

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from glassrun._recording.counters import Counters
 from glassrun._recording.harmless import hold_back, refusals
-from glassrun._recording.question import Again, Question
+from glassrun._recording.question import Again, Question, Share
 from glassrun._recording.running import HASH_SEED, seed_chance
 from glassrun._recording.script import Script
 from glassrun._util.errors import GlassrunError, GlassrunWarning, in_command, log
@@ -63,7 +63,7 @@ class _Host:
         else:
             self._patches.after_import("glassrun._training.trainer", self._await_trainer)
         self._patches.after_import("torch", self._watch)
-        if question.stop_at:
+        if question.stop_at and not question.rank:
             file, line, name = question.stop_at
             when_reached(
                 lambda frame: (frame.f_code.co_filename, frame.f_code.co_name) == (file, name),
@@ -87,7 +87,14 @@ class _Host:
 
         # The run of a Trainer needs no watching, and its script may take other steps before it.
         if self._question.is_recorded or not self._question.run_dir:
-            self._subject = prepare(self._script, self._question, self._watching, self._counters)
+            self._subject = prepare(
+                self._script, self._question, self._watching, self._counters, self._gather
+            )
+
+    def _gather(self, value: Any) -> list[Any]:
+        """Through the command's process, since the script may have closed its own group."""
+        self._connection.send_bytes(pickle.dumps((Share(pickle.dumps(value)), [])))
+        return list(map(pickle.loads, self._connection.recv()))
 
     def _await_trainer(self, module: ModuleType) -> None:
         module.on_start.set(functools.partial(self._take_over, module))

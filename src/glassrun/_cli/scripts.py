@@ -12,10 +12,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
-from glassrun._core.program import Hosted, ask
-from glassrun._recording.question import Again, Question
+from glassrun._core.program import Hosted
+from glassrun._recording.question import Again, Question, Share
 from glassrun._recording.record.created import created_files
 from glassrun._recording.running import HASH_SEED, check_command, interpreter_for
 from glassrun._runs.checkpoints import STATE
@@ -51,15 +51,18 @@ class HostedScript(Hosted):
 
     @property
     def run_dir(self) -> StrPath:  # type: ignore[override]
-        return self._question.run_dir or ask(self, _run_dir_of)
+        return self._question.run_dir or self.ask(_run_dir_of)
 
-    def ask_each(self, job: Callable[..., T], *arguments: Any, **options: Any) -> list[T]:
+    def ask(self, job: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """A recording of several processes is replayed by as many."""
         while True:
             for connection in self._connections or self._start():
                 connection.send_bytes(pickle.dumps((job, arguments, options)))
             try:
-                return self._answers()
+                while isinstance((answers := self._answers())[0], Share):
+                    for connection in self._connections:
+                        connection.send([one.pickled for one in answers])
+                return cast(T, answers[0])
             except Again as again:
                 self.__exit__()
                 self._question = replace(self._question, **again.changes)
@@ -81,6 +84,8 @@ class HostedScript(Hosted):
                 print(line, file=sys.stderr)
             if isinstance(answers[connection], GlassrunError):
                 raise answers[connection]
+        if len({isinstance(one, Share) for one in answers.values()}) > 1:
+            raise GlassrunError("The script's processes have come to different results.")
         return [answers[one] for one in self._connections]
 
     def _start(self) -> list[Connection]:

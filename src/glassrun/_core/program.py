@@ -174,13 +174,13 @@ class Hosted(ABC):
     run_dir: StrPath
 
     @abstractmethod
-    def ask_each(self, job: Callable[..., T], *arguments: Any, **options: Any) -> list[T]:
-        """Call `job(it, ...)` in each of its processes. All that comes and goes is pickled."""
+    def ask(self, job: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """Call `job(it, ...)` in its process. All that comes and goes is pickled."""
 
 
 def ask(run: Any, job: Callable[..., T], *arguments: Any, **options: Any) -> T:
     if isinstance(run, Hosted):
-        return run.ask_each(job, *arguments, **options)[0]
+        return run.ask(job, *arguments, **options)
     return job(run, *arguments, **options)
 
 

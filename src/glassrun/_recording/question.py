@@ -1,7 +1,7 @@
 """What the process of a questioned script is told before the script starts."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,12 @@ class Question:
     functions: set[str] = field(default_factory=set)  # Those that were running in its snapshots
     may_transplant: bool = True
     stop_at: tuple[str, int, str] | None = None  # The debugger's file, line and function in step 1
+
+
+class Share(NamedTuple):
+    """What a process passes to the others. It gets a list of all their contents back."""
+
+    pickled: bytes
 
 
 class Again(BaseException):

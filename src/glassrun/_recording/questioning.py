@@ -12,13 +12,14 @@ from glassrun._recording.question import Question
 from glassrun._recording.rehearsal.taping import Taper
 from glassrun._recording.replay.course import Course
 from glassrun._recording.replay.program import RecordedProgram
+from glassrun._recording.replay.together import Gather, SharedProgram
 from glassrun._recording.script import Script
 from glassrun._util.errors import GlassrunError
 from glassrun._util.patching import Patches
 
 
 def prepare(
-    script: Script, question: Question, patches: Patches, counters: Counters
+    script: Script, question: Question, patches: Patches, counters: Counters, gather: Gather
 ) -> Callable[[], Any]:
     """Gives the function that makes the subject of the jobs, after the script's first step."""
     driver = Driver(script, patches)
@@ -32,6 +33,8 @@ def prepare(
     driver.updates_in = course.updates_in
     taper.is_on = not question.stop_at  # The debugger needs the tracing for itself.
     driver.listen(taper)
+    if question.processes > 1:
+        return lambda: SharedProgram(driver, course, taper, question, gather)
     return lambda: RecordedProgram(driver, course, taper, question)
 
 

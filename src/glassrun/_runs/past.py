@@ -4,6 +4,7 @@ from pathlib import Path
 
 from glassrun._core.journal import Entries, read_journal
 from glassrun._runs.checkpoints import MODEL, STATE
+from glassrun._runs.recorded import folders_of_processes, mean_loss
 from glassrun._runs.retention import Earlier
 from glassrun._runs.store import Store
 from glassrun._util.files import read_json
@@ -17,6 +18,9 @@ def journal_of(store: Store) -> Entries:
     """An entry for every step that the run is known to have tried, the one that stopped it too."""
     store.read_config()  # It raises if there is no run.
     journal = read_journal(store.path, max(store.checkpoints.steps(), default=0))
+    if others := [read_journal(one) for one in folders_of_processes(store.path)[1:]]:
+        journal = journal[: min(map(len, [journal, *others]))].copy()
+        journal["loss"] = mean_loss([one["loss"][: len(journal)] for one in (journal, *others)])
     if any((store.path / "nonfinite").glob(f"{len(journal) + 1:08}*")):
         journal = read_journal(store.path, len(journal) + 1)
         journal["step"][-1], journal["factor"][-1] = len(journal), journal["factor"][-2:][0] or 1

@@ -1,6 +1,7 @@
 """What the run of a recorded script holds besides the journal: each step's digests and examples."""
 
 import array
+import itertools
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -40,6 +41,22 @@ def saved_steps(run_dir: Path) -> list[int]:
     """The latest steps after which the script was seen to write a checkpoint of its own."""
     stems = (one.stem for one in (run_dir / SAVES).glob("*.json"))
     return sorted(int(one) for one in stems if one.isdecimal())
+
+
+def folders_of_processes(run_dir: Path) -> list[Path]:
+    folders = (folder_of_process(run_dir, rank) for rank in itertools.count())
+    return list(itertools.takewhile(lambda one: (one / STEPS).is_file(), folders))
+
+
+def mean_loss(losses: Any) -> Any:
+    """Over the processes, from the figures as their journals keep them."""
+    with np.errstate(all="ignore"):
+        return np.asarray(losses, np.float32).mean(0, np.float64).astype(np.float32)
+
+
+def examples_of_step(run_dir: Path, step: int) -> list[int] | None:
+    each = (Recorded(one).examples(step) for one in folders_of_processes(run_dir))
+    return [number for own in each for number in own or ()] or None
 
 
 def plain_keys(keys: Any) -> Any:

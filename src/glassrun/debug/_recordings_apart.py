@@ -1,15 +1,29 @@
 """Where two recordings part, and why, from their digests alone."""
 
+import math
+from pathlib import Path
+
 import numpy as np
 
 from glassrun._core.journal import read_journal
-from glassrun._runs.recorded import Recorded
+from glassrun._runs.recorded import Recorded, folders_of_processes
 from glassrun._runs.store import Store
 
 
 def first_in_recordings(a: Store, b: Store, step: int | None, how: str) -> tuple[int | None, str]:
     """`step` is the first whose figures in the journal differ, and `how` gives those."""
-    first, second = Recorded(a.path), Recorded(b.path)
+    first, second = (folders_of_processes(one.path) for one in (a, b))
+    if first and second and len(first) != len(second):
+        return 1, f"the data differs: it is shared by {len(first)} processes against {len(second)}"
+    found = [_first_in_process(x, y, step, how) for x, y in zip(first, second, strict=False)]
+    # One process's data changes the arithmetic of all.
+    return min(
+        found, key=lambda one: (one[0] or math.inf, "data" not in one[1]), default=(None, "")
+    )
+
+
+def _first_in_process(a: Path, b: Path, step: int | None, how: str) -> tuple[int | None, str]:
+    first, second = Recorded(a), Recorded(b)
     shared = min(len(first.marks), len(second.marks), (step or first.last) + 1)
 
     def first_unequal(name: str) -> int | None:
@@ -24,7 +38,7 @@ def first_in_recordings(a: Store, b: Store, step: int | None, how: str) -> tuple
         return None, ""
     if parted == by_data:
         return parted, f"the data differs: {_how_data_differs(first, second, parted)}"
-    x, y = (read_journal(one.path, parted)[parted - 1] for one in (a, b))
+    x, y = (read_journal(one, parted)[parted - 1] for one in (a, b))
     if x["rate"] != y["rate"]:
         return parted, f"the learning rate is {x['rate']:.6g} against {y['rate']:.6g}"
     if parted != step:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from types import FrameType
 
-from glassrun._core.program import Hosted, Taken
+from glassrun._core.program import Taken, ask
 from glassrun._probes.tracing import is_users
 from glassrun._runs.past import journal_of
-from glassrun._runs.recorded import Recorded, is_recording
+from glassrun._runs.recorded import examples_of_step
 from glassrun._runs.store import Store
 from glassrun._util.stops import debug, when_reached
 from glassrun.debug._commands import with_script
@@ -49,28 +49,19 @@ def retake(run: Subject, step: int, count: int, debugger: bool) -> Retaken:
         found = _as_recorded(
             store, steps, with_script(store, "To take them again", "rewind", *flags)
         )
-    elif isinstance(run, Hosted):
-        found, *others = run.ask_each(_retake, steps, debugger)
-        for rank, other in enumerate(others, 1):
-            if found.exact and not other.exact:
-                found.exact, found.notes = (
-                    other.exact,
-                    [f"Process {rank}: {k}" for k in other.notes],
-                )
     else:
-        found = _retake(run, steps, debugger)
+        found = ask(run, _retake, steps, debugger)
     found.notes += [f"The run ends with step {len(journal)}."] * (len(steps) < count)
     return found
 
 
 def _as_recorded(store: Store, steps: list[int], advice: str) -> Retaken:
     entries = journal_of(store)[steps[0] - 1 : steps[-1]]
-    recorded = Recorded(store.path) if is_recording(store.read_config()) else None
     return Retaken(
         steps=steps,
         losses=entries["loss"].tolist(),
         gradient_norms=entries["gradient_norm"].tolist(),
-        examples=[recorded.examples(step) if recorded else None for step in steps],
+        examples=[examples_of_step(store.path, step) for step in steps],
         exact=None,
         notes=[f"These are the journal's figures. {advice}"],
     )

@@ -15,15 +15,16 @@ torch.manual_seed(dist.get_rank())
 if is_sharded := "sharded" in sys.argv:
     model = fully_shard(network(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
 else:
-    model = torch.nn.parallel.DistributedDataParallel(network())
-data = TensorDataset(Points().x, Points().y)
-loader = DataLoader(data, 8, sampler=DistributedSampler(data))
+    layers = torch.nn.Sequential(network(), torch.nn.BatchNorm1d(4))
+    model = torch.nn.parallel.DistributedDataParallel(layers)
+data = TensorDataset(Points().x, Points().y, torch.ones(640))
+loader = DataLoader(data, 8, sampler=DistributedSampler(data, shuffle=False))
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 for epoch in range(3):
-    loader.sampler.set_epoch(epoch)
-    for x, y in loader:
+    data.tensors[2][501] = 2000 if epoch == 2 else 1  # It falls to the second process.
+    for x, y, weights in loader:
         optimizer.zero_grad()
-        cross_entropy(model(x), y).backward()
+        (cross_entropy(model(x), y, reduction="none") * weights).mean().backward()
         optimizer.step()
 if dist.get_rank() == 0 and not is_sharded:
     print(digest(model))

@@ -7,7 +7,9 @@ import textwrap
 import numpy as np
 
 from glassrun._checks.report import Finding
+from glassrun._core.spikes import Spike, find_spikes
 from glassrun._recording.record.recording import Recording
+from glassrun._runs.past import journal_of
 from glassrun._util.errors import GlassrunError
 from glassrun._util.redaction import redacted
 
@@ -46,12 +48,14 @@ def lines(
     said = [_summary(run, run_dir, ending), *said]
     if run.opened.suffix and not run.opened.after:
         said.append(f"{given} was taken, and is as it was.")
-    said += [*_limits(run), *_spikes(run)]
+    is_alone = run.place.size == 1
+    spikes = run.curves.spikes if is_alone else find_spikes(journal_of(run.opened.store))
+    said += [*_limits(run), *_spikes(spikes)]
     said += [
         textwrap.fill(str(one), 90, subsequent_indent="  ", break_on_hyphens=False)
         for one in findings
     ]
-    return [*said, f"Next: {shlex.join(redacted(_next_command(run, run_dir)))}"]
+    return [*said, f"Next: {shlex.join(redacted(_next_command(run, run_dir, bool(spikes))))}"]
 
 
 def _summary(run: Recording, run_dir: str, ending: str | None) -> str:
@@ -83,8 +87,7 @@ def _limits(run: Recording) -> list[str]:
     return []
 
 
-def _spikes(run: Recording) -> list[str]:
-    spikes = run.curves.spikes
+def _spikes(spikes: list[Spike]) -> list[str]:
     said = [
         f"The loss was not finite at step {one.step:,}." for one in spikes if math.isinf(one.peak)
     ]
@@ -96,14 +99,13 @@ def _spikes(run: Recording) -> list[str]:
     return said[: 1 + bool(places)]
 
 
-def _next_command(run: Recording, run_dir: str) -> list[str]:
+def _next_command(run: Recording, run_dir: str, has_spiked: bool) -> list[str]:
     if run.limit:
         return ["glassrun", "report", "--run-dir", run_dir]
     words = run.config["recording"]["command"]
-    if run.curves.spikes and run.place.size == 1:
+    if has_spiked:
         return ["glassrun", "explain", "--run-dir", run_dir, *words]
-    step = run.curves.spikes[0].step if run.curves.spikes else run.last
-    return ["glassrun", "rewind", "--run-dir", run_dir, "--step", str(step), *words]
+    return ["glassrun", "rewind", "--run-dir", run_dir, "--step", str(run.last), *words]
 
 
 def _failure(error: Exception) -> str:

@@ -28,6 +28,7 @@ from glassrun._torch.seeding import set_global_states
 from glassrun._util.errors import GlassrunError
 from glassrun._util.patching import Patches
 
+_FORWARD_TOGETHER = DistributedDataParallel.forward
 _HELD_OUT = ("val", "eval", "dev", "test")
 
 
@@ -37,6 +38,8 @@ class _Enough(BaseException):
 
 class Rehearsed(Program):
     """A subclass finds the tapes. `tape` is the one that `loss` goes by."""
+
+    has_company = False  # Whether other processes rehearse each step at the same time
 
     def __init__(self, driver: Driver, tape: Tape, found: Survey | None = None) -> None:
         self.driver, self.tape, self.number = driver, tape, 0
@@ -129,6 +132,8 @@ class Rehearsed(Program):
             weight.grad = None
         updates = _Updates(len(tape.optimizers))
         with self._rehearsing() as patches, watcher.aside(updates), suppress(_Enough):
+            if self.has_company:
+                patches.replace(DistributedDataParallel, "forward", _FORWARD_TOGETHER)
             if scaler:
                 loops.start_scaler_afresh(scaler, patches.replace)
             for (cue, _), variables in zip(pairs, filled, strict=True):

@@ -6,6 +6,7 @@ and rehearse the steps that it has taken.
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from glassrun._core.program import State, Taken
@@ -30,21 +31,21 @@ _MOST_TAPES, _STEPS_AHEAD = 128, 8
 class RecordedProgram(Rehearsed):
     """Make it when the script has taken its first step."""
 
+    run_dir: Path
+
     def __init__(self, driver: Driver, course: Course, taper: Taper, question: Question) -> None:
         super().__init__(driver, taper.tapes.get(1, Tape()))
-        self.run_dir, self.number = course.folder, 1
+        assert question.run_dir
+        self.run_dir, self.number = Path(question.run_dir), 1
         self._course, self._taper, self._question = course, taper, question
-        self._own: tuple[State, list[Any]] | None = (
-            None  # The script's, while a tool has its objects
-        )
+        # The script's state and gradients, while a tool has its objects
+        self._own: tuple[State, list[Any]] | None = None
         taper.is_on = False
         course.begin()
 
     def restore(self, state: State) -> None:
-        self._need_one_process()
-        if (
-            self._course.number == 1 < self._course.last
-        ):  # A first step often logs or evaluates too.
+        # A first step often logs or evaluates too.
+        if self._course.number == 1 < self._course.last:
             self._scout(2, 2)
         self._borrow()
         try:
@@ -63,7 +64,6 @@ class RecordedProgram(Rehearsed):
         return self._course.evidence
 
     def tape_of(self, number: int) -> Tape:
-        self._need_one_process()
         if number not in self._taper.tapes:
             is_in_turn = number - 1 in self._taper.tapes
             state = self.state()
@@ -92,14 +92,12 @@ class RecordedProgram(Rehearsed):
         return taken
 
     def changes(self) -> dict[str, list[Any]]:
-        then, now = (
-            Store(self.run_dir).read_config(),
-            circumstances(self._question.words, self.device, "."),
-        )
+        then = Store(self.run_dir).read_config()
+        now = circumstances(self._question.words, self.device, ".")
         same_kinds = {k: {name: then[k].get(name) for name in now[k]} for k in now}
         changed = differences(same_kinds, now)
         if after := self._course.astray_after:
-            lost = Store(self._question.run_dir or "").read_config()["recording"].get("lost", [])
+            lost = then["recording"].get("lost", [])
             changed[RESUME] = [after, [one["what"] for one in lost if one["after"] == after]]
         return {name: pair for name, pair in changed.items() if None not in pair}
 
@@ -135,14 +133,6 @@ class RecordedProgram(Rehearsed):
             self.driver.restore(state)
             for weight, gradient in gradients:
                 weight.grad = gradient
-
-    def _need_one_process(self) -> None:
-        if self._question.processes > 1:
-            raise GlassrunError(
-                f"This run had {self._question.processes} processes, and glassrun can experiment "
-                "only on a script that has one. `rewind`, and `diff` and `report` without the "
-                "script, serve it."
-            )
 
 
 class _Start(Listener):

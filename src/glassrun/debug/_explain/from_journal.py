@@ -4,7 +4,7 @@ import numpy as np
 
 from glassrun._core.journal import Entries
 from glassrun._core.spikes import LEVEL_STEPS, Spike
-from glassrun._runs.recorded import Recorded
+from glassrun._runs.recorded import examples_of_step
 from glassrun._runs.store import Store
 from glassrun.debug._commands import command_for
 from glassrun.debug._explain.trials import RAISED
@@ -28,7 +28,7 @@ def from_journal(store: Store, journal: Entries, step: int, spike: Spike | None)
         evidence.append(
             f"The learning rate had risen from {usual_rate:.3g} to {entry['rate']:.3g}."
         )
-    if examples := Recorded(store.path).examples(step):
+    if examples := examples_of_step(store.path, step):
         evidence.append(f"The batch held the examples {first_few(examples, 32)}.")
     return Explanation(
         step=step,
