@@ -192,7 +192,7 @@ class LanguageModel:
     @contextmanager
     def _reading(self) -> Iterator[list[Call]]:
         calls: list[Call] = []
-        failures = []
+        failures: list[NotRun] = []
 
         def blanked(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
             given, follows_backward = _arguments(module, args, kwargs), bool(calls)

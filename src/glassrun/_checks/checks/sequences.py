@@ -224,7 +224,11 @@ def padding_leak(lab: Lab) -> str | None:
             holds_positions = one.dtype == torch.int64 and (end.diff(dim=1) == 1).all()
             return one[:, :length] if holds_positions or (end == end[:, -1:]).all() else one
 
-        before, after = lab.observe(batch), lab.observe(with_tensors(batch, trim))
+        trimmed = with_tensors(batch, trim)
+        tokens = (one for one in features_of(trimmed).values() if one.dtype == torch.int64)
+        if any(one.shape[1:] == (full,) for one in tokens):
+            continue  # A source is as long as its target by chance, and its mask was cut.
+        before, after = lab.observe(batch), lab.observe(trimmed)
         for old, new in zip(predictions(before), predictions(after), strict=False):
             if old.shape != new.shape:
                 real = int(lengths[chosen].min()) - 1
