@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 
 from glassrun._recording.record import process
 
@@ -30,6 +31,7 @@ for line in sys.stdin:
     os.chdir(folder)
     for descriptor, name in enumerate(["stdout", "stderr"], 1):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+    sys.modules["__main__"] = ModuleType("__main__")
     os.execve = go_on
     with suppress(SystemExit):
         process.become(Path("run"), words, 1.0)

@@ -77,7 +77,8 @@ class Comparison:
                     self._suspects[name] = "gives other numbers than it gave for the same step"
             elif saved and name == TORCH and is_unseeded:
                 self._suspects[name] = "has been neither seeded nor restored"
-            elif saved and name in saved.generators and (start := first.generators.get(name)):
+            elif saved and name in saved.generators and name in first.generators:
+                start = first.generators[name]
                 # With no step to compare with, a script may as well have seeded it for the epoch.
                 has_left = saved.generators[name].block != start.block
                 if stream == start or (has_left and stream.block == start.block):

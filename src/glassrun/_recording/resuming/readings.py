@@ -59,7 +59,8 @@ def global_generators() -> dict[str, Generator]:
 
 
 def stream_of(generator: Generator) -> Stream:
-    state = state_of(generator)
+    state: Any = state_of(generator)
+    block: Any
     if isinstance(state, Tensor):
         block = state[_TWISTER_IN_TORCH] if len(state) > _TWISTER_IN_TORCH.stop else state
     elif isinstance(state, tuple):
