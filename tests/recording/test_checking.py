@@ -113,6 +113,16 @@ def test_a_step_that_comes_out_otherwise_alone_is_not_experimented_on(check):
     assert report.findings == [] and "first loss was" in report.not_run["not-finite"]
 
 
+def test_a_network_beside_another_is_not_taken_for_its_first_layers(check):
+    def train():
+        (actor, _, loader), critic = parts(), network()
+        optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()])
+        for x, y in loader:
+            update(lambda x: 1e-6 * actor(x) + critic(x), optimizer, x, y)
+
+    assert "vanishing-gradients" not in names(check(train))
+
+
 def test_a_crash_is_a_finding_unless_the_shortened_data_may_be_its_cause(check, monkeypatch):
     def train():
         model, optimizer, _ = parts()

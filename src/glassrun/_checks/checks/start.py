@@ -114,10 +114,14 @@ def saturated_units(lab: Lab) -> str | None:
 
 @finds("vanishing-gradients", unless=[*_SCALES, "dead-units", "saturated-units", "zero-gradients"])
 def vanishing_gradients(lab: Lab) -> str | None:
-    names: dict[torch.Tensor, str] = {weight: name for name, weight in lab.weights.items()}
-    norms = [(names[w], n) for w, n in lab.awake.gradients.items() if w in names and w.ndim > 1]
-    if len(norms := [(name, norm) for name, norm in norms if norm]) < 3:
-        raise NotRun("fewer than three layers train")
+    seen, names = lab.awake, {weight: name for name, weight in lab.weights.items()}
+    layers = [w for w, norm in seen.gradients.items() if w in names and w.ndim > 1 and norm]
+    # A network beside the last one, as an actor is beside its critic, has a scale of its own.
+    users = seen.children.get(seen.graph.weights[layers[-1]], ()) if layers else ()
+    before = {one for user in users for one in user.ancestors()}
+    norms = [(names[w], seen.gradients[w]) for w in layers if seen.graph.weights[w] in before]
+    if len(norms) < 3:
+        raise NotRun("fewer than three layers in a row train")
     # Branches may start small on purpose, so long as the gradient gets to the first layers.
     name, small = max(norms[: 1 + (len(norms) > 12)], key=lambda entry: entry[1])
     last, large = norms[-1]

@@ -72,7 +72,7 @@ class FirstSteps(Listener):
             del self._taper.tapes[step.number]
         for data in (cue.holding.data for cue in tape.cues):
             tensors = [one.cpu() for one in tensors_in(data)]
-            if (digest := digest_of(tensors)) != self._digest:
+            if tensors and (digest := digest_of(tensors)) != self._digest:
                 self.batches.append(data)
                 self._digest, self._room = digest, self._room - sum(k.nbytes for k in tensors)
         if step.number >= _KEPT_BATCHES or (self._room < 0 and step.number > _KEPT_TAPES):
