@@ -75,11 +75,10 @@ def checked_script(tmp_path_factory):
 
 
 PLANTED = [("trl_programs.py", name, one) for name, (_, one) in trl_programs.FAULTS.items()]
+FIRST_OF_EACH = {FAULTS[name][1]: name for name in reversed(tuning_programs.JOBS)}
 # Hugging Face's Trainer cuts no batch into parts, but accumulates several.
-PLANTED += [
-    ("tuning_programs.py", name, FAULTS[name][1].replace("split-batch", "accumulated-loss"))
-    for name in tuning_programs.JOBS
-]
+FIRST_OF_EACH["accumulated-loss"] = FIRST_OF_EACH.pop("split-batch")
+PLANTED += [("tuning_programs.py", name, one) for one, name in FIRST_OF_EACH.items()]
 
 
 @pytest.mark.slow
