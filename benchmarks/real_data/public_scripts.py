@@ -31,7 +31,7 @@ from pathlib import Path
 import torch
 from public_list import REPOSITORIES, SCRIPTS
 
-from glassrun import Run
+from glassrun._core.journal import read_journal
 
 STAGES = "plain", "record", "rewind", "check"
 OBSERVER = Path(__file__).resolve().parent / "observer"
@@ -159,9 +159,8 @@ class Trial:
         shutil.rmtree(self.run_dir, ignore_errors=True)
         if status := self.start("record", "--run-dir", self.run_dir)[0]:
             raise Failed(f"the recording's exit status is {status}")
-        if not (self.run_dir / "checkpoints").exists():
+        if not (middle := len(read_journal(self.run_dir)) // 2):
             raise Failed("nothing was recorded")
-        middle = Run(self.run_dir).steps[-1] // 2
         answer = self.ask("rewind", "--run-dir", self.run_dir, "--step", middle, "--steps", 3)
         is_exact = answer["exact"] is True and len(answer["losses"]) == 3
         origin = f"snapshot {answer['start']}" if answer["start"] else "the start"

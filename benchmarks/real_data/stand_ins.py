@@ -18,12 +18,13 @@ PLAYS = "examples/distributed/minGPT-ddp/mingpt/data/input.txt"
 
 
 def digits(count, size, start=0):
-    """Pictures `[count, size, size]` and their labels. They repeat after 1,797."""
+    """Pictures `[count, size, size]` and their labels. They repeat after 1,797, but not their noise."""
     data = load_digits()
     small = (data.images * 15).astype(np.uint8)
     pictures = np.stack([Image.fromarray(each).resize((size, size)) for each in small])
     rows = np.arange(start, start + count) % len(pictures)
-    return pictures[rows], data.target[rows].astype(np.uint8)
+    noise = np.random.default_rng(start).integers(16, size=(count, size, size), dtype=np.uint8)
+    return np.minimum(pictures[rows], 240) + noise, data.target[rows].astype(np.uint8)
 
 
 def lines(checkouts, count):
