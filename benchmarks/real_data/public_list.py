@@ -100,6 +100,7 @@ SCRIPTS = {
         " --trainer.limit_val_batches 4 --trainer.accumulate_grad_batches 2"
         " --trainer.gradient_clip_val 1",
         LIGHTNING_MNIST,
+        faults={"loss-input": "Its backbone ends in a ReLU, and that goes to the cross-entropy."},
     ),
     "fabric_kfold": Script(
         "pytorch-lightning/examples/fabric/kfold_cv",

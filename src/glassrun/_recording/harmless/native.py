@@ -96,7 +96,7 @@ def redirect_natives(overlay: Overlay, redirects: Redirects, patches: Patches) -
         patches.after_import(name, functools.partial(_redirect, overlay, redirects, name))
     # If NumPy is loaded already, its table of openers holds the original `open`.
     if datasource := sys.modules.get("numpy.lib._datasource"):
-        patches.replace(datasource, "_file_openers", vars(datasource)["_FileOpeners"]())
+        vars(vars(datasource)["_file_openers"])["_file_openers"][None] = open
 
 
 def _redirect(overlay: Overlay, redirects: Redirects, name: str, module: ModuleType) -> None:
