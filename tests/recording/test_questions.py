@@ -91,6 +91,12 @@ def test_the_debugger_stops_in_the_users_frame_as_the_step_begins(runs, step):
     assert f"('turn', {step}, True)" in shown and "The replay is exact" in shown
 
 
+def test_a_snapshot_serves_a_loop_that_takes_its_batches_from_generators(scripts, answer):
+    record(scripts, "run", "cycling.py")
+    found = answer("rewind", "--run-dir", "run", "--step", 35, "--steps", 5, "cycling.py")
+    assert found["exact"] and found["start"] == 25
+
+
 def test_a_replay_of_changed_code_is_not_called_exact(runs, answer):
     found = answer("rewind", "--run-dir", "usual", "--step", 35, "troubled.py", "rate")
     assert found["exact"] is False and "does not reproduce the run" in found["notes"][0]

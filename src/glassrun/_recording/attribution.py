@@ -3,6 +3,7 @@
 import inspect
 from types import FrameType
 
+from glassrun._recording.counters import Counter
 from glassrun._recording.loaders import Fetch, Pass
 
 
@@ -40,8 +41,11 @@ class Attribution:
             self._fresh = [one for one in self._fresh if one.iterator() is not None]
             self._fresh.append(fetch.run)
         self._callers = []
-        while caller.f_code.co_flags & inspect.CO_GENERATOR and caller.f_back:
-            self._callers.append(caller)
+        while caller.f_back:
+            if caller.f_code.co_flags & inspect.CO_GENERATOR:
+                self._callers.append(caller)
+            elif caller.f_code is not Counter.__next__.__code__:  # A replay has one in each loop.
+                break
             caller = caller.f_back
 
     def forward(self, has_gradients: bool) -> None:
