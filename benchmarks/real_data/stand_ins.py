@@ -18,7 +18,7 @@ PLAYS = "examples/distributed/minGPT-ddp/mingpt/data/input.txt"
 
 
 def digits(count, size, start=0):
-    """Pictures `[count, size, size]` and their labels. They repeat after 1,797, but not their noise."""
+    """Pictures `[count, size, size]` and their labels. Noise keeps repeats distinct."""
     data = load_digits()
     small = (data.images * 15).astype(np.uint8)
     pictures = np.stack([Image.fromarray(each).resize((size, size)) for each in small])

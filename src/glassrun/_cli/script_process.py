@@ -132,8 +132,9 @@ def _serve(connection: Connection, subject: Any) -> NoReturn:
     warnings.simplefilter("default", GlassrunWarning)
     with suppress(EOFError, KeyboardInterrupt):
         while True:
-            job, arguments, options = pickle.loads(connection.recv_bytes())
+            message = connection.recv_bytes()
             try:
+                job, arguments, options = pickle.loads(message)
                 outcome = job(subject, *arguments, **options)
             except (Exception, Again) as error:
                 outcome = error
