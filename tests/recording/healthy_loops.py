@@ -327,6 +327,18 @@ def cross_validation_that_resets_one_model():
 
 
 @healthy
+def folds_that_take_turns():
+    whole, models = examples(), [network() for _ in range(3)]
+    optimizers = [Adam(one.parameters()) for one in models]
+    for _ in range(3):
+        for fold, (model, optimizer) in enumerate(zip(models, optimizers, strict=True)):
+            kept = data.Subset(whole, [n for n in range(48) if n % 3 != fold])
+            train_epoch(model, optimizer, DataLoader(kept, 8, shuffle=True))
+            val_loader = DataLoader(data.Subset(whole, range(fold, 48, 3)), 8)
+            score(model, val_loader)
+
+
+@healthy
 def a_sweep_with_one_seed():
     for rate in (0.1, 0.01, 0.001):
         torch.manual_seed(0)

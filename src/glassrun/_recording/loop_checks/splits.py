@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
 from glassrun._checks.report import Finding
 from glassrun._recording.fingerprints import digest_of
 from glassrun._recording.loaders import Fetch, Pass
-from glassrun._recording.loop_checks.loop import Loop, Part
+from glassrun._recording.loop_checks.loop import Loop, Part, weights_of
 from glassrun._recording.loop_checks.modes import HELD_OUT
 from glassrun._recording.source import Site, names_of, variables, words_in
 from glassrun._recording.watcher import Step
@@ -30,6 +30,7 @@ class _Split:
     site: Site
     first_batch: tuple[Any, int] | None = None
     trainers: set[int] = field(default_factory=set)
+    weights: set[int] = field(default_factory=set)  # Theirs
     scorings: int = 0
 
 
@@ -67,6 +68,7 @@ class Splits(Part):
         runs = {one.run for one in step.fetches if not one.run.has_ended or one is loop.fetch}
         for split in filter(None, map(self._split_of, runs)):
             split.trainers.add(id(optimizer))
+            split.weights.update(map(id, weights_of(optimizer)))
             if split not in self._trained:
                 self._trained = [*self._trained[-15:], split]
             # Another optimizer may be meant for it, as for a temperature or an architecture.
@@ -119,10 +121,12 @@ class Splits(Part):
             return
         self._has_scored_other |= bool(self._trained)
         if split.examples and self._trained:
-            self._overlap(split, split.examples)
+            self._overlap(split, split.examples, module)
 
-    def _overlap(self, split: _Split, examples: frozenset[int]) -> None:
+    def _overlap(self, split: _Split, examples: frozenset[int], model: nn.Module) -> None:
         same = [one for one in self._trained if one.dataset is split.dataset and one.examples]
+        if len(self.loop.stepped) > 1:  # Folds may take turns, each with a model of its own.
+            same = [one for one in same if not one.weights.isdisjoint(map(id, model.parameters()))]
         shared = [len(examples & (one.examples or set())) for one in same]
         if shared and shared[-1] and split.name:
             self.loop.report(
