@@ -149,8 +149,9 @@ def _scope_of(code: CodeType) -> Any:
     if code.co_name == "<module>":
         return _tree(code.co_filename)
     for node in ast.walk(_tree(code.co_filename)):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:  # noqa: SIM102
-            if (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            if first == code.co_firstlineno:
                 return node
     return ast.Module([], [])
 

@@ -38,7 +38,7 @@ class SharedProgram(RecordedProgram):
             Batch(to_device(one.data, CPU), one.rows, one.rows, one.examples)
             for one in own.per_process or [own]
         ]
-        parts = tuple(part for theirs in self._gather(plain) for part in theirs)
+        parts: tuple[Batch, ...] = tuple(part for theirs in self._gather(plain) for part in theirs)
         return parts[0].made_of(parts)
 
     def step(self, batch: Batch) -> StepResult:
