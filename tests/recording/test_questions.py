@@ -128,6 +128,25 @@ def test_with_both_scripts_the_module_is_named(runs, cli):
     assert "the output of bend differs" in cli(*shlex.split(advice)[1:]).stdout
 
 
+TERSE = """
+import torch, pictures
+from torch.utils.data import DataLoader, Subset
+data, model = Subset(pictures.Points(spoilt=[77]), range(50, 640)), pictures.network()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+def step(batch):
+    loss = torch.nn.functional.cross_entropy(model(batch["x"] + torch.rand(1)), batch["labels"])
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+for batch in DataLoader(data, 8): step(batch)
+"""
+
+
+def test_a_loop_on_one_line_has_suspects_with_their_rows_before_the_split(scripts, cli):
+    (scripts / "terse.py").write_text(TERSE)
+    record(scripts, "run", "terse.py")
+    lines = cli("suspects", "--run-dir", "run", "terse.py").stdout.splitlines()
+    assert lines[2].startswith("Example 27:") and "row 77 of the dataset" in lines[3]
+
+
 def test_a_probe_has_the_steps_own_batch(runs, cli):
     shown = cli("probe", "--run-dir", "usual", "--step", 70, "bend", "--", "troubled.py").stdout
     assert "bend" in shown and "[8, 32]" in shown

@@ -61,6 +61,8 @@ class Script:
 
     def speak(self, voice: Voice) -> None:
         """From now on, if it is running."""
+        if (self.voice, voice) == ("aside", "hidden") and "tqdm" in sys.modules:
+            os.write(2, b"\n")  # Its bar may have left a line open.
         self.voice = voice
         if self.is_running:
             self._redirect(voice)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import Subset
 
 from glassrun._core.batch import Batch
 from glassrun._core.program import Setup
@@ -72,6 +73,7 @@ class Viewer:
 
     def __init__(self, setup: Setup) -> None:
         self._source, kind = _source_of(setup), setup.kind
+        self._dataset = getattr(setup.data, "dataset", None)
         self.classes: tuple[str, ...] = getattr(kind, "class_names", ())
         self._label = getattr(kind, "label", None)
         self._vocabulary = setup.vocabulary
@@ -124,7 +126,11 @@ class Viewer:
     def _place(self, number: int | None) -> str:
         if number is None:
             return ""
-        source, index = self._source, number
+        source, index, dataset = self._source, number, self._dataset
+        if isinstance(dataset, Subset):
+            while isinstance(dataset, Subset):
+                dataset, index = dataset.dataset, int(dataset.indices[index])
+            return f"row {index} of the dataset before its split"
         if layout := layout_of(source):
             which, index = layout.origin(number)
             source = layout.sources[which]

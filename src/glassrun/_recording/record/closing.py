@@ -69,7 +69,7 @@ def _summary(run: Recording, run_dir: str, ending: str | None) -> str:
     text += f", where the script had resumed from step {after:,}." if after else "."
     if len(losses) > 1:
         last = np.median(losses[-max(1, min(20, len(losses) // 5)) :])
-        text += f" The loss went from {losses[0]:.4g} to {last:.4g}."
+        text += f" The loss went from {losses[0]:.4g} to about {last:.2g}."
     return text + (f" Then the script {ending}." if ending else "")
 
 

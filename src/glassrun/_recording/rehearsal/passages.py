@@ -131,6 +131,11 @@ def top_of_loop(frame: FrameType, line: int) -> int | None:
     return loops[-1].block[0].lineno if loops else None
 
 
+def is_loop_on_one_line(frame: FrameType, line: int) -> bool:
+    way = _way_to(_scope_of(frame.f_code), line)
+    return bool(way) and isinstance(way[-1].owner, ast.For) and way[-1].owner.lineno == line
+
+
 def subscripts_in(statements: list[ast.stmt]) -> Iterator[ast.Subscript]:
     """Those that only read, and call nothing."""
     for node in (node for statement in statements for node in ast.walk(statement)):

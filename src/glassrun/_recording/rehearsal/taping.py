@@ -19,7 +19,12 @@ from glassrun._recording.figures import precision_now
 from glassrun._recording.loaders import Fetch, Pass
 from glassrun._recording.rehearsal import frameworks, slots
 from glassrun._recording.rehearsal.gaps import Before, Gap
-from glassrun._recording.rehearsal.passages import Passage, statement_lines, top_of_loop
+from glassrun._recording.rehearsal.passages import (
+    Passage,
+    is_loop_on_one_line,
+    statement_lines,
+    top_of_loop,
+)
 from glassrun._recording.state.frames import script_frames, variables_of
 from glassrun._recording.watcher import Listener, Step
 from glassrun._torch.devices import CPU, Precision
@@ -82,6 +87,7 @@ class Taper(Listener):
         self._backwards: list[list[_Sighting]] = []
         self._armed: dict[FrameType, int] = {}  # The line at which each fetched
         self._earlier: dict[FrameType, Mapping[str, Any]] = {}
+        self._random_at_fetch: tuple[Any, ...] = ()
         self._other_trace: Any = None
 
     def fetched(self, fetch: Fetch) -> None:
@@ -102,6 +108,9 @@ class Taper(Listener):
     def forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if not (self.is_on and torch.is_grad_enabled()):
             return
+        # No line begins between such a loop's fetch and its body.
+        for frame in [k for k, line in self._armed.items() if is_loop_on_one_line(k, line)]:
+            self._sight_batch(frame, self._random_at_fetch)
         self._armed, self._tape.precision = {}, precision_now()
         given = tensors_in(inputs or sys._getframe(4).f_locals.get("kwargs"))
         rows = next((len(one) for one in given if one.ndim), 0)
@@ -146,6 +155,7 @@ class Taper(Listener):
         """The next line that a frame runs after the fetch will show where the batch has gone."""
         if not (self.is_on and self._driver.script.is_running):
             return
+        self._random_at_fetch = self._random()
         for frame in script_frames():
             if not frame.f_code.co_flags & inspect.CO_GENERATOR:
                 self._earlier.setdefault(frame, variables_of(frame))
@@ -160,13 +170,16 @@ class Taper(Listener):
         if event != "line" or self._armed[frame] in statement_lines(frame, frame.f_lineno):
             return self._on_line
         with suppress(Exception):  # An error here would be raised in the script.
-            one = self._sight(frame, None, fetch_line=self._armed.pop(frame))
-            earlier = self._earlier.get(frame, {})
-            self._find_batch(one, lambda name: one.variables[name] is not earlier.get(name))
-            if one.slots:
-                one.gap = self._gap()
-                self._sightings.append(one)
+            self._sight_batch(frame)
         return None
+
+    def _sight_batch(self, frame: FrameType, random: tuple[Any, ...] = ()) -> None:
+        one = self._sight(frame, None, fetch_line=self._armed.pop(frame))
+        earlier = self._earlier.get(frame, {})
+        self._find_batch(one, lambda name: one.variables[name] is not earlier.get(name))
+        if one.slots:
+            one.gap, one.random = self._gap(), random or one.random
+            self._sightings.append(one)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> None:
         if frame.f_code.co_name != "training_step" or any(one.call for one in self._sightings):
@@ -187,11 +200,14 @@ class Taper(Listener):
             for name, value in variables_of(frame, is_traced=True).items()
             if not (type(value) is Tensor and value.grad_fn and value.nbytes > _MOST_COMPUTED_BYTES)
         }
+        state = {"variables": variables, "random": self._random(), "gap": gap}
+        return _Sighting(frame=frame, line=frame.f_lineno, slots=[], **state, **known)  # type: ignore[arg-type]
+
+    def _random(self) -> tuple[Any, ...]:
         device = self._driver.device
         if device == CPU and torch.cuda.is_initialized():
             device = torch.device("cuda", torch.cuda.current_device())
-        state = {"variables": variables, "random": global_states(device), "gap": gap}
-        return _Sighting(frame=frame, line=frame.f_lineno, slots=[], **state, **known)  # type: ignore[arg-type]
+        return global_states(device)
 
     def _find_batch(self, sighting: _Sighting, is_new: Any) -> None:
         batches = {fetch: pair[0] for fetch, pair in self._batches.items()}
