@@ -43,6 +43,16 @@ def convolutions_with_batch_norm_and_dropout():
 
 
 @healthy
+def batch_norm_without_which_the_signal_would_fade():
+    widths = [12, *[32] * 5]
+    layers = [nn.Linear(before, 32, bias=False) for before in widths]
+    for layer in layers:
+        nn.init.normal_(layer.weight, std=0.01)
+    blocks = [nn.Sequential(layer, nn.BatchNorm1d(32), nn.ReLU()) for layer in layers]
+    return program(nn.Sequential(*blocks, nn.Linear(32, 4)))
+
+
+@healthy
 def series_cut_into_as_many_patches_as_it_has_channels():
     x, y = points()
     model = Net(lambda n, x: n.rest(n.embed(x.view(-1, 2, 6)).relu().flatten(1)), rest=mlp())

@@ -148,7 +148,9 @@ def ignored_input(lab: Lab) -> str | None:
     lab.need_rows()
     if seen.rows < 4 or len(main.prediction) % seen.rows:
         raise NotRun("the predictions cannot be told apart by row")
-    rows = lab.evaluated.main.prediction.reshape(seen.rows, -1)
+    # Until BatchNorm has gathered its statistics, a deep model's signal fades in evaluation.
+    has_statistics = any(node.facts["by_batch"] for node in seen.having("by_batch"))
+    rows = (seen if has_statistics else lab.evaluated).main.prediction.reshape(seen.rows, -1)
     varies = rms(rows - rows[:1]) > 1e-6 * rms(rows)
     if (varies and main.predicted.features) or not main.target.float().std():
         return None
