@@ -36,3 +36,8 @@ def test_a_step_that_was_passed_over_is_no_spike():
     entries = journal(falling(200))
     entries["loss"][150], entries["applied"][150] = 50, 0
     assert find_spikes(entries) == []
+
+
+def test_a_loss_that_stays_nan_is_one_spike():
+    losses = [1.0] * 30 + [np.nan] * 300
+    assert [one[:2] for one in find_spikes(journal(losses))] == [(31, 330)]

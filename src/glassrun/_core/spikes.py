@@ -50,6 +50,8 @@ def find_spikes(entries: Entries) -> list[Spike]:
                 end = later
             elif later - end >= 3:
                 break
+        if np.isinf(losses[end]):  # However long it stays so, that is one event.
+            end += int(np.append(np.isinf(losses[end:]), False).argmin()) - 1
         figures = losses[start : end + 1].max(), levels[start], limits[start]
         spikes.append(Spike(int(steps[start]) + 1, int(steps[end]) + 1, *map(float, figures)))
         free = end + 1

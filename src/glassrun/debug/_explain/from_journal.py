@@ -8,7 +8,7 @@ from glassrun._runs.recorded import examples_of_step
 from glassrun._runs.store import Store
 from glassrun.debug._commands import command_for
 from glassrun.debug._explain.trials import RAISED
-from glassrun.debug._explain.verdict import Explanation
+from glassrun.debug._explain.verdict import Explanation, what_happened
 from glassrun.debug._shown import first_few
 
 
@@ -16,10 +16,7 @@ def from_journal(store: Store, journal: Entries, step: int, spike: Spike | None)
     entry, before = journal[step - 1], journal[max(0, step - 1 - LEVEL_STEPS) : max(1, step - 1)]
     summary = f"Step {step} is calm: its loss of {entry['loss']:.4g} is no spike."
     if spike:
-        reached = f"rose to {spike.peak:.4g}" if np.isfinite(spike.peak) else "was not finite"
-        summary = (
-            f"At step {spike.step} the loss left its level of {spike.level:.4g} and {reached}."
-        )
+        summary = f"At step {spike.step} {what_happened(spike, journal)}."
     usual_norm, usual_rate = np.median(before["gradient_norm"]), before["rate"][0]
     evidence = [
         f"The gradient's norm was {entry['gradient_norm']:.4g}, and {usual_norm:.4g} before."

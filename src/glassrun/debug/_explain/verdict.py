@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from glassrun._core.batch import Batch
+from glassrun._core.journal import Entries
 from glassrun._core.spikes import Spike
 from glassrun._probes.culprit import find_culprit
 from glassrun._runs.recorded import is_recording
@@ -73,8 +74,17 @@ def hardest(viewer: Viewer, batch: Batch, figures: Figures) -> list[Example]:
     return [viewer.show(batch, row, _remark(figures[row])) for row in rows]
 
 
+def what_happened(spike: Spike, journal: Entries) -> str:
+    losses = journal["loss"][spike.step - 1 : spike.last]
+    later = int(np.where(np.isfinite(losses), losses, np.inf).argmax())
+    reached = f"rose to {spike.peak:.4g}" if np.isfinite(spike.peak) else "was not finite"
+    when = f" by step {spike.step + later}" * bool(later)
+    return f"the loss left its level of {spike.level:.4g} and {reached}{when}"
+
+
 def _remark(figures: Figures) -> str:
-    return f"loss {figures[0]:.4g}, gradient norm {figures[1]:.4g}"
+    loss, norm = (f"{one:.4g}" if np.isfinite(one) else "not finite" for one in figures)
+    return f"loss {loss}, gradient norm {norm}"
 
 
 class Inquiry:
@@ -142,8 +152,7 @@ class Inquiry:
         else:
             caption = f"The hardest examples of step {spike.step}, which are not to blame:"
             shown = hardest(viewer, self.course.batches[spike.step], self.figures)
-        reached = f"rose to {spike.peak:.4g}" if np.isfinite(spike.peak) else "was not finite"
-        happened = f"the loss left its level of {spike.level:.4g} and {reached}"
+        happened = what_happened(spike, self.replay.journal)
         if np.isinf(spike.peak) and np.isfinite(list(self.course.losses.values())).all():
             happened = "the gradient was not finite"
         if np.isinf(spike.peak):
