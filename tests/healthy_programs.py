@@ -53,6 +53,14 @@ def batch_norm_without_which_the_signal_would_fade():
 
 
 @healthy
+def raw_pixels_into_a_convolution_with_batch_norm():
+    x, y = points()
+    layers = nn.Conv2d(1, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(96, 4))
+    return program(model, data=loader(x.sigmoid().view(-1, 1, 3, 4) * 255, y))
+
+
+@healthy
 def series_cut_into_as_many_patches_as_it_has_channels():
     x, y = points()
     model = Net(lambda n, x: n.rest(n.embed(x.view(-1, 2, 6)).relu().flatten(1)), rest=mlp())

@@ -25,6 +25,10 @@ def input_scale(lab: Lab) -> str | None:
     if not entries:
         raise NotRun("no layer takes real-valued inputs")
     for node in entries[:8]:
+        # A picture's pixels share one scale, which BatchNorm takes out again.
+        users = lab.first.children.get(node, ())
+        if node.facts["entry"].ndim == 4 and users and all(k.facts.get("by_batch") for k in users):
+            continue
         values = node.facts["entry"].float()
         values = values.reshape(-1, values.size(-1))
         sizes, name = values.square().mean(0).sqrt(), " and ".join(sorted(node.features))
