@@ -291,6 +291,18 @@ def graph_convolution():
 
 
 @healthy
+def graph_attention():
+    def run(n, x, links):
+        nodes = n.body(x).relu()
+        scores = (nodes @ nodes.T / 32).masked_fill(~links, -1e9)
+        return n.head(scores.softmax(-1) @ nodes)
+
+    x, y = points(40)
+    data = [(x, torch.cdist(x, x) < 4, y)]
+    return program(two_layers(run), lambda m, b: F.cross_entropy(m(b[0], b[1]), b[2]), data)
+
+
+@healthy
 def matrix_factorisation():
     users, items = torch.randint(0, 20, (2, 256))
     parts = {name: nn.Embedding(20, 4, sparse=True) for name in ("user", "item")}

@@ -49,6 +49,8 @@ def row_leak(lab: Lab) -> str | None:
     few = lab.few
     if (rows := rows_in(few)) < 3:
         raise NotRun("the batch has fewer than three rows")
+    if any(one.shape == (rows, rows) for one in features_of(few).values()):
+        raise NotRun("an input links the rows, as in a graph")
     before, compared = lab.observe(few), False
     for row in {1, rows - 2}:
         other = picked(few, [rows - 1 if n == row else n for n in range(rows)])
