@@ -1039,6 +1039,18 @@ def each_worker_yields_everything(bug):
         update(model, optimizer, x, y)
 
 
+@fault("duplicated-data")
+def each_worker_yields_all_of_a_stream_with_equal_rows(bug):
+    model, optimizer, _ = parts()
+    loader = DataLoader(Stream(not bug), 8, num_workers=2, collate_fn=with_a_twin)
+    for x, y in loader:  # here
+        update(model, optimizer, x, y)
+
+
+def with_a_twin(rows):
+    return torch.utils.data.default_collate([rows[0], *rows])
+
+
 @fault("duplicated-data", free=False)
 def each_worker_shuffles_everything(bug):
     model, optimizer, _ = parts()

@@ -29,7 +29,8 @@ class _Start:
     length: int
     workers: int  # Those that each run through an iterable dataset
     keys: list[Any] = field(default_factory=list)
-    digests: list[int] = field(default_factory=list)
+    digests: list[int] = field(default_factory=list)  # Of those that steps have used
+    given: list[int] = field(default_factory=list)  # The digests of the workers' batches
     rows: dict[int, int] = field(default_factory=dict)  # The worker that gave each
     shared_rows: int = 0
     has_twins: bool = False  # One worker gave the same row twice.
@@ -78,8 +79,8 @@ class Order(Part):
                 start.has_twins |= start.rows[key] == worker
                 start.shared_rows += 1
             start.rows[key] = worker
-        start.digests.append(fetch.digest)
-        first = start.digests[: 2 * start.workers]
+        start.given.append(fetch.digest)
+        first = start.given[: 2 * start.workers]
         in_pairs = (
             len(first) == 2 * start.workers and first[0] == first[1] != first[-1] == first[-2]
         )
