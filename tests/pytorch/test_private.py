@@ -62,7 +62,8 @@ def test_private_parts_are_reached_through_one_module():
         for path, source in sources.items()
         if "torch" in source and (names := private_names(source))
     }
-    assert found == {}
+    # It loads before PyTorch, and only recognises the compiler's frames by their names.
+    assert list(found) == [PACKAGE / "_recording/harmless/programs.py"]
 
 
 @pytest.fixture

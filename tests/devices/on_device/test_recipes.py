@@ -37,6 +37,7 @@ RECIPES = {
         "pretrained={data}/bert,tuning=lora,head_steps=1",
     ),
     "pretrained_lm": ("story/text", "pretrained_lm", "tuning=lora,max_length=8,batch_size=16"),
+    "pretrained_chat": ("colours/chats", "pretrained_chat", "batch_size=4"),
     "dnc": ("copy", "dnc_associative_recall", _DNC),
     "stories": ("babi", "dnc_babi", f"{_DNC},batch_size=40"),
 }
@@ -77,6 +78,7 @@ def data(tmp_path_factory):
 
 
 def _with_tiny_models(folder):
+    import tiny_chats
     import tiny_models
 
     tiny_models.text_encoder(folder / "bert")
@@ -85,6 +87,9 @@ def _with_tiny_models(folder):
     )
     vocabulary = str(tiny_models.language_model(folder / "gpt"))
     datagen("text", folder / "story", source=folder / "text.txt", vocabulary=vocabulary)
+    llama = str(tiny_models.of_family(folder / "llama", "llama"))
+    chats = tiny_chats.colours(folder / "colours.jsonl")
+    datagen("chats", folder / "colours", source=chats, pretrained=llama)
 
 
 def trainer(name, run_dir, data, **options):
@@ -126,7 +131,8 @@ def test_a_step_waits_once(tmp_path, data, device, waits_in, name):
     options = {"device": device, "train_steps": 9, "eval_every": 0, "log_every": 2}
     waits = waits_in(trainer(name, tmp_path, data, **options), 2)
     # transformers looks at the mask, or the positions, to choose its attention kernel.
-    assert len(waits) in ((2, 4) if name.startswith("pretrained") else (2,)), waits
+    allowed = {"pretrained": (2, 4), "pretrained_lm": (2, 4), "pretrained_chat": range(2, 17)}
+    assert len(waits) in allowed.get(name, (2,)), waits
 
 
 @pytest.mark.parametrize("name", RECIPES)
