@@ -13,6 +13,7 @@ import pytest
 
 from glassrun._recording.record.definition import without_resume
 from glassrun._runs.recorded import Recorded
+from glassrun.debug import diff
 
 SCRIPTS = Path(__file__).parent / "resumed"
 OPTIMIZER, SCHEDULE, ORDER = "the optimizer's state", "the schedule", "the data's order"
@@ -162,6 +163,15 @@ def test_a_loss_is_said_when_it_is_found_and_again_at_the_end(plain, tmp_path):
     assert " ".join(plain(ended, "--forget scaler").split()).count(line) == 2
     assert plain(tmp_path, "--forget scaler --kill-at 18").count(line) == 1
     assert lost_in(tmp_path) == {SCALER}
+
+
+def test_a_difference_between_two_runs_is_put_down_to_the_resume(plain, tmp_path):
+    (whole := tmp_path / "whole").mkdir()
+    interrupt(plain, whole, "", 16, is_killed=True)
+    lossy = shutil.copytree(whole, tmp_path / "lossy")
+    assert (resume(plain, whole, ""), resume(plain, lossy, "", "optimizer")) == (set(), {OPTIMIZER})
+    found = diff(whole / "run", lossy / "run")
+    assert found.where == f"the second run has just resumed, and lost {OPTIMIZER}"
 
 
 def test_a_mended_script_is_not_compared_with_the_faulty_one(plain, tmp_path):

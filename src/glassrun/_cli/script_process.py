@@ -26,11 +26,6 @@ from glassrun._util.errors import GlassrunError, GlassrunWarning, in_command, lo
 from glassrun._util.patching import Patches
 from glassrun._util.stops import debug, when_reached
 
-_NO_RESUME = (
-    "A replay starts the script from its beginning, and hides the checkpoints that it has written. "
-    "Leave out whatever tells it to resume."
-)
-
 
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
@@ -77,8 +72,8 @@ class _Host:
                 f"without {'taking a step' if question.is_recorded else wanted}",
                 "Give any arguments that it needs after its name.",
             )
-            if question.has_resumed and error is not script.error:  # That would be a refusal.
-                error = GlassrunError(f"{error}\n{_NO_RESUME}")
+            if question.advice and error is not script.error:  # That would be a refusal.
+                error = GlassrunError(f"{error}\n{question.advice}")
             raise error
         _serve(self._connection, self._subject())
 

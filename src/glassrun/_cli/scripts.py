@@ -28,6 +28,10 @@ from glassrun._util.errors import GlassrunError, log
 from glassrun._util.files import DamagedFileError, StrPath, read_json
 
 T = TypeVar("T")
+_NO_RESUME = (
+    "\nA replay starts the script from its beginning, and hides the checkpoints that it has "
+    "written. Leave out whatever tells it to resume."
+)
 
 
 class HostedScript(Hosted):
@@ -149,6 +153,8 @@ def _of_recording(question: Question, config: dict[str, Any]) -> Question:
         Path(word.rpartition("=")[2]).absolute() for word in question.words[1:] if word not in first
     ]
     hidden = {one for listing in listings for one in created_files(listing)}
+    command = shlex.join(recording["command"])
+    advice = f"Ask from the folder in which it was recorded, and give it as: {command}"
     needed = [store.path, *named]
     functions, earlier = set[str](), Earlier(store.path)
     for step in earlier.steps():
@@ -163,7 +169,7 @@ def _of_recording(question: Question, config: dict[str, Any]) -> Question:
         threads=definition["threads"],
         processes=count,
         hidden={one for one in hidden if not any(k.is_relative_to(one) for k in needed)},
-        has_resumed=any(one.after for one in attempts),
+        advice=advice + _NO_RESUME * any(one.after for one in attempts),
         functions=functions,
     )
 

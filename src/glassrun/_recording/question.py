@@ -21,7 +21,7 @@ class Question:
     rank: int = 0
     processes: int = 1
     hidden: set[str] = field(default_factory=set)  # The files that the script made
-    has_resumed: bool = False
+    advice: str = ""  # For when the script fails to start
     functions: set[str] = field(default_factory=set)  # Those that were running in its snapshots
     may_transplant: bool = True
     stop_at: tuple[str, int, str] | None = None  # The debugger's file, line and function in step 1

@@ -24,7 +24,6 @@ _REASONS = {
     ("model.", "code.model"): "the model has changed",
     ("code.loss",): "the code of the loss has changed",
     ("code.script", "code.revision"): "the script or its revision has changed",
-    ("arguments",): "the script has other arguments",
     ("versions.",): "the libraries have other versions",
     ("threads",): "there is another number of threads",
     ("device",): "this is other hardware",
@@ -60,6 +59,8 @@ def differences(*configs: Mapping[str, Any]) -> dict[str, list[Any]]:
 def reasons_to_differ(changed: Mapping[str, Any]) -> str:
     """Why steps may come out otherwise than they did, given the changed settings."""
     reasons = [why for names, why in _REASONS.items() if any(k.startswith(names) for k in changed)]
+    if "arguments" in changed:
+        reasons.append(f"the script has other arguments (they were {changed['arguments'][0]!r})")
     reasons += [f"the hook {name[6:]!r} is gone" for name in changed if name.startswith("hooks.")]
     since = [f"Since then, {'; '.join(reasons)}."] if reasons else []
     if RESUME in changed:

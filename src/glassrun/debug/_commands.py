@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 
 from glassrun._runs.checkpoints import redacted_config
 from glassrun._runs.recorded import is_recording
@@ -18,7 +19,7 @@ def command_for(store: Store, name: str, *flags: object) -> str:
     arguments = [str(one) for one in config.get("recording", started).get("command", [])]
     if started.get("command") == []:
         return _python_for(name, flags)
-    words = ["glassrun", name, "--run-dir", store.location, *map(str, flags)]
+    words = ["glassrun", name, "--run-dir", path_to(store), *map(str, flags)]
     if "model" in config:
         words += [word for pair in pairwise(arguments) if pair[0] == "--import" for word in pair]
     elif "script" in started.get("code", {}) or is_recording(config):
@@ -26,6 +27,12 @@ def command_for(store: Store, name: str, *flags: object) -> str:
     else:
         words.append("SCRIPT")
     return shlex.join(redacted(words))
+
+
+def path_to(store: Store) -> str:
+    """A recording is asked about from its script's folder, so its path is given from there."""
+    is_near = is_recording(store.read_config()) and Path(store.location).is_relative_to(Path.cwd())
+    return str(store.path.relative_to(Path.cwd())) if is_near else store.location
 
 
 def with_script(store: Store, purpose: str, name: str, *flags: object) -> str:

@@ -21,6 +21,7 @@ from glassrun._torch.devices import CPU
 from glassrun._torch.digests import checksum, content_digest
 from glassrun._torch.modules import named_state, named_weights
 from glassrun._torch.nested import cloned, named_tensors, to_device
+from glassrun.debug._commands import path_to
 from glassrun.debug._recordings_apart import first_in_recordings
 from glassrun.debug._replay import Subject, can_rebuild, replaying, store_of
 from glassrun.debug._shown import Result
@@ -140,7 +141,7 @@ def _marks(run: Subject, after: int, last: int) -> list[Any]:
 def _with_scripts(stores: Iterable[Store]) -> str:
     commands = (redacted_config(one.read_config())["recording"]["command"] for one in stores)
     sides = (
-        shlex.join([one.location, *words]) for one, words in zip(stores, commands, strict=True)
+        shlex.join([path_to(one), *words]) for one, words in zip(stores, commands, strict=True)
     )
     return shlex.join(["glassrun", "diff", *sides])
 

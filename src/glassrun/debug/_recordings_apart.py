@@ -17,9 +17,19 @@ def first_in_recordings(a: Store, b: Store, step: int | None, how: str) -> tuple
         return 1, f"the data differs: it is shared by {len(first)} processes against {len(second)}"
     found = [_first_in_process(x, y, step, how) for x, y in zip(first, second, strict=False)]
     # One process's data changes the arithmetic of all.
-    return min(
+    step, how = min(
         found, key=lambda one: (one[0] or math.inf, "data" not in one[1]), default=(None, "")
     )
+    lost = [_lost_just_before(one, step or 0) for one in (a, b)]
+    for side, own, other in (("first", *lost), ("second", *lost[::-1])):
+        if only := [what for what in own if what not in other]:
+            return step, f"the {side} run has just resumed, and lost {' and '.join(only)}"
+    return step, how
+
+
+def _lost_just_before(store: Store, step: int) -> list[str]:
+    lost = store.read_config()["recording"].get("lost", [])
+    return [one["what"] for one in lost if step - one["after"] in (1, 2)]
 
 
 def _first_in_process(a: Path, b: Path, step: int | None, how: str) -> tuple[int | None, str]:
@@ -43,7 +53,10 @@ def _first_in_process(a: Path, b: Path, step: int | None, how: str) -> tuple[int
         return parted, f"the learning rate is {x['rate']:.6g} against {y['rate']:.6g}"
     if parted != step:
         how = "the optimizer makes other weights of the same loss and gradient norm"
-    return parted, f"the arithmetic differs. All that enters the step is equal, yet {how}"
+    return (
+        parted,
+        f"the arithmetic differs. The data, the weights and the rate are equal, yet {how}",
+    )
 
 
 def _how_data_differs(a: Recorded, b: Recorded, step: int) -> str:
