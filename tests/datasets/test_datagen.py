@@ -1,5 +1,6 @@
 import json
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,17 @@ def test_shards_hold_every_example_in_order(tmp_path):
     data = datagen(Numbers(), tmp_path, shard_bytes=500)
     assert len(data["train"].paths) > 2
     assert data["train"].batch(range(50))["x"][:, 0].tolist() == list(range(50))
+
+
+class Slow(Numbers):
+    def prepare(self, assets):
+        time.sleep(0.2)
+
+
+def test_data_that_took_longer_than_its_locks_renewal_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("glassrun._util.locks.RENEWAL_SECONDS", 0.02)
+    datagen(Slow(), tmp_path)
+    assert Dataset(tmp_path, "slow").manifest["sources"] == []
 
 
 def test_tensorflow_reads_the_shards(tmp_path, tensorflow_python):

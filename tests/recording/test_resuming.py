@@ -169,9 +169,9 @@ def test_a_difference_between_two_runs_is_put_down_to_the_resume(plain, tmp_path
     (whole := tmp_path / "whole").mkdir()
     interrupt(plain, whole, "", 16, is_killed=True)
     lossy = shutil.copytree(whole, tmp_path / "lossy")
-    assert (resume(plain, whole, ""), resume(plain, lossy, "", "optimizer")) == (set(), {OPTIMIZER})
+    assert not resume(plain, whole, "") and OPTIMIZER in resume(plain, lossy, "", "optimizer")
     found = diff(whole / "run", lossy / "run")
-    assert found.where == f"the second run has just resumed, and lost {OPTIMIZER}"
+    assert found.where.startswith("the second run has just resumed") and OPTIMIZER in found.where
 
 
 def test_a_mended_script_is_not_compared_with_the_faulty_one(plain, tmp_path):

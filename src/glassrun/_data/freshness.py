@@ -99,8 +99,9 @@ def _install_audit_hook() -> None:
             if "importlib" not in sys._getframe(1).f_globals.get("__name__", ""):
                 _watchers[-1].listed.add(path)
         elif not arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            is_code = path.suffix in (".py", ".pyc") or str(path).startswith(not_data)
-            _watchers[-1].opened.update(() if is_code else [path])
+            # A lock's lease is read by a thread that renews it.
+            is_other = path.suffix in (".py", ".pyc", ".lease") or str(path).startswith(not_data)
+            _watchers[-1].opened.update(() if is_other else [path])
 
     sys.addaudithook(on_event)
 
