@@ -25,6 +25,7 @@ def check_command(words: Sequence[str]) -> None:
         raise GlassrunError(f"There is no option {words[0]}. A script's own go after its name.")
     if words[0] != "-m" and not Path(words[0]).is_file():
         hint = " Leave out the interpreter." if Path(words[0]).name.startswith("python") else ""
+        hint += " A run directory goes after --run-dir." * Path(words[0]).is_dir()
         raise GlassrunError(f"There is no script {words[0]}.{hint}")
 
 

@@ -89,9 +89,10 @@ class Viewer:
     def class_name(self, number: int) -> str:
         return self.classes[number] if 0 <= number < len(self.classes) else str(number)
 
-    def show(self, batch: Batch, row: int, remark: str) -> Example:
+    def show(self, batch: Batch, row: int, remark: str, step: int = 0) -> Example:
         number = None if batch.examples is None else int(batch.examples[row])
-        title = f"Row {row} of the batch" if number is None else f"Example {number}"
+        batch_name = f"the batch of step {step}" if step else "the batch"
+        title = f"Row {row} of {batch_name}" if number is None else f"Example {number}"
         if isinstance(self._source, Mixture) and number is not None:
             title += f" ({self._source.origin(number)[0]})"
         example = Example(title=title, remark=remark, place=self._place(number))

@@ -9,7 +9,7 @@ from glassrun._checks.report import Finding
 from glassrun._recording.loop_checks.ledger import Ledger, Track, Update
 from glassrun._recording.loop_checks.loop import Loop, Part
 from glassrun._recording.loop_checks.passes import Backward
-from glassrun._recording.source import Site
+from glassrun._recording.source import Site, frameworks_trainer
 
 _KEPT_GRAPHS = 5
 
@@ -159,7 +159,9 @@ class Gradients(Part):
         self._longest[site] = max(self._longest[site], count)
         if count < self._longest[site]:  # The remainder of an epoch
             return
-        is_sum, is_twice = factor == 1, math.isclose(factor, count**-2, rel_tol=1e-4)
+        # Hugging Face's Trainer leaves the dividing to many models, through no fault of the script.
+        is_sum = factor == 1 and not frameworks_trainer("transformers")
+        is_twice = math.isclose(factor, count**-2, rel_tol=1e-4)
         if (is_sum or is_twice) and loop.recurs("scale", site, count, times=2):
             how = f"is not divided by {count}" if is_sum else f"is divided by {count} twice"
             loop.report(

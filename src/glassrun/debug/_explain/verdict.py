@@ -25,6 +25,7 @@ _CAUSES = {
     "state": "The state of training caused it, not the data.",
     "both": "The data and the state of training both had a part in it.",
 }
+_UNSETTLED = "No experiment removed it. Its batch is a hard one, but not enough so to explain it."
 _REMNANT = 0.02
 _MOST_SHOWN, _MOST_SKETCHED, _ORDINARY_BATCHES = 12, 3, 6
 
@@ -92,6 +93,7 @@ class Inquiry:
 
     def __init__(self, replay: Replay, spike: Spike, not_before: int) -> None:
         self.replay, self.spike, self.evidence = replay, spike, list[str]()
+        self._was_cured = self._is_unsettled = False
         self.trials = Trials(replay, spike, not_before)
         self.course, self.figures = self.trials.as_it_was()
         self._check_that_it_recurs()
@@ -140,9 +142,10 @@ class Inquiry:
         numbered = [(one.batch.examples, row) for one, row in rows]
         examples = list(dict.fromkeys(int(e[row]) for e, row in numbered if e is not None))
         shown = [
-            viewer.show(odd.batch, row, _remark(odd.figures[row]))
-            for odd, row in rows[:_MOST_SHOWN]
-        ]
+            viewer.show(odd.batch, row, _remark(odd.figures[row]), step)
+            for step, odd in blamed.items()
+            for row in odd.rows
+        ][:_MOST_SHOWN]
         if rows:
             caption = (
                 f"To blame{f' (the first {len(shown)} of {len(rows)})' * (len(rows) > len(shown))},"
@@ -163,11 +166,12 @@ class Inquiry:
         else:
             advice, flags = self._remedy(cause, blamed, examples)
             command = command_for(store, "fork", "--output", f"{store.location}-fork", *flags)
+        verdict = _UNSETTLED if self._is_unsettled else _CAUSES[cause]
         return Explanation(
             step=spike.step,
             cause=cause,
             examples=examples,
-            summary=f"At step {spike.step} {happened}. {_CAUSES[cause]}",
+            summary=f"At step {spike.step} {happened}. {verdict}",
             evidence=self.evidence,
             command=command,
             _advice=advice,
@@ -249,6 +253,7 @@ class Inquiry:
                 )
         margin = self.spike.limit - self.spike.level
         is_enough = any(not one.loss - one.usual_loss <= margin for one in self.odd.values())
+        self._is_unsettled = bool(self.odd) and not (is_enough or self._was_cured)
         return "both" if is_enough else "state"
 
     def _without(self) -> str:
@@ -266,6 +271,7 @@ class Inquiry:
         level, limit = self.spike.level, self.spike.limit
         is_cured = peak <= limit + min(limit - level, _REMNANT * (self.spike.peak - limit))
         reach = f"the loss reaches {peak:.4g}" if peak > -np.inf else "no bad step is left"
+        self._was_cured |= is_cured
         self.evidence.append(f"{change}, {reach}: the spike {'is gone' if is_cured else 'stays'}.")
         return is_cured
 
