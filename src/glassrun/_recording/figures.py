@@ -1,7 +1,5 @@
 """A step's figures: numbers on the host, and on a device tensors that are not waited for."""
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -34,9 +32,14 @@ def joined_norm(norms: list[Figure]) -> Figure:
 
 
 def gradient_norm(optimizer: Optimizer) -> Figure:
-    weights = (one for group in optimizer.param_groups for one in group["params"])
-    small, large, away = [], [], dict[torch.device, list[Tensor]]()
-    for gradient in (found for one in weights if (found := one.grad) is not None):
+    if torch.is_autocast_enabled("cpu"):  # It would take the products in 16 bits.
+        with torch.autocast("cpu", enabled=False):
+            return gradient_norm(optimizer)
+    small, large = [], []
+    away: dict[torch.device, list[Tensor]] = {}
+    for gradient in [one.grad for group in optimizer.param_groups for one in group["params"]]:
+        if gradient is None:
+            continue
         if type(gradient) is not Tensor or gradient.is_sparse or gradient.requires_grad:
             gradient = local_part(gradient.detach())
             gradient = gradient.coalesce().values() if gradient.is_sparse else gradient
@@ -46,11 +49,7 @@ def gradient_norm(optimizer: Optimizer) -> Figure:
             small.append(gradient)
         else:
             large.append(gradient)
-    # Autocast would take the products in 16 bits.
-    with (
-        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
-    ):
-        norms: list[Figure] = [private.joint_norm(small), *map(_norm_on_host, large)]
+    norms: list[Figure] = [private.joint_norm(small), *map(_norm_on_host, large)]
     if away:
         first = next(iter(away))
         each = [one.float().to(first) for own in away.values() for one in private.foreach_norm(own)]

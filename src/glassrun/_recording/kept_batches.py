@@ -5,8 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from glassrun._recording.fingerprints import bytes_of, is_plain
 from glassrun._recording.loaders import Fetch
 from glassrun._runs.recorded import SPIKES
 from glassrun._runs.tensor_files import file_chunks, pack, read_tree
@@ -14,28 +16,38 @@ from glassrun._torch.nested import tensors_in
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import atomic_file
 
-_MOST_BATCHES, _MOST_BYTES_EACH, _MOST_BYTES, _MOST_FILES = 192, 2 << 20, 128 << 20, 8
+_MOST_BATCHES, _MOST_BYTES_EACH, _MOST_BYTES, _MOST_FILES = 288, 2 << 20, 128 << 20, 8
 Kept = dict[tuple[int, int], list[Tensor]]  # A batch's tensors, by its pass and its position
 
 
 class RecentBatches:
     def __init__(self) -> None:
-        self._batches: deque[tuple[int, tuple[int, int], list[Tensor], int]] = deque()
+        self._batches: deque[tuple[int, tuple[int, int], list[Any], int]] = deque()
         self._bytes = 0
 
     def add(self, fetch: Fetch, step: int) -> None:
-        tensors = tensors_in(fetch.data)
-        if not all(type(one) is Tensor and one.is_cpu and not one.is_sparse for one in tensors):
-            return
-        if 0 < (size := sum([one.nbytes for one in tensors])) <= _MOST_BYTES_EACH:
-            copies = [one.detach().clone() for one in tensors]
+        tensors, size = tensors_in(fetch.data), 0
+        for one in tensors:
+            if type(one) is not Tensor or not is_plain(one):
+                return
+            size += one.nbytes
+        if 0 < size <= _MOST_BYTES_EACH:
+            # Bytes are copied several times as fast as a small tensor is.
+            copies = [(bytes_of(one), one.dtype, one.shape) for one in tensors]
             self._batches.append((step, (fetch.run.number, fetch.position), copies, size))
             self._bytes += size
             while len(self._batches) > _MOST_BATCHES or self._bytes > _MOST_BYTES:
                 self._bytes -= self._batches.popleft()[3]
 
     def since(self, step: int) -> Kept:
-        return {key: tensors for number, key, tensors, _ in self._batches if number >= step}
+        recent = ((key, copies) for number, key, copies, _ in self._batches if number >= step)
+        return {key: [_tensor_of(*one) for one in copies] for key, copies in recent}
+
+
+def _tensor_of(content: bytes, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    if not content:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(bytearray(content), dtype=dtype).view(shape)
 
 
 def keep_batches(run_dir: Path, step: int, batches: Kept, most_bytes: float) -> None:

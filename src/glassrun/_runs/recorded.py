@@ -4,7 +4,6 @@ import array
 import itertools
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,13 +64,14 @@ def plain_keys(keys: Any) -> Any:
 
 
 def pack_draw(run: int, position: int, digest: int, keys: Any) -> bytes:
-    keys, count, numbers = plain_keys(keys), _NO_KEYS, b""
-    with suppress(TypeError, OverflowError):
-        if isinstance(keys, int):
-            count, numbers = _ONE_KEY, array.array("I", [keys]).tobytes()
-        elif isinstance(keys, list | range):
-            count, numbers = len(keys), array.array("I", keys).tobytes()
-    return _DRAW.pack(run, position, digest, count) + numbers
+    keys = keys if type(keys) is list else plain_keys(keys)
+    count, numbers = (_ONE_KEY, [keys]) if isinstance(keys, int) else (_NO_KEYS, [])
+    if type(keys) in (list, range):
+        count, numbers = len(keys), keys
+    try:
+        return _DRAW.pack(run, position, digest, count) + array.array("I", numbers).tobytes()
+    except (TypeError, OverflowError):
+        return _DRAW.pack(run, position, digest, _NO_KEYS)
 
 
 class Recorded:

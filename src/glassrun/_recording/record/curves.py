@@ -12,11 +12,9 @@ from glassrun._core.spikes import LEVEL_STEPS, NOISE_STEPS, Spike, find_spikes
 from glassrun.summary import SummaryWriter
 
 _TAGS = {"loss": "loss", "gradient_norm": "gradient_norm", "rate": "learning_rate"}
-_MOST_WAITING, _MOST_SECONDS, _MOST_SPIKES = 64, 1.0, 10_000
-_FIRST, _PAST = (
-    4,
-    2 * NOISE_STEPS,
-)  # The steps that a limit depends on: the run's first, and the last
+_MOST_WAITING, _MOST_SECONDS, _MOST_SPIKES = 160, 1.0, 10_000
+# The steps that a limit depends on: the run's first, and the last
+_FIRST, _PAST = 4, 2 * NOISE_STEPS
 
 
 class Curves:

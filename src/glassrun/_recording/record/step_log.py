@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from glassrun._core.journal import ENTRY, JOURNAL, entries_of
+from glassrun._core.journal import ENTRY, JOURNAL, packed_entry
 from glassrun._core.journal_writer import RowTransfer
 from glassrun._recording.figures import Figure
 from glassrun._recording.watcher import Step
@@ -78,7 +78,5 @@ class StepLog:
         os.write(steps, pack_mark(*mark))
         if number:
             self._last = number
-            os.write(
-                journal, entry := entries_of([(number, loss, norm, rate, 1, 0, applied)]).tobytes()
-            )
+            os.write(journal, entry := packed_entry(number, loss, norm, rate, 1, 0, int(applied)))
             self._on_written(entry)
