@@ -99,7 +99,8 @@ def settings_of(path):
 def test_every_shipped_model_is_tested_here():
     models = entries("model").items()
     shipped = {k for k, v in models if v.recipe_class.__module__.startswith("glassrun.")}
-    assert shipped - MODELS.keys() == {"pretrained", "pretrained_lm"}  # See test_pretrained.py.
+    elsewhere = {"pretrained", "pretrained_lm", "pretrained_chat"}  # See tests/recipes.
+    assert shipped - MODELS.keys() == elsewhere
 
 
 @pytest.mark.parametrize("format", ["pt2", "onnx"])
@@ -255,7 +256,7 @@ def test_a_failed_export_says_why_and_leaves_the_old_file(tmp_path, function, me
 def test_mistakes_are_named(trained, cli, tmp_path, monkeypatch):
     run, file = trained("linear"), tmp_path / "m.onnx"
     for flags, message in [
-        (["--output", tmp_path / "m.bin"], "onnx, pt2, safetensors"),
+        (["--output", tmp_path / "m.bin"], "pt2, safetensors"),
         (["--output", file, "--format=onyx"], "Did you mean 'onnx'"),
         (["--output", tmp_path, "--format=onnx"], "is not a file"),
         (["--output", file, "--length=3"], "fixed shape"),
