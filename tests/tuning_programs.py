@@ -268,6 +268,13 @@ def texts_that_are_split_anywhere():
 
 
 @sound
+def a_tied_end_token_that_is_the_embeddings_padding():
+    job = Job()
+    job.model = tiny(tie_word_embeddings=True, pad_token_id=2)
+    return job
+
+
+@sound
 def answers_of_one_token():
     return Job(lambda job, q, a: answered(job.prompt(q), job.ids(a)[:1]))
 

@@ -129,9 +129,7 @@ class Viewer:
             return ""
         source, index, dataset = self._source, number, self._dataset
         if isinstance(dataset, Subset):
-            while isinstance(dataset, Subset):
-                dataset, index = dataset.dataset, int(dataset.indices[index])
-            return f"row {index} of the dataset before its split"
+            return f"row {_before_split(dataset, index)} of the dataset before its split"
         if layout := layout_of(source):
             which, index = layout.origin(number)
             source = layout.sources[which]
@@ -146,6 +144,10 @@ def _all_lines(vocabulary: Vocabulary, ids: list[int]) -> str:
     runs = itertools.groupby(ids, lambda number: number == vocabulary.eos_id)
     lines = (vocabulary.decode(run).strip() for _, run in runs)
     return f" {vocabulary.tokens[vocabulary.eos_id]} ".join(filter(None, lines))
+
+
+def _before_split(data: Any, index: int) -> int:
+    return _before_split(data.dataset, int(data.indices[index])) if isinstance(data, Subset) else index
 
 
 def _features(name: str, value: Any) -> Iterator[tuple[str, Any]]:

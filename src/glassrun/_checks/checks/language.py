@@ -269,7 +269,11 @@ def frozen_tokens(lab: Lab) -> str | None:
         ("input", read, lambda token: embedding(torch.tensor([[token]], device=hidden.device))),
         ("output", wanted, lambda token: model.head(hidden)[0, token]),
     ]
-    for side, used, output_of in layers:
+    # A tied row learns through the output layer, even if it is the padding's.
+    is_shared = embedding.weight is model.head.weight and any(
+        weight is embedding.weight for weight in optimized
+    )
+    for side, used, output_of in () if is_shared else layers:
         if frozen := [token for token in sorted(new & used)[:8] if is_frozen(output_of(token))]:
             names = listed([model.text([token]) or str(token) for token in frozen])
             return (

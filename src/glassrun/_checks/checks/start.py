@@ -118,7 +118,8 @@ def saturated_units(lab: Lab) -> str | None:
 
 @finds("vanishing-gradients", unless=[*_SCALES, "dead-units", "saturated-units", "zero-gradients"])
 def vanishing_gradients(lab: Lab) -> str | None:
-    seen, names = lab.awake, {weight: name for name, weight in lab.weights.items()}
+    seen = lab.awake
+    names: dict[Tensor, str] = {weight: name for name, weight in lab.weights.items()}
     layers = [w for w, norm in seen.gradients.items() if w in names and w.ndim > 1 and norm]
     # A network beside the last one, as an actor is beside its critic, has a scale of its own.
     users = seen.children.get(seen.graph.weights[layers[-1]], ()) if layers else ()

@@ -96,8 +96,8 @@ def chat_of(row: Any, columns: Sequence[str] = ()) -> Chat:
         wanted = (
             f"{columns[0]!r}."
             if columns
-            else "'messages', 'conversations', 'prompt' or 'instruction'. To read other columns, "
-            f"name them with {option('prompt')} and {option('answer')}."
+            else "'messages', 'conversations', 'prompt' or 'instruction'. Rename the columns, or "
+            f"name them to fit with {option('prompt')} and {option('answer')}."
         )
         filled = ", ".join(map(repr, [*fields][:20])) or "no column"
         raise GlassrunError(f"it has text in {filled}, and none in {wanted}")
