@@ -147,7 +147,9 @@ def _all_lines(vocabulary: Vocabulary, ids: list[int]) -> str:
 
 
 def _before_split(data: Any, index: int) -> int:
-    return _before_split(data.dataset, int(data.indices[index])) if isinstance(data, Subset) else index
+    while isinstance(data, Subset):
+        data, index = data.dataset, int(data.indices[index])
+    return index
 
 
 def _features(name: str, value: Any) -> Iterator[tuple[str, Any]]:

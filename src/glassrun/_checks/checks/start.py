@@ -1,6 +1,7 @@
 """A bad start: the scale of the inputs, the first loss, and how signals pass through the layers."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -119,7 +120,7 @@ def saturated_units(lab: Lab) -> str | None:
 @finds("vanishing-gradients", unless=[*_SCALES, "dead-units", "saturated-units", "zero-gradients"])
 def vanishing_gradients(lab: Lab) -> str | None:
     seen = lab.awake
-    names: dict[Tensor, str] = {weight: name for name, weight in lab.weights.items()}
+    names: dict[Any, str] = {weight: name for name, weight in lab.weights.items()}
     layers = [w for w, norm in seen.gradients.items() if w in names and w.ndim > 1 and norm]
     # A network beside the last one, as an actor is beside its critic, has a scale of its own.
     users = seen.children.get(seen.graph.weights[layers[-1]], ()) if layers else ()
