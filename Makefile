@@ -9,16 +9,19 @@ SENSITIVE_TO_VERSIONS = tests/pytorch tests/probes tests/serving/test_export.py 
 	tests/summary/test_graphs.py tests/summary/test_writer.py tests/records/test_remote.py \
 	tests/cli/test_train.py
 
-.PHONY: demo test test-slow lint docs versions versions-short benchmarks kills combinations release wheels gpu
+.PHONY: demo test test-slow test-long lint docs versions versions-short benchmarks kills combinations release wheels gpu
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/glassrun demo
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest $(PYTEST_OPTIONS) -m "not slow"
+	$(VENV)/bin/python -m pytest $(PYTEST_OPTIONS) -m "not slow and not long"
 
 test-slow: $(VENV)/.test
-	$(VENV)/bin/python -m pytest $(PYTEST_OPTIONS) -m slow
+	$(VENV)/bin/python -m pytest $(PYTEST_OPTIONS) -m "slow and not long"
+
+test-long: $(VENV)/.test
+	$(VENV)/bin/python -m pytest $(PYTEST_OPTIONS) -m long
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .
@@ -35,7 +38,7 @@ versions: $(VENV)/.test
 	$(VENV)/bin/python tests/versions.py newest $(PYTEST_OPTIONS)
 
 versions-short: $(VENV)/.test
-	$(VENV)/bin/python tests/versions.py oldest $(PYTEST_OPTIONS) $(SENSITIVE_TO_VERSIONS)
+	$(VENV)/bin/python tests/versions.py oldest $(PYTEST_OPTIONS) -m "not slow" $(SENSITIVE_TO_VERSIONS)
 
 benchmarks: $(PEERS)/.peers
 	for script in benchmarks/*.py; do echo; echo $$script; $(PEERS)/bin/python $$script || exit; done

@@ -269,7 +269,7 @@ def texts_that_are_split_anywhere():
 
 @sound
 def a_tied_end_token_that_is_the_embeddings_padding():
-    job = Job(lambda job, q, a: answered(job.prompt(f"{q}</s>"), job.answer(a)))
+    job = JOBS["chats_of_two_turns_padded_on_the_left"]()
     job.model = tiny(tie_word_embeddings=True, pad_token_id=2)
     return job
 

@@ -79,6 +79,10 @@ FIRST_OF_EACH = {FAULTS[name][1]: name for name in reversed(tuning_programs.JOBS
 # Hugging Face's Trainer cuts no batch into parts, but accumulates several.
 FIRST_OF_EACH["accumulated-loss"] = FIRST_OF_EACH.pop("split-batch")
 PLANTED += [("tuning_programs.py", name, one) for one, name in FIRST_OF_EACH.items()]
+# Each fault is in the quick tests too, under our own Trainer.
+PLANTED = [
+    pytest.param(*one, marks=[pytest.mark.long] * (n % 6 > 0)) for n, one in enumerate(PLANTED)
+]
 
 
 @pytest.mark.slow
@@ -89,19 +93,19 @@ def test_a_scripts_fault_is_named_and_its_twin_is_clean(checked_script, script, 
     assert findings == [] and set(passed) >= ALWAYS
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", trl_programs.SOUND)
 def test_an_ordinary_script_of_trl_has_no_finding(checked_script, name):
     findings, passed = checked_script("trl_programs.py", name)
     assert findings == [] and set(passed) >= ALWAYS
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_tuning_on_preferences_has_no_finding(checked_script):
     assert checked_script("trl_programs.py", "preferences")[0] == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_command_fails_on_a_script_of_trl_and_leaves_its_folder_empty(spawn, tmp_path):
     script = (TESTS / "trl_programs.py", "loss_that_ignores_the_steps_count_of_tokens", "bad")
     command = spawn("-m", "glassrun", "check", *script, cwd=tmp_path)

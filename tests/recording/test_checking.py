@@ -169,7 +169,7 @@ def test_a_long_script_is_checked_past_its_first_epoch(name, expected, cli, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["healthy", "faulty"])
+@pytest.mark.parametrize("variant", [pytest.param("healthy", marks=pytest.mark.long), "faulty"])
 def test_processes_are_compared_under_torchrun(variant, spawn):
     launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     command = "-m", "glassrun", "check", "--json", SCRIPTS / "several.py", variant

@@ -151,7 +151,7 @@ def test_a_bucket_is_read_and_never_changed(project):
         server.stop()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_compiled_model_runs(project):
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(project / "cache")}
     held(project, "compiled.py", environment=environment, landlock=True)

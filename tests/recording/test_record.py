@@ -1,6 +1,7 @@
 """`record` runs a script as `python` would, and leaves a run that opens."""
 
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from recording.projects import contents, python, record
 
 import glassrun
 from glassrun._core.journal import read_journal
+from glassrun._recording.kept_batches import RecentBatches
+from glassrun._recording.loaders import Fetch
 from glassrun.summary import read_scalars
 
 SHOWS_ITSELF = """
@@ -90,6 +93,17 @@ def test_snapshots_stay_within_their_room(scripts, answer):
     assert not list((scripts / "run").rglob("*.safetensors"))
     found = answer("rewind", "--run-dir", "run", "--step", 70, "troubled.py")
     assert found["exact"] and found["start"] == 0
+
+
+@pytest.mark.parametrize(("width", "steps"), [(8, range(40)), (2**16, range(27, 31))])
+def test_large_batches_are_copied_only_when_a_loss_is_high(width, steps):
+    recent, run = RecentBatches(), SimpleNamespace(number=1)
+    for step in range(40):
+        recent.add(Fetch(run, step, None, [torch.full((2, width), step)]), step)
+        recent.note_loss(9.0 if step == 30 else 1.0)
+    kept = recent.since(0)
+    assert list(kept) == [(1, step) for step in steps]
+    assert kept[1, 30][0].equal(torch.full((2, width), 30))
 
 
 def test_what_is_no_script_is_refused(scripts, cli):

@@ -245,21 +245,21 @@ def test_the_first_step_after_a_resume_replays_unless_something_was_lost(plain, 
     assert rewind(tmp_path, 18, "plain.py", "--forget position")["exact"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_lightning_replays_after_it_has_started_an_epoch_over(lightning, tmp_path):
     interrupt(lightning, tmp_path, "", 12, is_killed=True)
     assert ORDER in resume(lightning, tmp_path, "--save-at 12")
     assert rewind(tmp_path, 23, "with_lightning.py", "--save-at 12 --forget")["exact"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_hugging_faces_trainer_replays_after_a_resume(transformers, tmp_path):
     interrupt(transformers, tmp_path, "", 12, is_killed=True)
     assert resume(transformers, tmp_path, "--save-at 12", "skip") == {ORDER}
     assert rewind(tmp_path, 23, "with_transformers.py", "--save-at 12 --forget skip")["exact"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_processes_under_torchrun_resume_together(tmp_path):
     def launch(*options):
         with socket.create_server(("127.0.0.1", 0)) as server:

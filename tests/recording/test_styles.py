@@ -22,7 +22,9 @@ def test_recording_changes_no_result(scripts):
     assert f"Recorded {60 * len(STYLES)} steps" in done.stderr
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    "style", [*STYLES[:2], *(pytest.param(one, marks=pytest.mark.long) for one in STYLES[2:])]
+)
 def test_an_unseeded_script_is_replayed_exactly(scripts, answer, cli, style):
     assert "Recorded 60 steps" in record(scripts, "run", "styles.py", style).stderr
     found = answer("rewind", "--run-dir", "run", "--step", 52, "--steps", 9, "styles.py", style)
@@ -47,6 +49,7 @@ def test_two_processes_are_recorded_unchanged_replayed_and_explained(scripts, an
     assert (found["step"], found["examples"], found["notes"]) == (112, [501], [])
 
 
+@pytest.mark.long
 def test_sharded_weights_leave_the_journal(scripts, cli):
     recording = "-m", "glassrun", "record", "--run-dir", "run", "together.py", "sharded"
     assert "Only the journal and the curves" in python(scripts, *TORCHRUN, *recording).stderr

@@ -14,7 +14,7 @@ from glassrun._recording.figures import Figure
 from glassrun._torch.nested import parts_of
 from glassrun._torch.shards import local_part
 
-_MOST_BYTES, _SAMPLES, _PROBED_BYTES, _PROBED_WEIGHTS = 1 << 17, 4093, 256, 3
+_MOST_BYTES, _SAMPLES, _PROBED_BYTES, _PROBED_WEIGHTS = 1 << 17, 1021, 256, 3
 
 
 def digest_of(data: Any, start: int = 0) -> int:

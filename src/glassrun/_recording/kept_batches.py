@@ -1,5 +1,6 @@
 """Whole batches from around a spike, for data that a replay could not make again."""
 
+import math
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -16,14 +17,18 @@ from glassrun._torch.nested import tensors_in
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import atomic_file
 
-_MOST_BATCHES, _MOST_BYTES_EACH, _MOST_BYTES, _MOST_FILES = 288, 2 << 20, 128 << 20, 8
+_MOST_BATCHES, _MOST_BYTES, _MOST_FILES = 288, 128 << 20, 8
+_SMALL_BYTES, _MOST_HELD, _HIGH = 256 << 10, 4, 0.5
 Kept = dict[tuple[int, int], list[Tensor]]  # A batch's tensors, by its pass and its position
 
 
 class RecentBatches:
+    """Copying a large batch would slow every step, so that waits until a loss looks high."""
+
     def __init__(self) -> None:
         self._batches: deque[tuple[int, tuple[int, int], list[Any], int]] = deque()
-        self._bytes = 0
+        self._held: deque[tuple[int, tuple[int, int], list[Tensor], int]] = deque(maxlen=_MOST_HELD)
+        self._bytes, self._usual_loss = 0, 0.0
 
     def add(self, fetch: Fetch, step: int) -> None:
         tensors, size = tensors_in(fetch.data), 0
@@ -31,13 +36,25 @@ class RecentBatches:
             if type(one) is not Tensor or not is_plain(one):
                 return
             size += one.nbytes
-        if 0 < size <= _MOST_BYTES_EACH:
-            # Bytes are copied several times as fast as a small tensor is.
-            copies = [(bytes_of(one), one.dtype, one.shape) for one in tensors]
-            self._batches.append((step, (fetch.run.number, fetch.position), copies, size))
-            self._bytes += size
-            while len(self._batches) > _MOST_BATCHES or self._bytes > _MOST_BYTES:
-                self._bytes -= self._batches.popleft()[3]
+        if 0 < size <= _SMALL_BYTES:
+            self._copy(step, (fetch.run.number, fetch.position), tensors, size)
+        elif 0 < size <= _MOST_BYTES / _MOST_HELD:
+            self._held.append((step, (fetch.run.number, fetch.position), tensors, size))
+
+    def note_loss(self, loss: float) -> None:
+        usual = self._usual_loss or loss
+        while self._held and not loss <= usual + _HIGH * abs(usual):
+            self._copy(*self._held.popleft())
+        if math.isfinite(loss):
+            self._usual_loss = 0.9 * usual + 0.1 * loss
+
+    def _copy(self, step: int, key: tuple[int, int], tensors: list[Tensor], size: int) -> None:
+        # Bytes are copied several times as fast as a small tensor is.
+        copies = [(bytes_of(one), one.dtype, one.shape) for one in tensors]
+        self._batches.append((step, key, copies, size))
+        self._bytes += size
+        while len(self._batches) > _MOST_BATCHES or self._bytes > _MOST_BYTES:
+            self._bytes -= self._batches.popleft()[3]
 
     def since(self, step: int) -> Kept:
         recent = ((key, copies) for number, key, copies, _ in self._batches if number >= step)

@@ -114,6 +114,8 @@ class Recording:
             self.opened.store.write_config(self.config)
         if self.limit:
             return
+        if type(step.loss) is float:  # A device is not waited for.
+            self._batches.note_loss(step.loss)
         if self._spike and number > self._spike[0] + _STEPS_AFTER_A_SPIKE:
             self._keep_batches()
         is_first = number == self.opened.after + 1

@@ -18,7 +18,7 @@ from glassrun._runs.retention import Earlier
 from glassrun._runs.states import write_state
 from glassrun._runs.store import Store
 
-_FEWEST_STEPS, _SHARE_OF_TIME, _FREE_SECONDS = 24, 0.007, 0.05
+_FEWEST_STEPS, _SHARE_OF_TIME, _FREE_SECONDS = 24, 0.005, 0.05
 _STEPS_AMONG_PROCESSES = 100  # They must all choose the same steps, so no clock may decide.
 _GROWTH = 1.015  # A late step is then within so much of the run from a snapshot.
 _MOST_KEPT, _MOST_SPIKES = 64, 32
