@@ -6,6 +6,7 @@ Each is a function of `bad` that gives a `Job`, which our Trainer or Hugging Fac
 """
 
 import functools
+import inspect
 import sys
 from dataclasses import dataclass, field
 
@@ -269,7 +270,7 @@ def texts_that_are_split_anywhere():
 
 @sound
 def a_tied_end_token_that_is_the_embeddings_padding():
-    job = JOBS["chats_of_two_turns_padded_on_the_left"]()
+    job = inspect.unwrap(chats_of_two_turns_padded_on_the_left)()
     job.model = tiny(tie_word_embeddings=True, pad_token_id=2)
     return job
 
