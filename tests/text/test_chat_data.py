@@ -17,6 +17,7 @@ from tiny_chats import TEMPLATES, turns, write
 
 import glassrun
 from glassrun import GlassrunError, Vocabulary
+from glassrun._data.chats.template import ChatTemplate
 
 OTHER = {"messages": turns("Another?", "Yes.")}
 SYSTEM = {"role": "system", "content": "Be kind."}
@@ -250,6 +251,22 @@ def test_a_bad_row_is_named_by_its_line(made, row, cause):
     with pytest.raises(GlassrunError, match=r"chats\.jsonl, line 2: ") as refusal:
         made([{"messages": turns("a", "b")}, row], TEMPLATES["gemma"])
     assert cause in str(refusal.value)
+
+
+def test_the_first_five_bad_rows_are_named_at_once(made):
+    good, bad = {"messages": turns("a", "b")}, [{"messages": turns("a", " ")}, {"question": "a"}]
+    for rows, lines in [([good, *bad, good], "23"), (bad * 9, "12345")]:
+        with pytest.raises(GlassrunError) as refusal:
+            made(rows)
+        assert re.findall(r"line (\d+):", str(refusal.value)) == list(lines)
+
+
+def test_a_tokenizer_that_joins_lines_is_named(made, caplog, monkeypatch):
+    made([{"messages": turns("a", "b\nc")}])
+    assert "several lines" not in caplog.text
+    monkeypatch.setattr(ChatTemplate, "text", lambda template, ids: "d e")
+    made([{"messages": turns("a", "d\ne")}])
+    assert "1 of 1 examples is answered in several lines" in caplog.text
 
 
 @pytest.mark.parametrize(("suffix", "place"), [("json", "line 6"), ("csv", "line 4")])

@@ -44,8 +44,9 @@ def fit(
 ) -> None:
     """Train a model that suits your data, and say how good it is. The same command resumes.
 
-    After SOURCE it takes the flags of the source's problem too, such as --ignore and --no-header.
-    `glassrun datagen --problem table --help` explains them.
+    After SOURCE it takes the flags of the source's problem too, such as --eval-source, --ignore
+    and --max-length. `glassrun datagen --problem table --help` explains a table's, and `--problem
+    chats` those of chats and pairs.
     """
     from glassrun._experiments.fit.fitting import fit_without_summary, problem_of
     from glassrun._experiments.fit.scores import summary

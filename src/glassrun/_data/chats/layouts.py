@@ -56,23 +56,30 @@ def has_chat_layout(names: Any) -> bool:
 
 
 def read_chats(
-    path: Path, columns: Sequence[str] = (), dialect: Dialect | None = None
+    path: Path,
+    columns: Sequence[str] = (),
+    dialect: Dialect | None = None,
+    faults: list[str] | None = None,
 ) -> Iterator[Row]:
-    """From any table. A row may lack its answer."""
+    """From any table. A row may lack its answer. With `faults`, a bad row is noted there."""
     cells = Cells(path, dialect or Dialect(prose=True))
     for number, row in cells.objects():
         place = f"{path}, {cells.counted_in} {number}"
-        with named(place):
+        chat = None
+        with named(place, faults):
             chat = chat_of(row, columns)
-        yield Row(place, number, chat)
+        if chat:
+            yield Row(place, number, chat)
 
 
 @contextmanager
-def named(place: str) -> Iterator[None]:
+def named(place: str, faults: list[str] | None = None) -> Iterator[None]:
     try:
         yield
     except GlassrunError as error:
-        raise GlassrunError(f"{place}: {error}") from None
+        if faults is None:
+            raise GlassrunError(f"{place}: {error}") from None
+        faults.append(f"{place}: {error}")
 
 
 def chat_of(row: Any, columns: Sequence[str] = ()) -> Chat:

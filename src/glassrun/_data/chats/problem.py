@@ -25,11 +25,11 @@ from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.order import Indices, derive_seed
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_USUAL_MAX_LENGTH, _MOST_HELD_OUT = 4096, 1000
+_USUAL_MAX_LENGTH, _MOST_HELD_OUT, _MOST_FAULTS = 4096, 1000, 5
 _NOTICES = {
     "left out": (
-        "{count} too long, with over {most:,} tokens, and left out. {first} To keep more, raise "
-        "{option}."
+        "{count} too long, with over {most:,} tokens, and left out. {first} {option} sets that, "
+        "up to the model's limit."
     ),
     "shortened": (
         "{count} too long, with over {most:,} tokens. Their last turns are left out, and the "
@@ -48,6 +48,7 @@ _NOTICES = {
         "are trained whole. {first}"
     ),
     "unknown": "{count} answered with letters that the tokenizer cannot write. {first}",
+    "folded": "{count} answered in several lines, which the tokenizer joins with spaces. {first}",
     "calls": (
         "{count} calling tools, which the template does not write, so each call is written as a "
         "line of JSON. {first}"
@@ -125,9 +126,10 @@ class ChatsProblem(OwnData):
             encoding=self.encoding, no_header=self.no_header, sheet=self.sheet, prose=True
         )
         spool, counts, firsts, rows = _Spool(), Counter[str](), dict[str, str](), 0
-        for row in read_chats(path, self._columns(), dialect):
-            rows += 1
-            with named(row.place):
+        faults = _Faults()
+        for row in read_chats(path, self._columns(), dialect, faults):
+            rows, kept, too_long = rows + 1, list[Example](), list[Example]()
+            with named(row.place, faults):
                 if not row.chat.answers():
                     column = f" in {self.answer!r}" if self.answer else " to a prompt"
                     raise GlassrunError(f"it has no answer{column}.")
@@ -137,6 +139,8 @@ class ChatsProblem(OwnData):
             for notice in self._notices(kept, too_long, most):
                 counts[notice] += 1
                 firsts.setdefault(notice, row.place)
+        if faults:
+            raise GlassrunError("\n".join(faults))
         if not rows:
             raise GlassrunError(f"{path} has no rows of data.")
         for notice, count in counts.items():
@@ -166,6 +170,10 @@ class ChatsProblem(OwnData):
             answer = last.ids[last.trained.index(True) : last.length]
             if unknown in answer and unknown not in template.vocabulary.stop_ids:
                 yield "unknown"
+            if "\n" in last.chat.messages[-1]["content"].strip() and "\n" not in template.text(
+                answer
+            ):
+                yield "folded"
             calls = any("tool_calls" in one for one in last.chat.messages)
             if calls and not template.writes_tool_calls:
                 yield "calls"
@@ -204,6 +212,15 @@ class ChatsProblem(OwnData):
 def context_in(config: Any) -> int | None:
     """The most positions that a model of transformers has, if it has a limit."""
     return getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+
+
+class _Faults(list[str]):
+    """Several bad rows are named at once, and a file of nothing else is refused quickly."""
+
+    def append(self, fault: str) -> None:
+        if len(self) == _MOST_FAULTS:
+            raise GlassrunError("\n".join([*self, "There are more such rows."]))
+        super().append(fault)
 
 
 class _Spool:
