@@ -1,6 +1,6 @@
 """`glassrun fit` with its defaults on public data, beside scikit-learn.
 
-    python benchmarks/real_data/fit.py [NAME ...] [--data DATA] [--pictures hymenoptera_data]
+    python benchmarks/real_data/fit.py [NAME ...] [--data DATA] [--pictures FOLDER ...]
 
 DATA, by default $GLASSRUN_TEST_DATA, holds tables/ and banking77/. `fit` is given the training rows
 alone, and each test set is scored once, through `predict`. Times are of the whole command.
@@ -66,10 +66,7 @@ def for_trees(train, test, label):
 
 
 def auc(train, test, label, found):
-    positive = max(train[label])
-    chances = np.where(
-        found["class"] == str(positive), found["probability"], 1 - found["probability"]
-    )
+    chances = found[f"probability.{max(train[label])}"]
     x, new = for_trees(train, test, label)
     trees = ensemble.HistGradientBoostingClassifier(random_state=0).fit(x, train[label])
     both = (chances, trees.predict_proba(new)[:, 1])
@@ -96,7 +93,7 @@ def macro_f1(train, test, label, found):
 def accuracy(train, test, label, found):
     peer = make_pipeline(TfidfVectorizer(sublinear_tf=True), LogisticRegression(C=10, max_iter=300))
     theirs = peer.fit(train["text"], train[label]).predict(test["text"])
-    scores = [np.mean(test[label].to_numpy() == one) for one in (found["class"], theirs)]
+    scores = [np.mean(test[label].to_numpy() == np.array(one)) for one in (found["class"], theirs)]
     return "accuracy", "TF-IDF, logistic regression", scores
 
 
@@ -130,15 +127,28 @@ def fit(source, run_dir, *flags):
 
 def predictions(run, source):
     with warnings.catch_warnings(action="ignore", category=glassrun.GlassrunWarning):
-        batches = list(glassrun.predict(run, source))
-    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+        return glassrun.predict_frame(run, source)
+
+
+def on_pictures(run, source):
+    model, features, found = run.load(), [], {}
+    model.encoder.register_forward_hook(lambda _, given, vectors: features.append(vectors.numpy()))
+    for split in ("train", "val"):
+        features.clear()
+        results = glassrun.predict_frame(model, source / split, data=run.data, batch_size=32)
+        truth = np.array([Path(file).parent.name for file in results["file"]])
+        found[split] = np.concatenate(features), truth
+    peer = LogisticRegression(max_iter=1000).fit(*found["train"])
+    return np.mean(results["class"] == truth), peer.score(*found["val"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--data", type=Path, default=os.environ.get("GLASSRUN_TEST_DATA"))
     parser.add_argument("names", nargs="*", help=f"Default: all of {', '.join(TASKS)}, pictures.")
-    parser.add_argument("--pictures", type=Path, help="A folder of classes under train/ and val/.")
+    parser.add_argument(
+        "--pictures", type=Path, nargs="+", default=(), help="Each has classes in train/ and val/."
+    )
     parser.add_argument("--keep", type=Path, help="A new folder for the runs and their logs.")
     parser.add_argument("--seed", type=int, default=0, help="Splits data that has no test set.")
     flags = parser.parse_args()
@@ -147,15 +157,12 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = flags.keep or Path(temporary)
         folder.mkdir(exist_ok=True)
-        for name in flags.names or [*TASKS, *["pictures"] * bool(flags.pictures)]:
-            if name == "pictures":
-                run, times = fit(flags.pictures / "train", folder / name)
-                found = predictions(run, flags.pictures / "val")
-                right = (
-                    np.array([Path(file).parent.name for file in found["file"]]) == found["class"]
-                )
-                print(f"pictures: accuracy {right.mean():.4f} on {len(right)}; {times}", flush=True)
-                continue
+        for source in flags.pictures if "pictures" in (flags.names or ["pictures"]) else ():
+            run, times = fit(source / "train", folder / source.name)
+            ours, theirs = on_pictures(run, source)
+            peer = "logistic regression on the same features"
+            print(f"{source.name}: accuracy {ours:.4f}, {peer} {theirs:.4f}; {times}", flush=True)
+        for name in (name for name in flags.names or TASKS if name != "pictures"):
             read, label, score = TASKS[name]
             train, test = read(flags.data, flags.seed)
             for split, frame in (("train", train), ("test", test)):

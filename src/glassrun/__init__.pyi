@@ -44,6 +44,7 @@ from ._runs.average import average_checkpoints as average_checkpoints
 from ._runs.run import Run as Run
 from ._serving.export import export as export
 from ._serving.predict import predict as predict
+from ._serving.predict import predict_frame as predict_frame
 from ._serving.serve import serve as serve
 from ._tasks.decoding import DecodeOptions as DecodeOptions
 from ._tasks.decoding import KeyValueCache as KeyValueCache

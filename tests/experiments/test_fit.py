@@ -33,7 +33,7 @@ def houses(path, count=150, seed=0):
     return path
 
 
-def test_a_table_becomes_a_run_that_holds_its_data_and_uses_its_best_weights(cli, tmp_path):
+def test_a_table_becomes_a_run_that_holds_its_data_and_says_its_scores(cli, tmp_path):
     houses(tmp_path / "in/train.csv"), houses(tmp_path / "in/test.csv", 60, seed=1)
     command = ("fit", tmp_path / "in", "--label=sold", "--hparams", SMALL)
     said = cli(*command, "--run-dir", tmp_path / "first")
@@ -43,10 +43,9 @@ def test_a_table_becomes_a_run_that_holds_its_data_and_uses_its_best_weights(cli
 
     shutil.rmtree(tmp_path / "in")
     run = glassrun.Run((tmp_path / "first").rename(tmp_path / "moved"))
-    assert run.data.sizes == {"train": 120, "eval": 30, "test": 60}
+    assert run.data.sizes == {"train": 123, "eval": 27, "test": 60}
     results = json.loads(cli("eval", "--run-dir", run.path, "--split=test", "--json").stdout)
-    assert run.checkpoint() == run.checkpoint("best") != run.checkpoint("latest")
-    assert results["step"] == int(run.checkpoint("best").name) and results["auc"] > 0.8
+    assert run.checkpoint() == run.checkpoint("all-rows") and results["auc"] > 0.8
     labels = run.records("test").batch(range(60))["sold"]
     accuracy = said.stdout.partition("test (60")[2].splitlines()[1].split()
     assert accuracy == ["accuracy", f"{results['accuracy']:.4g}", f"{np.mean(labels == 0):.4g}"]
@@ -65,9 +64,7 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Loop, "take_step", stopping)
         glassrun.fit(tmp_path / "a.csv", run_dir=tmp_path / "run", **options)
-    houses(tmp_path / "a.csv", seed=5)
-    with pytest.warns(GlassrunWarning, match="has changed, and the run goes on"):
-        run = glassrun.fit(tmp_path / "a.csv", run_dir=tmp_path / "run", **options)
+    run = glassrun.fit(tmp_path / "a.csv", run_dir=tmp_path / "run", **options)
     for which in ("latest", None):
         ours, theirs = (one.load(step=which).state_dict() for one in (run, whole))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
@@ -79,6 +76,7 @@ def test_seconds_take_the_place_of_a_number_of_steps(tmp_path, monkeypatch):
     clock = itertools.count(step=40)  # Making the data takes 40 seconds.
     monkeypatch.setattr(fitting, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     options = {"label": "sold", "hparams": SMALL, "seconds": 600}
+    options["eval_source"] = houses(tmp_path / "b.csv", 60, seed=1)
     config = glassrun.fit(houses(tmp_path / "a.csv"), run_dir=tmp_path / "run", **options).config
     assert config["trainer"]["seconds"] == 560 and config["trainer"]["steps"] is None
 
@@ -185,6 +183,7 @@ def test_a_run_that_ran_out_of_time_says_so_and_goes_on_after_moving(cli, tmp_pa
 def test_a_fit_starts_afresh_when_told_to_but_not_under_a_trainer(tmp_path):
     options = {"run_dir": tmp_path / "run", "hparams": f"{SMALL},train_steps=2"}
     options["test_source"] = houses(tmp_path / "b.csv", 20)
+    options["eval_source"] = houses(tmp_path / "c.csv", 30, seed=1)
     run = glassrun.fit(source := houses(tmp_path / "a.csv"), label="sold", **options)
     houses(tmp_path / "b.csv", 25)
     with closing(run.trainer(train_steps=9, check=False).iterate()) as steps:

@@ -196,7 +196,8 @@ def test_fit_compares_the_losses_of_the_same_examples_after_a_full_evaluation(cl
     partly = losses()
     cli("eval", "--run-dir", run, "--max-new-tokens", 1)
     wholly = losses()
-    assert partly[0] == partly[1] != wholly[0] == wholly[1] and wholly[2] == "(30"
+    assert partly[0] == partly[1] != wholly[0] == wholly[1]
+    assert wholly[2] == f"({glassrun.Run(run).data.sizes['eval']}"
 
 
 def test_fit_takes_long_examples_a_few_at_a_time_on_the_cpu(tmp_path):

@@ -7,7 +7,7 @@ import torch
 
 import glassrun
 from glassrun._recipes.tables.columns import Categories, Numbers
-from glassrun._recipes.tables.ngrams import ngram_ids
+from glassrun._recipes.tables.hashing import ngram_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:TensorBoard will show no graph")
 BUCKETS = [5311, 5331, 11520, 13236, 17498, 18631, 19294, 19686, 21444, 23510, 25637, 31729]

@@ -61,7 +61,8 @@ def test_a_table_gives_classes_in_order_whatever_the_order_of_its_columns(table,
     lines = "".join(f"{n % 5},{town},extra,{20 + n % 50}\n" for n, town in enumerate(towns))
     path = written(tmp_path / "new.csv", f"income,town,note,age\n{lines}")
     found = joined(predict(table, path, top=5))
-    assert list(found) == ["row", "class", "probability", "class_2", "probability_2"]
+    each = [f"probability.{name}" for name in table.data.kind.classes]
+    assert list(found) == ["row", "class", "probability", "class_2", "probability_2", *each]
     assert found["row"].tolist() == list(range(700))
     assert ((found["class"] == FORMULA) == (towns == "Rome")).all()
     np.testing.assert_allclose(found["probability"] + found["probability_2"], 1, rtol=1e-6)

@@ -4,9 +4,7 @@ import contextlib
 import http.client
 import io
 import json
-import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,13 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import uvicorn
-from fastapi.responses import HTMLResponse
 from fastapi.testclient import TestClient
 from PIL import Image
 from quick_runs import FORMULA, TOWNS, people, train
 
 import glassrun
-from glassrun._data.tables.rows import FieldError
+from glassrun._data.rows import FieldError
 from glassrun._serving.serve import admission, app, connections
 from glassrun._serving.serve.answers import answers_of
 from glassrun._serving.serve.batching import Batcher
@@ -100,7 +97,7 @@ def test_a_real_server_equals_predict_and_finishes_its_requests_on_sigterm(
         ({"inputs": [{"age": 1, "income": 1}]}, 422, "inputs[0].town"),
         ({"inputs": [ROW | {"income": [1, 2]}]}, 422, "inputs[0].income"),
         ({"inputs": [ROW | {"income": 1e99}]}, 422, "inputs[0].income"),
-        ({"inputs": [ROW | {"income": "1,234"}]}, 422, "inputs[0].income"),
+        ({"inputs": [ROW | {"income": "12 kg"}]}, 422, "inputs[0].income"),
         ({"inputs": [ROW, "people.csv"]}, 422, "inputs[1]"),
         ({"inputs": "people.csv"}, 422, "inputs"),
         ({"inputs": []}, 422, "inputs"),
@@ -389,47 +386,6 @@ def test_a_model_of_text_answers_as_decode_does(cli, tmp_path):
         results = client.post("/predict", json={"inputs": ["a", "b c"]}).json()["results"]
         assert results == [{"text": line} for line in expected.splitlines()]
         assert client.post("/predict", json={"inputs": [1]}).json()["field"] == "inputs[0]"
-
-
-# Fills in the page's form from a frame around it, and copies out what the page then shows.
-DRIVER = """<iframe src="/"></iframe><pre></pre><script type="module">
-const found = async (selector) => {
-  while (!frames[0].document.querySelector(selector)) await new Promise((go) => setTimeout(go, 20));
-  return frames[0].document.querySelector(selector);
-};
-(await found("input[list]")).value = "Rome";
-(await found("#predict button")).click();
-const shown = [await found("#fields"), (await found("td")).closest("table")];
-shown.push(await found("#request"));
-document.querySelector("pre").textContent = shown.map((one) => one.textContent).join("|");
-</script>"""
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="It needs Chromium.")
-def test_the_page_predicts_in_a_browser_and_shows_names_as_text(tmp_path):
-    problem = people(tmp_path)
-    problem.source.write_text(
-        problem.source.read_text().replace(FORMULA, "<i>yes").replace("age", "<b>age")
-    )
-    run = train(tmp_path, problem, "linear", steps=60, learning_rate=0.1)
-    served = client_of(run).app
-    served.get("/driver")(lambda: HTMLResponse(DRIVER))
-    server = uvicorn.Server(uvicorn.Config(served, log_level="error"))
-    flags = [
-        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-        *("--disable-background-networking", "--disable-component-update", "--dump-dom"),
-        *("--virtual-time-budget=20000", f"--user-data-dir={tmp_path / 'profile'}"),
-        *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
-    ]
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/driver"
-        thread.submit(server.run, [listener])
-        try:
-            page = subprocess.run(["chromium", *flags, url], capture_output=True, text=True).stdout
-        finally:
-            server.should_exit = True
-    assert "<pre>&lt;b&gt;agetownincome|class&lt;i&gt;yesprobability0.9" in page
-    assert f"|POST {url.removesuffix('driver')}predict" in page
 
 
 def test_an_upload_in_a_form_is_told_what_to_send(client):

@@ -32,7 +32,7 @@ def test_rows_keep_their_labels_however_they_are_laid_out(npz, x, y):
 def test_names_give_the_splits(npz, label):
     contents = {"x_train": X[:12], "y_train": Y[:12], "x_test": X[12:], "y_test": Y[12:]}
     info, splits = npz(contents, label=label)
-    assert info.sizes == {"train": 10, "eval": 2, "test": 8}
+    assert info.sizes == {"train": 9, "eval": 3, "test": 8}
     assert info.mean == pytest.approx(np.mean([row["x"] for row in splits["train"]], axis=0))
 
 

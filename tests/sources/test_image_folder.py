@@ -24,7 +24,7 @@ def test_mixed_images_are_read_at_one_size(make, tmp_path):
         (source / stray).write_text("stray")
     info, splits = make(ImageFolderProblem(source=source))
     assert info.kind == Classification("image", "label", ("dark", "light"))
-    assert (info.input_shape, info.sizes) == ((12, 12, 3), {"train": 5, "eval": 1})
+    assert (info.input_shape, sum(info.sizes.values())) == ((12, 12, 3), 6)
     for example in [*splits["train"], *splits["eval"]]:
         assert example["image"].mean() == pytest.approx([40, 200][example["label"]], abs=2)
     (batch,) = ImageFolder(source).batches({"image": info.features["image"]})
@@ -65,7 +65,8 @@ def test_a_cut_image_is_named_and_skipping_it_is_opt_in(make, tmp_path):
 
 def test_a_test_folder_without_classes_is_left_out(make, tmp_path):
     fill(tmp_path / "in/train"), fill(tmp_path / "in", ("test", "val"))
-    assert make(ImageFolderProblem(source=tmp_path / "in"))[0].sizes == {"train": 5, "eval": 1}
+    problem = ImageFolderProblem(source=tmp_path / "in", stratify=True)
+    assert make(problem)[0].sizes == {"train": 5, "eval": 1}
 
 
 def test_white_shapes_on_a_transparent_ground_are_noticed(make, tmp_path):

@@ -25,9 +25,10 @@ from glassrun import (
     datagen,
 )
 from glassrun._data.info import Dataset
+from glassrun._data.notation import Notation
+from glassrun._data.rows import read_column
 from glassrun._data.tables import cells
 from glassrun._data.tables.problem import TableProblem
-from glassrun._data.tables.rows import read_rows
 from glassrun._data.tables.table import Table
 
 ROWS = [
@@ -35,6 +36,7 @@ ROWS = [
     for n in range(20)
 ]
 CLEAN = "\n".join(["size,rooms,city,sold", *ROWS]) + "\n"
+SIZES = {"train": 14, "eval": 6}  # Stored runs rely on each row's side, so this must not move.
 FRAME = pd.read_csv(io.StringIO(CLEAN))
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
@@ -99,7 +101,7 @@ def test_a_table_becomes_a_split_classification_problem(table):
     assert info.kind == Classification(
         ("size", "rooms", "city"), "sold", ("no", "yes"), categories={"city": ("Köln", "Nice")}
     )
-    assert info.sizes == {"train": 16, "eval": 4}
+    assert info.sizes == SIZES
     rows = sorted([*splits["train"], *splits["eval"]], key=lambda row: row["size"])
     assert rows[6] == {"size": 1001.5, "rooms": 6, "city": "Köln", "sold": 1}
     assert [row["size"] for row in rows] == FRAME["size"].tolist() and np.isnan(rows[3]["rooms"])
@@ -140,7 +142,7 @@ def test_the_kind_follows_the_label_and_is_said(table, caplog):
     assert isinstance(table(coded, task="regression")[0].kind, Regression)
 
 
-def test_categories_and_normalisation_come_from_the_training_split_alone(table, tmp_path):
+def test_categories_and_normalisation_owe_nothing_to_the_evaluation_file(table, tmp_path):
     (tmp_path / "e.csv").write_text("city,sold,rooms,size\nOslo,no,1,9999\n")
     info, splits = table(CLEAN, eval_source=tmp_path / "e.csv")
     assert info.kind.categories == {"city": ("Köln", "Nice")}
@@ -152,7 +154,7 @@ def test_identifiers_and_rows_without_a_label_are_left_out_with_a_warning(table)
     with pytest.warns(GlassrunWarning, match="'id' is left out"):
         assert "id" not in table(FRAME.assign(id=[f"h{n}" for n in range(20)]).to_csv())[0].features
     with pytest.warns(GlassrunWarning, match=r"no label \(1\)"):
-        assert table(CLEAN + "Source: a survey,,,\n")[0].sizes == {"train": 16, "eval": 4}
+        assert table(CLEAN + "Source: a survey,,,\n")[0].sizes == SIZES
 
 
 @pytest.mark.parametrize(
@@ -205,10 +207,7 @@ def test_new_rows_are_read_by_stored_features(tmp_path):
 
 @pytest.mark.parametrize("number", [float, np.float32, Decimal])
 def test_a_programs_numbers_are_read_whatever_the_decimal_mark(number):
-    features = {"size": Feature("float32"), "zone": Feature("string")}
-    kind = Unlabelled(("size", "zone"), categories={"zone": ("3", "4")})
-    batch = read_rows([{"size": number("1.125"), "zone": np.float32(3)}], 0, features, kind, ",")
-    assert (batch["size"].tolist(), batch["zone"].tolist()) == ([1.125], ["3"])
+    assert read_column([{"size": number("1.125")}], 0, "size", Notation(decimal=",")) == [1.125]
 
 
 def rows_of(header, row):
@@ -257,7 +256,7 @@ def test_a_test_table_without_labels_is_left_out(make, tmp_path):
     FRAME.to_csv(tmp_path / "in/train.csv")
     FRAME.drop(columns="sold").to_csv(tmp_path / "in/test.csv")
     info, _ = make(TableProblem(source=tmp_path / "in", label="sold"))
-    assert info.sizes == {"train": 16, "eval": 4}
+    assert info.sizes == SIZES
 
 
 def test_a_column_that_float32_flattens_is_named(table):
@@ -269,8 +268,8 @@ def test_a_column_that_float32_flattens_is_named(table):
 def test_a_sheet_is_chosen_aloud_or_by_name(table):
     content = workbook(few=FRAME[:10], all=FRAME)
     with pytest.warns(GlassrunWarning, match="2 sheets, and 'all' is read"):
-        assert table(content)[0].sizes == {"train": 16, "eval": 4}
-    assert table(content, sheet="few")[0].sizes == {"train": 8, "eval": 2}
+        assert table(content)[0].sizes == SIZES
+    assert sum(table(content, sheet="few")[0].sizes.values()) == 10
     with pytest.raises(GlassrunError, match="Did you mean 'all'"):
         table(content, sheet="al")
 
@@ -278,7 +277,7 @@ def test_a_sheet_is_chosen_aloud_or_by_name(table):
 @pytest.mark.parametrize("label", ["column_4", "4"])
 def test_a_file_with_no_header_keeps_its_first_row(table, label):
     info, _ = table(CLEAN.partition("\n")[2], no_header=True, label=label)
-    assert (info.sizes, info.kind.label) == ({"train": 16, "eval": 4}, "column_4")
+    assert (sum(info.sizes.values()), info.kind.label) == (20, "column_4")
 
 
 def test_words_alone_with_no_header_are_a_doubt(table):
@@ -363,9 +362,9 @@ def test_dates_in_any_form_become_their_parts(table, form):
     assert np.isnan(found[1, 1:]).all()
 
 
-def test_an_unclear_order_of_day_and_month_is_named(table):
+def test_an_unclear_order_of_day_and_month_is_refused(table):
     content = rows_of("a,when,sold", lambda n: f"{n},0{1 + n % 5}/02/2024,{n % 2}")
-    with pytest.warns(GlassrunWarning, match="'01/02/2024' is read with the day first"):
+    with pytest.raises(GlassrunError, match="'01/02/2024' may have its day or its month first"):
         table(content)
     first = everything(table(content, date_order="mdy")[1], "when")[0]
     assert first == pd.Timestamp("2024-01-02").timestamp()
@@ -380,11 +379,13 @@ def test_a_row_of_totals_is_named_and_left_out(table, last):
         assert table(content + last)[0].fingerprint == table(content)[0].fingerprint
 
 
-def test_values_that_differ_only_in_case_are_named(table):
+def test_other_spellings_count_as_the_usual_one_unless_they_are_asked_for(table):
+    others, usual = "1,1,NICE,no\n2,2,Ｎice.,Yes\n", "1,1,Nice,no\n2,2,Nice,yes\n"
+    assert table(CLEAN + others)[0].fingerprint == table(CLEAN + usual)[0].fingerprint
     with pytest.warns(GlassrunWarning, match="'city' .* only in case.*'NICE', 'Nice'"):
-        table(CLEAN + "1,1,NICE,no\n" * 9)
-    with pytest.warns(GlassrunWarning, match="'sold' .* only in case.*'Yes', 'yes'"):
-        table(CLEAN + "1,1,Nice,Yes\n")
+        table(CLEAN + "1,1,NICE,no\n" * 9, categorical="city")
+    with pytest.warns(GlassrunWarning, match="'sold' .* only in case.*'A', 'a'"):
+        table(CLEAN.replace("yes", "A").replace("no", "a"))
 
 
 def test_a_column_with_no_name_is_not_dropped_in_silence(table):
@@ -414,12 +415,12 @@ def test_splits_can_keep_shares_groups_or_the_order_of_time(table):
 
     for seed in range(3):
         assert [a < 10 for a in held_out(stratify=True, seed=seed)[0]] == [True] * 2 + [False] * 6
-        rows, inputs = held_out(split_by_group="who", seed=seed)
-        assert (len(rows), len({a % 10 for a in rows}), inputs) == (8, 2, ("a", "when"))
+        rows, inputs = held_out(split_by_group="who", split_by_time="none", seed=seed)
+        assert (len(rows), inputs) == (4 * len({a % 10 for a in rows}), ("a", "when"))
     assert held_out(split_by_time="when")[0] == [*range(1, 9)]
     assert held_out(split_by_time="a")[0] == [*range(32, 40)]
     for options, message in [
-        ({"stratify": True, "split_by_time": "a"}, "Give one of"),
+        ({"stratify": True, "split_by_time": "a"}, "splits by chance alone"),
         ({"stratify": True, "label": "a", "task": "regression"}, "needs a label of classes"),
         ({"split_by_time": "who"}, "'p0' is not a number"),
     ]:
@@ -440,7 +441,7 @@ def test_the_original_titanic_needs_only_its_label(real_data, make):
 def test_a_problems_flags_are_explained(cli):
     text = " ".join(cli("datagen", "--problem", "table", "--help").stdout.split())
     assert "--no-header The first row is data." in text and "--date-order dmy|mdy" in text
-    assert "The share to hold out. Default: 0.2 of little data" in text
+    assert "The share to hold out. Default: about 0.2" in text
     assert "--tmp-dir" in cli("datagen", "--help").stdout
 
 

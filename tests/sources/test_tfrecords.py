@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -36,7 +38,8 @@ def test_tfds_files_bring_their_images_splits_and_class_names(make, tmp_path):
     (tmp_path / "in/features.json").write_text("{}")
     info, _ = make(TFRecordsProblem(source=tmp_path / "in"))
     assert info.kind == Classification("image", "label", ("cat", "dog", "eel"))
-    assert (info.features["image"], info.sizes) == (image, {"train": 3, "eval": 3})
+    whole = dataclasses.replace(image, crop=False)
+    assert (info.features["image"], info.sizes) == (whole, {"train": 3, "eval": 3})
 
 
 @pytest.mark.parametrize(("files", "in_place"), [(1, False), (10, True)])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from glassrun._data.kinds import Batch, Unlabelled
 from glassrun._data.labelled import Classification, MultiLabel, Regression
+from glassrun._data.notation import MISSING, Spellings, usual_spellings
 from glassrun._data.split_names import split_named_in
 from glassrun._data.splits import OwnData
 from glassrun._util.errors import GlassrunError, log, option, unknown_name, warn
@@ -17,7 +18,6 @@ from glassrun.records import Feature
 
 MAX_CLASSES = 100_000
 MAX_CATEGORIES = 1000
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—", ".", "\\n")
 _FEW_CLASSES = 20
 _LABELS = ("label", "labels", "image/class/label", "target", "targets", "class", "y")
 
@@ -36,6 +36,19 @@ class Tally:
     def add(self, values: NDArray[Any]) -> None:
         if not self.overflowed:
             self.counts.update(values.ravel().tolist())
+
+    def keep_usual_spellings(self, name: str) -> None:
+        if self.overflowed:
+            return
+        known, counts = Spellings(usual_spellings(self.counts)), Counter[Any]()
+        for text, count in self.counts.items():
+            counts[known(text)] += count
+        if others := sorted(self.counts.keys() - counts.keys()):
+            log.info(
+                f"In {name!r}, a rare spelling such as {others[0]!r:.40} counts as "
+                f"{known(others[0])!r:.40}. {option('categorical', name)} keeps them apart."
+            )
+        self.counts = counts
 
     def looks_like_categories(self) -> bool:
         """Identifiers and free text hardly ever repeat."""

@@ -1,4 +1,7 @@
-"""The numbers that a model sees of a date."""
+"""The numbers that a model sees of a date.
+
+An export copies this file, so it needs only NumPy.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Self

@@ -1,13 +1,14 @@
 """What datagen knows about finished data, and its file, `dataset.json`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from glassrun._data.kinds import Kind, kind_from_json, kind_to_json
+from glassrun._data.kinds import Kind, arrays_of, kind_from_json, kind_to_json
+from glassrun._data.notation import Notation
 from glassrun._data.remote import MANIFEST, local_data_dir
 from glassrun._data.split_records import Part, SplitRecords, opened
 from glassrun._util.errors import GlassrunError, in_command, option, unknown_name
@@ -18,6 +19,16 @@ from glassrun.records._feature import feature_from_json, feature_to_json
 
 DATA_FORMAT = 3
 _OF_THE_FILES = {"files", "shard_bytes", "sources", "sources_digest", "definitions"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HoldOut:
+    """How the split `eval` was taken out of the source."""
+
+    rule: str = ""
+    """Data made by one rule agrees on each example's side. It is "" if other examples count too."""
+    folds: str = ""
+    """For few examples, a digit for each of the training split: its fold. `eval` is fold 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +53,18 @@ class DataInfo:
     label_std: tuple[float, ...] = ()
     constant: tuple[int, ...] = ()
     """The columns or channels that never vary in the training split."""
+    medians: Mapping[str, float] = field(default_factory=dict)
+    """For each input that is one number, a middle value that it really has."""
     class_counts: tuple[int, ...] = ()
     """The training examples of each class."""
     columns: tuple[str, ...] = ()
     """For pairs, the columns of the source that held the prompts and the answers."""
+    notations: Mapping[str, Notation] = field(default_factory=dict)
+    """For a table, how each column writes its numbers or its dates."""
+    hold_out: HoldOut | None = None
+    """It is None if the source came with its own split `eval`."""
+    thresholds: Mapping[str, float] = field(default_factory=dict)
+    """In a run, the probability from which each of these classes is chosen."""
     fingerprint: str = ""
     schema_fingerprint: str = ""
     problems: tuple[str, ...] = ()
@@ -54,22 +73,35 @@ class DataInfo:
     """The one of them that the run was opened for, if any."""
 
 
+def is_of_a_table(info: DataInfo) -> bool:
+    """Whether each of its inputs is one cell."""
+    kind = arrays_of(info.kind)
+    return kind is not None and not any(info.features[name].shape for name in kind.input_names)
+
+
 def info_to_json(info: DataInfo) -> dict[str, Any]:
-    stored = {field.name: getattr(info, field.name) for field in fields(info)}
+    stored = {one.name: getattr(info, one.name) for one in fields(info)}
     del stored["assets"], stored["problems"], stored["chosen_problem"]
     stored["features"] = {name: feature_to_json(one) for name, one in info.features.items()}
     stored["kind"] = info.kind and kind_to_json(info.kind)
+    stored["notations"] = {name: asdict(one) for name, one in info.notations.items()}
+    stored["hold_out"] = info.hold_out and asdict(info.hold_out)
     return {"format": DATA_FORMAT, **stored}
 
 
 def info_from_json(stored: Mapping[str, Any], assets: Path) -> DataInfo:
-    known = {field.name for field in fields(DataInfo)} & stored.keys()
+    known = {one.name for one in fields(DataInfo)} & stored.keys()
     values: dict[str, Any] = {
         name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
         for name in known
     }
     values["features"] = {k: feature_from_json(v) for k, v in stored["features"].items()}
     values["kind"] = stored["kind"] and kind_from_json(stored["kind"])
+    # Formats 1 and 2 kept only the order of a date's day and month.
+    dates = getattr(values["kind"], "dates", {}).items()
+    values["notations"] = {k: Notation(is_date=True, day_first=v.day_first) for k, v in dates}
+    values["notations"] |= {k: Notation(**v) for k, v in stored.get("notations", {}).items()}
+    values["hold_out"] = stored.get("hold_out") and HoldOut(**stored["hold_out"])
     return DataInfo(assets=assets, **values)
 
 

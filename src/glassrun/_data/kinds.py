@@ -1,5 +1,6 @@
 """What a problem asks of a model. A kind is plain data, so that a run can store it."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -14,6 +15,7 @@ import glassrun
 from glassrun._data import statistics
 from glassrun._data.added import ADDED, unused_additions
 from glassrun._data.dates import Date
+from glassrun._data.notation import Spellings
 from glassrun._util.errors import GlassrunError, unknown_name
 from glassrun.records import Feature, Records
 
@@ -21,6 +23,7 @@ KEYWORD = "model:"
 
 Batch = dict[str, NDArray[Any]]
 _by_name: dict[str, type["Kind"]] = {}
+_spellings = functools.lru_cache(256)(Spellings)
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,16 @@ class ArrayKind(Kind):
             for _ in range(width)
         ]
 
+    def _respelled(self, batch: Batch) -> Batch:
+        """With each category as training wrote it."""
+        mended = dict(batch)
+        for name in self.categories.keys() & batch.keys():
+            if batch[name].ndim == 1 and isinstance(next(iter(batch[name]), None), str):
+                texts, known = batch[name].tolist(), _spellings(tuple(self.categories[name]))
+                each = {text: known(text) for text in set(texts)}
+                mended[name] = np.array([each[text] for text in texts], object)
+        return mended
+
     def _numbers(self, name: str, batch: Batch) -> NDArray[Any]:
         if name in self.categories:
             return positions(batch[name], self.categories[name])
@@ -147,7 +160,8 @@ class ArrayKind(Kind):
     def _describe(self, train: Records) -> dict[str, Any]:
         if any(None in train.features[name].shape for name in self.feature_names()):
             return {}
-        return statistics.describe_inputs(train, self.model_input)
+        medians = statistics.medians(train, self.input_names)
+        return statistics.describe_inputs(train, self.model_input) | {"medians": medians}
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,8 @@ class LabelledKind(ArrayKind):
         return described | self._describe_labels(train)
 
     def _warn_of_leaks(self, train: Records) -> None:
-        names = [n for n in self.input_names if not train.features[n].shape and n not in self.texts]
+        others = {*self.texts, *self.dates}  # A date that tells the label decides the split.
+        names = [n for n in self.input_names if not train.features[n].shape and n not in others]
         if len(self.input_names) > 1 and names:
             sample = statistics.sample(train, [*names, self.label])
             targets = self._targets(sample.pop(self.label))

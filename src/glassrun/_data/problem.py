@@ -59,9 +59,9 @@ class Problem:
         """Override this to return TFRecord files that hold the split. They are not copied."""
         return None
 
-    def _columns(self) -> tuple[str, ...]:
-        """For `DataInfo.columns`."""
-        return ()
+    def _described(self) -> dict[str, Any]:
+        """The fields of `DataInfo` that only the problem knows."""
+        return {}
 
     def _records(self, split: str) -> Iterable[Mapping[str, Any] | bytes]:
         """The examples, some of them perhaps already encoded."""

@@ -1,6 +1,6 @@
 """Takes the splits of a user's files, or holds part of them out."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,8 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from glassrun._data import hold_out
 from glassrun._data.added import ADDED
+from glassrun._data.hold_out import sides
+from glassrun._data.hold_out.division import MOST_IN_FOLDS, Division, Structure, divide
+from glassrun._data.hold_out.sketch import Sketch, targets_of
+from glassrun._data.info import HoldOut
 from glassrun._data.kinds import Batch
 from glassrun._data.problem import Problem
 from glassrun._data.split_names import find_splits, split_named_in
@@ -17,11 +20,12 @@ from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.order import derive_seed, permute
 
 T = TypeVar("T")
+_MOST_HELD_OUT = 20_000
 
 
 @dataclass(kw_only=True)
 class OwnData(Problem):
-    """Without evaluation data, part of the source is held out, with as much of every class."""
+    """Without evaluation data, part of the source is held out."""
 
     source: Path
     """The data. A folder may name its own splits: train, val and test."""
@@ -30,11 +34,11 @@ class OwnData(Problem):
     test_source: Path | None = None
     """Data for the last test."""
     eval_fraction: float | None = None
-    """The share to hold out. Default: 0.2 of little data, 0.1 of much, at most 20,000 examples."""
+    """The share to hold out. Default: about 0.2, and at most 20,000 examples."""
     seed: int = 0
     """Chooses what is held out."""
     stratify: bool = field(default=False, metadata=ADDED)
-    """Insist on the same share of every class, even if TFRecords must be copied for it."""
+    """Hold out exactly that share of every class, by chance alone, whatever belongs together."""
 
     def _given_splits(self, found: Mapping[str, T], flagged: Mapping[str, T]) -> dict[str, T]:
         """Those `found` in the source, and those of the flags. Sets `splits`."""
@@ -43,7 +47,7 @@ class OwnData(Problem):
                 f"{option('eval_fraction')} is between 0 and 1, not {self.eval_fraction}."
             )
         given = {**found, **flagged}
-        self._held: hold_out.Mask | None = None
+        self._division: Division | None = None
         self._holds_out = "eval" not in given
         self.splits = ("train", "eval", "test") if "test" in given else ("train", "eval")
         return given
@@ -83,38 +87,65 @@ class OwnData(Problem):
 
     def _origin(self, split: str) -> str:
         """The given split that `split` is read from."""
-        return "train" if split == "eval" and self._holds_out else split
+        return "train" if split != "test" and self._holds_out else split
 
-    def _stratify(self, classes: NDArray[Any] | None) -> None:
-        """Hold out the same share of each class. None is no classes."""
-        if classes is None and self.stratify:
+    def _hold_out(
+        self,
+        inputs: Iterable[Batch],
+        size: int,
+        labels: NDArray[Any] | None,
+        *,
+        are_classes: bool,
+        texts: Collection[str] = (),
+        structure: Structure | None = None,
+    ) -> None:
+        """Give a side to each of the source's examples. `inputs` is read only if that is needed."""
+        if self.stratify and not are_classes:
             raise GlassrunError(f"{option('stratify')} needs a label of classes.")
-        if classes is not None and self._holds_out and self._held is None:
-            self._held = hold_out.stratified(classes, self._share(len(classes)), self._split_key())
+        if not self._holds_out:
+            return
+        if size < 2:
+            raise GlassrunError(f"{self.source} has {size} usable examples, too few to split.")
+        share, seed = self._share(size), self._split_key()
+        held = (
+            sides.stratified(labels, share, seed) if self.stratify and labels is not None else None
+        )
+        if held is not None:
+            folds = 1 + permute(seed, size, np.arange(size)) % (sides.FOLDS - 1)
+            found = np.where(held, sides.HELD, folds).astype(np.int8)
+            self._division = Division(found, "", has_folds=size <= MOST_IN_FOLDS)
+            return
+        of_one_class = are_classes and labels is not None and labels.ndim == 1
+        targets = None if labels is None else targets_of(labels, of_one_class)
+        sketch = Sketch.of(inputs, size, texts)
+        self._division = divide(sketch, targets, structure or Structure(), share, seed)
+        if (self._division.sides == sides.SPARE).any():
+            self.splits = (*self.splits, "spare")
 
     def _share(self, size: int) -> float:
-        return self.eval_fraction or min(0.2, max(0.1, 500 / size), 20_000 / size)
+        return self.eval_fraction or min(0.2, _MOST_HELD_OUT / size)
 
     def _split_key(self) -> int:
         return derive_seed("split", self.seed)
 
-    def _in_split(self, split: str, numbers: NDArray[np.int64], size: int) -> NDArray[np.bool_]:
-        """Which of `numbers`, among the `size` examples of the split's origin, belong to it."""
-        if split == "test" or not self._holds_out:
+    def _in_split(self, split: str, numbers: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which of `numbers`, among the examples of the split's origin, belong to it."""
+        if split == "test" or self._division is None:
             return np.ones(len(numbers), bool)
-        if size < 2:
-            raise GlassrunError(f"{self.source} has {size} usable examples, too few to split.")
-        if self._held is None:
-            held_out = min(size - 1, max(1, round(size * self._share(size))))
-            is_eval = permute(self._split_key(), size, numbers) < held_out
-        else:
-            is_eval = self._held[numbers]
-        return is_eval if split == "eval" else ~is_eval
+        side = {"train": 1, "eval": sides.HELD, "spare": sides.SPARE}[split]
+        return np.asarray(np.sign(self._division.sides[numbers]) == side)
 
-    def _select(self, split: str, batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    def _select(self, split: str, batches: Iterable[Batch]) -> Iterator[Batch]:
         first = 0
         for batch in batches:
             end = first + len(next(iter(batch.values())))
-            chosen = self._in_split(split, np.arange(first, end), size)
+            chosen = self._in_split(split, np.arange(first, end))
             yield {name: values[chosen] for name, values in batch.items()}
             first = end
+
+    def _described(self) -> dict[str, Any]:
+        if (division := self._division) is None:
+            return {}
+        trained = division.sides[division.sides > sides.HELD]
+        folds = "".join(map(str, trained.tolist())) if division.has_folds else ""
+        return {"hold_out": HoldOut(rule=division.rule, folds=folds)}

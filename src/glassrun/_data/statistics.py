@@ -31,6 +31,18 @@ def sample(records: Records, names: Sequence[str]) -> dict[str, NDArray[Any]]:
     return chosen.batch(range(0, len(chosen), math.ceil(len(chosen) / _SAMPLE_ROWS)))
 
 
+def medians(records: Records, names: Sequence[str]) -> dict[str, float]:
+    """Of those features that are one number, in a sample."""
+    features = records.features
+    numbers = [
+        n for n in names if not features[n].shape and features[n].dtype not in ("string", "bytes")
+    ]
+    columns = sample(records, numbers).items() if numbers else ()
+    known = {name: np.sort(values[np.isfinite(values)]) for name, values in columns}
+    # By way of text, float32's 0.1 stays 0.1.
+    return {k: float(str(one[len(one) // 2] * 1)) for k, one in known.items() if len(one)}
+
+
 def describe_inputs(train: Records, model_input: Callable[[Any], NDArray[Any]]) -> dict[str, Any]:
     """The input's shape and normalisation, as fields of `DataInfo`."""
     shape = model_input(train.batch(np.arange(1))).shape[1:]

@@ -123,7 +123,7 @@ def _describe(problem: Problem, folder: Path, files: Mapping[str, list[str]]) ->
         kind=kind,
         assets=folder / "assets",
         sizes={split: len(records) for split, records in splits.items()},
-        columns=problem._columns(),
+        **problem._described(),
     )
     stored = info_to_json(info)
     schema = digest_of([stored["features"], stored["kind"]], sorted(info.assets.rglob("*")))

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from torch import nn
 
-from glassrun._data.info import MANIFEST, DataInfo, info_to_json
+from glassrun._data.info import MANIFEST, info_to_json, read_info
+from glassrun._data.kinds import arrays_of
 from glassrun._data.own_files import ASSET_FILES, asset_files, manifest_in
 from glassrun._data.readers.mixture import Mixture
 from glassrun._data.readers.reader import InputReader
@@ -20,10 +21,9 @@ from glassrun._experiments.options import DEFAULT_STEPS, MIXING, TrainOptions, l
 from glassrun._experiments.problems import mixed, named_problems
 from glassrun._experiments.recipe import Recipe, recipe_task, training_reader
 from glassrun._experiments.watching import check_monitor, evaluation_period, hooks_of
-from glassrun._runs.checkpoints import STATE
 from glassrun._runs.restart import aside
 from glassrun._runs.run import Run, data_dir_of, data_places, need_recipe
-from glassrun._runs.store import Store, checkpoint_folder
+from glassrun._runs.store import Store
 from glassrun._tasks.hparams import HParams, with_overrides
 from glassrun._torch.devices import pick_device
 from glassrun._training.options import Assembly, replayed_settings
@@ -31,7 +31,7 @@ from glassrun._training.schedules import Schedule
 from glassrun._training.settings import Settings
 from glassrun._training.trainer import Trainer
 from glassrun._util.errors import GlassrunError, option, warn
-from glassrun._util.files import StrPath, atomic_file, read_json, write_json
+from glassrun._util.files import StrPath, atomic_file, write_json
 from glassrun._util.folders import files_in, refuse_overwriting, staging_of, swap
 from glassrun._util.names import find
 from glassrun._util.redaction import is_redacted
@@ -56,6 +56,7 @@ class RecipeTrainer(Trainer):
             stored_rows=self._stored_rows,
             about_examples=self._about_examples,
             initialize=self._initialize,
+            adapt=self._adapted,
             write_assets=self._write_assets,
         )
 
@@ -95,8 +96,26 @@ class RecipeTrainer(Trainer):
 
     def _initialize(self, model: nn.Module) -> None:
         self.recipe.initialize(model, self.dataset.records("train"))
-        if self.warm_start is not None:
-            _warn_of_other_numbering(checkpoint_folder(self.warm_start), self.dataset.info)
+
+    def _adapted(self, model: nn.Module, weights: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """Weights can fit in shape, and still stand for other tokens, categories or classes."""
+        run_dir = folder.resolve().parents[1]
+        if not (manifest := Store(run_dir).assets / MANIFEST).is_file():
+            return weights
+        old, _ = read_info(manifest, manifest.parent, "Name another run.")
+        if (by_name := self.recipe._renumbered(model, weights, old)) is not None:
+            return by_name
+        if old.schema_fingerprint != self.dataset.info.schema_fingerprint:
+            advice = (
+                f" To keep a vocabulary, make the data with {option('vocabulary', str(run_dir))}."
+            )
+            warn(
+                f"{run_dir} was trained with other features, classes or another vocabulary. "
+                "Weights are taken by position, whatever token or class they stood for."
+                + advice
+                * (arrays_of(old.kind) is None)
+            )
+        return weights
 
     def _write_assets(self, folder: Path) -> None:
         folder, source = folder.resolve(), self.dataset.info.assets
@@ -257,15 +276,3 @@ def resolve_hparams(
 def _recipe_class(model: str) -> type[Recipe]:
     found: type[Recipe] = find("model", model).recipe_class
     return found
-
-
-def _warn_of_other_numbering(source: Path, data: DataInfo) -> None:
-    """Weights can fit in shape, and still stand for other tokens or classes."""
-    run_dir = source.resolve().parents[1] if (source / STATE).is_file() else source
-    manifest = Store(run_dir).assets / MANIFEST
-    if manifest.is_file() and read_json(manifest)["schema_fingerprint"] != data.schema_fingerprint:
-        warn(
-            f"{run_dir} was trained with other features, classes or another vocabulary. Weights "
-            "are taken by position, whatever token or class they stood for. To keep a "
-            f"vocabulary, make the data with {option('vocabulary', str(run_dir))}."
-        )

@@ -66,8 +66,17 @@ class Recipe:
     def initialize(self, model: nn.Module, records: Records) -> None:
         """Set weights from the training data, before a fresh run's first step."""
 
+    def _renumbered(
+        self, model: nn.Module, weights: dict[str, Any], old: DataInfo
+    ) -> dict[str, Any] | None:
+        """A warm start's weights with categories and classes matched by name, if they can be."""
+        return None
+
     def save_assets(self, folder: Path) -> None:
         """Write any files that `build` needs. The run keeps them, in `self.data.assets`."""
+
+    def _save_tokenizer(self, path: Path) -> None:
+        """For an export: the file from which the package tokenizers gives the model's `tokens`."""
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         """The loss and metrics, in training and in evaluation. The default is the kind's."""

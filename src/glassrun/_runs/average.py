@@ -15,7 +15,7 @@ from glassrun._runs.checkpoints import (
     verified,
     write_checkpoint,
 )
-from glassrun._runs.run import Run, find_checkpoint, run_store
+from glassrun._runs.run import ALL_ROWS, Run, find_checkpoint, run_store
 from glassrun._runs.tensor_files import file_chunks, pack, read_tree
 from glassrun._util.errors import GlassrunError
 
@@ -39,9 +39,10 @@ def average_checkpoints(
     newest of the checkpoints. In a run with `ema`, the weights are the moving averages, which
     `Run.load` gives too.
     """
-    if not re.fullmatch(r"[A-Za-z][\w-]*", name) or name in ("latest", "best"):
+    if not re.fullmatch(r"[A-Za-z][\w-]*", name) or name in ("latest", "best", ALL_ROWS):
         raise GlassrunError(
-            f"An average cannot be named {name!r}. Start with a letter, and avoid latest and best."
+            f"An average cannot be named {name!r}. Start with a letter, and avoid latest, best "
+            f"and {ALL_ROWS}."
         )
     steps = sorted(set(run.steps if steps is None else steps))
     if not steps:
@@ -49,9 +50,17 @@ def average_checkpoints(
     target = run_store(run).checkpoints.folder / name
     if target.is_file() or (target.exists() and is_checkpoint(target) and not is_average(target)):
         raise GlassrunError(f"{target} is not an average. Move it, or choose another name.")
+    write_average([find_checkpoint(run, step) for step in steps], target)
+    run_store(run).publish()
+    return target
+
+
+def write_average(folders: Sequence[Path], target: Path, **notes: int) -> None:
     means: dict[str, Any] = {}
-    for count, folder in enumerate((find_checkpoint(run, step) for step in steps), 1):
+    steps = []
+    for count, folder in enumerate(folders, 1):
         _, state = saved = verified(folder, only=(MODEL, AVERAGE))
+        steps.append(state["step"])
         newest = read_tree(folder / MODEL)
         moving = read_tree(folder / AVERAGE) if saved.holds(AVERAGE) else {}
         newest |= {key: moving[key].to(newest[key].dtype) for key in moving.keys() & newest}
@@ -62,6 +71,5 @@ def average_checkpoints(
                 means[key] = torch.where(mean == value, mean, mean + (value - mean) / count)
     weights = newest | {key: mean.to(newest[key].dtype) for key, mean in means.items()}
     kept = {key: state[key] for key in _OF_THE_MODEL if key in state}
-    write_checkpoint(target, {**kept, "average_of": steps}, {MODEL: file_chunks(pack(weights))})
-    run_store(run).publish()
-    return target
+    files = {MODEL: file_chunks(pack(weights))}
+    write_checkpoint(target, {**kept, "average_of": steps, **notes}, files)

@@ -10,7 +10,7 @@ from torch import nn
 
 from glassrun._runs.checkpoints import MODEL, Checkpoint
 from glassrun._runs.tensor_files import stored_shapes
-from glassrun._runs.weights import left_out_sources, load_weights, take_fitting
+from glassrun._runs.weights import Adapt, left_out_sources, load_weights, take_fitting
 from glassrun._torch import private
 from glassrun._torch.devices import CPU
 from glassrun._torch.digests import signatures
@@ -50,6 +50,7 @@ class Origin:
     weights: Mapping[str, Any] | None = None  # The checkpoint's, if they have been read
     initialize: Callable[[nn.Module], None] | None = None
     warm_start: Callable[[], Checkpoint] | None = None
+    adapt: Adapt | None = None
 
 
 class Rebuildable(NamedTuple):
@@ -82,7 +83,7 @@ def fill(
     as_built = _frozen_signatures(model)
     if afresh and origin.initialize:
         origin.initialize(model)
-    given = take_fitting(model, warm) if warm else set()
+    given = take_fitting(model, warm, origin.adapt) if warm else set()
     if saved:
         load_weights(model, saved, origin.weights)
         given = set(saved.state["left_out"])

@@ -24,12 +24,13 @@ from glassrun._torch.clock import stamp
 from glassrun._torch.modules import named_modules
 from glassrun._torch.seeding import globals_preserved
 from glassrun._util import names
-from glassrun._util.errors import GlassrunError, option, unknown_name, warn
+from glassrun._util.errors import GlassrunError, log, option, unknown_name, warn
 from glassrun._util.files import StrPath, read_json, url_in, way_to
 from glassrun._util.redaction import redacted
 from glassrun.records import Records
 
 Which = int | StrPath | None
+ALL_ROWS = "all-rows"
 
 
 class RegisteredModel(Protocol):
@@ -47,7 +48,8 @@ class Run:
 
     Where a method takes a `step`, give a step's number, "latest", "best", or the name or path of
     a checkpoint folder, such as `glassrun average` writes. The default is "latest", except in a
-    run that `fit` made, where it is "best".
+    run that `fit` made. There it is "all-rows", the model that has learnt the held-out examples
+    too, or else "best".
 
     If the run trained on several problems, `problem` chooses the one that the loaded model is to
     solve, and whose examples `records` returns.
@@ -57,6 +59,7 @@ class Run:
         self._store = Store(run_dir)
         self.path = self._store.path
         self.config = self._store.read_config()
+        self._uses: set[str] = set()
         self._problem = None if problem is None else self._own_problem(problem)
 
     def _own_problem(self, name: str) -> str:
@@ -93,6 +96,7 @@ class Run:
         """
         folder, state = saved = verified(find_checkpoint(self, step), only=(MODEL, AVERAGE))
         self._warn_of_doubts(state)
+        self._note_use(folder.name)
         seed = self.config["trainer"]["seed"]
         with globals_preserved():
             module = construct(self.recipe().build if model is None else model, seed)
@@ -143,11 +147,31 @@ class Run:
                 f"with {option('data_dir')}."
             )
         for dataset in () if data_dir else datasets.remade_since(self.config["data"]):
-            warn(
-                f"The data in {dataset.folder} has been remade since the run trained on it. If "
-                f"it was split anew, {split!r} may now hold examples that were trained on."
-            )
+            remade = f"The data in {dataset.folder} has been remade since the run trained on it"
+            hold_out, before = dataset.info.hold_out, self.data.hold_out
+            if hold_out is None or split != "eval":
+                warn(
+                    f"{remade}. If it was split anew, {split!r} may now hold examples that "
+                    "were trained on."
+                )
+            elif before and hold_out.rule and hold_out.rule == before.rule:
+                log.info(f"{remade}. Each example has kept its side of the split.")
+            else:
+                raise GlassrunError(
+                    f"{remade}, and split anew, so 'eval' may hold examples that were trained on. "
+                    "Score new examples with `glassrun eval --input`, or train again."
+                )
+        if not data_dir:
+            self._note_use(split)
         return datasets.records(split, self._problem)
+
+    def _note_use(self, name: str) -> None:
+        if name not in self._uses and {name, *self._uses} >= {"eval", ALL_ROWS} >= {name}:
+            warn(
+                "This model has learnt the split 'eval' too. To score that split, load the one "
+                'that has not: run.load(step="best").'
+            )
+        self._uses.add(name)
 
     def _warn_of_doubts(self, state: dict[str, Any]) -> None:
         failed_next = any((self.path / "nonfinite").glob(f"{state['step'] + 1:08}*"))
@@ -167,8 +191,29 @@ def run_store(run: Run) -> Store:
     return run._store
 
 
+def all_rows_of(run: Run) -> Path | None:
+    """The model that `fit` trained on every example, unless the run has been trained on since."""
+    checkpoints = run_store(run).checkpoints
+    folder = checkpoints.folder / ALL_ROWS
+    is_current = (folder / STATE).is_file() and [
+        read_json(folder / STATE).get("follows")
+    ] == checkpoints.steps()[-1:]
+    return folder if is_current else None
+
+
 def find_checkpoint(run: Run, step: Which) -> Path:
-    (store := run_store(run)).refresh()
+    run_store(run).refresh()
+    return (step is None and all_rows_of(run)) or _find(run, step)
+
+
+def validated_checkpoint(run: Run) -> Path:
+    """The default among those that never trained on the split `eval`."""
+    run_store(run).refresh()
+    return _find(run, None)
+
+
+def _find(run: Run, step: Which) -> Path:
+    store = run_store(run)
     checkpoints = store.checkpoints
     if step == "best" or (step is None and run.config.get("default_checkpoint") == "best"):
         settings = run.config["trainer"]
@@ -255,4 +300,4 @@ def checkpoint_of(source: StrPath) -> Checkpoint:
     """The weights of a run's newest checkpoint, or of one checkpoint's folder."""
     folder = checkpoint_folder(source)
     is_one = (folder / STATE).is_file()
-    return verified(folder if is_one else find_checkpoint(Run(source), None), (MODEL,))
+    return verified(folder if is_one else validated_checkpoint(Run(source)), (MODEL,))

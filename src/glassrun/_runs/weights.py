@@ -1,6 +1,6 @@
 """Loads a checkpoint's weights into a model, those that it leaves out included."""
 
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ from glassrun._torch.modules import named_state, plain_name
 from glassrun._util.errors import GlassrunError, log, warn
 from glassrun._util.files import way_to
 from glassrun._util.redaction import redacted
+
+Adapt = Callable[[nn.Module, dict[str, Any], Path], dict[str, Any]]
+"""Makes the weights of a checkpoint's folder mean to a model what they meant to their own."""
 
 
 def read_weights(
@@ -51,10 +54,11 @@ def load_weights(
     load_fitting(model, weights)
 
 
-def take_fitting(model: nn.Module, checkpoint: Checkpoint) -> set[str]:
+def take_fitting(model: nn.Module, checkpoint: Checkpoint, adapt: Adapt | None = None) -> set[str]:
     """A warm start. Returns the names of the weights that it gave."""
     folder, state = checkpoint
     weights = read_weights(folder / MODEL, model)
+    weights = adapt(model, weights, folder) if adapt else weights
     own, digests = named_state(model), state.get("left_out_digests", {})
     shared = [k for k, (shape, _) in digests.items() if k in own and list(own[k].shape) == shape]
     _supply_left_out(model, checkpoint, shared)

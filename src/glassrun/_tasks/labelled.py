@@ -14,9 +14,11 @@ from glassrun._core.metrics import Mean, RootMean
 from glassrun._data.kinds import Batch
 from glassrun._data.labelled import Classification, MultiLabel, Regression
 from glassrun._tasks.tasks import Task, register_task
+from glassrun._training.evaluation.named_metrics import named_metric, on_decisions
 from glassrun._training.evaluation.supervised import scoring
 from glassrun._util.errors import GlassrunError
 
+MOST_LISTED_CLASSES, TOP_OF_MANY = 20, 5
 _MOST_RANKED_LABELS = 100  # Exact ranking keeps every score of every label.
 
 
@@ -62,7 +64,17 @@ class _LabelledTask(Task):
 
 class _ClassesTask(_LabelledTask):
     def export_settings(self, model: nn.Module) -> dict[str, Any]:
-        return super().export_settings(model) | {"class_names": self.kind.class_names}
+        classes = {"class_names": self.kind.class_names, "thresholds": dict(self.data.thresholds)}
+        return super().export_settings(model) | classes
+
+    @functools.cached_property
+    def _margins(self) -> _Constant:
+        """What each class's logit must lead by, for the class to be chosen."""
+        chances = [self.data.thresholds.get(name, 0.5) for name in self.kind.class_names]
+        return _Constant(torch.tensor(chances, dtype=torch.float64).logit().float())
+
+    def _decided(self, metric: Callable[[Tensor, Tensor], Any]) -> Callable[[Tensor, Tensor], Any]:
+        return lambda logits, labels: metric(logits - self._margins.on(logits.device), labels)
 
     def results(self, outputs: Mapping[str, Tensor], top: int) -> Batch:
         others = super().results({k: v for k, v in outputs.items() if k != "logits"}, top)
@@ -120,25 +132,45 @@ class _ClassificationTask(_ClassesTask):
 
         return criterion
 
-    def _metrics(self, training: bool) -> list[str]:
-        count = len(self.kind.class_names)
-        ranks = ["auc", "average_precision"] if count == 2 else ["top_5"] * (count > 5)
-        return ["accuracy"] if training else ["accuracy", *ranks, "f1", "confusion"]
+    def _metrics(self, training: bool) -> list[str] | dict[str, Any]:
+        classes = self.kind.class_names
+        ranks = (
+            ["auc", "average_precision"] if len(classes) == 2 else ["top_5"] * (len(classes) > 5)
+        )
+        if training or not self.data.thresholds:
+            return ["accuracy"] if training else ["accuracy", *ranks, "f1", "confusion"]
+        at = classes.index(*self.data.thresholds)
+
+        def of_the_class(name: str, logits: Tensor, labels: Tensor) -> Any:
+            chosen, true = logits.argmax(1) == at, labels == at
+            counts = {
+                "precision": chosen.sum(),
+                "recall": true.sum(),
+                "f1": (chosen.sum() + true.sum()) / 2,
+            }
+            return Mean((chosen & true).sum(), counts[name])
+
+        metrics = {name: named_metric(name, classes) for name in ("accuracy", "confusion")}
+        metrics |= {k: functools.partial(of_the_class, k) for k in ("precision", "recall", "f1")}
+        return {name: self._decided(one) for name, one in metrics.items()} | {k: k for k in ranks}
 
     def trivial_output(self) -> Tensor:
         return self._counts().log()
 
     def _choices(self, logits: Tensor, top: int) -> Batch:
-        """The likeliest classes, each with its probability. A row of NaN has no class."""
-        names = self.kind.class_names
-        chances, ranked = (one.numpy() for one in logits.softmax(1).topk(min(top, len(names))))
+        """The chosen class and the next ones, each with its probability. NaN gives no class."""
+        names, every = self.kind.class_names, logits.softmax(1).numpy()
+        listed = names if len(names) <= MOST_LISTED_CLASSES else ()
+        top = TOP_OF_MANY if top == 1 and not listed else top
+        ranked = (logits - self._margins.on(logits.device)).topk(min(top, len(names)))[1].numpy()
+        chances = np.take_along_axis(every, ranked, 1)
         columns: Batch = {}
         for rank in range(ranked.shape[1]):
             suffix = f"_{rank + 1}" if rank else ""
             chosen = np.array([names[number] for number in ranked[:, rank].tolist()], object)
             chosen[np.isnan(chances[:, rank])] = None
             columns |= {f"class{suffix}": chosen, f"probability{suffix}": chances[:, rank]}
-        return columns
+        return columns | {f"probability.{name}": every[:, at] for at, name in enumerate(listed)}
 
 
 @register_task(MultiLabel)
@@ -157,16 +189,21 @@ class _MultiLabelTask(_ClassesTask):
 
         return bce_with_logits
 
-    def _metrics(self, training: bool) -> list[str]:
+    def _metrics(self, training: bool) -> list[str] | dict[str, Any]:
         ranks = ["auc", "average_precision"] * (len(self.kind.classes) <= _MOST_RANKED_LABELS)
-        return ["accuracy"] if training else ["accuracy", "f1", "f1_micro", *ranks]
+        decisions = ["accuracy", "f1", "f1_micro"]
+        if training or not self.data.thresholds:
+            return ["accuracy"] if training else [*decisions, *ranks]
+        decided = {name: self._decided(on_decisions(name, None, 0)) for name in decisions}
+        return decided | {name: name for name in ranks}
 
     def trivial_output(self) -> Tensor:
         return (self._counts() / self.data.sizes["train"]).logit(1e-6)
 
     def _choices(self, logits: Tensor, top: int) -> Batch:
         names, chances = np.array(self.kind.classes, object), logits.sigmoid().numpy()
-        chosen = [None if np.isnan(row).any() else "|".join(names[row > 0.5]) for row in chances]
+        leads = (logits - self._margins.on(logits.device)).numpy()
+        chosen = [None if np.isnan(row).any() else "|".join(names[row > 0]) for row in leads]
         each = {f"probability.{name}": chances[:, at] for at, name in enumerate(names)}
         return {"classes": np.array(chosen, object), **each}
 

@@ -11,6 +11,7 @@ from torch import nn
 from glassrun._core.losses import Loss, check_loss
 from glassrun._data.readers.feeds import check_batches
 from glassrun._runs.store import Monitor
+from glassrun._runs.weights import Adapt
 from glassrun._torch.devices import Precision
 from glassrun._training.hooks import Hook, Periodic, check_hooks
 from glassrun._training.settings import ClipNorm, Ema, Epochs, Microbatches, Seed, Settings, Steps
@@ -36,6 +37,7 @@ class Assembly:
     stored_rows: Callable[[], Any] = lambda: None  # If the reader's examples are made from them
     about_examples: Callable[[], dict[str, Any]] = dict  # For the program's `Setup`
     initialize: Callable[[nn.Module], None] = lambda model: None
+    adapt: Adapt | None = None
     write_assets: Callable[[Path], None] = lambda folder: None
 
 

@@ -94,6 +94,7 @@ class TrainingProgram(Program):
             weights=weights,
             initialize=assembly_of(options).initialize,
             warm_start=None if warm is None else lambda: checkpoint_of(warm),
+            adapt=assembly_of(options).adapt,
         )
         self.rebuildable = fill(model, origin, device, forward)
         if options.recompute:

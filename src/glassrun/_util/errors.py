@@ -60,6 +60,21 @@ def write_errors_tolerated() -> Iterator[None]:
         warn(f"{error}. Training goes on.")
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop notices and warnings, for work that repeats what has said them already."""
+
+    def drop(record: object) -> bool:
+        return False
+
+    log.addFilter(drop)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        log.removeFilter(drop)
+
+
 in_command: ContextVar[bool] = ContextVar("in_command", default=False)
 
 

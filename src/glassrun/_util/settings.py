@@ -15,6 +15,8 @@ from glassrun._util.errors import GlassrunError, option, unknown_name
 from glassrun._util.redaction import redacted
 
 T = TypeVar("T")
+NoneAsWord = typing.Literal["none"]
+"""In a union with None, it keeps the word from being read as that."""
 _PLAIN = (bool, int, float, str, timedelta, types.NoneType, ...)
 
 
@@ -93,7 +95,10 @@ def checked(what: str, name: str, value: Any, annotation: Any) -> Any:
     adapter = _adapter(annotation)
     readings = [value]
     if isinstance(value, str):
-        readings = [None, value] if value.lower() in ("none", "null") else [value, [value]]
+        is_none = value.lower() in ("none", "null") and NoneAsWord not in typing.get_args(
+            annotation
+        )
+        readings = [None, value] if is_none else [value, [value]]
         if re.fullmatch(r"\d+(\.\d+)?[eE]\d+", value):
             readings.append(float(value))
     errors = []

@@ -199,7 +199,7 @@ def _images(column: Column, feature: Feature, rows: int) -> Decoded:
     if len(counts) < rows and feature.default is None:
         raise _missing(column, rows)
     images = [np.array(feature.default or 0, np.uint8, ndmin=3)] * rows
-    with closing(decode_images(list(encoded), feature.shape)) as decoded:
+    with closing(decode_images(list(encoded), feature)) as decoded:
         for row in column.rows:
             try:
                 images[row] = next(decoded)

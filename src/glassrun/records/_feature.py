@@ -29,7 +29,8 @@ class Feature:
         Feature("float32", (None, 80), encoding="sequence")  a SequenceExample's feature list
 
     `dtype` is a NumPy name, "bytes" or "string". `default` stands in where a record lacks the
-    feature. `encoding="raw"` stores any array as its little-endian bytes.
+    feature. `encoding="raw"` stores any array as its little-endian bytes. An image of other
+    proportions is cropped about its centre, or with `crop=False` is stretched.
     """
 
     dtype: str
@@ -37,6 +38,7 @@ class Feature:
     _: KW_ONLY
     default: Any = field(default=None, hash=False)
     encoding: Literal["raw", "image", "sequence"] | None = None
+    crop: bool = True
 
     def __post_init__(self) -> None:
         dtype = self.dtype if isinstance(self.dtype, str) else np.dtype(self.dtype).name
@@ -160,7 +162,11 @@ def feature_to_json(feature: Feature) -> dict[str, Any]:
     default = feature.default
     if feature.dtype == "bytes" and default is not None:
         default = _map_nested(lambda value: base64.b64encode(value).decode(), default)
-    optional = {"default": default, "encoding": feature.encoding}
+    optional = {
+        "default": default,
+        "encoding": feature.encoding,
+        "crop": None if feature.crop else False,
+    }
     given = {key: value for key, value in optional.items() if value is not None}
     return {"dtype": feature.dtype, "shape": list(feature.shape), **given}
 

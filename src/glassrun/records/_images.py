@@ -11,6 +11,7 @@ import numpy as np
 from glassrun._util.cores import cores
 from glassrun._util.errors import GlassrunError
 from glassrun.records._column import Array
+from glassrun.records._feature import Feature
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 MAX_PIXELS = 80_000_000
@@ -46,11 +47,11 @@ def image_shape(data: bytes) -> tuple[int, int, int]:
     return height, width, 1 if image.mode[0] in "1LIF" and image.mode != "LAB" else 3
 
 
-def decode_image(data: bytes, shape: tuple[int | None, ...]) -> Array:
-    """[height, width, channels], upright, and scaled and cropped about its centre to fit."""
+def decode_image(data: bytes, feature: Feature) -> Array:
+    """[height, width, channels], upright, and fitted to the feature's shape."""
     from PIL import Image, ImageOps
 
-    height, width, channels = shape
+    height, width, channels = feature.shape
     image = _open(data)
     try:
         if height and width:  # JPEG can skip detail that scaling would discard.
@@ -70,14 +71,15 @@ def decode_image(data: bytes, shape: tuple[int | None, ...]) -> Array:
     except _DAMAGE as error:
         raise GlassrunError(f"is a damaged image ({error}).") from None
     size = (width or image.width, height or image.height)
-    fitted = image if size == image.size else ImageOps.fit(image, size)
-    return np.array(fitted).reshape(size[1], size[0], -1)
+    if size != image.size:
+        image = ImageOps.fit(image, size) if feature.crop else image.resize(size)
+    return np.array(image).reshape(size[1], size[0], -1)
 
 
-def decode_images(encoded: Sequence[bytes], shape: tuple[int | None, ...]) -> Generator[Array]:
+def decode_images(encoded: Sequence[bytes], feature: Feature) -> Generator[Array]:
     """In order. Pillow lets go of the interpreter as it works, so large ones are worth threads."""
     threads = min(cores(), _MOST_THREADS, len(encoded))
-    decode = functools.partial(decode_image, shape=shape)
+    decode = functools.partial(decode_image, feature=feature)
     if threads < 2 or sum(map(len, encoded)) < _BYTES_WORTH_A_THREAD * len(encoded):
         yield from map(decode, encoded)
         return

@@ -14,12 +14,14 @@ from glassrun._cli.app import (
     DataDir,
     DecodePrecision,
     Device,
+    Encoding,
     Imports,
     RunDir,
     WhichProblem,
     app,
 )
 from glassrun._cli.search_flags import Alpha, BeamSize, MaxNewTokens, given
+from glassrun._cli.table_flags import DateOrder, Decimal, NoHeader, Sheet
 
 
 @app.command("eval")
@@ -29,7 +31,7 @@ def evaluate(
     split: Annotated[str, Option(help="The split to score.")] = "eval",
     source: Annotated[
         Path | None,
-        Option("--input", help="A file of chats or pairs to score, in place of a split."),
+        Option("--input", help="A labelled file or folder to score, in place of a split."),
     ] = None,
     checkpoint: Checkpoint = None,
     as_json: Annotated[bool, Option("--json", help="Print each result as a JSON object.")] = False,
@@ -41,17 +43,23 @@ def evaluate(
     beam_size: BeamSize = None,
     alpha: Alpha = None,
     max_new_tokens: MaxNewTokens = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    encoding: Encoding = None,
+    no_header: NoHeader = False,
+    sheet: Sheet = None,
     imports: Imports = None,
 ) -> None:
-    """Score a run on every example of a split."""
+    """Score a run on every example of a split, or of a file."""
     from glassrun._cli.runs import open_run
+    from glassrun._data.tables.cells import Dialect
     from glassrun._experiments.problems import evaluator_of
     from glassrun._experiments.recipe import recipe_task
     from glassrun._experiments.watching import results_folder
     from glassrun._runs.checkpoints import STATE
-    from glassrun._runs.run import find_checkpoint
+    from glassrun._runs.run import ALL_ROWS, find_checkpoint, validated_checkpoint
     from glassrun._runs.store import Store, strict_json
-    from glassrun._serving import answer_scores
+    from glassrun._serving import answer_scores, labelled_input
     from glassrun._serving.writers import ChatWriter
     from glassrun._tasks.chats import ChatTask
     from glassrun._tasks.decoding import DecodeOptions
@@ -60,6 +68,7 @@ def evaluate(
     from glassrun._training.evaluation.evaluator import describe, wait_for_checkpoint
     from glassrun._util.errors import GlassrunError
     from glassrun._util.files import read_json
+    from glassrun._util.settings import construct
 
     def show(results: Mapping[str, Any]) -> None:
         text = describe(str(source or split), results["step"], results)
@@ -85,33 +94,54 @@ def evaluate(
     task = recipe_task(recipe)
     if precision:
         search_in(task, precision, evaluating=True)
-    if (search or source) and (watch or not isinstance(task, ChatTask)):
+    if search and (watch or not isinstance(task, ChatTask)):
         raise GlassrunError(
-            "--input, --beam-size, --alpha and --max-new-tokens are for a run on chats or pairs, "
+            "--beam-size, --alpha and --max-new-tokens are for a run on chats or pairs, "
             "without --watch."
         )
     if watch:
         evaluator = evaluator_of(recipe, run.records(split, data_dir))
         evaluator.watch(run_dir, name=name, device=chosen, on_result=show)
         return
-    folder = find_checkpoint(run, checkpoint)
-    step = read_json(folder / STATE)["step"]
+    is_held_out = split in ("eval", "spare") and not source
+    folder = (
+        validated_checkpoint(run)
+        if is_held_out and not checkpoint
+        else find_checkpoint(run, checkpoint)
+    )
+    if is_held_out and folder.name == ALL_ROWS and not data_dir:
+        raise GlassrunError(
+            f"{ALL_ROWS} has trained on {split!r}. Leave out --checkpoint, or give --input."
+        )
+    step, unknown = read_json(folder / STATE)["step"], 0
     with ExitStack() as cleanup:
-        if source and isinstance(task, ChatTask):
-            scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-            records = answer_scores.records_of(source, task, scratch / "input.tfrecord")
-        else:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "input.tfrecord")
+        if source is None:
             records = run.records(split, data_dir)
+        elif isinstance(task, ChatTask):
+            records = answer_scores.records_of(source, task, scratch)
+        else:
+            reading = given(decimal=decimal, date_order=date_order, encoding=encoding, sheet=sheet)
+            dialect = construct("option", Dialect, reading | {"no_header": no_header})
+            records, unknown = labelled_input.records_of(source, task, dialect, scratch)
+            learnt = (
+                [one for one in run.data.sizes if one != "test"]
+                if folder.name == ALL_ROWS
+                else ["train"]
+            )
+            labelled_input.warn_of_trained_rows(run, records, learnt)
         model, written = run.load(step=folder).to(chosen), {}
         results = {"step": step, **evaluator_of(recipe, records).run(model)}
         if isinstance(task, ChatTask):
             writer = ChatWriter(model, task)
             written = answer_scores.scores_of(writer, task.stored_chats(records), options)
+    if unknown:
+        results["examples"] += unknown
+        results["accuracy"] *= 1 - unknown / results["examples"]
     show(results | written)
     # Only the checkpoint's plain results belong in the run.
-    own = not (data_dir or source or problem or precision) and folder == store.checkpoints.path(
-        step
-    )
+    is_plain = not (data_dir or source or problem or precision or run.data.thresholds)
+    own = is_plain and folder == store.checkpoints.path(step)
     stored = store.sound_results(name, step)
     if own and (not stored or "partial" in stored):
         with suppress(OSError):  # A run may be read-only.

@@ -17,8 +17,9 @@ def export(
         str | None,
         Option(
             "--format",
-            help="safetensors, pt2 or onnx write a file. huggingface, peft (the adapter alone) and "
-            "ctranslate2 write a folder. Default: the suffix of --output.",
+            help="safetensors, pt2 or onnx write a file. table (which takes raw rows), "
+            "huggingface, peft (the adapter alone) and ctranslate2 write a folder. "
+            "Default: the suffix of --output.",
         ),
     ] = None,
     checkpoint: Checkpoint = None,

@@ -33,6 +33,13 @@ def fit(
     seconds: Annotated[
         float | None, Option(help="A rough limit on the time. Default: it suits the data's size.")
     ] = None,
+    threshold: Annotated[
+        str | None,
+        Option(help="From which probability to say yes: 0.3, f1, recall=0.8 or precision=0.9."),
+    ] = None,
+    warm_start: Annotated[
+        str | None, Option(help="An earlier run, whose reading and weights to go on from.")
+    ] = None,
     hparams: Overrides = None,
     device: Device = None,
     resume: Annotated[
@@ -48,8 +55,8 @@ def fit(
     and --max-length. `glassrun datagen --problem table --help` explains a table's, and `--problem
     chats` those of chats and pairs.
     """
-    from glassrun._experiments.fit.fitting import fit_without_summary, problem_of
-    from glassrun._experiments.fit.scores import summary
+    from glassrun._experiments.fit.fitting import Request
+    from glassrun._experiments.fit.source import problem_of
     from glassrun._util.names import find
 
     if source.startswith("--"):
@@ -60,17 +67,17 @@ def fit(
         told = {**options, **pair, **({"label": label} if label else {})}
         refuse_unknown(options, find("problem", problem_of(source, told)), context)
     keep_freed_memory()
+    request = Request(
+        run_dir=run_dir,
+        label=label or None,
+        pretrained=pretrained,
+        seconds=seconds,
+        threshold=threshold,
+        warm_start=warm_start,
+        hparams=",".join(hparams or ()),
+        device=device,
+        resume=resume,
+        recompute=recompute,
+    )
     with requeue_if_interrupted():
-        run = fit_without_summary(
-            source,
-            run_dir,
-            label=label or None,
-            pretrained=pretrained,
-            seconds=seconds,
-            hparams=",".join(hparams or ()),
-            device=device,
-            resume=resume,
-            recompute=recompute,
-            options={**options, **pair},
-        )
-    print(summary(run, device))
+        print(request.carry_out(source, {**options, **pair}))

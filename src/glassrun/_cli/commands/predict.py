@@ -7,6 +7,7 @@ from typer import Option
 
 from glassrun._cli.app import Checkpoint, Device, Encoding, Imports, RunDir, WhichProblem, app
 from glassrun._cli.search_flags import WRITING, Alpha, BeamSize, MaxNewTokens, given
+from glassrun._cli.table_flags import DateOrder, Decimal, NoHeader, Sheet
 from glassrun._util.errors import GlassrunError, unknown_name
 
 
@@ -30,17 +31,14 @@ def predict(
         list[str] | None,
         Option(help="Copy this column, such as an id, to the results. Repeatable."),
     ] = None,
-    decimal: Annotated[
-        str | None, Option(help="The decimal mark, where a table does not show it.")
-    ] = None,
-    encoding: Encoding = None,
-    no_header: Annotated[
-        bool,
-        Option("--no-header", help="The first row is data. Columns are named column_1 and so on."),
+    reasons: Annotated[
+        bool, Option("--reasons", help="Add the three columns that move each answer most.")
     ] = False,
-    sheet: Annotated[
-        str | None, Option(help="The sheet of a workbook. Default: the largest.")
-    ] = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    encoding: Encoding = None,
+    no_header: NoHeader = False,
+    sheet: Sheet = None,
     batch_size: Annotated[
         int | None,
         Option(min=1, help="Examples in one call of the model. Default: 256, or 32 prompts."),
@@ -92,6 +90,7 @@ def predict(
     check_output(output, run_dir, None if is_beside else source, checkpoint, *files_among(imports))
     options: dict[str, Any] = {"top": top, "keep_columns": keep_column or (), "decimal": decimal}
     options |= {"encoding": encoding, "no_header": no_header, "sheet": sheet}
+    options |= {"date_order": date_order, "reasons": reasons}
     search = given(beam_size=beam_size, alpha=alpha, max_new_tokens=max_new_tokens)
     search |= given(temperature=temperature, top_p=top_p, seed=seed)
     run = open_run(run_dir, imports, problem)

@@ -151,11 +151,8 @@ class ArraysProblem(OwnColumns):
         target = Feature("float32", self._stored[label].shape if label else ())
         if label and classes:
             target = Feature("int64")
-            self._stratify(np.concatenate([*self._labels(label, "train")]))
-        else:
-            self._stratify(None)
-            if label and self._has_several_classes(label):
-                classes = [*range(target.shape[0] or 0)]
+        elif label and self._has_several_classes(label):
+            classes = [*range(target.shape[0] or 0)]
         self._set_kind(
             inputs,
             label,
@@ -163,6 +160,13 @@ class ArraysProblem(OwnColumns):
             classes,
             channels_first=len(names) == 1 and is_channels_first(inputs[names[0]].shape),
         )
+        labels = None
+        if label and self._holds_out:
+            parts = self._labels(label, "train")
+            labels = np.concatenate([_few_entries(one, bool(classes)) for one in parts])
+            labels = _one_for_each_row(labels) if self._class_values else labels
+        batches = _within_float32(train.batches(inputs), train.path)
+        self._hold_out(batches, self._sizes["train"], labels, are_classes=bool(classes))
 
     def _is_input(self, name: str) -> bool:
         header = self._arrays["train"].headers[name]
@@ -202,7 +206,7 @@ class ArraysProblem(OwnColumns):
         origin = self._origin(split)
         arrays = self._arrays[origin]
         batches = _within_float32(arrays.batches(self._stored), arrays.path)
-        for batch in self._select(split, batches, self._sizes[origin]):
+        for batch in self._select(split, batches):
             if self._label and self._class_values:
                 values: Any = _one_for_each_row(batch[self._label])
                 batch[self._label] = class_positions(values, self._class_values)
@@ -221,6 +225,12 @@ def _within_float32(batches: Iterable[Batch], path: Path) -> Iterator[Batch]:
                     )
         first += len(values)
         yield batch
+
+
+def _few_entries(labels: NDArray[Any], are_classes: bool) -> NDArray[Any]:
+    """A label may be as large as a picture."""
+    flat = labels.reshape(len(labels), -1)
+    return flat if are_classes else flat[:, :: math.ceil(flat.shape[1] / 16)].copy()
 
 
 def _one_for_each_row(labels: NDArray[Any]) -> NDArray[Any] | None:

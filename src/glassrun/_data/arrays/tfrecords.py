@@ -1,7 +1,7 @@
 """The problem `tfrecords`: files that other tools wrote, used where they are."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from glassrun._data.rounding import watch_rounding
 from glassrun._data.split_names import find_splits
 from glassrun._data.statistics import one_feature
 from glassrun._util.errors import GlassrunError, log, option, warn
+from glassrun._util.order import permute
 from glassrun.records import Feature, Records
 from glassrun.records._files import find_files
 from glassrun.records._images import image_shape
@@ -58,7 +59,11 @@ class TFRecordsProblem(OwnColumns):
         label, names = self._choose_one("feature", train.features)
         inputs = self._choose_inputs(train, names)
         target, classes = self._describe_label(train, label) if label else (Feature("int64"), None)
-        self._stratify(self._training_labels(label, target) if label and classes else None)
+        is_small = label and self._holds_out and math.prod(n or 1 for n in target.shape) <= 1000
+        labels = self._training_labels(label, target) if label and is_small else None
+        if inputs:
+            batches = self._batches("train", _undecoded(inputs))
+            self._hold_out(batches, len(train), labels, are_classes=bool(classes))
 
         texts = {name: feature for name, feature in inputs.items() if feature.dtype == "bytes"}
         tallies = tallied(self._batches("train", texts), texts, MAX_CATEGORIES) if texts else {}
@@ -77,8 +82,9 @@ class TFRecordsProblem(OwnColumns):
         apart = {path for split, _ in flagged for path in files[split]}
         files["train"] = shards = [path for path in files["train"] if path not in apart]
         if self._holds_out and len(shards) >= _FILES_TO_SPLIT_BY and not self.stratify:
-            for split in ("train", "eval"):
-                chosen = self._in_split(split, np.arange(len(shards)), len(shards))
+            places = permute(self._split_key(), len(shards), np.arange(len(shards)))
+            count = min(len(shards) - 1, max(1, round(len(shards) * self._share(len(shards)))))
+            for split, chosen in (("train", places >= count), ("eval", places < count)):
                 files[split] = [shards[number] for number in np.flatnonzero(chosen)]
             self._holds_out = False
             log.info(f"{len(files['eval'])} of the {len(shards)} files are held out for eval.")
@@ -170,7 +176,7 @@ class TFRecordsProblem(OwnColumns):
             return feature, None
         tallies = {
             split: tallied(self._batches(split, {label: feature}), [label], MAX_CLASSES)[label]
-            for split in self.splits
+            for split in self._files
         }
         self._leave_out_withheld(tallies, self._files)
         # TFDS keeps the names of the classes beside its shards.
@@ -193,13 +199,15 @@ class TFRecordsProblem(OwnColumns):
 
     def _batches(self, split: str, features: dict[str, Feature]) -> Iterator[Batch]:
         records = Records(self._files[self._origin(split)], features)
-        return self._select(split, records.batches(1024, seed=None), len(records))
+        return self._select(split, records.batches(1024, seed=None))
 
     def existing(self, split: str) -> list[str] | None:
         copied = self.copy_records or (self._holds_out and split != "test")
         return None if copied else self._files[split]
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
-        features = self.features.items()
-        stored = {n: Feature("bytes") if one.encoding == "image" else one for n, one in features}
-        return examples(self._batches(split, stored))
+        return examples(self._batches(split, _undecoded(self.features)))
+
+
+def _undecoded(features: Mapping[str, Feature]) -> dict[str, Feature]:
+    return {n: Feature("bytes") if one.encoding == "image" else one for n, one in features.items()}

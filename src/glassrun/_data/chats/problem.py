@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from pydantic import PositiveInt
 
-from glassrun._data import hold_out
 from glassrun._data.chats.kind import FEATURES, Chats, record_of
 from glassrun._data.chats.layouts import Chat, Row, named, read_chats
 from glassrun._data.chats.template import ChatTemplate, Example, ready_for_chats
+from glassrun._data.hold_out import sides
+from glassrun._data.info import HoldOut
 from glassrun._data.pretrained import download_pretrained, model_settings
 from glassrun._data.split_names import visible
 from glassrun._data.splits import OwnData
@@ -85,7 +86,8 @@ class ChatsProblem(OwnData):
     def prepare(self, assets: Path) -> None:
         if (self.prompt is None) != (self.answer is None):
             raise GlassrunError(f"Give both {option('prompt')} and {option('answer')}.")
-        self._stratify(None)
+        if self.stratify:
+            raise GlassrunError(f"{option('stratify')} needs a label of classes.")
         source = Path(self.source)
         paths = self._split_paths(visible(source) if source.is_dir() else ())
         self.kind = kind = self._kind()
@@ -106,6 +108,9 @@ class ChatsProblem(OwnData):
 
     def _columns(self) -> tuple[str, ...]:
         return (self.prompt, self.answer) if self.prompt and self.answer else ()
+
+    def _described(self) -> dict[str, Any]:
+        return {"columns": self._columns(), "hold_out": HoldOut() if self._holds_out else None}
 
     def _kind(self) -> Chats:
         folder = download_pretrained(self.pretrained)
@@ -178,7 +183,7 @@ class ChatsProblem(OwnData):
             if calls and not template.writes_tool_calls:
                 yield "calls"
 
-    def _keep_prompts_apart(self) -> dict[str, hold_out.Mask]:
+    def _keep_prompts_apart(self) -> dict[str, sides.Mask]:
         """Which examples of its origin each split takes."""
         each = {split: np.array(one.prompts, np.int64) for split, one in self._spools.items()}
         # Where every chat opens alike, as with a greeting, its next question tells it apart.
@@ -195,7 +200,7 @@ class ChatsProblem(OwnData):
                     f"Add others, or give {option('eval_source')}."
                 )
             share = self.eval_fraction or min(0.1, _MOST_HELD_OUT / len(train))
-            held = hold_out.grouped(train, "prompt", share, self._split_key())
+            held = sides.by_chance(train.astype(np.uint64), share, self._split_key()) == sides.HELD
             return chosen | {"train": ~held, "eval": held}
         new = ~np.isin(prompts["eval"], train)
         if not new.any():

@@ -34,6 +34,7 @@ _UNREAD_SUFFIXES = (
     ".arw",
 )
 _DARK = 16
+_THUMBNAIL = Feature("uint8", (8, 8, 3), encoding="image", crop=False)
 _LARGEST_KEPT, _LARGEST_UNCOMPRESSED = 128, 256
 
 
@@ -58,7 +59,7 @@ class ImageFolder:
         ((name, feature),) = features.items()
         for first in range(0, len(self.files), 64):
             files = self.files[first : first + 64]
-            yield {name: np.stack([_read(file, decode_image, feature.shape) for file in files])}
+            yield {name: np.stack([_read(file, decode_image, feature) for file in files])}
 
 
 def _walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:
@@ -77,7 +78,7 @@ def _read(file: Path, reader: Any, *arguments: Any) -> Any:
 
 
 def image_feature(shapes: Iterable[Shape], side: int | None, most: int) -> Feature:
-    """Small images of one size stay as they are; any others are fitted to a square."""
+    """Small images of one size stay as they are; any others are scaled to a square, whole."""
     heights, widths, channels = zip(*shapes, strict=True)
     for name, pixels in (("image_size", side), ("max_image_size", most)):
         if pixels is not None and not 0 < pixels <= 4096:
@@ -86,7 +87,7 @@ def image_feature(shapes: Iterable[Shape], side: int | None, most: int) -> Featu
     if side or len({*zip(heights, widths, strict=True)}) > 1 or max(size) > _LARGEST_KEPT:
         size = (side or min(most, statistics.median_low(map(min, heights, widths))),) * 2
         log.info(f"Images are fitted to {size[0]} x {size[1]} (see {option('image_size')}).")
-    return Feature("uint8", (*size, max(channels)), encoding="image")
+    return Feature("uint8", (*size, max(channels)), encoding="image", crop=False)
 
 
 @dataclass(kw_only=True)
@@ -109,6 +110,7 @@ class ImageFolderProblem(OwnData):
         # A class may be called "train", too, but then not all of its neighbours name splits.
         are_splits = all(split_named_in(folder.name)[0] for folder in folders)
         self._shapes: dict[Path, Shape] = {}
+        self._thumbnails: dict[Path, Any] = {}
         paths = self._split_paths(folders if are_splits else ())
         self._files = {split: self._scan(path) for split, path in paths.items()}
         names = {name for _, name in self._files["train"]}
@@ -129,8 +131,13 @@ class ImageFolderProblem(OwnData):
                 "holds a folder for each class, or for no labels, the one with the images."
             )
         shapes = (self._shapes[file] for file, _ in self._files["train"])
-        self._stratify(
-            np.array([name for _, name in self._files["train"]]) if self._classes else None
+        pictures, labels = zip(*self._files["train"], strict=True)
+        parts = (pictures[first : first + 256] for first in range(0, len(pictures), 256))
+        self._hold_out(
+            ({"image": np.stack([self._thumbnails[file] for file in part])} for part in parts),
+            len(pictures),
+            np.array(labels, object) if self._classes else None,
+            are_classes=bool(self._classes),
         )
         self.features = {"image": image_feature(shapes, self.image_size, self.max_image_size)}
         if self._classes:
@@ -154,7 +161,7 @@ class ImageFolderProblem(OwnData):
             try:
                 self._shapes[file] = _read(file, image_shape)
                 # A cut file shows only when it is decoded.
-                pixels = _read(file, decode_image, (8, 8, 3))
+                self._thumbnails[file] = pixels = _read(file, decode_image, _THUMBNAIL)
                 darkest, brightest = min(darkest, pixels.min()), max(brightest, pixels.max())
             except GlassrunError as error:
                 if not self.skip_bad:
@@ -191,7 +198,7 @@ class ImageFolderProblem(OwnData):
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
         files = self._files[self._origin(split)]
         positions = {name: position for position, name in enumerate(self._classes)}
-        for number in np.flatnonzero(self._in_split(split, np.arange(len(files)), len(files))):
+        for number in np.flatnonzero(self._in_split(split, np.arange(len(files)))):
             file, name = files[number]
             yield {"image": self._stored(file), **({"label": positions[name]} if name else {})}
 
@@ -200,4 +207,4 @@ class ImageFolderProblem(OwnData):
         content, shape = read_picture(file.read_bytes()), self.features["image"].shape
         if self._shapes[file][:2] == shape[:2] or (shape[0] or 0) > _LARGEST_UNCOMPRESSED:
             return content
-        return as_bitmap(decode_image(content, shape))
+        return as_bitmap(decode_image(content, self.features["image"]))

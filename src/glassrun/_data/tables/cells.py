@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from glassrun._data.lines import first_bytes, lines_of
+from glassrun._data.notation import Cell, Typed, duration_of, kind_of
+from glassrun._data.rows import flatten
 from glassrun._data.tables.chunks import Chunk
 from glassrun._data.tables.delimited import Delimited
-from glassrun._data.tables.values import Cell, arrow
+from glassrun._data.tables.values import arrow
 from glassrun._util.errors import GlassrunError, import_extra, option, unknown_name, warn
 
 _CELLS_AT_ONCE = 400_000
@@ -31,10 +33,12 @@ class Dialect:
     """How to read a file, where its content alone does not tell."""
 
     decimal: Literal[".", ","] | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
     encoding: str | None = None
     no_header: bool = False
     sheet: str | None = None
     prose: bool = False
+    keeps_empty_rows: bool = False
     lists: Mapping[str, str] = field(default_factory=dict)
     """The columns whose lists stay one cell, each with the text that joins their items."""
 
@@ -50,7 +54,7 @@ class Cells:
 
     def __iter__(self) -> Iterator[Chunk]:
         for chunk in self._chunks():
-            filled = (chunk.kinds != Cell.EMPTY).any(axis=0)
+            filled = (chunk.kinds != Cell.EMPTY).any(axis=0) | self._dialect.keeps_empty_rows
             if filled.any():
                 yield chunk.only(filled)
 
@@ -66,6 +70,11 @@ class Cells:
         table = self._delimited()
         filled = ((number, cells) for number, cells in table.rows() if "".join(cells).strip())
         return ((number, dict(zip(table.names, cells, strict=True))) for number, cells in filled)
+
+    @property
+    def is_text(self) -> bool:
+        """Otherwise its numbers have a type, and say nothing of how its texts write theirs."""
+        return self._format == "delimited"
 
     @property
     def counted_in(self) -> str:
@@ -92,10 +101,10 @@ class Cells:
         if self._format == "parquet":
             return self._parquet()
         if self._format == "array":
-            rows = self._json(self._whole_text(), None, str)
+            rows = self._json(self._whole_text(), None, Typed)
             return self._objects(enumerate(rows if isinstance(rows, list) else [rows], 1))
         if self._format == "lines":
-            return self._objects(self._json_lines(numbers=str))
+            return self._objects(self._json_lines(numbers=Typed))
         return self._delimited_chunks()
 
     def _json_lines(self, numbers: type | None) -> Iterator[tuple[int, Any]]:
@@ -148,9 +157,7 @@ class Cells:
                 f"{option('sheet')}."
             )
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(
-            (int(c) if isinstance(c, float) and c.is_integer() else c for c in row) for row in rows
-        )
+        csv.writer(text, lineterminator="\n").writerows(map(_unmistakable, row) for row in rows)
         return text.getvalue()
 
     def _whole_text(self) -> str:
@@ -201,7 +208,7 @@ class Cells:
         for batch in self._parquet_batches():
             numbers, first = range(first, first + len(batch)), first + len(batch)
             try:
-                columns = [column.cast("string").to_pylist() for column in batch.columns]
+                columns = [*map(_texts, batch.columns)]
             except (arrow().ArrowNotImplementedError, arrow().ArrowInvalid):
                 yield from self._objects(zip(numbers, batch.to_pylist(), strict=True))
             else:
@@ -216,6 +223,27 @@ class Cells:
                 yield from file.iter_batches(size, columns=names, use_threads=False)
         except (arrow().ArrowException, OSError) as error:
             raise GlassrunError(f"{self.path} is a damaged Parquet file: {error}") from None
+
+
+def _unmistakable(value: Any) -> Any:
+    """A workbook's 1.125 gets a fourth decimal, so that its text cannot be taken for 1125."""
+    if not isinstance(value, float):
+        return value
+    text = str(int(value) if value.is_integer() else value)
+    return text + "0" * (kind_of(text) == Cell.POINT_OR_GROUP)
+
+
+def _texts(column: Any) -> list[str | None]:
+    types = arrow().types
+    if types.is_duration(column.type):
+        ticks = 1000 ** ["s", "ms", "us", "ns"].index(column.type.unit)
+        return [
+            n if n is None else duration_of(n / ticks) for n in column.cast("int64").to_pylist()
+        ]
+    texts: list[str | None] = column.cast("string").to_pylist()
+    if types.is_floating(column.type) or types.is_decimal(column.type):
+        return [text and Typed(text) for text in texts]
+    return texts
 
 
 def _without_nulls(value: Any) -> Any:
@@ -241,14 +269,3 @@ def _is_workbook(path: Path) -> bool:
 def _chunk_of_objects(rows: dict[int, dict[str, Any]]) -> Chunk:
     names = list(dict.fromkeys(itertools.chain.from_iterable(rows.values())))
     return Chunk.of(names, rows, ((row.get(name) for row in rows.values()) for name in names))
-
-
-def flatten(name: str, value: Any, lists: Mapping[str, str] = {}) -> Iterator[tuple[str, Any]]:
-    """Nested values become columns such as size.width and vector.0."""
-    if isinstance(value, list) and name in lists:
-        yield name, lists[name].join(map(str, value))
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from flatten(f"{name}.{key}" if name else str(key).strip(), item, lists)
-    else:
-        yield name, value if value is None else str(value)

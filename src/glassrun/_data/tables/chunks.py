@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from glassrun._data.notation import Cell, Typed
 from glassrun._data.tables import values
-from glassrun._data.tables.values import Cell, Strings, arrow, compute
+from glassrun._data.tables.values import Strings, arrow, compute
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,13 @@ class Chunk:
         try:
             cells = arrow().array(flat, "large_string")
         except UnicodeEncodeError:  # JSON can hold half of a surrogate pair.
-            flat = [cell and cell.encode(errors="replace") for cell in flat]
-            cells = arrow().array(flat, "large_string")
+            mended = [cell and cell.encode(errors="replace") for cell in flat]
+            cells = arrow().array(mended, "large_string")
         cells = compute().utf8_trim_whitespace(cells.fill_null(""))
-        numbers = np.fromiter(rows, np.int64)
-        return cls(names, numbers, cells, values.kinds_of(cells).reshape(len(names), len(numbers)))
+        numbers, kinds = np.fromiter(rows, np.int64), values.kinds_of(cells)
+        unsure = np.flatnonzero(kinds == Cell.POINT_OR_GROUP).tolist()
+        kinds[[at for at in unsure if isinstance(flat[at], Typed)]] = Cell.POINT
+        return cls(names, numbers, cells, kinds.reshape(len(names), len(numbers)))
 
     @cached_property
     def _places(self) -> dict[str, int]:

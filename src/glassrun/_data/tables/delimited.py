@@ -68,6 +68,8 @@ class Delimited:
                 if done > line:
                     self._doubt_joined_rows(cells, line, done)
                 if len(cells) != width:
+                    if width > 1 and len(cells) < 2 and not "".join(cells).strip():
+                        continue  # A blank line is a row only of a table with one column.
                     cells = self._fitted(cells, line)
                 # Joined files repeat their header.
                 if cells[-1].strip() != names[-1] or [*map(str.strip, cells)] != names:

@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from glassrun._data.columns import MISSING
+from glassrun._data.notation import MISSING
 from glassrun._util.errors import GlassrunError, option, warn
 
 Row = tuple[list[str], int]  # its cells, and its last line

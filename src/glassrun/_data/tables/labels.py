@@ -1,7 +1,7 @@
 """Reading a table's label: a class, a number, several of either, or a list of tags."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +16,15 @@ from glassrun._data.columns import (
     first_few,
     joined,
 )
+from glassrun._data.notation import Cell, Notation, Spellings
+from glassrun._data.tables.settling import number_notation
 from glassrun._data.tables.table import Table
-from glassrun._data.tables.values import Cell
 from glassrun._util.errors import GlassrunError, option, warn
 from glassrun.records import Feature
 
 TEXT, EXACT = Feature("string"), Feature("float64")
 _MOST_TAGS = 1000
-_TRUTHS = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
+_TRUTHS = {"yes": 1, "y": 1, "true": 1, "1": 1, "no": 0, "n": 0, "false": 0, "0": 0}
 Tables = dict[str, Table]
 
 
@@ -42,9 +43,14 @@ def read_label(
     tables: Tables,
     names: list[str],
     tags: str | None,
-    is_numeric: Callable[[Table, str], bool],
+    is_numeric: Callable[[str], bool],
+    notations: dict[str, Notation],
+    as_written: Collection[str],
 ) -> Label:
-    """Rows that have no label leave their table, and tables that have none leave `tables`."""
+    """Rows that have no label leave their table, and tables that have none leave `tables`.
+
+    `notations` gains those of the label's columns. In those of `as_written`, each spelling counts.
+    """
     if tags and len(names) > 1:
         raise GlassrunError(
             f"{option('tags')} reads one column, and {option('label')} names {len(names)}."
@@ -56,17 +62,39 @@ def read_label(
                 raise GlassrunError(f"{table.path} has no rows of data with a {names[0]!r}.")
             problem._leave_out(split, tables)
     if tags:
+        notations[names[0]] = Notation(separator=tags)
         return _tags(tables, names[0], tags)
-    _keep_labelled(tables, names, Cell.EMPTY)
-    numeric = [name for name in names if is_numeric(tables["train"], name)]
+    keep_labelled(tables, names, Cell.EMPTY)
+    numeric = [*filter(is_numeric, names)]
     # Among words, NA may be a class. Among numbers it is a missing label.
-    _keep_labelled(tables, numeric, Cell.MISSING)
+    keep_labelled(tables, numeric, Cell.MISSING)
+    notations |= {name: number_notation(tables["train"], name, notations) for name in numeric}
+    of_numbers = {name: notations[name] for name in numeric}
     if len(names) > 1:
-        return _several(problem, tables, names, numeric)
-    return _one(problem, tables, names[0], bool(numeric))
+        return _several(problem, tables, names, of_numbers)
+    return _one(problem, tables, names[0], of_numbers, as_written)
 
 
-def _keep_labelled(tables: Tables, names: Sequence[str], absent: Cell) -> None:
+def numbers_in(table: Table, name: str, known: Mapping[str, Notation]) -> NDArray[Any]:
+    """Classes such as 20240101 need more digits than float32 has."""
+    return table.column(name, EXACT, number_notation(table, name, known))
+
+
+def truths_in(table: Table, name: str) -> NDArray[Any]:
+    texts = table.column(name, TEXT).tolist()
+    for text in (text for text in texts if text.lower() not in _TRUTHS):
+        raise GlassrunError(
+            f"Several labels must each be a number, or yes or no, and {name!r} holds "
+            f"{text!r:.40}. Train a model of its own for that label."
+        )
+    return np.array([_TRUTHS[text.lower()] for text in texts])
+
+
+def tags_in(table: Table, name: str, separator: str) -> list[set[str]]:
+    return [_pieces(text, separator) for text in table.column(name, TEXT).tolist()]
+
+
+def keep_labelled(tables: Tables, names: Sequence[str], absent: Cell) -> None:
     """Leave out the rows in which one of these columns is empty or `absent`."""
     for table in tables.values():
         table.require(names)
@@ -80,16 +108,29 @@ def _keep_labelled(tables: Tables, names: Sequence[str], absent: Cell) -> None:
             table.keep(kept)
 
 
-def _one(problem: OwnColumns, tables: Tables, name: str, numeric: bool) -> Label:
+def _one(
+    problem: OwnColumns,
+    tables: Tables,
+    name: str,
+    numeric: Mapping[str, Notation],
+    as_written: Collection[str],
+) -> Label:
     def read(feature: Feature) -> tuple[dict[str, NDArray[Any]], dict[str, Tally]]:
-        found = {split: table.column(name, feature) for split, table in tables.items()}
+        if feature is EXACT:
+            found = {split: numbers_in(table, name, numeric) for split, table in tables.items()}
+        else:
+            found = {split: table.column(name, TEXT) for split, table in tables.items()}
+            (spellings := Tally(MAX_CLASSES)).add(found["train"])
+            if name not in as_written:
+                spellings.keep_usual_spellings(name)
+            respell = np.frompyfunc(Spellings(sorted(spellings.counts)), 1, 1)
+            found = {split: respell(texts) for split, texts in found.items()}
         tallies = {split: Tally(MAX_CLASSES) for split in found}
         for split, tally in tallies.items():
             tally.add(found[split])
         problem._leave_out_withheld(tallies, tables)
         return {split: found[split] for split in tallies}, tallies
 
-    # Classes such as 20240101 need more digits than float32 has.
     found, tallies = read(EXACT if numeric else TEXT)
     if numeric and _merges(problem, tables, name, joined(tallies)):
         found, tallies = read(TEXT)
@@ -136,10 +177,7 @@ def _warn_of_tags(name: str, tally: Tally) -> None:
 
 
 def _tags(tables: Tables, name: str, separator: str) -> Label:
-    rows = {
-        split: [_pieces(text, separator) for text in table.column(name, TEXT).tolist()]
-        for split, table in tables.items()
-    }
+    rows = {split: tags_in(table, name, separator) for split, table in tables.items()}
     tags = sorted({tag for lists in rows.values() for one in lists for tag in one})
     if len(tags) > _MOST_TAGS:
         raise GlassrunError(f"{name!r} has {len(tags):,} tags, and the limit is {_MOST_TAGS:,}.")
@@ -153,17 +191,11 @@ def _tags(tables: Tables, name: str, separator: str) -> Label:
     return Label(name, Feature("uint8", (len(tags),)), stored, tags)
 
 
-def _several(problem: OwnColumns, tables: Tables, names: list[str], numeric: list[str]) -> Label:
+def _several(
+    problem: OwnColumns, tables: Tables, names: list[str], numeric: Mapping[str, Notation]
+) -> Label:
     def column(table: Table, name: str) -> NDArray[Any]:
-        if name in numeric:
-            return table.column(name, EXACT)
-        texts = table.column(name, TEXT).tolist()
-        for text in (text for text in texts if text.lower() not in _TRUTHS):
-            raise GlassrunError(
-                f"Several labels must each be a number, or yes or no, and {name!r} holds "
-                f"{text!r:.40}. Train a model of its own for that label."
-            )
-        return np.array([_TRUTHS[text.lower()] for text in texts])
+        return numbers_in(table, name, numeric) if name in numeric else truths_in(table, name)
 
     found = {s: np.stack([column(t, name) for name in names], 1) for s, t in tables.items()}
     binary = all(np.isin(values, (0, 1)).all() for values in found.values())

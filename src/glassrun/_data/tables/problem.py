@@ -1,5 +1,6 @@
 """The problem `table`."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,24 +9,32 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glassrun._data import hold_out
 from glassrun._data.added import ADDED
-from glassrun._data.columns import MAX_CATEGORIES, OwnColumns, Tally, examples, tallied
-from glassrun._data.dates import Date
-from glassrun._data.kinds import Batch
+from glassrun._data.columns import (
+    OwnColumns,
+    Tally,
+    class_name,
+    examples,
+    first_few,
+)
+from glassrun._data.hold_out.division import Structure
+from glassrun._data.hold_out.sketch import targets_of
+from glassrun._data.info import MANIFEST, DataInfo, is_of_a_table, read_info
+from glassrun._data.kinds import ArrayKind, Batch
+from glassrun._data.labelled import Classification, Regression
 from glassrun._data.rounding import watch_rounding
 from glassrun._data.split_names import visible
+from glassrun._data.tables import structure
 from glassrun._data.tables.cells import Dialect
 from glassrun._data.tables.encode import encoded
-from glassrun._data.tables.labels import EXACT, TEXT, read_label
+from glassrun._data.tables.labels import EXACT, read_label
+from glassrun._data.tables.roles import NUMBER, Roles
+from glassrun._data.tables.settling import settled
 from glassrun._data.tables.table import Table
-from glassrun._data.tables.totals import leave_out_totals
-from glassrun._data.tables.values import NUMBERS, Cell
+from glassrun._data.tables.totals import leave_out_foot
 from glassrun._util.errors import GlassrunError, log, option, warn
+from glassrun._util.settings import NoneAsWord
 from glassrun.records import Feature
-
-_NUMBER = Feature("float32")
-_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id)|.*[a-z](Id|ID)|Unnamed: 0")
 
 
 @dataclass(kw_only=True)
@@ -52,46 +61,88 @@ class TableProblem(OwnColumns):
     """The first row is data. The columns are column_1, column_2 and so on."""
     sheet: str | None = field(default=None, metadata=ADDED)
     """A workbook's sheet. Default: the largest."""
-    split_by_group: str | None = field(default=None, metadata=ADDED)
-    """Rows with one value in this column, such as a patient, stay in one split."""
-    split_by_time: str | None = field(default=None, metadata=ADDED)
-    """The rows that are latest in this column are held out."""
+    split_by_group: NoneAsWord | str | None = field(default=None, metadata=ADDED)
+    """Rows with one value in this column, such as a patient, stay in one split. With none, no
+    rows do. Default: an identifier, if the table has one."""
+    split_by_time: NoneAsWord | str | None = field(default=None, metadata=ADDED)
+    """The rows that are latest in this column are held out. With none, chance decides. Default: a
+    date with which the label drifts."""
+    vocabulary: str | None = field(default=None, metadata=ADDED)
+    """A run whose inputs, and whose reading of each, to keep."""
+
+    _trained_on = None  # The keys of rows that may not be held out
 
     def prepare(self, assets: Path) -> None:
-        self._tables = self._open_tables()
-        train = self._tables["train"]
+        self._old = old = _data_of(self.vocabulary) if self.vocabulary else None
+        self._tables = tables = self._open_tables()
+        train = tables["train"]
         labels, names = self._choose("column", train.columns)
-        self._categorical = set(self._named("column", self.categorical, train.columns))
-        label = (
-            read_label(self, self._tables, labels, self.tags, self._is_numeric) if labels else None
-        )
-        self._label = label
-        group = self._hold_out(train)
-        self._stratify(label.values["train"] if label and label.classes else None)
-
-        if not self.inputs:
-            names = [name for name in names if name != group and not self._is_identifier(name)]
+        categorical = self._named("column", self.categorical, train.columns)
         texts = self._named("column", self.text, train.columns)
-        self._inputs, self._orders = dict[str, Feature](), dict[str, bool]()
-        for name in names:
-            if name not in train.columns or not train.columns[name].filled:
-                log.info(f"{name!r} is left out: it is empty.")
-            elif name not in texts and self._is_date(train, name):
-                self._inputs[name], self._orders[name] = EXACT, self._day_first(train, name)
-            else:
-                numeric = name not in texts and self._is_numeric(train, name)
-                self._inputs[name] = _NUMBER if numeric else TEXT
-        categories, prose = self._sort_words(texts)
+        self._roles = roles = Roles(train, categorical, texts, dict(old.notations) if old else {})
+        reading = (
+            functools.partial(roles.is_amount, task=self.task),
+            roles.notations,
+            roles.categorical,
+        )
+        self._label = label = (
+            read_label(self, tables, labels, self.tags, *reading) if labels else None
+        )
+        others = [name for name in train.columns if name not in labels]
+        groups = self._groups(others)
+        if not (old or self.inputs):
+            names = [name for name in names if not self._only_tells_rows_apart(name, groups)]
+        words = roles.keep(old, names) if old else roles.choose(self, names)
         self._set_kind(
-            self._inputs,
+            self._roles.inputs,
             label.name if label else None,
-            label.feature if label else _NUMBER,
+            label.feature if label else NUMBER,
             label.classes if label else None,
             label.targets if label else (),
-            categories=categories,
-            texts=prose,
-            dates=self._fit_dates(),
+            **words,
         )
+        self._hold_out(
+            self._batches("train", self._roles.inputs, labelled=False),
+            len(train),
+            label.values["train"] if label else None,
+            are_classes=bool(label and label.classes),
+            texts=words["texts"],
+            structure=Structure(
+                together=self._column_in(self.split_by_group) is not None
+                or not self.split_by_group,
+                groups=groups,
+                times=self._times(others),
+                must_follow_time=self._column_in(self.split_by_time) is not None,
+                trained_on=self._trained_on,
+            ),
+        )
+
+    def _described(self) -> dict[str, Any]:
+        return super()._described() | {"notations": self._roles.notations}
+
+    def _classes(self, label: str, tallies: Mapping[str, Tally]) -> list[Any] | None:
+        if self._old and isinstance(self._old.kind, Regression):
+            return None
+        found = super()._classes(label, tallies)
+        if not (found and self._old and isinstance(self._old.kind, Classification)):
+            return found
+        given = {*map(class_name, found)}
+        if absent := [name for name in self._old.kind.class_names if name not in given]:
+            warn(
+                f"{label!r} has no example of {first_few(absent)}, which the model will therefore "
+                "unlearn. Add some of the old ones to keep that."
+            )
+        try:
+            return sorted([*found, *map(type(found[0]), absent)])
+        except ValueError:
+            raise GlassrunError(
+                f"{label!r} held words in {self.vocabulary}, and now numbers."
+            ) from None
+
+    def _numbers_are_classes(self, labels: Tally) -> bool:
+        if self._old:
+            return isinstance(self._old.kind, Classification)
+        return super()._numbers_are_classes(labels)
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
         return examples(self._stored(split))
@@ -101,10 +152,15 @@ class TableProblem(OwnColumns):
             return self.generate(split)
         return (row for batch in self._stored(split) for row in encoded(batch, self.features))
 
+    @property
+    def _arrays(self) -> ArrayKind:
+        assert isinstance(self.kind, ArrayKind)
+        return self.kind
+
     def _stored(self, split: str) -> Iterator[Batch]:
-        exact = {name: EXACT if one is _NUMBER else one for name, one in self._inputs.items()}
+        exact = {name: EXACT if one == NUMBER else one for name, one in self._roles.inputs.items()}
         batches = self._batches(split, exact)
-        return watch_rounding(batches, self._orders) if split == "train" else batches
+        return watch_rounding(batches, self._arrays.dates) if split == "train" else batches
 
     def _open_tables(self) -> dict[str, Table]:
         source = Path(self.source)
@@ -112,14 +168,19 @@ class TableProblem(OwnColumns):
         labels = [self.label] if self.label else ["label", "labels"]
         dialect = Dialect(
             decimal=self.decimal,
+            date_order=self.date_order,
             encoding=self.encoding,
             no_header=self.no_header,
             sheet=self.sheet,
             lists=dict.fromkeys(labels, self.tags) if self.tags else {},
         )
-        tables = {split: Table(path, dialect) for split, path in paths.items()}
+        train = Table(paths["train"], dialect, self._old.features if self._old else ())
+        tables = {
+            split: train if split == "train" else Table(path, dialect, train.columns)
+            for split, path in paths.items()
+        }
         for table in tables.values():
-            leave_out_totals(table)
+            leave_out_foot(table)
         return tables
 
     def _named(self, what: str, given: Sequence[str], names: Any) -> list[str]:
@@ -128,138 +189,94 @@ class TableProblem(OwnColumns):
             given = [re.sub(r"(?<!\w)(?=\d)", "column_", text) for text in texts]
         return super()._named(what, given, names)
 
-    def _hold_out(self, train: Table) -> str | None:
-        """Split by a column, if one is named for that. Returns the column of groups."""
-        if bool(self.split_by_group) + bool(self.split_by_time) + self.stratify > 1:
-            raise GlassrunError(
-                f"Give one of {option('stratify')}, {option('split_by_group')} and "
-                f"{option('split_by_time')}."
-            )
-        if not (given := self.split_by_group or self.split_by_time):
+    def _column_in(self, given: str | None) -> str | None:
+        """The one that a flag of the split names. The word none names no column."""
+        columns = self._tables["train"].columns
+        if not given or (given.lower() == "none" and given not in columns):
             return None
+        if self.stratify:
+            raise GlassrunError(f"{option('stratify')} splits by chance alone, not by {given!r}.")
         if not self._holds_out:
             raise GlassrunError(
                 f"The data has its own validation split, so {given!r} splits nothing."
             )
-        name, *others = self._named("column", [given], train.columns)
+        name, *others = self._named("column", [given], columns)
         if others:
             raise GlassrunError(f"One column can split the data, and {given!r} names several.")
-        if self.split_by_group:
-            groups = train.column(name, TEXT)
-            self._held = hold_out.grouped(groups, name, self._share(len(train)), self._split_key())
-            return name
-        dates = {name: self._day_first(train, name)} if train.columns[name].dates else {}
-        self._held = hold_out.latest(
-            train.column(name, EXACT, dates), name, self._share(len(train))
+        return name
+
+    def _groups(self, names: list[str]) -> dict[str, Any]:
+        """Each row's group, under the name of the column or columns that give it."""
+        train, label = self._tables["train"], self._label
+        if name := self._column_in(self.split_by_group):
+            return {name: structure.groups_in(train, [name])}
+        if self.split_by_group or self.stratify or not self._holds_out:
+            return {}
+        inputs = self._named("column", self.inputs, train.columns)
+        names = [
+            name
+            for name in names
+            if name not in {*self._roles.categorical, *self._roles.texts, *inputs}
+        ]
+        of_one_class = bool(label and label.classes and not label.feature.shape)
+        targets = targets_of(label.values["train"], of_one_class) if label else None
+        if not (found := structure.find_groups(train, names, targets)):
+            return {}
+        log.info(
+            f"Rows with one {' and '.join(map(repr, found))} belong together, and stay on one side "
+            f"of the split. If new rows will have the same ones, give "
+            f"{option('split_by_group', 'none')}."
         )
-        return None
+        return {" and ".join(found): structure.groups_in(train, found)}
 
-    def _is_numeric(self, table: Table, name: str) -> bool:
-        """A few words among numbers are mistakes to refuse. Many make a column of codes."""
-        column = table.columns[name]
-        if name in self._categorical or not column.numeric:
-            return False
-        if column.filled - column.numbers > 0.1 * column.filled:
-            words = set(table.column(name, TEXT)[table.kinds(name) >= NUMBERS.stop])
-            if len(words) > 3:
-                log.info(
-                    f"{name!r} mixes numbers with codes such as {min(words)!r:.40}, "
-                    "and is read as text."
-                )
-                return False
-        return True
-
-    def _is_date(self, table: Table, name: str) -> bool:
-        column = table.columns[name]
-        if name in self._categorical or column.dates <= column.filled / 2:
-            return False
-        if stray := column.first_of(*NUMBERS, Cell.TEXT):
-            warn(
-                f"{table.path}, row {stray[0]}, column {name!r}: {stray[1]!r:.60} is not a date, "
-                "so the column is read as text. Correct or empty that cell."
-            )
-        return not stray
-
-    def _day_first(self, table: Table, name: str) -> bool:
-        """By the column's own dates, then the option, then the other columns' dates."""
-        if self.date_order:
-            return table.day_first(name, self.date_order == "dmy")
-        shown = {
-            kind == Cell.DAY_FIRST
-            for kind in (Cell.DAY_FIRST, Cell.MONTH_FIRST)
-            if any(one.counts[kind] and one.dates == one.filled for one in table.columns.values())
-        }
-        if len(shown) == 1:
-            return table.day_first(name, shown.pop())
-        unsure = table.columns[name].first_of(Cell.EITHER_FIRST)
-        if (
-            unsure
-            and "." not in unsure[1]
-            and table.day_first(name, True) != table.day_first(name, False)
+    def _only_tells_rows_apart(self, name: str, groups: Mapping[str, Any]) -> bool:
+        is_meant = name in self._roles.texts or name in self._roles.categorical
+        found = bool(self.split_by_group) and name in groups
+        if found or (
+            not is_meant and structure.is_an_identifier(self._tables["train"], name, groups)
         ):
-            warn(
-                f"{table.path}, row {unsure[0]}, column {name!r}: {unsure[1]!r} is read with the "
-                f"day first. Pass {option('date_order', 'dmy')} if that is right, or "
-                f"{option('date_order', 'mdy')}."
-            )
-        return table.day_first(name, True)
-
-    def _is_identifier(self, name: str) -> bool:
-        train = self._tables["train"]
-        column = train.columns.get(name)
-        if not (column and column.numbers == column.filled and _IDENTIFIER.fullmatch(name)):
-            return False
-        if len(set(train.column(name, TEXT).tolist())) == len(train):
             log.info(f"{name!r} is left out: it only tells rows apart.")
             return True
-        log.info(
-            f"{name!r} is an input. If it only tells rows apart, name it in {option('ignore')}."
-        )
         return False
 
-    def _sort_words(self, texts: list[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
-        """Each column of words becomes categories or text, or is left out."""
-        worded = [name for name, one in self._inputs.items() if one is TEXT and name not in texts]
-        batches = self._batches("train", dict.fromkeys(worded, TEXT)) if worded else ()
-        tallies = tallied(batches, worded, MAX_CATEGORIES)
-        free = (name for name in worded if name not in self._categorical)
-        texts = [*texts, *(n for n in free if _is_prose(tallies[n], len(self._inputs) == 1))]
-        categories = self._categories(
-            {name: tally for name, tally in tallies.items() if name not in texts}, self._categorical
-        )
-        for name in set(worded) - {*categories, *texts}:
-            del self._inputs[name]
-        if found := tuple(name for name in self._inputs if name in texts):
-            log.info(f"Read as text: {', '.join(found)}.")
-        return categories, found
+    def _times(self, names: list[str]) -> dict[str, Any]:
+        train = self._tables["train"]
+        if (name := self._column_in(self.split_by_time)) is None:
+            looks = self._holds_out and not (self.split_by_time or self.stratify)
+            return structure.find_times(train, names) if looks else {}
+        times = structure.times_in(train, name)
+        if missing := int(np.isnan(times).sum()):
+            raise GlassrunError(f"{name!r} orders the split, and is missing in {missing:,} rows.")
+        if times.min() == times.max():
+            raise GlassrunError(f"{name!r} has one value, so it cannot split the data.")
+        return {name: times}
 
-    def _fit_dates(self) -> dict[str, Date]:
-        dates: dict[str, Date] = {}
-        for name, day_first in self._orders.items():
-            seconds = np.concatenate([one[name] for one in self._batches("train", {name: EXACT})])
-            dates[name] = Date.fitted(seconds, next(reversed(dates), None), day_first)
-            log.info(f"{name!r} is a date, and gives the inputs {', '.join(dates[name].parts)}.")
-        return dates
+    def _batches(
+        self, split: str, features: Mapping[str, Feature], *, labelled: bool = True
+    ) -> Iterator[Batch]:
+        """Until the examples have their sides, `train` is all of the source."""
+        origin, label = self._origin(split), self._label if labelled else None
+        table, known = self._tables[origin], self._roles.notations
+        table.require(features)
+        if origin != "train" or self._old:
+            known = {name: settled(table, name, known) for name in known.keys() & features.keys()}
 
-    def _batches(self, split: str, features: Mapping[str, Feature]) -> Iterator[Batch]:
-        origin, label = self._origin(split), self._label
-
-        def labelled() -> Iterator[Batch]:
+        def batches() -> Iterator[Batch]:
             first = 0
-            for batch in self._tables[origin].batches(features, self._orders):
+            for batch in table.batches(features, known):
                 end = first + len(next(iter(batch.values())))
-                yield batch | ({label.name: label.values[origin][first:end]} if label else {})
+                labels = {label.name: label.values[origin][first:end]} if label else {}
+                yield self._arrays._respelled(batch) | labels
                 first = end
 
-        return self._select(split, labelled(), len(self._tables[origin]))
+        return self._select(split, batches())
 
 
-def _is_prose(tally: Tally, only_input: bool) -> bool:
-    """Sentences and names, or codes that repeat and are too many for categories. No identifiers."""
-    values = [text for text in tally.counts if text]
-    words = np.mean(
-        [len(text.split()) if text.isascii() else len(text) / 5 for text in values or [""]]
-    )
-    if tally.looks_like_categories():
-        return bool(len(values) > 10 and words >= (2 if only_input else 5))
-    return bool(only_input or words >= 2.5 or len(values) < tally.counts.total() / 2)
+def _data_of(run_dir: str) -> DataInfo:
+    assets = Path(run_dir, "assets")
+    if not (assets / MANIFEST).is_file():
+        raise GlassrunError(f"{option('vocabulary')} names a run, and {run_dir} is none.")
+    info, _ = read_info(assets / MANIFEST, assets, "Name another run.")
+    if not is_of_a_table(info):
+        raise GlassrunError(f"{run_dir} was not trained on a table.")
+    return info

@@ -5,18 +5,29 @@ from collections import deque
 
 import numpy as np
 
-from glassrun._data.tables import values
+from glassrun._data.notation import NUMBERS
+from glassrun._data.tables.settling import number_notation
 from glassrun._data.tables.table import Table
-from glassrun._data.tables.values import NUMBERS, Cell
-from glassrun._util.errors import warn
+from glassrun._util.errors import GlassrunError, warn
 from glassrun.records import Feature
 
 _WORD = re.compile(r"(grand |sub-?)?(totals?|totale|totaal|sum|summe|suma|gesamt):?", re.IGNORECASE)
 _MOST_COLUMNS = 20
 
 
-def leave_out_totals(table: Table) -> None:
-    """The last row goes if it holds the sums of the rest. One that only says so is named."""
+def leave_out_foot(table: Table) -> None:
+    """Empty rows at the end go, and a last row that holds the sums of the rest."""
+    _trim(table)
+    _leave_out_totals(table)
+    _trim(table)
+
+
+def _trim(table: Table) -> None:
+    if (filled := table.filled_rows()).any():
+        table.keep(np.logical_or.accumulate(filled[::-1])[::-1])
+
+
+def _leave_out_totals(table: Table) -> None:
     (chunk,) = deque(table.chunks(), maxlen=1)
     size = len(table)
     cells = {name: chunk.column(name)[0][-1].as_py() for name in chunk.names}
@@ -39,8 +50,10 @@ def leave_out_totals(table: Table) -> None:
 
 
 def _last_is_the_sum(table: Table, name: str) -> bool:
-    mark = "," if table.columns[name].counts[Cell.COMMA] else "."
-    column = np.concatenate([values.numbers(*one.column(name), mark) for one in table.chunks()])
+    try:
+        column = table.column(name, Feature("float64"), number_notation(table, name))
+    except GlassrunError:  # If the column is used, reading it will say why.
+        return False
     above, last = column[:-1][np.isfinite(column[:-1])], column[-1]
     # Among small counts and values of both signs, a sum can match by chance.
     stands_out = np.count_nonzero(above) >= 3 and abs(last) > np.abs(above).max()

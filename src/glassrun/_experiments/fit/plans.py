@@ -30,6 +30,8 @@ _USUAL_SECONDS = 300
 _TUNING_EPOCHS = 3
 _FEWEST_TO_JUDGE_TUNING = 200
 _TOKENS_AT_ONCE_ON_CPU = 2048
+_MOST_OUTPUTS = 16_000  # Of all the members together
+_PATIENT = " It trains until 8 evaluations in a row bring nothing better."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,15 @@ class Plan:
     options: dict[str, Any] = field(default_factory=dict)
     setup: float = 0
     """About how many seconds pass before the first step."""
+
+    def settle(self, chosen: Mapping[str, Any]) -> None:
+        """Take what cross-validation chose, in place of stopping early."""
+        self.hparams |= chosen
+        self.options |= {"patience": None}
+        self.setup, share = 0, chosen["linear_share"]
+        length = f"It trains for {chosen['train_steps']:,} steps"
+        linear = f", and a linear model gives {share:.0%} of its answer" if share else ""
+        self.reason = f"{self.reason.removesuffix(_PATIENT)} {length}{linear}."
 
 
 def choose(dataset: Dataset, wishes: Wishes) -> Plan:
@@ -136,6 +147,9 @@ def _for_labels(dataset: Dataset, wishes: Wishes) -> Plan:
     # With many classes, the loss turns upwards long before accuracy stops rising.
     if _has_one_class(data) and len(data.class_counts) > 10 and data.sizes["eval"] >= 500:
         plan.options["monitor"] = "accuracy"
+    members = _MOST_OUTPUTS // max(1, len(data.class_counts))
+    if members < 8 and plan.model in ("table_net", "pretrained"):
+        plan.hparams |= {"members": max(1, members), "eval_batch_size": 256}
     return plan
 
 
@@ -158,7 +172,7 @@ def _until_no_better(data: DataInfo, wishes: Wishes, model: str, reason: str) ->
     steps = None if wishes.seconds else max(6000, 3 * rows // batch)
     return Plan(
         model,
-        f"{reason} It trains until 8 evaluations in a row bring nothing better.",
+        reason + _PATIENT,
         {"batch_size": batch, "train_steps": steps, "schedule": "constant", "ema": 0.99},
         {"eval_every": period, "patience": 8},
     )
@@ -179,7 +193,7 @@ def _from_scratch(data: DataInfo, wishes: Wishes) -> Plan:
         "train_steps": steps,
         "widths": (32, 64) if small else (32, 128, 192),
         "shift": 0 if small else 2,
-        "flip": _channels(shape) == 3,  # Grey pictures are often of writing.
+        "flip": False,  # Two classes may be each other's mirror image.
     }
     reason = f"The model is convnet, from scratch, for {steps:,} steps."
     return Plan("convnet", reason, hparams, {"eval_every": max(10, steps // 10)})

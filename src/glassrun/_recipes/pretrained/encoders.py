@@ -31,6 +31,10 @@ class Tokenizer:
             self._options |= {"padding": "max_length", "max_length": config.max_position_embeddings}
         self._tokenizer("", **self._options)  # This stores the options, so threads only read them.
 
+    def save(self, path: Path) -> None:
+        """With its options."""
+        self._tokenizer.backend_tokenizer.save(str(path))
+
     def rows(self, stored: Mapping[str, Any], texts: Sequence[str]) -> list[list[int]]:
         joined = ("\n".join(map(str, row)) for row in zip(*map(stored.get, texts), strict=True))
         return [ids or [0] for ids in self._tokenizer([*joined], **self._options)["input_ids"]]

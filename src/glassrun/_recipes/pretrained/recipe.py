@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import math
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,8 @@ _ROWS_AT_ONCE = 32
 _HEAD_RATE = 0.003
 # Marks a run whose encoder has the model's own pooling or processor. Those of release 0.2 lack it.
 _CONVENTIONS = "encoder.json"
+# The vectors of each file, for as long as a recipe holds them.
+_read: weakref.WeakValueDictionary[tuple[Any, ...], Tensor] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +74,11 @@ class PretrainedNet(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(()))
 
+    def encoded(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The same arguments, with the encoder's reading in place of the tokens."""
+        others = {name: one for name, one in inputs.items() if name != "tokens"}
+        return others | ({"features": self.encoder(inputs["tokens"])} if "tokens" in inputs else {})
+
     def forward(
         self,
         inputs: Tensor,
@@ -101,6 +109,7 @@ class Pretrained(TableRecipe):
                 f"problem {data.name!r} does not have them."
             )
         self._features: dict[tuple[str, ...], Tensor] = {}
+        self._held: list[Tensor] = []
 
     def _has_pictures(self) -> bool:
         stored, shape = self.data.features[self.kind.input_names[0]], self.data.input_shape
@@ -124,6 +133,10 @@ class Pretrained(TableRecipe):
         loading.copy_into(folder, self._folder)
         if not self._is_plain:
             (folder / _CONVENTIONS).write_text('{"format": 1}\n', encoding="utf-8")
+
+    def _save_tokenizer(self, path: Path) -> None:
+        if self.kind.texts:
+            self._tokenizer.save(path)
 
     def _encoder(self) -> Any:
         if self.kind.texts:
@@ -170,16 +183,27 @@ class Pretrained(TableRecipe):
         return InputReader(Measured(reader.source, lengths), batch_tokens=tokens)
 
     def initialize(self, model: Any, records: Records) -> None:
-        if self.kind.texts:
-            super().initialize(model.head, records)
-        frozen = self.hparams.tuning == "frozen"
-        if not (frozen or self.hparams.head_steps):
-            return
-        features = self._features_of(records, torch.device("cpu"))
-        model.mean.copy_(features.mean(0))
-        model.scale.copy_(1 / (features - model.mean).square().mean().sqrt().clamp_min(1e-6))
-        if not frozen:
+        super().initialize(model, records)
+        if self.hparams.tuning != "frozen" and self.hparams.head_steps:
             self._train_head(model, records)
+
+    def _describe_to(self, model: Any, records: Records) -> None:
+        if self.kind.texts:
+            super()._describe_to(model.head, records)
+        if self.hparams.tuning == "frozen" or self.hparams.head_steps:
+            features = self._features_of(records, torch.device("cpu"))
+            model.mean.copy_(features.mean(0))
+            model.scale.copy_(1 / (features - model.mean).square().mean().sqrt().clamp_min(1e-6))
+
+    def _head_of(self, model: Any) -> Any:
+        return model.head
+
+    def _plain_reader(self, records: Records) -> InputReader:
+        return self._cached_reader(records, False)
+
+    def _whole_batch(self, model: Any, records: Records) -> dict[str, Tensor]:
+        batch = super()._whole_batch(model, records)
+        return batch | {"model:features": (batch["model:features"] - model.mean) * model.scale}
 
     def _train_head(self, model: Any, records: Records) -> None:
         steps, rate = self.hparams.head_steps, _HEAD_RATE
@@ -219,24 +243,32 @@ class Pretrained(TableRecipe):
     def _features_of(self, records: Records, device: torch.device) -> Tensor:
         key = tuple(records.paths)
         if key not in self._features:
-            log.info(f"The encoder is reading {len(records):,} examples.")
-            order = np.arange(len(records))
+            files = [self._features_in(Records([path], records.features), device) for path in key]
+            self._features[key] = torch.cat(files) if len(files) > 1 else files[0]
+        self._features[key] = self._features[key].to(device)
+        return self._features[key]
+
+    def _features_in(self, file: Records, device: torch.device) -> Tensor:
+        """File by file, so that a vector is the same whichever splits are read with it."""
+        hparams, place = self.hparams, self.device or device
+        encoder = (hparams.pretrained, hparams.max_length, hparams.image_size, self._is_plain)
+        key = (*encoder, place.type, self.data.fingerprint, *file.paths)
+        if (features := _read.get(key)) is None:
+            log.info(f"The encoder is reading {len(file):,} examples.")
+            order = np.arange(len(file))
             if self.kind.texts:
-                order = np.argsort(self._lengths(records), kind="stable")
-            place = self.device or device
+                order = np.argsort(self._lengths(file), kind="stable")
             # Loading draws random numbers, and training must not depend on when that happens.
             with (
                 torch.random.fork_rng([]),
                 torch.no_grad(),
                 torch.autocast(place.type, enabled=False),
             ):
-                encoder = self._encoder().to(place)
-                parts = [
-                    encoder(one.to(place)).cpu() for one in self._encoder_inputs(records, order)
-                ]
-            self._features[key] = torch.cat(parts)[torch.from_numpy(order.argsort())]
-        self._features[key] = self._features[key].to(device)
-        return self._features[key]
+                model = self._encoder().to(place)
+                parts = [model(one.to(place)).cpu() for one in self._encoder_inputs(file, order)]
+            features = _read[key] = torch.cat(parts)[torch.from_numpy(order.argsort())]
+        self._held.append(features)
+        return features
 
     def _encoder_inputs(self, records: Records, order: Any) -> Iterator[Tensor]:
         for first in range(0, len(order), _ROWS_AT_ONCE):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassrun import Feature
-from glassrun._recipes.tables.ngrams import ngram_ids
+from glassrun._recipes.tables.hashing import ngram_ids
 from glassrun.records import Records
 
 

@@ -57,10 +57,13 @@ class Numbers(nn.Module):
             ):
                 buffer[at, : len(values)] = torch.from_numpy(values)
 
+    def standard(self, values: Tensor) -> Tensor:
+        return (values - self.mean) * self.scale
+
     def forward(self, values: Tensor) -> Tensor:
         absent = values.isnan()
         values = torch.where(absent, self.mean, values)
-        standard = ((values - self.mean) * self.scale).clamp(-1e6, 1e6)
+        standard = self.standard(values).clamp(-1e6, 1e6)
         standard = standard * (1 + (standard / 3).square()).rsqrt()  # Outliers level off at 3.
         covered = ((values[..., None] - self.starts) * self.slopes).clamp(0, 1) - self.centres
         bent = (covered.transpose(0, 1) @ self.pieces).transpose(0, 1)
@@ -90,9 +93,12 @@ class Categories(nn.Module):
         seen = np.bincount((sample.astype(np.int64) + 1 + firsts).ravel(), minlength=len(self.rows))
         own = np.arange(len(seen))
         shared = firsts[np.searchsorted(firsts, own, "right") - 1]
-        rare = seen < min(_RAREST_CATEGORY, len(sample) // 50)
+        rare = seen < np.clip(len(sample) // 50, 1, _RAREST_CATEGORY)
         self.rows.copy_(torch.from_numpy(np.where(rare, shared, own)))
 
+    def ids(self, positions: Tensor) -> Tensor:
+        return self.rows[positions.long() + 1 + self.firsts]
+
     def forward(self, positions: Tensor) -> Tensor:
-        embedded: Tensor = self.embedding(self.rows[positions.long() + 1 + self.firsts])
+        embedded: Tensor = self.embedding(self.ids(positions))
         return embedded

@@ -13,10 +13,13 @@ from torch import Tensor, nn
 
 from glassrun import ArrayKind, DataInfo, GlassrunError
 from glassrun._recipes.tables.columns import Categories, Numbers
-from glassrun._recipes.tables.ngrams import BUCKETS, Bag, ngram_ids
+from glassrun._recipes.tables.hashing import BUCKETS, ngram_ids
+from glassrun._recipes.tables.linear import Linear, Terms
+from glassrun._recipes.tables.ngrams import Bag
 
 _MOST_EMBEDDED = 768
 _TEXT_WIDTH = 64
+_FARTHEST = 10  # deviations
 
 
 class SharedDropout(nn.Dropout):
@@ -72,6 +75,11 @@ class TableNet(nn.Module):
         heads = torch.empty(self.members, inputs, math.prod(shape)).uniform_(-1, 1)
         self.heads = nn.Parameter(heads * inputs**-0.5)
         self.bias = nn.Parameter(torch.zeros(math.prod(shape)))
+        # An encoder's reading says more to a linear model than the pieces of the text do.
+        self._bag_is_linear = bool(kind.texts) and not features
+        ids = sum(count + 1 for count in counts if count) + BUCKETS * self._bag_is_linear
+        linear = Linear(2 * len(numeric) + features, max(1, ids), math.prod(shape))
+        self.linear = linear if hparams.linear_share else None
         for name, columns in (("numeric", numeric), ("categorical", categorical)):
             self.register_buffer(name, torch.tensor(columns, dtype=torch.long), persistent=False)
         self.register_buffer("label_mean", torch.tensor(data.label_mean or (0.0,)))
@@ -93,6 +101,31 @@ class TableNet(nn.Module):
         if self.bag is not None:
             self.bag.fit(documents, len(sample))
 
+    def terms(
+        self, inputs: Tensor, ngrams: Tensor | None = None, features: Tensor | None = None
+    ) -> Terms:
+        """What the linear part reads."""
+        nothing = torch.zeros(inputs.shape[0], 1, device=inputs.device)
+        dense, ids, weights = [] if features is None else [features], [nothing.long()], [nothing]
+        if self.numbers is not None:
+            numbers = inputs[:, self.numeric].float()
+            standard = self.numbers.standard(
+                torch.where(numbers.isnan(), self.numbers.mean, numbers)
+            )
+            dense += [standard.clamp(-_FARTHEST, _FARTHEST), numbers.isnan().float()]
+        if self.categories is not None:
+            ids.append(self.categories.ids(inputs[:, self.categorical]))
+            weights.append(torch.ones_like(ids[-1], dtype=torch.float32))
+        if self.bag is not None and ngrams is not None and self._bag_is_linear:
+            ids.append(ngrams + (0 if self.categories is None else len(self.categories.rows)))
+            weights.append(nn.functional.normalize(self.bag.rarity[ngrams], dim=1))
+        return Terms(
+            torch.cat(dense or [nothing[:, :0]], 1), torch.cat(ids, 1), torch.cat(weights, 1)
+        )
+
+    def in_units(self, outputs: Tensor) -> Tensor:
+        return outputs.reshape(-1, *self.shape) * self.label_std + self.label_mean
+
     def forward(
         self,
         inputs: Tensor,
@@ -112,4 +145,8 @@ class TableNet(nn.Module):
         joined = torch.cat(parts if features is None else [*parts, features], 1)
         outputs = (self.layers(joined * self.factors[:, None]) @ self.heads).float() + self.bias
         outputs = outputs if each else outputs.mean(0)
-        return outputs.reshape(-1, *self.shape) * self.label_std + self.label_mean  # type: ignore[no-any-return]
+        if self.linear is not None:
+            linear, share = self.linear(self.terms(inputs, ngrams, features)), self.linear.share
+            # The members learn the whole answer, unless a warm start has left them only the rest.
+            outputs = outputs + linear * (share == 0) if each else outputs * (1 - share) + linear
+        return self.in_units(outputs)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import glassrun
 from glassrun._runs.outputs import check_output
 from glassrun._runs.run import Run, Which, run_store
-from glassrun._serving.export import interface
+from glassrun._serving.export import interface, table
 from glassrun._serving.export.folders import FOLDERS
 from glassrun._serving.export.formats import FORMATS, exporters_silenced
 from glassrun._serving.export.interface import Example, Served, shapes
@@ -40,7 +40,7 @@ def export(
     model: Run | nn.Module,
     path: StrPath,
     *,
-    format: Literal["safetensors", "pt2", "onnx", "huggingface", "peft", "ctranslate2"]
+    format: Literal["safetensors", "pt2", "onnx", "table", "huggingface", "peft", "ctranslate2"]
     | None = None,
     step: Which = None,
     example: Any = None,
@@ -55,19 +55,21 @@ def export(
     The export takes any batch size. That of a run also takes sequences of any length, unless
     `length` fixes one. A plain module needs an `example` batch, which is a tensor or a tuple of
     its arguments, and `free_length` lets their second axis vary too. By default the `format`
-    follows the suffix of `path`; "huggingface", "peft" and "ctranslate2" write folders.
+    follows the suffix of `path`; "table", "huggingface", "peft" and "ctranslate2" write folders.
     """
     path, length = Path(path), checked("argument", "length", length, PositiveInt | None)
     name = format or path.suffix.removeprefix(".").lower()
-    if name not in (*FORMATS, *FOLDERS):
+    if name not in (*FORMATS, *FOLDERS, "table"):
         raise unknown_name(
             "format" if format else f"{option('format')}, from the suffix",
             name,
-            [*FORMATS, *FOLDERS],
+            [*FORMATS, *FOLDERS, "table"],
         )
     if path.is_dir() and name in FORMATS:
         raise GlassrunError(f"{path} is not a file. Name the file to write, such as model.{name}.")
-    if length and name in FOLDERS:
+    if name == "table":
+        table.check_suits(model)
+    if length and name not in FORMATS:
         raise GlassrunError(f"An export as {name} takes any length. Leave out {option('length')}.")
     if isinstance(model, Run):
         check_output(path, run_store(model), step if isinstance(step, str | os.PathLike) else None)
@@ -97,9 +99,14 @@ def export(
         if name in FOLDERS:
             return FOLDERS[name](served, path, check)
         with _refusing(f"The model cannot be exported as {name}"):
-            content = FORMATS[name].write(served, inputs, json.dumps(settings))
-            exported = FORMATS[name].load(served, content)
+            file_format = FORMATS.get(name, FORMATS["onnx"])
+            settings |= table.SETTINGS if name == "table" else {}
+            content = file_format.write(served, inputs, json.dumps(settings))
+            exported = file_format.load(served, content)
         difference = check(exported)
+        if name == "table" and isinstance(model, Run):
+            table.write_table(model, served, content, path)
+            return difference
     with output_file(path) as file:
         file.write(content)
     return difference

@@ -30,7 +30,7 @@ def _hugging_face(served: Served, path: Path, check: Check, *, adapter: bool = F
     if not hasattr(model, "save_adapter" if adapter else "save_pretrained"):
         name = "peft" if adapter else "huggingface"
         raise GlassrunError(f"Only a pretrained model that writes text can be exported as {name}.")
-    with _staged(path) as staging:
+    with staged(path) as staging:
         if adapter:
             model.save_adapter(staging, getattr(served.task.hparams, "pretrained", None))
         else:
@@ -52,7 +52,7 @@ def _ctranslate2(served: Served, path: Path, check: Check) -> float:
     sources = (torch.tensor([source]), torch.tensor([length])) if translates else ()
     expected = model(tokens[:, :-1], *sources).log_softmax(2).gather(2, tokens[:, 1:, None])
     given = (source, target[:-1]) if translates else (tokens[0].tolist(),)
-    with _staged(path) as staging:
+    with staged(path) as staging:
         engine.write_model(model, staging, vocabulary.tokens, vocabulary.eos_id)
         vocabulary.save(staging / "glassrun-vocabulary.json")
         runner = engine.load_model(staging, translates, "float32")
@@ -64,7 +64,7 @@ def _ctranslate2(served: Served, path: Path, check: Check) -> float:
 
 
 @contextmanager
-def _staged(path: Path) -> Iterator[Path]:
+def staged(path: Path) -> Iterator[Path]:
     """The folder appears only once the block has filled it, and checked what it holds."""
     path = local_path(path).resolve()
     if path.exists() and (path.is_file() or any(path.iterdir())):

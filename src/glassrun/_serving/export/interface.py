@@ -1,7 +1,7 @@
 """What an exported model takes and gives, and the settings that travel with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -114,7 +114,7 @@ def run_settings(run: Run, task: Task, model: nn.Module, step: Which) -> dict[st
     return {
         **settings,
         "step": number,
-        "data": info_to_json(run.data),
+        "data": info_to_json(replace(run.data, hold_out=None)),
         **task.export_settings(model),
     }
 

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,12 +15,15 @@ from glassrun._data.arrays.arrays import Arrays
 from glassrun._data.images.folder import ImageFolder
 from glassrun._data.kinds import ArrayKind, Batch, Unlabelled, arrays_of
 from glassrun._data.lines import read_lines
+from glassrun._data.notation import Notation
+from glassrun._data.rows import FieldError, field_of, read_column
 from glassrun._data.tables.cells import Dialect
-from glassrun._data.tables.rows import FieldError, field_of, read_rows
+from glassrun._data.tables.settling import settled
 from glassrun._data.tables.table import Table
+from glassrun._data.tables.totals import leave_out_foot
 from glassrun._serving.predict.file_types import holds_records, refuse_remote_file
 from glassrun._tasks.tasks import Task
-from glassrun._util.errors import GlassrunError, lacking, unknown_name
+from glassrun._util.errors import GlassrunError, lacking, log, unknown_name
 from glassrun.records import Feature, Records
 from glassrun.records._files import is_url
 
@@ -38,6 +41,7 @@ class Inputs:
     layout: ArrayKind
     keep: Sequence[str]
     dialect: Dialect
+    notations: Mapping[str, Notation]
 
     @classmethod
     def of(cls, task: Task, keep: Sequence[str] = (), dialect: Dialect | None = None) -> Self:
@@ -48,7 +52,10 @@ class Inputs:
                 "Python, pass the module and an array of one length: predict(run.load(), array)."
             )
         layout = arrays_of(task.data.kind) or Unlabelled(tuple(features))
-        return cls(features, layout, keep, dialect or Dialect())
+        numeric = (k for k, one in features.items() if one.dtype not in _TEXT and not one.shape)
+        dates = {k: Notation(is_date=True, day_first=v.day_first) for k, v in layout.dates.items()}
+        notations = {**dict.fromkeys(numeric, Notation()), **dates, **task.data.notations}
+        return cls(features, layout, keep, dialect or Dialect(), notations)
 
     def read(self, source: Any) -> Pairs:
         if isinstance(source, Mapping) and all(
@@ -60,7 +67,8 @@ class Inputs:
         ):
             return self._rows(source)
         if hasattr(source, "itertuples") and not any(f.shape for f in self.features.values()):
-            return self._rows(source.astype(object).where(source.notna(), None).to_dict("records"))
+            rows = source.itertuples(index=False, name=None)
+            return self._rows(dict(zip(source.columns, row, strict=True)) for row in rows)
         if not isinstance(source, str | os.PathLike):
             return self._memory(source, "The input")
         path = Path(source)
@@ -77,23 +85,47 @@ class Inputs:
         if ".txt" in path.suffixes and self.layout.texts == tuple(self.features) and not self.keep:
             return self._rows(read_lines(path, encoding=self.dialect.encoding))
         readers = {".npz": self._npz, ".npy": self._npy}
-        return readers.get(path.suffix.lower(), self._table)(path)
+        if reader := readers.get(path.suffix.lower()):
+            return reader(path)
+        return self.of_table(self._table(path))
 
-    def _table(self, path: Path) -> Pairs:
+    def _table(self, path: Path) -> Table:
         for name, feature in self.features.items():
             if feature.shape:
                 raise GlassrunError(
                     f"{path} is read as a table, and the model takes {name!r}, an array of shape "
                     f"{list(feature.shape)}. Give images, .npy, .npz or TFRecords."
                 )
-        table = Table(path, self.dialect)
+        table = Table(
+            path, replace(self.dialect, keeps_empty_rows=True), [*self.features, *self.keep]
+        )
+        leave_out_foot(table)
+        if empty := int((~table.filled_rows()).sum()):
+            log.info(f"{path} has {empty:,} empty row(s). Each is answered as one with no values.")
+        return table
+
+    def of_table(self, table: Table) -> Pairs:
         table.require([*self.features, *self.keep])
-        dtypes = {k: "string" if f.dtype in _TEXT else "float32" for k, f in self.features.items()}
-        dates = {name: date.day_first for name, date in self.layout.dates.items()}
-        batches = table.batches({name: Feature(dtype) for name, dtype in dtypes.items()}, dates)
+        numeric = self.notations.keys() & self.features.keys()
+        notations = {name: settled(table, name, self.notations) for name in sorted(numeric)}
+        features = {name: Feature(self._dtype(name)) for name in self.features}
+        batches = map(self.layout._respelled, table.batches(features, notations))
         for batch, chunk in zip(batches, table.chunks(), strict=True):
             # Kept cells stay as they are written.
             yield batch, {k: np.array(chunk.column(k)[0].to_pylist(), object) for k in self.keep}
+
+    def _dtype(self, name: str) -> str:
+        if name not in self.notations:
+            return "string"
+        return "float64" if self.notations[name].is_date else "float32"
+
+    def _cells(self, rows: Sequence[Any], first: int, name: str) -> NDArray[Any]:
+        if (notation := self.notations.get(name)) is None:
+            return read_column(rows, first, name, None)
+        notation = replace(notation, decimal=self.dialect.decimal or notation.decimal)
+        if order := self.dialect.date_order:
+            notation = replace(notation, day_first=order == "dmy")
+        return read_column(rows, first, name, notation).astype(self._dtype(name))
 
     def _rows(self, source: Iterable[Any]) -> Pairs:
         rows, first = iter(source), 0
@@ -111,7 +143,7 @@ class Inputs:
         """From dicts, or from bare values for a model that has one input."""
         rows = [self._named(row, number) for number, row in enumerate(rows, first)]
         cells = {name: feature for name, feature in self.features.items() if not feature.shape}
-        batch = read_rows(rows, first, cells, self.layout, self.dialect.decimal) if cells else {}
+        batch = self.layout._respelled({name: self._cells(rows, first, name) for name in cells})
         for name in self.features.keys() - cells.keys():
             arrays = (self._array(field_of(r, n, name), n, name) for n, r in enumerate(rows, first))
             batch[name] = np.concatenate(list(arrays))
@@ -143,7 +175,9 @@ class Inputs:
         if others or feature.dtype != "uint8" or len(shape) not in (2, 3):
             return None
         picture = (*shape[1:], shape[0]) if self.layout.channels_first else (*shape, 1)[:3]
-        return Feature("uint8", picture, encoding="image") if picture[2] in (1, 3, 4) else None
+        if picture[2] not in (1, 3, 4):
+            return None
+        return Feature("uint8", picture, encoding="image", crop=feature.crop)
 
     def of_pixels(self, pixels: NDArray[np.uint8]) -> Batch:
         ((name, feature),) = self.features.items()
@@ -219,12 +253,8 @@ class Inputs:
 
     def _fitted(self, place: object, batch: Batch, names: Mapping[str, str]) -> tuple[Batch, Batch]:
         named = {name: batch[names[name]] for name in self.features}
-        dates = {k: self.features[k] for k in self.layout.dates if named[k].dtype.kind in "OUM"}
-        if dates:
-            rows = zip(*(named[name].astype(str) for name in dates), strict=True)
-            named |= read_rows(
-                [dict(zip(dates, row, strict=True)) for row in rows], 0, dates, self.layout, None
-            )
+        for name in (name for name in self.layout.dates if named[name].dtype.kind in "OUM"):
+            named[name] = self._cells([{name: one} for one in named[name].astype(str)], 0, name)
         fitted = {k: _fit(place, k, named[k], one) for k, one in self.features.items()}
         return fitted, {name: batch[name] for name in self.keep}
 

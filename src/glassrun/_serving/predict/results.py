@@ -1,8 +1,9 @@
 """From batches of stored features to columns of results."""
 
 import dataclasses
+import importlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from glassrun._data.kinds import Batch, Unlabelled, positions
 from glassrun._data.problem import Problem
 from glassrun._data.tables.cells import Dialect
 from glassrun._runs.run import Run, Which
+from glassrun._serving.influence import Reasons
 from glassrun._serving.predict import prompts
 from glassrun._serving.predict.inputs import Inputs, Pairs, as_array
 from glassrun._serving.sources import model_of, task_of
@@ -38,7 +40,9 @@ def predict(
     step: Which = None,
     top: int = 1,
     keep_columns: Sequence[str] = (),
+    reasons: bool = False,
     decimal: Literal[".", ","] | None = None,
+    date_order: Literal["dmy", "mdy"] | None = None,
     encoding: str | None = None,
     no_header: bool = False,
     sheet: str | None = None,
@@ -52,9 +56,10 @@ def predict(
         for batch in predict(Run("runs/pets"), "photos/"):
             print(batch["file"], batch["class"], batch["probability"])
 
-    `inputs` is a path, a list of dicts or of texts, an array, or a mapping of arrays. `top` is
+    `inputs` is a path, a data frame, a list of dicts or of texts, or arrays. `top` is
     how many of the likeliest classes to give, and `keep_columns` names input columns to copy into
-    the results. `decimal`, `encoding`, `no_header` and `sheet` say how to read a table.
+    the results. `reasons` adds the columns that move each answer most. A table is read as in
+    training, unless `decimal`, `date_order`, `encoding`, `no_header` or `sheet` say otherwise.
 
     A model that writes text takes prompts or chats, and gives the column `text`. `prompt` names
     the column to answer, and `options` can replace the greedy search.
@@ -65,14 +70,17 @@ def predict(
     top = checked("argument", "top", top, PositiveInt)
     batch_size = checked("argument", "batch_size", batch_size, PositiveInt)
     decimal = checked("argument", "decimal", decimal, Literal[".", ","] | None)
+    date_order = checked("argument", "date_order", date_order, Literal["dmy", "mdy"] | None)
     module = model_of(model, step)
     task = task_of(model if isinstance(model, Run) else data or _described_by(inputs))
     kept = list(dict.fromkeys([keep_columns] if isinstance(keep_columns, str) else keep_columns))
-    dialect = Dialect(decimal=decimal, encoding=encoding, no_header=no_header, sheet=sheet)
+    dialect = Dialect(
+        decimal=decimal, date_order=date_order, encoding=encoding, no_header=no_header, sheet=sheet
+    )
     if device is not None or isinstance(model, Run):
         module.to(pick_device(device))
     has_assets = isinstance(model, Run) or isinstance(data, DataInfo)  # Such as a vocabulary
-    if has_assets and (writer := writer_of(module, task)):
+    if has_assets and not reasons and (writer := writer_of(module, task)):
         rows = prompts.rows_of(inputs, dataclasses.replace(dialect, prose=True))
         search = given_or_default(options)
         search = dataclasses.replace(search, batch_size=min(batch_size, search.batch_size))
@@ -81,8 +89,35 @@ def predict(
         raise GlassrunError(
             f"{option('prompt')} and the options of a search are for a model that writes text."
         )
+    if reasons and not isinstance(model, Run):
+        raise GlassrunError("`reasons` needs a Run, whose training rows it compares with.")
+    why = (
+        Reasons(module, task, model.records("train"))
+        if reasons and isinstance(model, Run)
+        else None
+    )
+
+    def answer(stored: Batch) -> Batch:
+        results = results_of(module, task, stored, top)
+        return results | (why(stored, results.get("class")) if why else {})
+
     reading = Inputs.of(task, kept, dialect)
-    return _stream(module, task, reading.read(inputs), top, batch_size, _Gaps(reading))
+    return _stream(answer, reading.read(inputs), batch_size, _Gaps(reading))
+
+
+def predict_frame(model: Run | nn.Module, inputs: Any, **options: Any) -> Any:
+    """All of `predict`'s results as a pandas DataFrame. Given a DataFrame, it has the same index.
+
+        customers["risk"] = predict_frame(run, customers)["probability.yes"]
+
+    `options` are those of `predict`.
+    """
+    pandas = importlib.import_module("pandas")
+    batches = [*predict(model, inputs, **options)]
+    columns = {name: np.concatenate([one[name] for one in batches]) for name in batches[0]}
+    rows = columns.pop("row")
+    index = inputs.index if isinstance(inputs, pandas.DataFrame | pandas.Series) else rows
+    return pandas.DataFrame({k: v if v.ndim == 1 else [*v] for k, v in columns.items()}, index)
 
 
 def _described_by(inputs: Any) -> DataInfo:
@@ -114,7 +149,7 @@ def results_of(model: nn.Module, task: Task, stored: Batch, top: int) -> Batch:
 
 
 def _stream(
-    model: nn.Module, task: Task, pairs: Pairs, top: int, batch_size: int, gaps: "_Gaps"
+    answer: Callable[[Batch], Batch], pairs: Pairs, batch_size: int, gaps: "_Gaps"
 ) -> Iterator[Batch]:
     done = 0
     for stored, kept in pairs:
@@ -123,7 +158,7 @@ def _stream(
         for first in range(0, size, batch_size):
             part = slice(first, first + batch_size)
             rows = np.arange(done + first, done + min(size, first + batch_size))
-            results = results_of(model, task, {k: v[part] for k, v in stored.items()}, top)
+            results = answer({k: v[part] for k, v in stored.items()})
             gaps.count_results(results, len(rows))
             taken = {"row", *results}
             passed = {f"input.{k}" if k in taken else k: v[part] for k, v in kept.items()}

@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from glassrun._data.tables.rows import FieldError
+from glassrun._data.rows import FieldError
 from glassrun._serving.serve.batching import Batcher
 from glassrun._util.errors import GlassrunError
 

@@ -1,6 +1,7 @@
 """From a request's inputs to its results, as `predict` or `decode` would give them."""
 
 import functools
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from torch import nn
 
 from glassrun._data.images.pictures import read_picture
 from glassrun._data.kinds import Batch, input_widths, positions
-from glassrun._data.tables.rows import FieldError
+from glassrun._data.notation import Notation
+from glassrun._data.rows import FieldError
 from glassrun._serving.predict.inputs import Inputs
 from glassrun._serving.predict.results import results_of
 from glassrun._serving.predict.writing import as_objects
@@ -52,7 +54,7 @@ class Predictions:
         if not isinstance(given, bytes) or self.picture is None:
             return self._reading.of_rows([given], row)
         try:
-            pixels = decode_image(read_picture(given), self.picture.shape)
+            pixels = decode_image(read_picture(given), self.picture)
         except GlassrunError as error:
             raise GlassrunError(f"The body {error}") from None
         return self._reading.of_pixels(pixels[None])
@@ -70,13 +72,27 @@ class Predictions:
                 )
                 fields[name] = {"type": "array", "description": about, "examples": [example]}
             elif name in layout.dates:
-                fields[name] = {"type": ["string", "null"], "examples": ["2024-01-31 12:00"]}
-            elif feature.dtype in ("string", "bytes"):
-                known = [*filter(None, layout.categories.get(name, ()))][:20] or ["Some text"]
+                moment = datetime(1970, 1, 1) + timedelta(
+                    seconds=data.medians.get(name, layout.dates[name].origin)
+                )
+                written = f"{moment:%Y-%m-%d %H:%M}".removesuffix(" 00:00")
+                fields[name] = {"type": ["string", "null"], "examples": [written]}
+            elif name in layout.categories:
+                known = [*filter(None, layout.categories[name])] or [""]
                 fields[name] = {"type": ["string", "number", "boolean", "null"], "examples": known}
+            elif feature.dtype in ("string", "bytes"):
+                fields[name] = {
+                    "type": ["string", "null"],
+                    "format": "textarea",
+                    "examples": ["Some text"],
+                }
             else:
-                mean = float(f"{data.mean[start]:.3g}") if start < len(data.mean) else 0
-                fields[name] = {"type": ["number", "string", "null"], "examples": [mean]}
+                mean = (
+                    data.mean[start] if start < len(data.mean) else 0
+                )  # Formats 1 and 2 have no more.
+                fields[name] = _number(
+                    data.medians.get(name, round(mean)), self._reading.notations[name]
+                )
         example = {name: field["examples"][0] for name, field in fields.items()}
         whole = {
             "type": "object",
@@ -86,6 +102,21 @@ class Predictions:
         }
         only, *others = fields.values()
         return whole if others else {"anyOf": [only, whole], "examples": only["examples"][:1]}
+
+
+def _number(usual: float, notation: Notation) -> dict[str, Any]:
+    """`default` is the same number as the training data would write it, to start a form with."""
+    number = int(usual) if float(usual).is_integer() and abs(usual) < 1e15 else usual
+    written = f"{str(number).replace('.', notation.decimal or '.')} {notation.unit}".strip()
+    notes = [f"in {notation.unit}"] * bool(notation.unit) + ["with a decimal comma"] * (
+        notation.decimal == ","
+    )
+    return {
+        "type": ["number", "string", "null"],
+        "examples": [written if notation.unit else number],
+        "default": written,
+        **({"description": ", ".join(notes)} if notes else {}),
+    }
 
 
 class Continuations:

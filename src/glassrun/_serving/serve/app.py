@@ -70,7 +70,7 @@ def create_app(
     @app.get("/health", responses={503: {"description": "`status` is full, stuck or failing."}})
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        """Whether a request would be answered now, with the model's name and step."""
+        """Whether a request would be answered now, with the run, its model and its step."""
         status = await queue.status()
         return as_json({"status": status, **about}, 200 if status == "ok" else 503)
 
@@ -89,6 +89,10 @@ def _inputs(body: bytes, answers: Answers) -> list[Any]:
     except (ValueError, RecursionError) as error:
         if answers.picture and not re.match(rb"\s*([\[{]|$)", body):
             return [body]
+        if answers.picture:
+            raise RefusalError(
+                400, f"The body is not a picture, and is not JSON ({error})."
+            ) from None
         if isinstance(error, UnicodeDecodeError):
             raise RefusalError(415, f"The body is not UTF-8 text. {FORM}.") from None
         raise RefusalError(400, f"The body is not JSON ({error}). {FORM}.") from None

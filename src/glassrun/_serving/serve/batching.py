@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from glassrun._data.tables.rows import FieldError
+from glassrun._data.rows import FieldError
 
 
 @dataclass(eq=False)

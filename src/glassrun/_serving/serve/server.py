@@ -60,6 +60,7 @@ def serve(
     model = run.load(step=folder).to(pick_device(device)).eval()
     answers, writer = answers_of(model, task, top), writer_of(model, task)
     about = {"model": run.config["model"], "step": read_json(folder / STATE)["step"]}
+    about |= {"run": run.path.resolve().name, "predicts": getattr(run.data.kind, "label", None)}
     if precision:  # This converts the model, or warns that it cannot.
         answers(answers.schema()["examples"])
     with ExitStack() as cleanup:
@@ -73,7 +74,7 @@ def serve(
         batcher = cleanup.enter_context(closing(Batcher(answers, batch_size)))
         listener = cleanup.enter_context(_listen(host, port))
         config = uvicorn.Config(
-            create_app(answers, batcher, about, writer, run.path.resolve().name),
+            create_app(answers, batcher, about, writer, about["run"]),
             http=Connection,
             log_level="warning",
             access_log=False,

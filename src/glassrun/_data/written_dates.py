@@ -1,4 +1,7 @@
-"""Dates as tables write them."""
+"""Dates as tables write them.
+
+An export copies this file, so it needs only the standard library.
+"""
 
 import re
 from datetime import UTC, datetime
@@ -9,7 +12,9 @@ _MONTHS = (
 )
 _FORMS = (
     r"(?P<year>[0-9]{4})[-/.](?P<month>[0-9]{1,2})[-/.](?P<day>[0-9]{1,2})",
-    r"(?P<year>[0-9]{4})-(?P<month>[0-9]{2})",
+    r"(?P<year>[0-9]{4})[-/](?P<month>[0-9]{2})",
+    r"(?P<month>[0-9]{1,2})/(?P<year>(?:19|20)[0-9]{2})",
+    r"(?P<month>[A-Za-z]{3,9})\.?[- ](?P<year>(?:19|20)[0-9]{2})",
     r"(?P<one>[0-9]{1,2})[-/.](?P<two>[0-9]{1,2})[-/.](?P<year>[0-9]{4})",
     r"(?P<one>[0-9]{1,2})/(?P<two>[0-9]{1,2})/(?P<year>[0-9]{2})",
     r"(?P<one>[0-9]{2})\.(?P<two>[0-9]{2})\.(?P<year>[0-9]{2})",  # but no version, such as 1.2.10
@@ -21,28 +26,35 @@ _TIME = (
     r"\s?(?P<half>[AaPp][Mm])?)?"
 )
 _PATTERNS = [re.compile(form + _TIME) for form in _FORMS]
-LIKE_A_DATE = "^(" + "|".join(re.sub(r"\?P<\w+>", "", form) for form in _FORMS) + ")($|[ ,T])"
+USUAL_LAST_YEAR = 2068
 
 
-def seconds_of(text: str, day_first: bool) -> float | None:
-    """Since 1970. A time with no zone counts as UTC, so that its hour stays as written."""
+def date_parts(text: str) -> dict[str, str] | None:
+    """As written. `one` and `two` are a day and a month, in an order that the form leaves open."""
+    match = next(filter(None, (pattern.fullmatch(text) for pattern in _PATTERNS)), None)
+    return match and {"day": "1", **match.groupdict("")}
+
+
+def seconds_of(text: str, day_first: bool, last_year: int = USUAL_LAST_YEAR) -> float | None:
+    """Since 1970. A time with no zone counts as UTC, so that its hour stays as written.
+
+    A year of two digits is one of the hundred that end with `last_year`.
+    """
     try:
         if text[4:5] == "-":
             moment = datetime.fromisoformat(text.removesuffix(" UTC"))
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     except ValueError:
         pass
-    match = next(filter(None, (pattern.fullmatch(text) for pattern in _PATTERNS)), None)
-    if match is None:
+    if (parts := date_parts(text)) is None:
         return None
-    parts = {"day": "1", **match.groupdict("")}
     if "one" in parts:
         parts["day"], parts["month"] = (parts["one"], parts["two"])[:: 1 if day_first else -1]
     named = (n for n, name in enumerate(_MONTHS, 1) if name.startswith(parts["month"].lower()))
     month = int(parts["month"]) if parts["month"].isdigit() else next(named, 0)
     year, hour = int(parts["year"]), int(parts["h"] or 0)
     if len(parts["year"]) == 2:
-        year += 1900 if year >= 69 else 2000
+        year = last_year - (last_year - year) % 100
     if parts["half"]:
         hour = hour % 12 + 12 * (parts["half"].lower() == "pm")
     try:
