@@ -7,8 +7,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from glassrun import GlassrunError, TableProblem
+from glassrun import Feature, GlassrunError, TableProblem
 from glassrun._data.notation import Notation, Spellings, Typed
+from glassrun._data.tables.table import Table
 
 
 @pytest.fixture
@@ -100,6 +101,7 @@ def test_the_first_days_of_months_show_their_order(read):
 def test_a_duration_in_parquet_is_seconds(tmp_path, make, unit):
     waits = pyarrow.array([timedelta(hours=n) for n in range(9)], pyarrow.duration(unit))
     pyarrow.parquet.write_table(pyarrow.table({"wait": waits}), tmp_path / "t.parquet")
+    assert Table(tmp_path / "t.parquet").column("wait", Feature("float32"))[1] == 3600
     splits = make(TableProblem(source=tmp_path / "t.parquet"))[1].values()
     assert sorted(row["wait"] for rows in splits for row in rows) == [*range(0, 9 * 3600, 3600)]
 

@@ -28,9 +28,8 @@ def number_notation(table: Table, name: str, known: Mapping[str, Notation] = {})
     if witness := column.first_of(*DATES, Cell.TEXT):
         mend = f"Correct it, or give {option('categorical', name)} or {option('ignore', name)}."
         raise table.error(name, witness, f"is not a number. {mend}")
-    units = column.units
-    unit = max(units, key=units.__getitem__, default="")
-    if column.has_word_unit and units[unit] < column.numbers / 2:
+    unit = column.usual_unit
+    if column.has_word_unit and column.units[unit] < column.numbers / 2:
         unit = ""  # Reading then names the stray cell.
     whole = column.counts[Cell.NUMBER] == column.numbers
     return Notation(decimal=_mark(table, name, known), whole=whole, unit=unit)

@@ -46,6 +46,10 @@ class Profile:
         return self.numbers > self.filled / 2
 
     @property
+    def usual_unit(self) -> str:
+        return max(self.units, key=self.units.__getitem__, default="")
+
+    @property
     def has_word_unit(self) -> bool:
         return any(unit not in {*CURRENCIES, "%"} for unit in self.units)
 
@@ -143,8 +147,9 @@ class Table:
             cells, kinds = chunk.column(name)
             if features[name].dtype == "string":
                 return values.words(cells)
+            notation = notations.get(name) or Notation(unit=self.columns[name].usual_unit)
             try:
-                found = values.read(cells, kinds, notations.get(name, Notation()))
+                found = values.read(cells, kinds, notation)
             except values.CellError as error:
                 row = int(chunk.rows[cells.to_pylist().index(error.text)])
                 raise self.error(name, (row, error.text), error.cause) from None
