@@ -115,8 +115,7 @@ class OwnData(Problem):
             found = np.where(held, sides.HELD, folds).astype(np.int8)
             self._division = Division(found, "", has_folds=size <= MOST_IN_FOLDS)
             return
-        of_one_class = are_classes and labels is not None and labels.ndim == 1
-        targets = None if labels is None else targets_of(labels, of_one_class)
+        targets = None if labels is None else targets_of(labels, are_classes)
         sketch = Sketch.of(inputs, size, texts)
         self._division = divide(sketch, targets, structure or Structure(), share, seed)
         if (self._division.sides == sides.SPARE).any():

@@ -104,7 +104,7 @@ def standardised(block: NDArray[Any]) -> Matrix:
 
 def targets_of(labels: NDArray[Any], are_classes: bool) -> Matrix:
     """The labels as vectors whose variance is 1."""
-    if are_classes:
+    if are_classes and labels.ndim == 1:  # Several labels are 0s and 1s already.
         block = _signs(keys_of(labels), 16)
         block -= block.mean(0)
     else:

@@ -218,8 +218,7 @@ class TableProblem(OwnColumns):
             for name in names
             if name not in {*self._roles.categorical, *self._roles.texts, *inputs}
         ]
-        of_one_class = bool(label and label.classes and not label.feature.shape)
-        targets = targets_of(label.values["train"], of_one_class) if label else None
+        targets = targets_of(label.values["train"], bool(label.classes)) if label else None
         if not (found := structure.find_groups(train, names, targets)):
             return {}
         log.info(

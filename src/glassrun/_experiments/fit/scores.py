@@ -144,9 +144,8 @@ def _shown(value: float) -> str:
 def _results(run: Run, split: str, device: torch.device) -> Mapping[str, Any]:
     """Of the model that is served. The test split is scored when nothing is left to choose."""
     store, step = run_store(run), read_json(run.checkpoint() / STATE)["step"]
-    is_plain = not (
-        all_rows_of(run) or run.data.thresholds
-    )  # Only a step's own results are stored.
+    # Only a step's own results are stored.
+    is_plain = not (all_rows_of(run) or run.data.thresholds)
     if is_plain and (stored := store.sound_results(results_folder(split), step)):
         return stored
     run = Run(store.location)  # One that has given the split `eval` would warn of this model.
