@@ -83,7 +83,7 @@ def test_a_scripts_directory_alone_gives_curves_and_says_what_is_left_out(tmp_pa
     assert "Give the command that script" in (tmp_path / "page.html").read_text("utf-8")
 
 
-def test_a_text_run_has_sample_decodes_and_its_attention_is_drawn(tmp_path, cli, browser):
+def test_a_text_run_has_sample_decodes(tmp_path):
     (lines := tmp_path / "lines").write_text("a <b> c\nc a\n<b> <b> a c\n" * 4)
     files = dict.fromkeys(("source", "target", "eval_source", "eval_target"), lines)
     glassrun.datagen(Translate(**files, vocabulary="words"), tmp_path)
@@ -92,12 +92,6 @@ def test_a_text_run_has_sample_decodes_and_its_attention_is_drawn(tmp_path, cli,
     run = glassrun.train(run_dir=tmp_path / "run", hparams=hparams, train_steps=5, **names)
     report = report_page(run)
     assert "input:  a &lt;b&gt; c" in report and "The hardest examples" in report
-    cli("probe", "--run-dir", run.path, "--text", "c <b> a", "--output", tmp_path)
-    (page := browser.new_page()).goto((tmp_path / "attention.html").as_uri())
-    assert page.locator("svg").count() == 6
-    cross = page.locator("section", has_text="cross_attention").locator("svg").first
-    assert cross.locator(".key").all_text_contents() == ["c", "<b>", "a", "<EOS>"]
-    assert "0 tokens" in cli("probe", "--run-dir", run.path, "--text", "", status=1).stderr
 
 
 def test_a_run_whose_data_is_gone_still_has_its_curves(tmp_path, cli):

@@ -179,6 +179,24 @@ class Vocabulary:
                 tokens.append(self.tokens[number])
         return self._unit.join(tokens)
 
+    def _pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text that each id adds, with its leading space. Special tokens are spelled out.
+
+        A character of several tokens goes to the first of them, and leaves the others empty.
+        """
+        # Only the decoder knows its marks and its spacing, so it is given each prefix in turn.
+        text, matched, ends = self._spell(ids), 0, [0]
+        for count in range(1, len(ids) + 1):
+            head = self._spell(ids[:count])
+            while matched < len(head) and text.startswith(head[matched], matched):
+                matched += 1
+            is_inside_character = not text.startswith(head)
+            ends.append(max(ends[-1], matched + is_inside_character))
+        return [text[start:end] for start, end in itertools.pairwise(ends)]
+
+    def _spell(self, ids: Sequence[int]) -> str:
+        return self._unit.join([self.tokens[number] for number in ids])
+
     def _find(self, *spellings: str) -> int | None:
         return next((self._ids[one] for one in spellings if one in self._ids), None)
 
@@ -274,6 +292,9 @@ class PretrainedVocabulary(Vocabulary):
         line = itertools.takewhile(lambda number: number != self.eos_id, map(int, ids))
         shown = [number for number in line if number not in self.prefix_ids]
         return str(self.tokenizer.decode(shown, skip_special_tokens=self.is_of_format_2))
+
+    def _spell(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def _stored(self) -> dict[str, Any]:
         return self._settings
