@@ -56,10 +56,10 @@ from ._tasks.standardize import Standardize as Standardize
 from ._tasks.tasks import Task as Task
 from ._tasks.tasks import register_task as register_task
 from ._torch.clock import step_number as step_number
+from ._torch.muon import Muon as Muon
 from ._training.evaluation.evaluator import Evaluator as Evaluator
 from ._training.evaluation.supervised import supervised as supervised
 from ._training.hooks import every as every
-from ._training.muon import Muon as Muon
 from ._training.nonfinite import NonFiniteError as NonFiniteError
 from ._training.probe_summaries import ProbeSummaries as ProbeSummaries
 from ._training.schedules import Schedule as Schedule

@@ -1,9 +1,10 @@
 """The run that a debugging command is about: a directory, a script, or both."""
 
 import json
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -71,6 +72,31 @@ def subject_of(
         asked = Question(words=list(script), run_dir=folder, device=device, **question)
         with HostedScript(asked, is_quiet=as_json) as hosted:
             yield hosted
+
+
+@contextmanager
+def subjects_of(
+    sides: Sequence[str], imports: Sequence[str] | None, data_dir: Any, device: Any, **how: Any
+) -> Iterator[list[Any]]:
+    """Each side is a run directory, a script and its arguments, or both."""
+    with ExitStack() as stack:
+        runs = []
+        for run_dir, words in map(run_and_script, sides):
+            changes = {"device": device, "data_dir": None if words else data_dir}
+            runs.append(
+                stack.enter_context(subject_of(run_dir, words, imports, changes=changes, **how))
+            )
+        yield runs
+
+
+def run_and_script(side: str) -> tuple[Path | None, list[str]]:
+    try:
+        words = [side] if Path(side).exists() else shlex.split(side)
+    except ValueError as error:
+        raise GlassrunError(f"Cannot read {side!r}: {error}.") from error
+    if words and Path(words[0]).is_file():
+        return None, words
+    return (Path(words[0]), words[1:]) if words and Path(words[0]).is_dir() else (Path(side), [])
 
 
 def refuse_changes(changes: dict[str, Any]) -> None:

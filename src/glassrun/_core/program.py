@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +63,18 @@ class Taken(NamedTuple):
     start: int  # The step of the snapshot that led to it
 
 
+class Solved(Protocol):
+    """A part of a model that is solved on the training data before the first step."""
+
+    @property
+    def weights(self) -> list[Tensor]: ...
+
+    def slopes(self, gradients: Sequence[Tensor]) -> Tensor:
+        """How far each example raises a loss that has these gradients, to first order."""
+
+    def leave_out(self, examples: Sequence[int]) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     """What a program can tell about itself. The tools do without whatever it leaves out."""
@@ -76,6 +88,9 @@ class Setup:
     clips: bool = False
     custom_update: bool = False
     warmup: int = 0
+    # What part a step's weights have in the moving average, if there is one
+    share_in_average: Callable[[int], float] | None = None
+    solved: Callable[[nn.Module], Solved | None] = lambda model: None
     # The largest rate of each of the next steps, if a schedule sets them. It moves the state on.
     planned_rates: Callable[[int], list[float]] | None = None
 
@@ -84,9 +99,12 @@ class Setup:
     plain_data: Callable[[], Iterable[Any]] | None = None  # The same, without augmentation
     held_out: Iterable[Any] | None = None
     held_out_batches: int | None = None
+    plain_held_out: Callable[[], Iterable[Any] | None] = lambda: None  # If training scored none
 
     # For showing examples and results to a person
     kind: Any = None
+    thresholds: Mapping[str, float] = field(default_factory=dict)
+    unit: Sequence[float] = ()  # What a regression's loss may divide its labels by
     vocabulary: Any = None
     tokenizer: Any = None
     write_samples: Callable[[nn.Module], list[str]] | None = None
@@ -155,10 +173,11 @@ class Program(ABC):
         """Whatever follows an update and may steer the next, such as hooks."""
         return None
 
-    def seeder(self) -> Callable[[nn.Module, Snapshot], None]:
+    def seeder(self, quickly: bool = False) -> Callable[[nn.Module, Snapshot], None]:
         """A function that has a copy of the model draw what the next step will.
 
-        It adds any generator that it sets, but for the global ones, to the snapshot.
+        It adds any generator that it sets, but for the global ones, to the snapshot. `quickly` is
+        without a search for new ones.
         """
         states, device = global_states(self.device), self.device
         return lambda model, undo: set_global_states(states, device)

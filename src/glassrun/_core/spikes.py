@@ -17,6 +17,8 @@ _NOISES = 3.25
 # A loss near zero has a long tail, whose blips are many times its noise and yet mean nothing.
 _LEAST_SHARE_OF_FIRST_LOSS, _LEAST_RISE = 0.2, 0.5
 
+_FEWEST_FOR_BLIPS, _NEAR_THE_LIMIT, _GAP = 200, 2, 1.75
+
 
 class Spike(NamedTuple):
     """From `step` to `last` the loss was above `limit`, where `level` had been usual."""
@@ -56,6 +58,26 @@ def find_spikes(entries: Entries) -> list[Spike]:
         spikes.append(Spike(int(steps[start]) + 1, int(steps[end]) + 1, *map(float, figures)))
         free = end + 1
     return spikes
+
+
+def blips_among(spikes: list[Spike], entries: Entries) -> list[Spike]:
+    """The brief ones that only continue the run's own noise, as a long run must have some.
+
+    By their height, each is little above the one before, all the way from the ordinary steps.
+    """
+    losses = entries["loss"][(entries["applied"] > 0) & np.isfinite(entries["loss"])]
+    if not spikes or len(losses) < _FEWEST_FOR_BLIPS:
+        return []
+    levels, limits = _levels_and_limits(losses)
+    heights = (losses - levels) / np.maximum(limits - levels, 1e-30)
+    reached, blips = np.sort(heights[heights <= 1])[-_NEAR_THE_LIMIT], []
+    brief = [one for one in spikes if one.last - one.step <= 3 and one.limit > one.level]
+    for height, spike in sorted((one.rise / (one.limit - one.level), one) for one in brief):
+        if height > _GAP * reached:
+            break
+        reached = height
+        blips.append(spike)
+    return blips
 
 
 def _levels_and_limits(losses: NDArray[np.float32]) -> tuple[NDArray[np.float64], ...]:

@@ -11,6 +11,7 @@ from glassrun._data.kinds import Kind, arrays_of, kind_from_json, kind_to_json
 from glassrun._data.notation import Notation
 from glassrun._data.remote import MANIFEST, local_data_dir
 from glassrun._data.split_records import Part, SplitRecords, opened
+from glassrun._data.spreads import Spread
 from glassrun._util.errors import GlassrunError, in_command, option, unknown_name
 from glassrun._util.files import StrPath, check_format, damaged, read_json, url_in
 from glassrun._util.withheld import needed
@@ -55,6 +56,8 @@ class DataInfo:
     """The columns or channels that never vary in the training split."""
     medians: Mapping[str, float] = field(default_factory=dict)
     """For each input that is one number, a middle value that it really has."""
+    spreads: Mapping[str, Spread] = field(default_factory=dict)
+    """How each input's values are spread, by which `predict` knows a file that is far off."""
     class_counts: tuple[int, ...] = ()
     """The training examples of each class."""
     columns: tuple[str, ...] = ()

@@ -160,8 +160,13 @@ class ArrayKind(Kind):
     def _describe(self, train: Records) -> dict[str, Any]:
         if any(None in train.features[name].shape for name in self.feature_names()):
             return {}
-        medians = statistics.medians(train, self.input_names)
-        return statistics.describe_inputs(train, self.model_input) | {"medians": medians}
+        spreads = statistics.spreads(train, [k for k in self.input_names if k not in self.texts])
+        each = ((k, v["quantiles"]) for k, v in spreads.items() if not train.features[k].shape)
+        medians = {name: found[len(found) // 2] for name, found in each if found}
+        # New rows are meant to come later than those of training.
+        spreads = {name: one for name, one in spreads.items() if name not in self.dates}
+        inputs = statistics.describe_inputs(train, self.model_input)
+        return inputs | {"medians": medians, "spreads": spreads}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from glassrun._data.kinds import Kind
+from glassrun._data.origins import Origins
 from glassrun._util.files import StrPath
 from glassrun._util.names import add
 from glassrun.records import Feature
@@ -62,6 +63,10 @@ class Problem:
     def _described(self) -> dict[str, Any]:
         """The fields of `DataInfo` that only the problem knows."""
         return {}
+
+    def _origins(self, split: str) -> Origins | None:
+        """Where its examples are in the user's files."""
+        return None
 
     def _records(self, split: str) -> Iterable[Mapping[str, Any] | bytes]:
         """The examples, some of them perhaps already encoded."""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from glassrun._data.kinds import Batch
 from glassrun._util.errors import warn
@@ -30,3 +31,10 @@ def watch_rounding(batches: Iterable[Batch], exempt: Collection[str] = ()) -> It
                 f"{high[at]:.3g}, where float32 rounds by up to {error[at]:.3g}. "
                 "Subtract an offset from it, such as its smallest value."
             )
+
+
+def has_many_digits(values: NDArray[Any]) -> bool:
+    """Whether any has more than the six that float32 is sure to give back."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
+    digits = sizes / 10 ** (np.floor(np.log10(sizes)) - 5)
+    return bool((np.abs(digits - digits.round()) > 1e-8).any())

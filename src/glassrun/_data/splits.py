@@ -134,6 +134,10 @@ class OwnData(Problem):
         side = {"train": 1, "eval": sides.HELD, "spare": sides.SPARE}[split]
         return np.asarray(np.sign(self._division.sides[numbers]) == side)
 
+    def _numbers_in(self, split: str, size: int) -> NDArray[np.int64]:
+        """Those of its origin's `size` examples that the split takes."""
+        return np.flatnonzero(self._in_split(split, np.arange(size)))
+
     def _select(self, split: str, batches: Iterable[Batch]) -> Iterator[Batch]:
         first = 0
         for batch in batches:

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from glassrun._data.spreads import Spread, spread_of
 from glassrun.records import Records
 
 Numbers = tuple[float, ...]
 # Past this many input values, evenly spaced examples stand for the rest.
 _MOST_VALUES = 200_000_000
 _VALUES_AT_ONCE = 1_000_000
-_SAMPLE_ROWS = 5000
+_SAMPLE_ROWS, _LARGEST_SPREAD = 5000, 1024
 
 
 def one_feature(records: Records, name: str) -> Iterator[tuple[range, NDArray[Any]]]:
@@ -31,16 +32,12 @@ def sample(records: Records, names: Sequence[str]) -> dict[str, NDArray[Any]]:
     return chosen.batch(range(0, len(chosen), math.ceil(len(chosen) / _SAMPLE_ROWS)))
 
 
-def medians(records: Records, names: Sequence[str]) -> dict[str, float]:
-    """Of those features that are one number, in a sample."""
-    features = records.features
-    numbers = [
-        n for n in names if not features[n].shape and features[n].dtype not in ("string", "bytes")
-    ]
-    columns = sample(records, numbers).items() if numbers else ()
-    known = {name: np.sort(values[np.isfinite(values)]) for name, values in columns}
-    # By way of text, float32's 0.1 stays 0.1.
-    return {k: float(str(one[len(one) // 2] * 1)) for k, one in known.items() if len(one)}
+def spreads(records: Records, names: Sequence[str]) -> dict[str, Spread]:
+    """In a sample. Pictures and other large arrays have none."""
+    features = {name: records.features[name] for name in names}
+    small = [k for k, one in features.items() if math.prod(one.shape) <= _LARGEST_SPREAD]  # type: ignore[arg-type]
+    small = [name for name in small if features[name].encoding != "image"]
+    return {name: spread_of(one) for name, one in sample(records, small).items()} if small else {}
 
 
 def describe_inputs(train: Records, model_input: Callable[[Any], NDArray[Any]]) -> dict[str, Any]:

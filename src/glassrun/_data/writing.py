@@ -11,6 +11,7 @@ from typing import Any
 
 from glassrun._data import freshness
 from glassrun._data.info import DataInfo, info_to_json
+from glassrun._data.origins import ORIGINS, write_origins
 from glassrun._data.problem import Problem
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath
@@ -35,11 +36,16 @@ def write_dataset(
             else:
                 files[split] = [_absolute(path) for path in existing]
                 named.update(path for path in files[split] if "://" not in path)
-    shards = {path.name: path.stat().st_size for path in sorted(folder.glob("*.tfrecord"))}
+    info = _describe(problem, folder, files)
+    # A subclass that yields other examples than its base has not said where those are from.
+    origins = {split: one for split in files if (one := problem._origins(split))}
+    write_origins(folder, {k: one for k, one in origins.items() if one["size"] == info.sizes[k]})
+    written = [*sorted(folder.glob("*.tfrecord")), *folder.glob(ORIGINS)]
+    shards = {path.name: path.stat().st_size for path in written}
     covered = tuple(f"{path}{os.sep}" for path in (*named, folder))
     sources = named | {path for path in reads.sources() if not path.startswith(covered)}
     return {
-        **info_to_json(_describe(problem, folder, files)),
+        **info_to_json(info),
         "files": {
             split: [redacted(remember(one)) if "://" in one else one for one in names]
             for split, names in files.items()

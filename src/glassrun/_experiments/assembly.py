@@ -76,9 +76,18 @@ class RecipeTrainer(Trainer):
             records = self.dataset.records("train")
             return mixed(self.recipe.reader(records, True), records, TrainOptions())
 
+        def plain_held_out() -> InputReader | None:
+            has_split = "eval" in self.dataset.info.sizes
+            return self.recipe.reader(self.dataset.records("eval"), False) if has_split else None
+
+        data = self.recipe.data
         return {
             "plain_data": plain_data,
-            "kind": self.recipe.data.kind,
+            "plain_held_out": plain_held_out,
+            "solved": lambda model: self.recipe._solved(model, self.dataset.records("train")),
+            "kind": data.kind,
+            "thresholds": data.thresholds,
+            "unit": data.label_std,
             "vocabulary": getattr(recipe_task(self.recipe), "vocabulary", None),
             "write_samples": getattr(recipe_task(self.recipe), "sample_lines", None),
         }

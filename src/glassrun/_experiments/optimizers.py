@@ -7,7 +7,7 @@ from torch import nn
 
 from glassrun._data.info import DataInfo
 from glassrun._tasks.hparams import HParams
-from glassrun._training.muon import Muon
+from glassrun._torch.muon import Muon
 
 
 def default_optimizer(model: nn.Module, hparams: HParams, data: DataInfo) -> Any:

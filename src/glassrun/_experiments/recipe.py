@@ -11,6 +11,7 @@ from torch import nn
 import glassrun._tasks.chats
 import glassrun._tasks.labelled
 import glassrun._tasks.text  # noqa: F401  (they register the tasks of the shipped kinds)
+from glassrun._core.program import Solved
 from glassrun._data.info import DataInfo
 from glassrun._data.readers.reader import BatchContext, InputReader
 from glassrun._experiments.optimizers import default_optimizer
@@ -65,6 +66,10 @@ class Recipe:
 
     def initialize(self, model: nn.Module, records: Records) -> None:
         """Set weights from the training data, before a fresh run's first step."""
+
+    def _solved(self, model: nn.Module, records: Records) -> Solved | None:
+        """For `why`: the part of the model that `initialize` solved, if there is one."""
+        return None
 
     def _renumbered(
         self, model: nn.Module, weights: dict[str, Any], old: DataInfo

@@ -212,14 +212,19 @@ def validated_checkpoint(run: Run) -> Path:
     return _find(run, None)
 
 
+def best_step_of(store: Store, is_asked_for: bool = False) -> int | None:
+    """None unless it `is_asked_for`, or is the run's default."""
+    config = store.read_config()
+    if not (is_asked_for or config.get("default_checkpoint") == "best"):
+        return None
+    return store.best_step(Monitor.parse(config["trainer"]["monitor"], config["trainer"]["hooks"]))
+
+
 def _find(run: Run, step: Which) -> Path:
     store = run_store(run)
     checkpoints = store.checkpoints
-    if step == "best" or (step is None and run.config.get("default_checkpoint") == "best"):
-        settings = run.config["trainer"]
-        best = store.best_step(Monitor.parse(settings["monitor"], settings["hooks"]))
-        if best is not None:
-            return checkpoints.path(best)
+    if step in ("best", None) and (best := best_step_of(store, bool(step))) is not None:
+        return checkpoints.path(best)
     if step in (None, "latest"):
         if newest := checkpoints.newest_sound(only=(MODEL, AVERAGE)):
             return newest.folder
@@ -277,8 +282,8 @@ def need_recipe(run: Run) -> None:
     if is_recording(run.config):
         raise GlassrunError(
             f"{run.path} is the recording of a script, which alone knows its model and its data. "
-            "rewind, explain, suspects, probe, diff and report serve it, and `check` takes the "
-            "script. In Python, Run(run_dir).load(model) gives a model its last weights."
+            "Give eval, rewind, explain, suspects, why, probe, diff or report the script too. "
+            "In Python, Run(run_dir).load(model) gives a model its last weights."
         )
     if "model" not in run.config:
         raise GlassrunError(

@@ -103,7 +103,7 @@ class Loop:
         except StepNotFiniteError:
             reporter.store.confirm_restart()  # The error points to the new run's files.
             folder = reporter.run_dir / "nonfinite"
-            raise nonfinite.explain(program.engine, batch, program.feed.source, folder) from None
+            raise nonfinite.explain(program.engine, batch, program.options.data, folder) from None
         if state.skipped > skipped and state.skipped.bit_count() == 1 and reporter.writes:
             warn(f"Step {number} is not finite. Skipped so far: {state.skipped}.")
         if number % program.options.log_every == 0:

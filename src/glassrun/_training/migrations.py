@@ -9,7 +9,7 @@ from torch import nn
 from glassrun._core.program import State
 from glassrun._runs.store import Monitor
 from glassrun._torch.modules import named_weights
-from glassrun._training.muon import Muon
+from glassrun._torch.muon import Muon
 from glassrun._training.optimizers import Optimizers
 from glassrun._training.state import TrainState
 from glassrun._util.errors import log

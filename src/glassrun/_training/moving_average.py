@@ -12,6 +12,11 @@ from glassrun._torch.modules import named_state
 from glassrun._torch.shards import local_part
 
 
+def share_in_average(decay: float, number: int) -> float:
+    """A short memory at first lets the average forget the initial weights."""
+    return 1 - min(decay, number / (9 + number))
+
+
 class MovingAverage:
     """Follows the floating-point buffers, and each weight from the step at which it first trains.
 
@@ -35,15 +40,14 @@ class MovingAverage:
     def update(self, number: int) -> None:
         if self._has_lazy:
             self.follow_thawed()
-        # A short memory at first lets the average forget the initial weights.
-        decay = min(self.decay, number / (9 + number))
+        share = share_in_average(self.decay, number)
         averages, live = self._pairs()
         pairs = list(zip(averages, live, strict=True))
         alike = [pair for pair in pairs if pair[0].dtype == pair[1].dtype]
-        private.foreach_lerp_([a for a, _ in alike], [w for _, w in alike], 1 - decay)
+        private.foreach_lerp_([a for a, _ in alike], [w for _, w in alike], share)
         for average, weight in pairs:
             if average.dtype != weight.dtype:
-                average.lerp_(_wide(weight), 1 - decay)
+                average.lerp_(_wide(weight), share)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

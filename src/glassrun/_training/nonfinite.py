@@ -5,6 +5,7 @@ from pathlib import Path
 
 from glassrun._core.batch import Batch
 from glassrun._core.metrics import Mean
+from glassrun._data.readers.places import Places
 from glassrun._probes.culprit import find_culprit
 from glassrun._runs.tensor_files import file_chunks, pack
 from glassrun._training.engine import Engine
@@ -20,7 +21,7 @@ class NonFiniteError(GlassrunError):
     """Training stopped at a step whose loss, gradients or weights were not finite."""
 
 
-def explain(engine: Engine, batch: Batch, source: object, to: Path) -> NonFiniteError:
+def explain(engine: Engine, batch: Batch, data: object, to: Path) -> NonFiniteError:
     processes, number = engine.forward.processes, engine.state.number + 1
     passes: list[bool] = []
 
@@ -33,7 +34,7 @@ def explain(engine: Engine, batch: Batch, source: object, to: Path) -> NonFinite
     with engine.rehearsal(batch, inspect) as replay:
         report = find_culprit(engine.state.model, batch.data, replay)
     own = f"-process{processes.rank}" * (processes.size > 1)
-    lines = [report, *_records(batch, source), _save(batch, to / f"{number:08}{own}.safetensors")]
+    lines = [report, *_records(batch, data), _save(batch, to / f"{number:08}{own}.safetensors")]
     reports = dict(enumerate(processes.gather(("\n".join(lines), bool(passes) and all(passes)))))
     shown = {rank: text for rank, (text, fine) in reports.items() if not fine} or {0: reports[0][0]}
     body = [f"Process {rank}: " * (processes.size > 1) + text for rank, text in shown.items()]
@@ -46,16 +47,19 @@ def explain(engine: Engine, batch: Batch, source: object, to: Path) -> NonFinite
     )
 
 
-def _records(batch: Batch, source: object) -> list[str]:
+def _records(batch: Batch, data: object) -> list[str]:
     if batch.examples is None:
         return []
     shown = batch.examples[:_MOST_RECORDS].tolist()
     more = f" and {len(batch.examples) - len(shown)} more" * (len(batch.examples) > len(shown))
     lines = [f"The batch holds the examples {shown}{more}."]
-    by_file: dict[str, list[int]] = {}
-    for path, record in map(source.locate, shown) if hasattr(source, "locate") else ():
-        by_file.setdefault(path, []).append(record)
-    return lines + [f"  {path}: records {records}" for path, records in by_file.items()]
+    by_file: dict[tuple[str, str], list[int]] = {}
+    for origin in filter(None, map(Places(data).of, shown)):
+        by_file.setdefault((origin.file, origin.unit), []).append(origin.number)
+    return lines + [
+        f"  {file}" + f": {unit}s {numbers}" * bool(unit)
+        for (file, unit), numbers in by_file.items()
+    ]
 
 
 def _save(batch: Batch, path: Path) -> str:

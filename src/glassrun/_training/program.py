@@ -220,12 +220,15 @@ class TrainingProgram(Program):
             self.last_step = Step(self.context, batch, self.last_result)
             current_step.set(self.number)
 
-    def seeder(self) -> Callable[[nn.Module, Snapshot], None]:
+    def seeder(self, quickly: bool = False) -> Callable[[nn.Module, Snapshot], None]:
         seed, device = step_seed(self.engine.seed, self.number), self.device
-        loss, saved = self.options.loss, self.train_state.generators.state_dict()
+        loss, own = self.options.loss, self.train_state.generators
+        saved = own.state_dict() if own.found or not quickly else {}
 
         def seed_as_then(model: nn.Module, undo: Snapshot) -> None:
             seed_globals(seed, device)
+            if not saved:
+                return
             generators = Generators({"model": model, "loss": loss})
             undo.add_generators(generators.found.values())
             generators.load_state_dict(saved)

@@ -1,6 +1,7 @@
 """A Trainer as the tools see it when they experiment: outside any run, and given back unchanged."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,7 @@ from glassrun._torch.distributed.processes import ALONE
 from glassrun._torch.modules import is_on_meta
 from glassrun._training.evaluation.evaluator import Evaluator
 from glassrun._training.hooks import unwrapped
+from glassrun._training.moving_average import share_in_average
 from glassrun._training.options import Options, assembly_of
 from glassrun._training.program import TrainingProgram
 from glassrun._training.step import Silent
@@ -92,6 +94,7 @@ def setup_of(options: Options, device: torch.device) -> Setup:
         compiled=options.compile,
         clips=options.clip_norm is not None,
         custom_update=options.update is not None,
+        share_in_average=functools.partial(share_in_average, options.ema) if options.ema else None,
         data=options.data,
         held_out=evaluator.data if evaluator else None,
         held_out_batches=evaluator.max_batches if evaluator else None,

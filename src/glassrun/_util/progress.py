@@ -13,9 +13,11 @@ _SECONDS_BETWEEN_FRAMES = 0.2
 
 
 class Progress:
-    def __init__(self, first: int, steps: int | None, seconds: float | None = None) -> None:
+    def __init__(
+        self, first: int, steps: int | None, seconds: float | None = None, doing: str = ""
+    ) -> None:
         """It ends at the step `steps`, or after `seconds` from now."""
-        self.first, self.steps = first, steps
+        self.first, self.steps, self.doing = first, steps, doing and f"{doing}: "
         self._deadline = None if seconds is None else time.monotonic() + seconds
         self._bar = None
         self._silent = not log.isEnabledFor(logging.INFO)
@@ -43,7 +45,7 @@ class Progress:
         if self._bar:
             self._bar.stop()
 
-    def show(self, number: int, loss: SupportsFloat, *, last: bool = False) -> None:
+    def show(self, number: int, loss: SupportsFloat | None = None, *, last: bool = False) -> None:
         now = time.monotonic()
         if (now < self._next and not last) or number == self._shown or self._silent:
             return
@@ -56,8 +58,9 @@ class Progress:
         limits = [(self.steps - number) / rate] if self.steps else []
         if self._deadline is not None:
             limits.append(self._deadline - now)
-        text = f"step {number}{f'/{self.steps}' if self.steps else ''}"
-        text += f"  loss {float(loss):.4g}  {rate:.{0 if rate > 99 else 2}f} steps/s"
+        text = f"{self.doing}step {number}{f'/{self.steps}' if self.steps else ''}"
+        text += "" if loss is None else f"  loss {float(loss):.4g}"
+        text += f"  {rate:.{0 if rate > 99 else 2}f} steps/s"
         if limits and not last:
             text += f"  {timedelta(seconds=round(max(0, min(limits))))} left"
         if self._bar:

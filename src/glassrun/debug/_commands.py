@@ -43,6 +43,7 @@ def _python_for(name: str, flags: Sequence[object]) -> str:
     """A run from a notebook has no script to name, and its Trainer is at hand."""
     given = {str(flag): value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
     arguments = ["trainer", *([repr(given.pop("--output"))] if "--output" in given else [])]
+    arguments += [str(given.pop("--example"))] if "--example" in given else []
     given.pop("--hparams", None)  # In Python they are a part of the Trainer.
     for flag, value in given.items():
         keyword = flag.removeprefix("--").replace("-", "_")

@@ -1,30 +1,42 @@
-"""An example as a person reads it: its picture or text, and where it is stored."""
+"""An example as a person reads it: its picture or text, and where it is in their own data."""
 
 import base64
 import io
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Subset
 
 from glassrun._core.batch import Batch
 from glassrun._core.program import Setup
+from glassrun._data.chats.kind import Chats
 from glassrun._data.kinds import KEYWORD, arrays_of
 from glassrun._data.readers.mixture import Mixture, layout_of
-from glassrun._data.readers.reader import InputReader
-from glassrun._data.text.sources import Windows
+from glassrun._data.readers.places import Places
 from glassrun._data.text.vocabulary import Vocabulary
 from glassrun._torch.nested import slice_rows
+from glassrun.debug._answers import Answers
+from glassrun.debug._criteria import features_of
 
 _MOST_LETTERS, _MOST_NUMBERS, _MOST_PIXELS, _MOST_FIELDS = 300, 12, 96, 24
+_FEW_FIELDS, _LINE_WIDTH = 5, 96
+_TOKENS_BEFORE, _TOKENS_AFTER = 48, 16
 _SHADES, _SKETCH_WIDTH = " .:-=+*#%@", 32
+
+
+class Marked(NamedTuple):
+    before: str
+    doubted: str
+    after: str
+
+    def __str__(self) -> str:
+        return f"{self.before}[[{self.doubted}]]{self.after}"
 
 
 @dataclass(kw_only=True)
@@ -32,12 +44,16 @@ class Example:
     title: str
     remark: str
     place: str = ""
-    fields: dict[str, str] = field(default_factory=dict)
+    fields: dict[str, str | Marked] = field(default_factory=dict)
     picture: Image.Image | None = None
 
     def lines(self, sketch: bool = True) -> list[str]:
         lines = [f"{self.title}: {self.remark}", *[f"  {self.place}"] * bool(self.place)]
-        lines += [f"  {name}: {text}" for name, text in self.fields.items()]
+        fields = [f"{name}: {text}" for name, text in self.fields.items()]
+        first = len(lines)
+        for one in fields:  # A table's many short cells share their lines.
+            fits = len(fields) > _FEW_FIELDS and len(lines[-1]) + len(one) < _LINE_WIDTH
+            lines += [f"{lines.pop()} | {one}" if fits and len(lines) > first else f"  {one}"]
         if self.picture and sketch:
             width = min(_SKETCH_WIDTH, 2 * self.picture.width)
             height = max(1, width * self.picture.height // self.picture.width // 2)
@@ -49,94 +65,180 @@ class Example:
     @property
     def picture_url(self) -> str:
         assert self.picture
-        return png_url(self.picture)
-
-
-def png_url(picture: Image.Image) -> str:
-    picture.save(content := io.BytesIO(), "PNG")
-    return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
-
-
-def _source_of(setup: Setup) -> Any:
-    return setup.data.source if isinstance(setup.data, InputReader) else None
+        self.picture.save(content := io.BytesIO(), "PNG")
+        return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
 
 
 def sources_of(setup: Setup, examples: Iterable[int] | None) -> list[str] | None:
     """The name of each example's source, if the data is a mixture."""
-    if examples is None or not (layout := layout_of(_source_of(setup))):
+    if examples is None or not (layout := layout_of(Places(setup.data).source)):
         return None
     return [layout.names[one] for one in layout.sources_of(np.fromiter(examples, np.int64))]
 
 
-class Viewer:
-    """A registered run knows its vocabulary and classes. A script's batch is shown as it is."""
+def class_name(setup: Setup, number: int) -> str:
+    names = getattr(setup.kind, "class_names", ())
+    return names[number] if 0 <= number < len(names) else str(number)
 
-    def __init__(self, setup: Setup) -> None:
-        self._source, kind = _source_of(setup), setup.kind
-        self._dataset = getattr(setup.data, "dataset", None)
-        self.classes: tuple[str, ...] = getattr(kind, "class_names", ())
-        self._label = getattr(kind, "label", None)
-        self._vocabulary = setup.vocabulary
-        arrays = arrays_of(kind)
+
+def written_number(value: Any) -> str:
+    """With the fewest digits that give it back, in its own type."""
+    return str(value).removesuffix(".0") if value == value else "missing"
+
+
+def written_date(seconds: Any) -> str:
+    if not math.isfinite(seconds):
+        return "missing"
+    return str(np.datetime64(round(seconds), "s")).removesuffix("T00:00:00").replace("T", " ")
+
+
+class Viewer:
+    """A registered run knows its vocabulary and classes. A script's batch is shown as it is.
+
+    `data` is what the examples' numbers count in, by default the training data.
+    """
+
+    def __init__(self, setup: Setup, data: Any = None) -> None:
+        self._setup, self.places = setup, Places(setup.data if data is None else data)
+        self._vocabulary, self._label = setup.vocabulary, getattr(setup.kind, "label", None)
+        arrays = arrays_of(setup.kind)
         self._dates = arrays.dates if arrays else {}
         # These only repeat other features, in the form that the model takes.
         self._derived = {"tokens"} if self._vocabulary else set()
-        if (layout := layout_of(self._source)) and layout.key:
+        self._derived |= {"attention_mask", "token_type_ids"} if setup.tokenizer else set()
+        if (layout := layout_of(self.places.source)) and layout.key:
             self._derived.add(layout.key)
         if arrays and arrays.input_key != arrays.inputs:
             self._derived.add(arrays.input_key)
 
-    def class_name(self, number: int) -> str:
-        return self.classes[number] if 0 <= number < len(self.classes) else str(number)
+    def name_of(self, answers: Answers, number: float) -> str:
+        """Of a label or an answer."""
+        if answers.form == "numbers":
+            return written_number(np.float32(number))
+        if answers.form == "labels":
+            return "yes" if number else "no"
+        if answers.form == "tokens" and (pieces := self._pieces([int(number)], answers.classes)):
+            return repr(pieces[0])
+        return class_name(self._setup, int(number))
 
-    def show(self, batch: Batch, row: int, remark: str, step: int = 0) -> Example:
+    def answered(self, batch: Batch, answers: Answers, at: int) -> Example:
+        """A batch of one row, with what the `answers` say of it at that place."""
+        loss, position = f"loss {answers.losses[at]:.4g}", answers.positions[at]
+        if np.isnan(answers.losses[at]):
+            return self.show(batch, 0, "the model gives NaN")
+        if np.isnan(position):
+            return self.show(batch, 0, loss)
+        label, answer = (
+            self.name_of(answers, one[at]) for one in (answers.labels, answers.answers)
+        )
+        said = f"the model answers {answer} ({answers.chances[at]:.2f})"
+        if answers.form == "numbers":
+            said = f"labelled {label}, and the model answers {answers.answers[at]:.6g}"
+            remark = (
+                f"{loss}. It is furthest off where it is {said}" if answers.counts[at] > 1 else said
+            )
+        elif answers.form == "labels":
+            remark = (
+                f"{loss}. For {class_name(self._setup, int(position))} it has {label}, and {said}"
+            )
+        elif answers.form == "class":
+            remark = f"labelled {label}, and {said}"
+        else:
+            remark = f"{loss}. The marked token gets {answers.label_chances[at]:.2g}, and {said}"
+        mark = (answers.feature or "", int(position)) if answers.form == "tokens" else None
+        return self.show(batch, 0, remark, mark=mark)
+
+    def show(
+        self,
+        batch: Batch,
+        row: int,
+        remark: str,
+        step: int = 0,
+        mark: tuple[str, int] | None = None,
+    ) -> Example:
+        """`mark` is the labels' feature, and the position in it that is doubted."""
         number = None if batch.examples is None else int(batch.examples[row])
         batch_name = f"the batch of step {step}" if step else "the batch"
         title = f"Row {row} of {batch_name}" if number is None else f"Example {number}"
-        if isinstance(self._source, Mixture) and number is not None:
-            title += f" ({self._source.origin(number)[0]})"
-        example = Example(title=title, remark=remark, place=self._place(number))
-        values = dict(_features("", slice_rows(batch.data, batch.rows, [row])))
+        if isinstance(self.places.source, Mixture) and number is not None:
+            title += f" ({self.places.source.origin(number)[0]})"
+        origin = None if number is None else self.places.of(number)
+        example = Example(title=title, remark=remark, place=str(origin or ""))
+        features = features_of(slice_rows(batch.data, batch.rows, [row]))
+        values = {name: _only_row(one) for name, one in features if _has_one_row(one)}
+        labels = values.get(mark[0]) if mark else None
+        marked = {k for k, v in values.items() if mark and _runs_beside(v, labels)}
+        marked = marked & {mark[0]} if mark and self._vocabulary else marked
+        if origin and origin.is_own:
+            if isinstance(self._setup.kind, Chats):
+                values.pop("line", None)
+            cells = {
+                k: torch.tensor(v, dtype=torch.float64) if isinstance(v, float) else v
+                for k, v in origin.cells.items()
+            }
+            values = {k: v for k, v in cells.items() if k not in values} | values | cells
         for name, value in _unpadded(values).items():
             if name in self._derived or name.startswith(KEYWORD):
                 continue
             if not example.picture and (picture := _picture(value)):
                 example.picture = picture
-            elif len(example.fields) < _MOST_FIELDS:
+            elif mark and name in marked and mark[1] < len(value):
+                example.fields[name] = self._marked(name, value, mark[1])
+            elif len(example.fields) < _MOST_FIELDS or name == self._label:
                 text = self._text(name, value)
-                cut = text[:_MOST_LETTERS] + "..." * (len(text) > _MOST_LETTERS)
-                example.fields[f"batch[{name}]" if name.isdigit() else name or "value"] = cut
+                example.fields[name] = text[:_MOST_LETTERS] + "..." * (len(text) > _MOST_LETTERS)
         return example
+
+    def _pieces(self, ids: list[int], classes: int | None = None) -> list[str] | None:
+        """A tokenizer's own ids, unless there are too few `classes` for that, as of tags."""
+        if self._vocabulary:
+            return self._vocabulary._pieces(ids)  # type: ignore[no-any-return]
+        tokenizer = self._setup.tokenizer
+        if tokenizer is None or (classes or math.inf) < tokenizer.vocab_size:
+            return None
+        texts = [tokenizer.decode(ids[:end]) for end in range(len(ids) + 1)]
+        return [text[len(before) :] for before, text in itertools.pairwise(texts)]
+
+    def _is_text(self, name: str, value: Tensor) -> bool:
+        is_sequence = value.ndim == 1 and not value.is_floating_point()
+        return is_sequence and bool(
+            self._vocabulary or (self._setup.tokenizer and "input_ids" in name)
+        )
+
+    def _marked(self, name: str, value: Tensor, position: int) -> Marked:
+        is_text, ids = self._is_text(name, value), value.tolist()
+        kept = [
+            place for place, one in enumerate(ids) if one >= 0 or not is_text or place == position
+        ]
+        at = kept.index(position)
+        first, end = max(0, at - _TOKENS_BEFORE), at + 1 + _TOKENS_AFTER
+        near, at = [ids[place] for place in kept[first:end]], at - first
+        pieces = (is_text and self._pieces(near)) or [f" {one}" for one in near]
+        while at and not pieces[at]:  # It is a later byte of a letter.
+            at -= 1
+        word = pieces[at].lstrip(" ") or pieces[at]
+        before = "".join(pieces[:at]) + pieces[at].removesuffix(word)
+        after = "".join(pieces[at + 1 :]) + " ..." * (end < len(kept))
+        return Marked("... " * bool(first) + before.lstrip(" "), word, after)
 
     def _text(self, name: str, value: Any) -> str:
         if not isinstance(value, Tensor):
             return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-        numbers = value.flatten()[:_MOST_LETTERS].tolist()
-        if self._vocabulary and value.ndim == 1 and not value.is_floating_point():
-            return _all_lines(self._vocabulary, [one for one in numbers if one >= 0])
-        if name == self._label and self.classes:
-            if value.shape == (len(self.classes),):  # One entry for each class
-                return ", ".join(itertools.compress(self.classes, value.tolist())) or "none"
-            return self.class_name(int(numbers[0]))
-        if name in self._dates and not value.ndim and math.isfinite(seconds := numbers[0]):
-            moment = str(np.datetime64(round(seconds), "s"))
-            return moment.removesuffix("T00:00:00").replace("T", " ")
-        shown = [f"{one:.4g}" if isinstance(one, float) else str(one) for one in numbers]
-        return " ".join(shown[:_MOST_NUMBERS]) + " ..." * (len(shown) > _MOST_NUMBERS)
-
-    def _place(self, number: int | None) -> str:
-        if number is None:
-            return ""
-        source, index, dataset = self._source, number, self._dataset
-        if isinstance(dataset, Subset):
-            return f"row {_before_split(dataset, index)} of the dataset before its split"
-        if layout := layout_of(source):
-            which, index = layout.origin(number)
-            source = layout.sources[which]
-        if isinstance(source, Windows):
-            return "{}, a window from record {} on".format(*source.first_record(index))
-        locate = getattr(self._source, "locate", None)
-        return "{}, record {}".format(*locate(number)) if locate else ""
+        wide = value.float() if value.dtype == torch.bfloat16 else value
+        numbers = wide.flatten()[:_MOST_LETTERS].numpy()
+        if self._is_text(name, value):
+            ids = numbers[numbers >= 0].tolist()
+            if self._vocabulary:
+                return _all_lines(self._vocabulary, ids)
+            return str(self._setup.tokenizer.decode(ids, skip_special_tokens=True))
+        if name == self._label and (classes := getattr(self._setup.kind, "class_names", ())):
+            if value.shape == (len(classes),):  # One entry for each class
+                return ", ".join(itertools.compress(classes, value.tolist())) or "none"
+            return class_name(self._setup, int(numbers[0]))
+        if name in self._dates and not value.ndim:
+            return written_date(numbers[0])
+        shown = map(written_number, numbers[:_MOST_NUMBERS])
+        return " ".join(shown) + " ..." * (len(numbers) > _MOST_NUMBERS)
 
 
 def _all_lines(vocabulary: Vocabulary, ids: list[int]) -> str:
@@ -146,23 +248,22 @@ def _all_lines(vocabulary: Vocabulary, ids: list[int]) -> str:
     return f" {vocabulary.tokens[vocabulary.eos_id]} ".join(filter(None, lines))
 
 
-def _before_split(data: Any, index: int) -> int:
-    while isinstance(data, Subset):
-        data, index = data.dataset, int(data.indices[index])
-    return index
-
-
-def _features(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Of a batch of one row."""
+def _has_one_row(value: Any) -> bool:
     if isinstance(value, Tensor):
-        if value.shape[:1] == (1,):
-            yield name, value[0].detach().cpu()
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            is_column = len(value) == 1 and isinstance(key, int)
-            yield from _features(name if is_column else f"{name}.{key}".lstrip("."), item)
-    else:
-        yield name, value
+        return value.shape[:1] == (1,)
+    return not isinstance(value, list | tuple) or len(value) == 1
+
+
+def _only_row(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value[0].detach().cpu()
+    return value[0] if isinstance(value, list | tuple) else value
+
+
+def _runs_beside(value: Any, labels: Any) -> bool:
+    are_tensors = isinstance(value, Tensor) and isinstance(labels, Tensor)
+    is_sequence = are_tensors and value.ndim == 1 and not value.is_floating_point()
+    return is_sequence and value.shape == labels.shape
 
 
 def _unpadded(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from glassrun._core.batch import Batch
 from glassrun._core.losses import read_loss
@@ -26,7 +24,7 @@ Figures = NDArray[np.float64]
 
 
 @contextmanager
-def _looking(program: Program, trains: Callable[[nn.Module], bool]) -> Iterator[None]:
+def looking(program: Program, trains: Callable[[nn.Module], bool]) -> Iterator[None]:
     with Snapshot.of_forward_pass(program.model, program.objects().get("loss")):
         for module in program.model.modules():
             module.training = module.training and trains(module)
@@ -53,7 +51,7 @@ def _loss_and_norm(program: Program, batch: Batch, gradients: bool) -> tuple[flo
 
 def batch_figures(program: Program, batch: Batch) -> tuple[float, float]:
     """The loss and the gradient's norm, as training would find them."""
-    with _looking(program, lambda module: True):
+    with looking(program, lambda module: True):
         return _loss_and_norm(program, batch, gradients=True)
 
 
@@ -69,7 +67,7 @@ def row_figures(program: Program, batch: Batch, gradients: bool = True) -> Figur
     for copies in (1, 2):
         rows = (batch.picked([row] * copies) for row in range(batch.rows))
         try:
-            with _looking(program, trains):
+            with looking(program, trains):
                 figures = np.array([_loss_and_norm(program, row, gradients) for row in rows])
         except Exception as error:
             failure = error
@@ -80,31 +78,3 @@ def row_figures(program: Program, batch: Batch, gradients: bool = True) -> Figur
         f"{failure!r}. The loss must take any number of rows, and the batch's tensors must have "
         "a row for each example. `rewind` and `fork` need neither."
     ) from failure
-
-
-class _Classifications(TorchFunctionMode):
-    """Any loss may be a classifier's. One that is shows it by the criterion that it calls."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: list[tuple[Tensor, Tensor]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (functional.cross_entropy, functional.nll_loss):
-            self.seen.append((args[0], args[1]))
-        elif func in (functional.binary_cross_entropy_with_logits, functional.binary_cross_entropy):
-            margins = args[0].flatten()
-            margins = margins.logit(1e-7) if func is functional.binary_cross_entropy else margins
-            self.seen.append((torch.stack([0 * margins, margins], 1), args[1].flatten() > 0.5))
-        return func(*args, **(kwargs or {}))
-
-
-def class_probabilities(program: Program, batch: Batch) -> tuple[Tensor, Tensor] | None:
-    """`[rows, classes]` and the `[rows]` labels, if the loss gives each row one class."""
-    with _looking(program, lambda module: False), _Classifications() as calls:
-        _loss_and_norm(program, batch, gradients=False)
-    for scores, labels in calls.seen[:1]:
-        if scores.ndim == 2 and len(scores) == batch.rows and scores.size(1) > 1:
-            labels = labels.argmax(1) if labels.ndim == 2 else labels.long()
-            return scores.detach().float().softmax(1).cpu(), labels.cpu()
-    return None

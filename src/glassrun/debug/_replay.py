@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -157,6 +158,10 @@ class Replay:
         if self.origin is not None and self.number not in known:
             write_state(self._marks.path(self.number), self.program.state())
             self._origins_of_marks[self.number] = self.origin
+
+    def unmark(self, number: int) -> None:
+        if self._origins_of_marks.pop(number, None) is not None:
+            shutil.rmtree(self._marks.path(number))
 
     def diverge(self) -> None:
         """What follows is an experiment and not the run, until the next `seek`."""

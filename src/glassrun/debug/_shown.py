@@ -1,11 +1,17 @@
 """How results print, in a terminal and in a notebook."""
 
 import functools
+import re
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 from glassrun._util.terminal import printable
+
+_LETTER = "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff"
+_RIGHT_TO_LEFT = re.compile(f"[{_LETTER}]([{_LETTER} \u200c\u200d]*[{_LETTER}])?")
+_DIRECTION_MARKS = re.compile("[\u200f\u202a-\u202e\u2066-\u2069]")
 
 
 @functools.cache
@@ -19,7 +25,18 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters["figure"] = lambda value: f"{value:.4g}"
     templates.filters["count"] = lambda value: f"{value:,}"
+    templates.filters["text"] = _isolated
+    templates.filters["marks"] = _marks_spelled
     return templates
+
+
+def _isolated(text: object) -> Markup:
+    """Words that run from right to left must not take the figures beside them along."""
+    return Markup(_RIGHT_TO_LEFT.sub(r"<bdi>\g<0></bdi>", str(escape(_marks_spelled(text)))))
+
+
+def _marks_spelled(text: object) -> str:
+    return _DIRECTION_MARKS.sub(lambda mark: printable(mark[0]), str(text))
 
 
 def render(template: str, **values: Any) -> str:

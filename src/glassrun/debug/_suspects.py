@@ -1,25 +1,35 @@
 """`suspects`: the training examples whose labels are likeliest to be wrong."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from glassrun._core.batch import Batch
 from glassrun._core.program import Program, Setup, ask
 from glassrun._data.readers.examples import Examples, examples_of
 from glassrun._runs.past import all_checkpoints
 from glassrun._runs.recorded import is_recording
 from glassrun._torch.devices import CPU
 from glassrun._util.errors import GlassrunError
+from glassrun.debug._answers import (
+    Answers,
+    answers_to,
+    form_of,
+    joined,
+    log_probabilities,
+    look_at,
+    refuse_contrast,
+)
 from glassrun.debug._commands import with_script
-from glassrun.debug._examples import Example, Viewer, sources_of
-from glassrun.debug._measure import class_probabilities, row_figures
+from glassrun.debug._criteria import Call
+from glassrun.debug._errors.held_out import alone
+from glassrun.debug._examples import Example, Viewer, class_name, sources_of
 from glassrun.debug._replay import Replay, Subject, can_rebuild, replaying, store_of
 from glassrun.debug._shown import Result, render
 
-_PARTS, _FEWEST_SHOWN, _MOST_SHOWN = 5, 6, 24
+_PARTS, _RIVALS, _MOST_SHOWN = 5, 31, 24
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -30,6 +40,10 @@ class Suspects(Result):
     """Each example's index in the reader's source."""
     sources: list[str] | None
     """The name of each example's source, if the data is a `Mixture`."""
+    places: list[str] | None
+    """Where each is in your own data, such as its file and line, if that is known."""
+    ids: list[str] | None
+    """Each one's identifier, if it comes from a table that has a column of those."""
     scores: list[float]
     """For a classifier, 0 to 1, and over 0.5 if the model prefers another class. Else the loss."""
     labels: list[str] | None
@@ -45,7 +59,7 @@ class Suspects(Result):
     def _lines(self) -> list[str]:
         return [
             self.summary,
-            "",
+            *[""] * bool(self._shown),
             *(line for one in self._shown[:10] for line in one.lines(sketch=False)),
         ]
 
@@ -75,40 +89,54 @@ def _suspects(run: Subject) -> Suspects:
 
 
 def rank_examples(replay: Replay) -> Suspects:
-    data = _plain_data(replay.program.setup)
-    count, viewer, steps = data.count, Viewer(replay.program.setup), _steps_to_ask(replay)
-    totals: Any = 0
+    setup, steps = replay.program.setup, _steps_to_ask(replay)
+    data, viewer = _plain_data(setup), Viewer(setup)
+    count, opinions, scores = data.count, _Opinions(data.count), np.zeros(data.count)
     for step in steps:
         replay.seek(step)
-        figures, labels = _look(replay.program, data, count)
-        totals = totals + figures / len(steps)
+        if answers := _look(replay.program, data, opinions):
+            scores[answers.examples] += answers.losses / len(steps)
     at = f"at {'steps' if steps[1:] else 'step'} {', '.join(map(str, steps))}"
-    if labels is None:
-        scores, names = totals, None
+    names = None
+    if answers:
         summary = f"The {count:,} examples by their mean loss {at}, the hardest first."
     else:
-        rows, known = np.arange(count), (labels >= 0) & (labels < totals.shape[1])
-        best, own = totals.argmax(1), totals[rows, labels * known]
-        totals[rows, labels * known] = -np.inf
-        margins = (totals.max(1) - own).astype(np.float64)
-        scores = np.where(known, (1 + np.tanh(margins / 2)) / 2, 0)
-        names = [[viewer.class_name(one) for one in each.tolist()] for each in (labels, best)]
+        totals = opinions.totals.astype(np.float64) / len(steps)
+        margins = totals[:, 1:].max(1) - totals[:, 0]
+        scores = np.where(opinions.labels >= 0, (1 + np.tanh(margins / 2)) / 2, 0)
+        best = opinions.classes[np.arange(count), totals.argmax(1)]
+        names = [[class_name(setup, k) for k in each.tolist()] for each in (opinions.labels, best)]
+        disputed = np.count_nonzero(scores > 0.5)
         summary = (
-            f"The model prefers another label for {np.count_nonzero(scores > 0.5):,} of the "
-            f"{count:,} examples, on average {at}. The likeliest to be wrong come first."
+            f"The model prefers another label for {f'{disputed:,}' if disputed else 'none'} of the "
+            f"{count:,} examples, on average {at}."
+            + " The likeliest to be wrong come first."
+            * bool(disputed)
         )
     if broken := np.count_nonzero(np.isnan(scores)):
         summary += f" Before them are the {broken:,} for which the model gives NaN."
     order = np.argsort(-np.nan_to_num(scores, nan=np.inf), kind="stable").tolist()
-    disputed = np.count_nonzero(~(scores <= 0.5)) if names else count
-    shown, first = [], order[: np.clip(disputed, _FEWEST_SHOWN, _MOST_SHOWN)]
-    alone = {one.examples[0]: one for one in data.alone(first, CPU) if one.examples is not None}
-    for number in (one for one in first if one in alone):
-        classes = [each[number] for each in names or ()]
-        shown.append(viewer.show(alone[number], 0, _remark(scores[number], *classes)))
+    first = [one for one in order[:_MOST_SHOWN] if not (names and scores[one] <= 0.5)]
+    shown = []
+    for number, batch in alone(data.data, first, CPU).items():
+        if answers:
+            place = int(answers.examples.searchsorted(number))
+            shown.append(
+                viewer.answered(batch, replace(answers, losses=scores[answers.examples]), place)
+            )
+        elif names:
+            shown.append(
+                viewer.show(batch, 0, _remark(scores[number], *(k[number] for k in names)))
+            )
+    origins = [*map(viewer.places.of, order)] if viewer.places.of(order[0]) else []
+    ids = [
+        next((v for v in one.cells.values() if isinstance(v, str)), "") for one in origins if one
+    ]
     return Suspects(
         examples=order,
-        sources=sources_of(replay.program.setup, order),
+        sources=sources_of(setup, order),
+        places=[str(one or "") for one in origins] or None,
+        ids=ids if any(ids) and len(ids) == count else None,
         scores=scores[order].tolist(),
         labels=[names[0][number] for number in order] if names else None,
         preferred=[names[1][number] for number in order] if names else None,
@@ -118,13 +146,10 @@ def rank_examples(replay: Replay) -> Suspects:
     )
 
 
-def _remark(score: float, label: str | None = None, preferred: str | None = None) -> str:
+def _remark(score: float, label: str, preferred: str) -> str:
     if np.isnan(score):
         return "the model gives NaN"
-    if label is None:
-        return f"loss {score:.4g}"
-    opinion = "which the model doubts" if score <= 0.5 else f"and the model prefers {preferred}"
-    return f"labelled {label}, {opinion} ({score:.2f})"
+    return f"labelled {label}, and the model prefers {preferred} ({score:.2f})"
 
 
 def _plain_data(setup: Setup) -> Examples:
@@ -152,33 +177,46 @@ def _steps_to_ask(replay: Replay) -> list[int]:
     return sorted(steps)
 
 
-def _look(program: Program, data: Examples, count: int) -> tuple[Any, Any]:
-    """Each example's `[classes]` log-probabilities and its label, or else its loss and None."""
-    figures: Any = None
-    labels = np.full(count, -1)
-    classifies = data.may_share_classes
+class _Opinions:
+    """The model's log-probabilities of each example's label and of its rivals, added up.
+
+    The rivals are the other classes that the first look finds likeliest.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.labels, self.classes = np.full(count, -1), np.zeros((count, 0), np.int32)
+        self.totals, self.is_first = np.zeros((count, 0), np.float32), True
+
+    def add(self, examples: Any, call: Call) -> None:
+        assert call.places
+        logs, rows = log_probabilities(call).clamp_min(-69), call.places[0].cpu().numpy()
+        labels = (call.labels > 0.5 if call.family == "decisions" else call.labels).long()
+        examples, width = examples[rows], min(1 + _RIVALS, logs.size(1))
+        if width > self.classes.shape[1]:
+            self.classes = np.zeros((len(self.labels), width), np.int32)
+            self.totals = np.zeros(self.classes.shape, np.float32)
+        if self.is_first:
+            own = (labels * call.counts)[:, None]
+            ranked = logs.nan_to_num(0).scatter(1, own, torch.inf).topk(width)[1]
+            self.classes[examples] = ranked.cpu().numpy()
+            self.labels[examples] = labels.where(call.counts, -1).cpu().numpy()
+        classes = torch.from_numpy(self.classes[examples]).to(logs.device, torch.int64)
+        self.totals[examples] += logs.gather(1, classes).cpu().numpy()
+
+
+def _look(program: Program, data: Examples, opinions: _Opinions) -> Answers | None:
+    """A classifier's word is added to the `opinions`. Any other model's answers are given."""
+    parts, classifies = list[Answers](), None
     with closing(data.once(program.device)) as batches:
         for batch in batches:
-            found = class_probabilities(program, batch) if classifies else None
-            if figures is None:
-                classifies = found is not None
-                if found and _classes_are_rows(program, batch, found[0].size(1)):
-                    raise GlassrunError(
-                        "The loss compares the rows of a batch with each other, as a contrastive "
-                        "loss does, so an example has no label or loss of its own to rank it by."
-                    )
-                figures = np.zeros((count, found[0].size(1)) if found else count, np.float32)
-            if found:
-                figures[batch.examples] = found[0].clamp_min(1e-30).log().numpy()
-                labels[batch.examples] = found[1].numpy()
+            loss, call = look_at(program, batch)
+            if classifies is None:
+                refuse_contrast(program, batch, call)
+                form = call and form_of(call, batch, program.setup)
+                classifies = data.may_share_classes and form == "class"
+            if classifies and call:
+                opinions.add(batch.examples, call)
             else:
-                figures[batch.examples] = row_figures(program, batch, gradients=False)[:, 0]
-    return figures, labels if classifies else None
-
-
-def _classes_are_rows(program: Program, batch: Batch, classes: int) -> bool:
-    """Whether the number of classes grows with the batch."""
-    if classes < batch.rows - 1 or batch.rows == 1:
-        return False
-    found = class_probabilities(program, batch.picked([*range(batch.rows), 0]))
-    return found is not None and found[0].size(1) != classes
+                parts.append(answers_to(program, batch, loss, call))
+    opinions.is_first = False
+    return joined(parts) if parts else None

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from glassrun._cli.app import app
+import glassrun
+from glassrun._cli.app import DataDir, Device, Imports, app
+from glassrun._cli.subjects import AllowPrograms, AsJson, run_and_script, show, subjects_of
 from glassrun._runs.sweep_files import TRIAL
 from glassrun._util.errors import GlassrunError, log, unknown_name
 from glassrun._util.files import read_json
@@ -27,7 +29,13 @@ _MOST_SETTINGS = 30
 
 @app.command()
 def compare(
-    logdirs: Annotated[list[Path], typer.Argument(help="Runs, or folders of runs.")],
+    logdirs: Annotated[
+        list[Path],
+        typer.Argument(
+            help="Runs, or folders of runs. Of two runs, each may have its script after it, in "
+            "the same quotes."
+        ),
+    ],
     tag: Annotated[
         list[str] | None, typer.Option(help="Only this metric. * matches any text. Repeatable.")
     ] = None,
@@ -37,8 +45,48 @@ def compare(
     maximize: Annotated[
         list[str] | None, typer.Option(help="A metric whose best value is its highest.")
     ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Only the table. Run no model.")] = False,
+    as_json: AsJson = False,
+    allow_programs: AllowPrograms = False,
+    data_dir: DataDir = None,
+    device: Device = None,
+    imports: Imports = None,
 ) -> None:
-    """Print a table of runs: the hparams that differ, and the best and last of each metric."""
+    """Print a table of runs. Score two on the same examples, and say if it could be chance."""
+    sides = [*map(str, logdirs)]
+    folders, scripts = zip(*map(run_and_script, sides), strict=True)
+    is_pair = len(sides) == 2 and all(
+        words or (one / "run.json").is_file() for one, words in zip(folders, scripts, strict=True)
+    )
+    must_score = as_json or (is_pair and any(scripts))
+    if must_score and (quick or not is_pair):
+        raise GlassrunError(
+            "--json and scripts are for scoring two runs. Give two, and no --quick."
+        )
+    if not as_json and (all(folders) or not is_pair):
+        _print_table([*folders] if is_pair else logdirs, tag, minimize, maximize)
+    if not (must_score or (is_pair and not (quick or tag))):
+        return
+    how: Any = {"as_json": as_json, "allow_programs": allow_programs}
+    try:
+        with subjects_of(sides, imports, data_dir, device, **how) as runs:
+            found = glassrun.debug.compare(*runs)
+    except GlassrunError as error:
+        if must_score:
+            raise
+        log.info(f"The two are not scored on the same examples. {error}")
+        return
+    if not as_json:
+        print(f"\nA is {printable(sides[0])}, and B is {printable(sides[1])}.")
+    show(found, as_json)
+
+
+def _print_table(
+    logdirs: list[Path],
+    tag: list[str] | None,
+    minimize: list[str] | None,
+    maximize: list[str] | None,
+) -> None:
     from rich.console import Console
 
     from glassrun.summary import compare_runs

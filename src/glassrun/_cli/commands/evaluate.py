@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from glassrun._cli.app import (
     Checkpoint,
@@ -21,12 +21,15 @@ from glassrun._cli.app import (
     app,
 )
 from glassrun._cli.search_flags import Alpha, BeamSize, MaxNewTokens, given
+from glassrun._cli.subjects import AllowPrograms, Script, script_of, subject_of
 from glassrun._cli.table_flags import DateOrder, Decimal, NoHeader, Sheet
 
 
-@app.command("eval")
+@app.command("eval", context_settings={"allow_interspersed_args": False})
 def evaluate(
+    context: Context,
     run_dir: RunDir,
+    script: Script = None,
     watch: Annotated[bool, Option("--watch", help="Score each checkpoint as it appears.")] = False,
     split: Annotated[str, Option(help="The split to score.")] = "eval",
     source: Annotated[
@@ -48,10 +51,13 @@ def evaluate(
     encoding: Encoding = None,
     no_header: NoHeader = False,
     sheet: Sheet = None,
+    allow_programs: AllowPrograms = False,
     imports: Imports = None,
 ) -> None:
-    """Score a run on every example of a split, or of a file."""
+    """Score a run on every example of a split or of a file, and show where it is worst."""
     from glassrun._cli.runs import open_run
+    from glassrun._core.program import Setup
+    from glassrun._data.labelled import LabelledKind
     from glassrun._data.tables.cells import Dialect
     from glassrun._experiments.problems import evaluator_of
     from glassrun._experiments.recipe import recipe_task
@@ -69,11 +75,32 @@ def evaluate(
     from glassrun._util.errors import GlassrunError
     from glassrun._util.files import read_json
     from glassrun._util.settings import construct
+    from glassrun._util.terminal import printable
+    from glassrun.debug._answers import ERRORS
+    from glassrun.debug._errors.scoring import Listening, results_of, scored
+    from glassrun.debug._errors.slices import slice_lines, weak_slices
 
-    def show(results: Mapping[str, Any]) -> None:
-        text = describe(str(source or split), results["step"], results)
-        print(json.dumps(strict_json(results)) if as_json else text, flush=True)
+    def show(results: Mapping[str, Any], answers: Any = None, setup: Any = None) -> None:
+        slices = weak_slices(answers, setup) if answers and answers.form in ERRORS else None
+        if as_json:
+            listed = {"slices": [*map(vars, slices)]} if slices is not None else {}
+            print(json.dumps(strict_json(results) | listed), flush=True)
+            return
+        print(describe(str(source or split), results["step"], results), flush=True)
+        for line in () if slices is None else slice_lines(slices, answers):
+            print(printable(line))
 
+    if words := script_of(context, script):
+        if watch or source or checkpoint or problem or precision or split != "eval":
+            raise GlassrunError(
+                "A script is scored on its own held-out data, with its last weights."
+            )
+        changes = {"data_dir": data_dir, "device": device, "batch_size": batch_size}
+        how: Any = {"as_json": as_json, "allow_programs": allow_programs, "changes": changes}
+        with subject_of(run_dir, words, imports, **how) as hosted:
+            step, answers, setup = scored(hosted)
+        show({"step": step, **results_of(answers)}, answers, setup)
+        return
     store, name, chosen = Store(run_dir), results_folder(split), pick_device(device)
     if watch and problem:
         raise GlassrunError("--watch scores each of the run's problems. Leave out --problem.")
@@ -131,14 +158,19 @@ def evaluate(
             )
             labelled_input.warn_of_trained_rows(run, records, learnt)
         model, written = run.load(step=folder).to(chosen), {}
-        results = {"step": step, **evaluator_of(recipe, records).run(model)}
+        evaluator, data = evaluator_of(recipe, records), recipe.data
+        setup = Setup(kind=data.kind, thresholds=data.thresholds, unit=data.label_std)
+        listening = Listening(evaluator.loss, setup)
+        if isinstance(data.kind, LabelledKind):
+            evaluator.loss = listening
+        results = {"step": step, **evaluator.run(model)}
         if isinstance(task, ChatTask):
             writer = ChatWriter(model, task)
             written = answer_scores.scores_of(writer, task.stored_chats(records), options)
     if unknown:
         results["examples"] += unknown
         results["accuracy"] *= 1 - unknown / results["examples"]
-    show(results | written)
+    show(results | written, listening.answers, setup)
     # Only the checkpoint's plain results belong in the run.
     is_plain = not (data_dir or source or problem or precision or run.data.thresholds)
     own = is_plain and folder == store.checkpoints.path(step)

@@ -55,5 +55,6 @@ def _table(found: Any) -> Iterator[str]:
         columns |= {"source": found.sources}
     if found.labels:
         columns |= {"label": found.labels, "preferred": found.preferred}
+    columns |= {k: one for k, one in (("place", found.places), ("id", found.ids)) if one}
     for row in (columns, *zip(*columns.values(), strict=True)):
         yield ",".join(csv_cell(str(cell)) for cell in row)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from glassrun._data.columns import MAX_CLASSES, OwnColumns, Tally, class_positions, examples
 from glassrun._data.kinds import Batch
+from glassrun._data.origins import Origins
 from glassrun._data.rounding import watch_rounding
 from glassrun._data.split_names import split_named_in, visible
 from glassrun._util.errors import GlassrunError, lacking, option, warn
@@ -201,6 +202,11 @@ class ArraysProblem(OwnColumns):
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
         batches = self._batches(split)
         return examples(watch_rounding(batches) if split == "train" else batches)
+
+    def _origins(self, split: str) -> Origins:
+        origin = self._origin(split)
+        rows, name = self._numbers_in(split, self._sizes[origin]), self._arrays[origin].path.name
+        return Origins(size=len(rows), files=[name], unit="index", firsts=rows)
 
     def _batches(self, split: str) -> Iterator[Batch]:
         origin = self._origin(split)

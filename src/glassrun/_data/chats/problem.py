@@ -17,6 +17,7 @@ from glassrun._data.chats.layouts import Chat, Row, named, read_chats
 from glassrun._data.chats.template import ChatTemplate, Example, ready_for_chats
 from glassrun._data.hold_out import sides
 from glassrun._data.info import HoldOut
+from glassrun._data.origins import Origins
 from glassrun._data.pretrained import download_pretrained, model_settings
 from glassrun._data.split_names import visible
 from glassrun._data.splits import OwnData
@@ -106,6 +107,11 @@ class ChatsProblem(OwnData):
         records = zip(self._spools[self._origin(split)], self._chosen[split], strict=True)
         return (record for record, is_chosen in records if is_chosen)
 
+    def _origins(self, split: str) -> Origins:
+        spool = self._spools[self._origin(split)]
+        numbers = np.array(spool.numbers)[self._chosen[split]]
+        return Origins(size=len(numbers), files=[spool.file], unit=spool.unit, firsts=numbers)
+
     def _columns(self) -> tuple[str, ...]:
         return (self.prompt, self.answer) if self.prompt and self.answer else ()
 
@@ -130,7 +136,7 @@ class ChatsProblem(OwnData):
         dialect = Dialect(
             encoding=self.encoding, no_header=self.no_header, sheet=self.sheet, prose=True
         )
-        spool, counts, firsts, rows = _Spool(), Counter[str](), dict[str, str](), 0
+        spool, counts, firsts, rows = _Spool(path.name), Counter[str](), dict[str, str](), 0
         faults = _Faults()
         for row in read_chats(path, self._columns(), dialect, faults):
             rows, kept, too_long = rows + 1, list[Example](), list[Example]()
@@ -231,7 +237,8 @@ class _Faults(list[str]):
 class _Spool:
     """Records in a temporary file, so that they are tokenised once and need not fit in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, file: str) -> None:
+        self.file, self.unit, self.numbers = file, "line", list[int]()
         self._file = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         # Digests of what was asked before the first answer, before the second, and of all.
@@ -239,6 +246,8 @@ class _Spool:
 
     def add(self, example: Example, row: Row) -> None:
         print(json.dumps(record_of(example, row.number)), file=self._file)
+        self.unit = row.place.split()[-2]
+        self.numbers.append(row.number)
         messages, answers = row.chat.messages, row.chat.answers()
         openings = (messages[:place] for place in (answers[0], answers[:2][-1]))
         asked = [[one for one in opening if one["role"] == "user"] for opening in openings]

@@ -14,6 +14,7 @@ from glassrun._data.columns import first_few
 from glassrun._data.images.pictures import as_bitmap, is_picture, read_picture
 from glassrun._data.kinds import Batch, Unlabelled
 from glassrun._data.labelled import Classification
+from glassrun._data.origins import Origins, named_from
 from glassrun._data.split_names import split_named_in, visible
 from glassrun._data.splits import OwnData
 from glassrun._util.errors import GlassrunError, log, option, warn
@@ -198,9 +199,15 @@ class ImageFolderProblem(OwnData):
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
         files = self._files[self._origin(split)]
         positions = {name: position for position, name in enumerate(self._classes)}
-        for number in np.flatnonzero(self._in_split(split, np.arange(len(files)))):
+        for number in self._numbers_in(split, len(files)):
             file, name = files[number]
             yield {"image": self._stored(file), **({"label": positions[name]} if name else {})}
+
+    def _origins(self, split: str) -> Origins:
+        files = self._files[origin := self._origin(split)]
+        source = self._flagged_sources().get(origin, Path(self.source))
+        names = [named_from(files[at][0], source) for at in self._numbers_in(split, len(files))]
+        return Origins(size=len(names), files=names)
 
     def _stored(self, file: Path) -> bytes:
         """Fitted once and kept uncompressed, a photo is the same pixels at a tenth of the time."""

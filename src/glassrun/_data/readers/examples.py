@@ -19,7 +19,7 @@ from glassrun._torch.distributed.processes import ALONE
 class Examples:
     data: InputReader | DataLoader[Any]
     count: int
-    # False for sequences of tokens, however short, and for sources that come in whole batches.
+    # False for sources that come in whole batches, each of which may have a head of its own.
     may_share_classes: bool = True
 
     def once(self, device: torch.device) -> Generator[Batch]:
@@ -54,7 +54,7 @@ def examples_of(data: Iterable[Any]) -> Examples | None:
     """None unless they have numbers."""
     if isinstance(data, InputReader):
         reading = reading_of(data)
-        is_uneven = data.batch_tokens or (reading.layout and reading.layout.whole_batches)
+        is_uneven = reading.layout and reading.layout.whole_batches
         return Examples(replace(data, workers=0), len(reading.source), not is_uneven)
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return None

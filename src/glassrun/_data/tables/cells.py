@@ -81,6 +81,10 @@ class Cells:
         """What the numbers of `objects` count."""
         return "row" if self._format in ("parquet", "workbook") else "line"
 
+    @property
+    def chunks_counted_in(self) -> str:
+        return "object" if self._format == "array" else self.counted_in
+
     @functools.cached_property
     def _format(self) -> Literal["parquet", "workbook", "array", "lines", "delimited"]:
         with self.path.open("rb") as file:

@@ -1,6 +1,7 @@
 """The problem `table`."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,12 +23,13 @@ from glassrun._data.hold_out.sketch import targets_of
 from glassrun._data.info import MANIFEST, DataInfo, is_of_a_table, read_info
 from glassrun._data.kinds import ArrayKind, Batch
 from glassrun._data.labelled import Classification, Regression
-from glassrun._data.rounding import watch_rounding
+from glassrun._data.origins import Origins
+from glassrun._data.rounding import has_many_digits, watch_rounding
 from glassrun._data.split_names import visible
 from glassrun._data.tables import structure
 from glassrun._data.tables.cells import Dialect
 from glassrun._data.tables.encode import encoded
-from glassrun._data.tables.labels import EXACT, read_label
+from glassrun._data.tables.labels import EXACT, TEXT, read_label
 from glassrun._data.tables.roles import NUMBER, Roles
 from glassrun._data.tables.settling import settled
 from glassrun._data.tables.table import Table
@@ -35,6 +37,8 @@ from glassrun._data.tables.totals import leave_out_foot
 from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.settings import NoneAsWord
 from glassrun.records import Feature
+
+_LONGEST_ID = 80
 
 
 @dataclass(kw_only=True)
@@ -75,6 +79,7 @@ class TableProblem(OwnColumns):
     def prepare(self, assets: Path) -> None:
         self._old = old = _data_of(self.vocabulary) if self.vocabulary else None
         self._tables = tables = self._open_tables()
+        self._rounded: dict[str, list[str]] = {}  # By split, the columns that float32 rounds
         train = tables["train"]
         labels, names = self._choose("column", train.columns)
         categorical = self._named("column", self.categorical, train.columns)
@@ -152,6 +157,23 @@ class TableProblem(OwnColumns):
             return self.generate(split)
         return (row for batch in self._stored(split) for row in encoded(batch, self.features))
 
+    def _origins(self, split: str) -> Origins:
+        table = self._tables[self._origin(split)]
+        rows, cells = self._numbers_in(split, len(table)), dict[str, Any]()
+        others = (name for name in table.columns if name not in self.features)
+        for name in itertools.islice(filter(structure.names_rows, others), 1):
+            cells[name] = [one[:_LONGEST_ID] for one in table.column(name, TEXT)[rows].tolist()]
+        if rounded := self._rounded.get(split):
+            columns = [*self._batches(split, dict.fromkeys(rounded, EXACT), labelled=False)]
+            cells |= {name: np.concatenate([one[name] for one in columns]) for name in rounded}
+        if (label := self._label) and self.features[label.name] == NUMBER:
+            values = label.values[self._origin(split)][rows]
+            cells |= {label.name: values} if has_many_digits(values) else {}
+        numbers, unit = table.row_numbers()[rows], table.counted_in
+        return Origins(
+            size=len(rows), files=[table.path.name], unit=unit, firsts=numbers, cells=cells
+        )
+
     @property
     def _arrays(self) -> ArrayKind:
         assert isinstance(self.kind, ArrayKind)
@@ -159,7 +181,14 @@ class TableProblem(OwnColumns):
 
     def _stored(self, split: str) -> Iterator[Batch]:
         exact = {name: EXACT if one == NUMBER else one for name, one in self._roles.inputs.items()}
-        batches = self._batches(split, exact)
+        numbers = [name for name, one in self._roles.inputs.items() if one == NUMBER]
+        rounded = self._rounded[split] = list[str]()
+
+        def noted(batch: Batch) -> Batch:
+            rounded.extend([k for k in numbers if k not in rounded and has_many_digits(batch[k])])
+            return batch
+
+        batches = map(noted, self._batches(split, exact))
         return watch_rounding(batches, self._arrays.dates) if split == "train" else batches
 
     def _open_tables(self) -> dict[str, Table]:

@@ -51,6 +51,11 @@ def groups_in(table: Table, names: Sequence[str]) -> NDArray[Any]:
     return np.where(known, sum(("\n" + one for one in others), first), "")
 
 
+def names_rows(name: str) -> bool:
+    """Whether a column is called so that people would look a row up by it."""
+    return is_named_as_one(name) or bool(_ROW_NUMBER.fullmatch(name))
+
+
 def is_an_identifier(table: Table, name: str, groups: Mapping[str, NDArray[Any]]) -> bool:
     """Whether it is of no use on new rows, since all of its values will be new there."""
     if name not in table.columns:  # Only rows with no label had it.

@@ -70,6 +70,7 @@ class Table:
         cells = Cells(path, self.dialect)
         self._spool = Spool(_renamed(cells, [*names]))
         self.delimiter, self.is_text = cells.delimiter, cells.is_text
+        self.counted_in = cells.chunks_counted_in
         if not self._spool.size:
             raise GlassrunError(f"{path} has no rows of data.")
         self._kept = np.ones(self._spool.size, bool)
@@ -122,6 +123,9 @@ class Table:
 
     def kinds(self, name: str) -> NDArray[np.uint8]:
         return np.concatenate([chunk.column(name)[1] for chunk in self.chunks()])
+
+    def row_numbers(self) -> NDArray[np.int64]:
+        return np.concatenate([chunk.rows for chunk in self.chunks()])
 
     def filled_rows(self) -> NDArray[np.bool_]:
         return np.concatenate([chunk.kinds.any(axis=0) for chunk in self.chunks()])

@@ -1,6 +1,6 @@
 """Logistic or ridge regression, which few examples often suit better than a network does."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,10 +37,7 @@ class Linear(nn.Module):
         self, terms: Terms, loss: Callable[[Tensor], Tensor], penalties: Iterable[float]
     ) -> Iterator[float]:
         """For each penalty in turn, become the best model under it. Each starts from the last."""
-        rows, places = terms.weights.nonzero(as_tuple=True)
-        used, columns = terms.ids[rows, places].unique(return_inverse=True)
-        design = torch.cat([terms.dense, terms.dense.new_zeros(len(terms.dense), len(used))], 1)
-        design[rows, len(self.dense) + columns] = terms.weights[rows, places]
+        design, used = _design(terms)
         weights = design.new_zeros(design.shape[1], len(self.bias), requires_grad=True)
         bias = torch.zeros_like(self.bias, requires_grad=True)
 
@@ -66,6 +63,52 @@ class Linear(nn.Module):
             self.share.fill_(1)
             yield penalty
 
+    def slopes(
+        self,
+        terms: Terms,
+        loss: Callable[[Tensor], Tensor],
+        penalty: float,
+        gradients: Sequence[Tensor],
+    ) -> Tensor:
+        """How far each example raises another loss, which has these gradients, to first order."""
+        design, used = _design(terms)
+        design = torch.cat([design, torch.ones_like(design[:, :1])], 1)
+        outputs = (self(terms) / self.share).detach().requires_grad_()
+        (errors,) = torch.autograd.grad(loss(outputs), outputs, create_graph=True)
+
+        def curvature(move: Tensor) -> Tensor:
+            (turn,) = torch.autograd.grad(errors, outputs, design @ move, retain_graph=True)
+            return torch.addmm(
+                torch.cat([move[:-1], 1e-3 * move[-1:]]), design.T, turn, beta=penalty
+            )
+
+        dense, looked_up, bias = gradients
+        move = _solved(curvature, self.share * torch.cat([dense, looked_up[used], bias[None]]))
+        slopes: Tensor = -(errors.detach() * (design @ move)).sum(1)
+        return slopes - slopes.mean()
+
     def take_share(self, share: float) -> None:
         for one in (self.dense, self.looked_up, self.bias, self.share):
             one *= share
+
+
+def _design(terms: Terms) -> tuple[Tensor, Tensor]:
+    """A column for each dense term and for each id that is used, and those ids."""
+    rows, places = terms.weights.nonzero(as_tuple=True)
+    used, columns = terms.ids[rows, places].unique(return_inverse=True)
+    design = torch.cat([terms.dense, terms.dense.new_zeros(len(terms.dense), len(used))], 1)
+    design[rows, terms.dense.size(1) + columns] = terms.weights[rows, places]
+    return design, used
+
+
+def _solved(times: Callable[[Tensor], Tensor], wanted: Tensor) -> Tensor:
+    """The x with `times(x) == wanted`, by conjugate gradients."""
+    found, left, direction = torch.zeros_like(wanted), wanted, wanted
+    for _ in range(200):
+        if (size := left.square().sum()) <= 1e-8 * wanted.square().sum():
+            break
+        image = times(direction)
+        step = size / (direction * image).sum()
+        found, left = found + step * direction, left - step * image
+        direction = left + left.square().sum() / size * direction
+    return found

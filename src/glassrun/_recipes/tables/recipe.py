@@ -1,7 +1,7 @@
 """The model `table_net`."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -101,6 +101,10 @@ class TableRecipe(Recipe):
     def solve_linear(
         self, net: Any, batch: Mapping[str, Tensor], penalties: list[float]
     ) -> Iterator[float]:
+        return net.linear.solve(*self._linear_problem(net, batch), penalties)  # type: ignore[no-any-return]
+
+    def _linear_problem(self, net: Any, batch: Mapping[str, Tensor]) -> tuple[Any, Any]:
+        """What the linear part reads, and its loss."""
         terms = net.terms(
             batch[self.kind.input_key], batch.get("model:ngrams"), batch.get("model:features")
         )
@@ -113,7 +117,14 @@ class TableRecipe(Recipe):
             found = Recipe.loss(self, nn.Identity(), answered)["loss"]
             return found.compute() if isinstance(found, Mean) else found
 
-        return net.linear.solve(terms, loss, penalties)  # type: ignore[no-any-return]
+        return terms, loss
+
+    def _solved(self, model: nn.Module, records: Records) -> "_LinearPart | None":
+        net = self._head_of(model)
+        if not (self.hparams.linear_penalty and net.linear and net.linear.share):
+            return None
+        batch = self._whole_batch(model, records)
+        return _LinearPart(self, net, {k: one.to(net.bias.device) for k, one in batch.items()})
 
     def _renumbered(
         self, model: nn.Module, weights: dict[str, Any], old: DataInfo
@@ -146,3 +157,25 @@ class TableRecipe(Recipe):
             labels = labels.expand(self.hparams.members, *labels.shape).flatten(0, 1)
             batch = {**batch, self.kind.label: labels, "model:each": True}
         return super().loss(model, batch)
+
+
+@dataclass
+class _LinearPart:
+    recipe: TableRecipe
+    net: Any
+    batch: dict[str, Tensor]
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [self.net.linear.dense, self.net.linear.looked_up, self.net.linear.bias]
+
+    def slopes(self, gradients: Sequence[Tensor]) -> Tensor:
+        problem = self.recipe._linear_problem(self.net, self.batch)
+        return self.net.linear.slopes(*problem, self.recipe.hparams.linear_penalty, gradients)  # type: ignore[no-any-return]
+
+    def leave_out(self, examples: Sequence[int]) -> None:
+        hparams, rows = self.recipe.hparams, len(self.batch[self.recipe.kind.label])
+        if kept := np.setdiff1d(np.arange(rows), examples).tolist():
+            batch = {name: one[kept] for name, one in self.batch.items()}
+            next(self.recipe.solve_linear(self.net, batch, [hparams.linear_penalty]))
+            self.net.linear.take_share(hparams.linear_share)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from glassrun import Feature, GlassrunError, Problem, Vocabulary
 
@@ -16,6 +17,16 @@ IDS = Feature("int64", (None,))
 Example = dict[str, str]
 _UNITS = ("words", "characters", "bytes", "subwords")
 _MOST_HELD_OUT = 2000
+
+
+class Line(dict[str, str]):
+    """An example that knows its file, and its line there."""
+
+    __slots__ = ("place",)
+
+    def at(self, path: Path, number: int) -> "Line":
+        self.place = path.name, number
+        return self
 
 
 @dataclass(kw_only=True)
@@ -65,8 +76,23 @@ class Corpus(Problem):
         found = set(self.locate())
         self.splits = ("train", "eval", "test") if "test" in found else ("train", "eval")
         # Counting reads every file, so a fault in one shows before the slow work starts.
-        counts = {split: sum(1 for _ in self.read(split)) for split in sorted(found)}
-        self._held_out_from = None if "eval" in found else _held_out_from(counts["train"])
+        self._stretches = {split: _stretches(self.read(split)) for split in sorted(found)}
+        count = self._stretches["train"][-1].start
+        self._held_out_from = None if "eval" in found else _held_out_from(count)
+
+    def _origins(self, split: str) -> Any:
+        is_cut = self._held_out_from is not None and split != "test"
+        *stretches, last = self._stretches["train" if is_cut else split]
+        first, end = 0, last.start
+        if is_cut and self._held_out_from:
+            first, end = (
+                (0, self._held_out_from) if split == "train" else (self._held_out_from, end)
+            )
+        if not stretches:
+            return None
+        starts, files, lines = zip(*stretches, strict=True)
+        own = {"starts": [start - first for start in starts], "files": files, "firsts": lines}
+        return {"size": end - first, "unit": "line", **own}
 
     def generate(self, split: str) -> Iterator[dict[str, list[int]]]:
         names, eos, tokens = tuple(self.features), self._vocabulary.eos_id, 0
@@ -103,6 +129,25 @@ class Corpus(Problem):
         if self.vocab_size is not None:
             raise GlassrunError(f"The size comes from {self.vocabulary}: leave out --vocab-size.")
         return Vocabulary.load(self.vocabulary)
+
+
+class _Stretch(NamedTuple):
+    """Examples from lines that follow each other."""
+
+    start: int
+    file: str = ""
+    line: int = 0
+
+
+def _stretches(examples: Iterable[Example]) -> list[_Stretch]:
+    """The last is empty, and so starts at their count."""
+    stretches, expected, count = [], ("", 0), 0
+    for count, example in enumerate(examples, 1):
+        if isinstance(example, Line):
+            if example.place != expected:
+                stretches.append(_Stretch(count - 1, *example.place))
+            expected = example.place[0], example.place[1] + 1
+    return [*stretches, _Stretch(count)]
 
 
 def _held_out_from(count: int) -> int:

@@ -16,7 +16,7 @@ from glassrun import (
     read_lines,
     register_problem,
 )
-from glassrun._recipes.text.corpus import IDS, Corpus, Example
+from glassrun._recipes.text.corpus import IDS, Corpus, Example, Line
 from glassrun._recipes.text.files import files_by_split, find_files, log
 from glassrun.records import read_examples
 
@@ -40,7 +40,8 @@ class Text(Corpus):
 
     def read(self, split: str) -> Iterator[Example]:
         for path in self._files[split]:
-            yield from ({"targets": line} for line in read_lines(path, encoding=self.encoding))
+            for number, line in enumerate(read_lines(path, encoding=self.encoding), 1):
+                yield Line(targets=line).at(path, number)
 
 
 @register_problem("translate")
@@ -76,7 +77,8 @@ class Translate(Corpus):
         for source, target in self._pairs[split]:
             lines = functools.partial(read_lines, encoding=self.encoding)
             pairs = _columns(source, lines) if target is None else _parallel(source, target, lines)
-            yield from ({"inputs": inputs, "targets": targets} for inputs, targets in pairs)
+            for number, inputs, targets in pairs:
+                yield Line(inputs=inputs, targets=targets).at(source, number)
 
     def _pair(self, paths: list[Path], target: Path | None) -> list[tuple[Path, Path | None]]:
         if target is not None or self.languages is None:
@@ -101,18 +103,19 @@ class Translate(Corpus):
         return pairs
 
 
-def _parallel(source: Path, target: Path, lines: _Lines) -> Iterator[tuple[str, str]]:
-    for first, second in itertools.zip_longest(lines(source), lines(target)):
+def _parallel(source: Path, target: Path, lines: _Lines) -> Iterator[tuple[int, str, str]]:
+    pairs = itertools.zip_longest(lines(source), lines(target))
+    for number, (first, second) in enumerate(pairs, 1):
         if first is None or second is None:
             sources, targets = (sum(1 for _ in lines(path)) for path in (source, target))
             raise GlassrunError(
                 f"{source} has {sources} lines and {target} has {targets}. "
                 "Parallel files need one line each for every example."
             )
-        yield first, second
+        yield number, first, second
 
 
-def _columns(path: Path, lines: _Lines) -> Iterator[tuple[str, str]]:
+def _columns(path: Path, lines: _Lines) -> Iterator[tuple[int, str, str]]:
     quoted = _is_quoted(path, lines)
     for number, line in enumerate(lines(path), 1):
         if not line.strip():
@@ -125,7 +128,7 @@ def _columns(path: Path, lines: _Lines) -> Iterator[tuple[str, str]]:
             )
         if quoted:
             cells = [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells]
-        yield cells[0], cells[1]
+        yield number, cells[0], cells[1]
 
 
 def _is_quoted(path: Path, lines: _Lines) -> bool:

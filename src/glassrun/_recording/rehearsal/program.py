@@ -119,7 +119,7 @@ class Rehearsed(Program):
         rates = [group.get("lr") or 0.0 for one in self.optimizers for group in one.param_groups]
         return StepResult(step.loss, step.gradient_norm, rates, step.applied and not batch.skipped)
 
-    def seeder(self) -> Any:
+    def seeder(self, quickly: bool = False) -> Any:
         random = self._cues(self.tape_of(self.number + 1))[0].random
         return lambda model, undo: set_global_states(random, self.driver.device)
 

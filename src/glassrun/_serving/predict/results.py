@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from glassrun._data.info import DataInfo
 from glassrun._data.kinds import Batch, Unlabelled, positions
 from glassrun._data.problem import Problem
+from glassrun._data.spreads import far_columns
 from glassrun._data.tables.cells import Dialect
 from glassrun._runs.run import Run, Which
 from glassrun._serving.influence import Reasons
@@ -30,6 +31,8 @@ from glassrun._torch.nested import as_tensor
 from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.settings import checked
 from glassrun.records import Feature
+
+_MOST_SAMPLED = 5000
 
 
 def predict(
@@ -102,7 +105,7 @@ def predict(
         return results | (why(stored, results.get("class")) if why else {})
 
     reading = Inputs.of(task, kept, dialect)
-    return _stream(answer, reading.read(inputs), batch_size, _Gaps(reading))
+    return _stream(answer, reading.read(inputs), batch_size, _Gaps(reading, task.data))
 
 
 def predict_frame(model: Run | nn.Module, inputs: Any, **options: Any) -> Any:
@@ -170,16 +173,29 @@ def _stream(
 
 
 class _Gaps:
-    """Counts what was missing, unknown or not finite, to say so once at the end."""
+    """Counts what was missing, unknown, far off or not finite, to say so once at the end."""
 
-    def __init__(self, reading: Inputs) -> None:
+    def __init__(self, reading: Inputs, data: DataInfo) -> None:
+        self.spreads = {k: one for k, one in data.spreads.items() if k in reading.features}
+        self.sample: dict[str, list[Any]] = {name: [] for name in self.spreads}
+        self.rows, self.stride = 0, 1
         self.features, self.categories = reading.features, reading.layout.categories
         self.unseen: Counter[str] = Counter()
         self.first_unseen: dict[str, Any] = {}
         self.missing: Counter[str] = Counter()
         self.not_finite = 0
 
+    def _add_to_sample(self, stored: Batch) -> None:
+        """It keeps every row whose number the stride divides."""
+        for name, parts in self.sample.items():
+            parts.append(stored[name][-self.rows % self.stride :: self.stride].copy())
+        self.rows += len(next(iter(stored.values())))
+        while self.rows > self.stride * _MOST_SAMPLED:
+            self.sample = {k: [np.concatenate(parts)[::2]] for k, parts in self.sample.items()}
+            self.stride *= 2
+
     def count_inputs(self, stored: Batch) -> None:
+        self._add_to_sample(stored)
         for name in self.features:
             if stored[name].dtype.kind == "f":
                 self.missing[name] += int(np.isnan(stored[name]).sum())
@@ -201,6 +217,13 @@ class _Gaps:
             warn(
                 f"{name!r} has a category that training never saw in {count:,} of {rows:,} rows, "
                 f"first {self.first_unseen[name]!r:.60}. It counts as none of the known ones."
+            )
+        sample = {name: np.concatenate(parts) for name, parts in self.sample.items()}
+        if far := [f"{name!r} {how}" for name, how in far_columns(self.spreads, sample)]:
+            more = f", and {len(far) - 5} more" * (len(far) > 5)
+            warn(
+                "These columns lie far from those of training, so the answers may be worse than "
+                f"validation promised: {'; '.join(far[:5])}{more}."
             )
         if missing := +self.missing:
             counts = ", ".join(f"{count:,} in {name!r}" for name, count in missing.most_common(6))

@@ -141,16 +141,16 @@ class Inquiry:
         rows = [(odd, row) for odd in blamed.values() for row in odd.rows]
         numbered = [(one.batch.examples, row) for one, row in rows]
         examples = list(dict.fromkeys(int(e[row]) for e, row in numbered if e is not None))
+        distinct = _distinct(blamed)
         shown = [
-            viewer.show(odd.batch, row, _remark(odd.figures[row]), step)
-            for step, odd in blamed.items()
-            for row in odd.rows
-        ][:_MOST_SHOWN]
+            viewer.show(blamed[step].batch, row, _remark(blamed[step].figures[row]), step)
+            for step, row in distinct[:_MOST_SHOWN]
+        ]
         if rows:
+            part = f" (the first {len(shown)} of {len(distinct)})" * (len(distinct) > len(shown))
             caption = (
-                f"To blame{f' (the first {len(shown)} of {len(rows)})' * (len(rows) > len(shown))},"
-                f" as the weights of step {self.judge} see them. An ordinary example has "
-                f"{_remark(rows[0][0].usual_figures)}."
+                f"To blame{part}, as the weights of step {self.judge} see them. An ordinary "
+                f"example has {_remark(rows[0][0].usual_figures)}."
             )
         else:
             caption = f"The hardest examples of step {spike.step}, which are not to blame:"
@@ -165,7 +165,8 @@ class Inquiry:
             command = command_for(store, "rewind", "--step", spike.step, "--pdb")
         else:
             advice, flags = self._remedy(cause, blamed, examples)
-            command = command_for(store, "fork", "--output", f"{store.location}-fork", *flags)
+            output = f"{store.location}-fork-{spike.step}"
+            command = command_for(store, "fork", "--output", output, *flags)
         verdict = _UNSETTLED if self._is_unsettled else _CAUSES[cause]
         return Explanation(
             step=spike.step,
@@ -257,7 +258,7 @@ class Inquiry:
         return "both" if is_enough else "state"
 
     def _without(self) -> str:
-        count = sum(map(len, self.rows.values()))
+        count = len(_distinct(self.odd))
         if count:
             return f"Without {count} of those examples" if count > 1 else "Without one example"
         return "No example stands out alone. Without the whole batch"
@@ -316,6 +317,16 @@ class Inquiry:
             )
             return advice, _flags(min(steps) - 1, [], steps - blamed.keys())
         return advice, _flags(min([*rows, *steps]) - 1, examples, steps)
+
+
+def _distinct(batches: dict[int, OddBatch]) -> list[tuple[int, int]]:
+    """The step and the row at which each odd example first came."""
+    firsts: dict[object, tuple[int, int]] = {}
+    for step, odd in batches.items():
+        for row in odd.rows:
+            examples = odd.batch.examples
+            firsts.setdefault((step, row) if examples is None else examples[row], (step, row))
+    return [*firsts.values()]
 
 
 def _rates_changed_since(replay: Replay, step: int) -> str:

@@ -83,6 +83,34 @@
     ctx.restore();
   }
 
+  const withHeldOut = (isLog) => (chart, low, high) => {
+    const inView = data.evaluations.filter(([step, loss]) => step >= view.min && step <= view.max && (!isLog || loss > 0));
+    const values = [low, high, ...inView.map(([, loss]) => loss)].filter((value) => value != null);
+    if (!values.length) return [null, null];
+    [low, high] = [Math.min(...values), Math.max(...values)];
+    const range = isLog ? uPlot.rangeLog(low, high * 1.1, 10, false) : uPlot.rangeNum(low, high, 0.1, true);
+    Object.assign(byId("charts").dataset, { low: range[0], high: range[1] });
+    return range;
+  };
+
+  // uPlot itself follows only a mouse.
+  function zoomByTouch(chart) {
+    let start = null;
+    const span = (event) => {
+      const [a, b] = [start, event.clientX].map((x) => x - chart.over.getBoundingClientRect().left);
+      return { left: Math.min(a, b), width: Math.abs(a - b), top: 0, height: chart.over.clientHeight };
+    };
+    const on = (name, action) => chart.over.addEventListener(name, (event) => event.pointerType === "mouse" || action(event));
+    on("pointerdown", (event) => (start = event.clientX));
+    on("pointermove", (event) => start === null || chart.setSelect(span(event), false));
+    on("pointercancel", () => { start = null; chart.setSelect({ width: 0, height: 0 }, false); });
+    on("pointerup", (event) => {
+      const chosen = start !== null && span(event);
+      start = null;
+      chart.setSelect(chosen.width > 8 ? chosen : { width: 0, height: 0 });
+    });
+  }
+
   function build() {
     charts.forEach((chart) => chart.destroy());
     charts = [[losses, smoothed], [norms], [rates]].map((series, place) => {
@@ -98,7 +126,7 @@
         height: place ? 130 : 260,
         legend: { show: false },
         cursor: { y: false, points: { show: false }, drag: { x: true, y: false, dist: 4, setScale: false } },
-        scales: { x: { time: false, range: () => [view.min, view.max] }, y: { distr: isLog ? 3 : 1 } },
+        scales: { x: { time: false, range: () => [view.min, view.max] }, y: { distr: isLog ? 3 : 1, ...(place ? {} : { range: withHeldOut(isLog) }) } },
         series: [{}, ...series.map((_, index) => line(index))],
         axes: [
           { ...axis, size: 26, space: 70, values: (_, ticks) => ticks.map((t) => (t % 1 ? "" : t.toLocaleString("en"))) },
@@ -113,6 +141,7 @@
           }],
         },
       }, [steps, ...series.map((values) => drawable(values, isLog))], boxes[place]);
+      zoomByTouch(chart);
       chart.over.addEventListener("dblclick", () => show(whole.min, whole.max));
       chart.over.addEventListener("click", (event) => {
         // Where many steps share a pixel, the one that can be seen is the highest.

@@ -5,24 +5,20 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 import glassrun
 from glassrun._checks.report import Finding, Report
-from glassrun._core.journal import Entries
 from glassrun._core.program import Program, ask
-from glassrun._core.spikes import Spike
-from glassrun._runs.checkpoints import STATE, redacted_config
+from glassrun._core.spikes import Spike, blips_among
+from glassrun._runs.checkpoints import redacted_config
 from glassrun._runs.differences import differences, flat_settings
 from glassrun._runs.history import History
 from glassrun._runs.outputs import check_output
 from glassrun._runs.past import journal_of
 from glassrun._runs.recorded import is_recording
-from glassrun._runs.store import Monitor, Store
 from glassrun._util.errors import GlassrunError, import_extra
-from glassrun._util.files import StrPath, output_file, read_json
+from glassrun._util.files import StrPath, output_file
 from glassrun._util.redaction import redacted
 from glassrun.debug._check import check
 from glassrun.debug._commands import command_for, with_script
@@ -31,11 +27,12 @@ from glassrun.debug._explain.explain import explain_spike, unrecorded
 from glassrun.debug._explain.verdict import Explanation
 from glassrun.debug._replay import Subject, can_rebuild, replaying, store_of, trainer_of
 from glassrun.debug._report.curves import packed_curves
-from glassrun.debug._report.results import Results, results_of
+from glassrun.debug._report.results import Results, results_of, samples_of
+from glassrun.debug._report.verdict import Evaluations, verdict_of
 from glassrun.debug._shown import render, spans
 from glassrun.debug._suspects import Suspects, rank_examples
 
-_MOST_EXPLAINED, _MOST_MARKED, _MOST_EVALUATIONS, _MOST_SETTINGS = 5, 200, 500, 1500
+_MOST_EXPLAINED, _MOST_MARKED, _MOST_SETTINGS = 5, 200, 1500
 _BY_RUNNING = "all that takes running the model"
 _STEP = "STEP-OF-THE-POINT"
 
@@ -48,6 +45,7 @@ class _Inquiries:
     check: Report | None = None
     suspects: Suspects | None = None
     results: Results | None = None
+    samples: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def attempt(self, part: str, job: Callable[..., Any], *arguments: Any) -> Any:
@@ -58,12 +56,6 @@ class _Inquiries:
         except Exception as error:  # The user's own code runs here, on input that is new to it.
             self.notes.append(redacted(f"Left out: {part}. It failed with {error!r}."))
         return None
-
-
-class _Verdict(NamedTuple):
-    mood: str  # A class in the style sheet
-    headline: str
-    lines: list[str]
 
 
 def report(run: Subject, output: StrPath = "report.html", *, quick: bool = False) -> Path:
@@ -86,7 +78,9 @@ def report_page(run: Subject, *, quick: bool = False) -> str:
     chart, store = _chart_library(), store_of(run)
     journal, history = journal_of(store), History.read(store.path)
     config = redacted_config(store.read_config())
-    spikes = spikes_of(store, journal)
+    leaps = spikes_of(store, journal)
+    blips = set(blips_among(leaps, journal))
+    spikes = [one for one in leaps if one not in blips]
     highest = sorted(spikes, key=lambda one: -one.rise)
     found = _Inquiries(notes=[gap] if (gap := unrecorded(journal)) else [])
     if quick or not len(journal):
@@ -95,20 +89,20 @@ def report_page(run: Subject, *, quick: bool = False) -> str:
         found.notes.append(with_script(store, f"Left out: {_BY_RUNNING}. For that", "report"))
     else:
         chosen = sorted(highest[:_MOST_EXPLAINED])
-        found = found.attempt(_BY_RUNNING, ask, run, _inquire, found, chosen, spikes) or found
+        found = found.attempt(_BY_RUNNING, ask, run, _inquire, found, chosen, leaps) or found
     if is_recording(config):  # Its loop was watched throughout.
         seen = [Finding(**one) for one in config["recording"].get("findings", ())]
         found.check = Report(seen) if seen else None
-    evaluations = _evaluations(store, config)
+    evaluations = Evaluations(store, journal)
+    rises = {one.step: one.rise for one in spikes}
+    found.explanations.sort(key=lambda one: -rises[one.step or 0])
     events = _events(history)
     at_a_step = "rewind" if is_recording(config) else "probe"
     marked = sorted(highest[:_MOST_MARKED])
     data = packed_curves(journal) | {
         "spikes": [[one.step, one.last] for one in marked],
         "events": [[step, kind] for step, kind, _ in events],
-        "evaluations": [
-            [k, v["loss"]] for k, v in evaluations.items() if v.get("loss") is not None
-        ],
+        "evaluations": evaluations.losses,
         "command": command_for(store, at_a_step, "--step", _STEP).split(_STEP, 1),
     }
     return render(
@@ -119,8 +113,13 @@ def report_page(run: Subject, *, quick: bool = False) -> str:
         about=" on ".join(
             filter(None, [config.get("model"), ", ".join(config.get("problems", ()))])
         ),
-        verdict=_verdict(store, journal, spikes, found),
-        tiles=_tiles(journal, spikes, evaluations),
+        verdict=verdict_of(
+            store, journal, spikes, evaluations, found.explanations, found.check, found.results
+        ),
+        blip_count=len(blips),
+        why_command=command_for(
+            store, "why", "--example", found.results and found.results.worst_number
+        ),
         found=found,
         spikes=marked,
         spike_count=len(spikes),
@@ -153,16 +152,10 @@ def _inquire(
             if explanation := found.attempt(part, explain_spike, replay, spike, spikes):
                 found.explanations.append(explanation)
         found.suspects = found.attempt("the suspects", rank_examples, replay)
-        found.results = found.attempt("the results", results_of, replay)
+        found.results = found.attempt("the held-out results", results_of, replay)
+        found.samples = found.attempt("the samples", samples_of, replay) or []
     found.notes += replay.notes
     return found
-
-
-def _evaluations(store: Store, config: dict[str, Any]) -> dict[int, dict[str, Any]]:
-    hook = Monitor.parse(config["trainer"]["monitor"], config["trainer"]["hooks"]).hook
-    steps = sorted(int(p.stem) for p in (store.path / hook).glob("*.json") if p.stem.isdigit())
-    steps = steps[:: -(len(steps) // _MOST_EVALUATIONS + 1)][::-1]
-    return {step: store.sound_results(hook, step) for step in steps}
 
 
 def _events(history: History) -> list[tuple[int, str, str]]:
@@ -178,57 +171,6 @@ def _events(history: History) -> list[tuple[int, str, str]]:
         if fork or attempt.after:
             events.append((attempt.after, "fork" if fork else "resume", "; ".join(lines)))
     return events[-_MOST_MARKED:]
-
-
-def _verdict(store: Store, journal: Entries, spikes: list[Spike], found: _Inquiries) -> _Verdict:
-    steps = store.checkpoints.steps()
-    ending = steps and read_json(store.checkpoints.path(steps[-1]) / STATE)["finished"]
-    if ending and steps[-1] == len(journal):
-        lines = [f"It ended at step {len(journal):,}: {ending['because']}."]
-    else:
-        state = "is training, and has reached" if store.has_trainer() else "has stopped at"
-        lines = [f"It {state} step {len(journal):,}."]
-    troubles, losses = [], journal["loss"][journal["step"] > 0]
-    if len(losses) and not np.isfinite(losses[-1]):
-        troubles.append("its last loss is not finite")
-    elif len(losses) > 1:
-        first, last = _ends(losses)
-        lines.append(f"The loss went from {first:.4g} to {last:.4g}.")
-        if not last < first:
-            troubles.append("its loss did not fall")
-    if spikes:
-        troubles.append(
-            f"its loss spiked {'once' if len(spikes) == 1 else f'{len(spikes):,} times'}"
-        )
-    for one in found.explanations:
-        cause = {"state": "the state of training", "both": "both the data and the state"}
-        blamed = f", through {len(one.examples)} of its examples" * bool(one.examples)
-        lines.append(
-            f"At step {one.step:,} the cause was {cause.get(str(one.cause), 'the data')}{blamed}."
-        )
-    if findings := found.check and found.check.findings:
-        troubles.append(f"the check has {len(findings)} finding{'s' * (len(findings) > 1)}")
-    if troubles:
-        return _Verdict("trouble", f"Look closer: {' and '.join(troubles)}.", lines)
-    if not len(losses):
-        return _Verdict("unknown", "This run has no journal to judge.", lines)
-    clean = ", and the check finds nothing wrong" * bool(found.check)
-    return _Verdict("calm", f"The loss has no spike{clean}.", lines)
-
-
-def _ends(losses: Any) -> tuple[float, float]:
-    """The typical loss at the start of the run, and at its end."""
-    count = max(1, min(50, len(losses) // 20))
-    return float(np.nanmedian(losses[: min(count, 5)])), float(np.nanmedian(losses[-count:]))
-
-
-def _tiles(journal: Entries, spikes: list[Spike], evaluations: dict[int, Any]) -> dict[str, str]:
-    tiles = {"steps": f"{len(journal):,}", "spikes": f"{len(spikes):,}"}
-    if len(losses := journal["loss"][np.isfinite(journal["loss"])]):
-        tiles["training loss"] = f"{_ends(losses)[1]:.4g}"
-    latest = evaluations[max(evaluations)] if evaluations else {}
-    metrics = [(k, v) for k, v in latest.items() if isinstance(v, float) and "/" not in k]
-    return tiles | {f"held-out {name}": f"{value:.4g}" for name, value in metrics[:3]}
 
 
 def _settings(config: dict[str, Any]) -> dict[str, dict[str, str]]:

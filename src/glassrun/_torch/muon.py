@@ -67,12 +67,12 @@ class Muon(torch.optim.Optimizer):
     def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         directions = torch.stack([self._direction(one, group["momentum"]) for one in weights])
         updates = _orthogonalize(directions.flatten(2), group["iterations"])
-        rate, (rows, columns) = group["lr"], updates.shape[1:]
+        rate, gain = group["lr"], _gain(updates)
         for weight, update in zip(weights, updates.reshape(directions.shape), strict=True):
             whole = update.to(weight.dtype)
             own = as_shard(whole[own_rows(weight)], weight) if is_sharded(weight) else whole
             weight.mul_(1 - rate * group["weight_decay"])
-            weight.add_(own, alpha=-rate * math.sqrt(max(1, rows / columns)))
+            weight.add_(own, alpha=-rate * gain)
 
     def _direction(self, weight: Any, momentum: float) -> Any:
         """Nesterov's. Under FSDP2 a process holds some rows only, and gathers the rest."""
@@ -82,6 +82,16 @@ class Muon(torch.optim.Optimizer):
         velocity = state["momentum_buffer"].mul_(momentum).add_(weight.grad)
         direction = weight.grad.add(velocity, alpha=momentum)
         return direction.full_tensor() if is_sharded(direction) else direction
+
+
+def moves_along(directions: Tensor, iterations: int) -> Tensor:
+    """The moves that a rate of 1 makes against a stack of directions."""
+    updates = _orthogonalize(directions.flatten(2), iterations)
+    return (updates.float() * _gain(updates)).reshape(directions.shape)
+
+
+def _gain(matrices: Tensor) -> float:
+    return math.sqrt(max(1, matrices.shape[1] / matrices.shape[2]))
 
 
 def _alike(weights: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -1,0 +1,1 @@
+"""Where a model is wrong: its answer on each example, its weak slices, and two models compared."""

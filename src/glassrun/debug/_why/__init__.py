@@ -1,0 +1,1 @@
+"""The training examples that taught an answer."""
