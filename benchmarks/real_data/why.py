@@ -148,7 +148,7 @@ def main(task, first_seed=100, path=None):
             settings = (200, 0.003, 32) if task == "digits" else (375, 0.01, 64)
             ours, products, cost = datamodeling(*data, Path(folder), seed, *settings)
             print(
-                f"seed {seed}: why {ours:.2f}, gradient products {products:.2f}. With its two "
+                f"seed {seed}: why {ours:.2f}, gradient products {products:.2f}. With its "
                 f"proofs, why costs {cost:.1f} trainings.",
                 flush=True,
             )

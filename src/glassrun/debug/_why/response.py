@@ -5,6 +5,7 @@ the Gauss-Newton part of the curvature. It foretells a retraining better than th
 it asks of the model no more than training did.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -30,11 +31,19 @@ class _Pass(NamedTuple):
     gradients: tuple[Tensor, ...]  # Of the summed loss, with respect to those
     entries: float
     calls: list[Call]  # Empty if the outputs are a module's, with a row for each example
+    rows: int
+
+    def detached(self) -> "_Pass":
+        """Without the graph, which holds the activations."""
+        return _Pass(
+            [one.detach() for one in self.outputs], self.gradients, self.entries, [], self.rows
+        )
 
 
 class Responses:
     def __init__(self, program: Program) -> None:
-        self._program, self._distance, self._has_criterion = program, 1e-3, True
+        self._program, self._has_criterion = program, True
+        self._distances = defaultdict[int, float](lambda: 1e-3)  # For each of the directions
         # The outputs must move well beyond their rounding. A GPU's convolutions round to 10 bits.
         is_rough = any(one.element_size() < 4 for one in program.model.parameters())
         self._change = 0.1 if is_rough else 1e-3 if program.device.type == "cpu" else 0.02
@@ -44,52 +53,55 @@ class Responses:
         batch: Batch,
         groups: list[Group],
         weights: list[Tensor],
-        direction: list[Tensor],
+        directions: list[list[Tensor]],
         prepare: Callable[[], None],
-        curvature: bool,
     ) -> tuple[Tensor, list[Tensor]]:
-        """The slope that each row adds along `direction`, and that of the batch's gradient.
+        """`[directions, rows]`: the slope that each row adds. With a second direction, also the
+        slope of the batch's gradient along that.
 
         `prepare` is called before each pass, so that all of them draw the same dropout.
         """
-        length = sum(float(one.dot(one)) for one in direction) ** 0.5
+        lengths = [sum(float(one.dot(one)) for one in each) ** 0.5 for each in directions]
+        bends = [torch.zeros_like(one) for one in weights] if directions[1:] else []
         slopes, shares, count = [], [], 0.0
-        bends = [torch.zeros_like(one) for one in weights] if curvature else []
+
+        def at(part: Batch, direction: list[Tensor], size: float) -> _Pass:
+            for group, start, move in zip(groups, weights, direction, strict=True):
+                group.set(start.add(move, alpha=size) if size else start)
+            return self._pass(part, prepare, keep=bool(bends) and not size)
+
         for part in batch.per_process or batch.split(self._program.setup.microbatches):
             if not part.rows:
                 continue
             for _ in range(_TRIES):
-                size, passes = self._distance / (length or 1), []
-                for own in (size, 0):
-                    for group, start, move in zip(groups, weights, direction, strict=True):
-                        group.set(start.add(move, alpha=own) if own else start)
-                    passes.append(self._pass(part, prepare, keep=curvature and not own))
-                there, here = passes
-                moves = [a.detach() - b.detach() for a, b in zip(there[0], here[0], strict=True)]
-                if not length or self._suits(moves[0], here.outputs[0]):
+                sizes = [self._distances[k] / (one or 1) for k, one in enumerate(lengths)]
+                away = [at(part, *pair).detached() for pair in zip(directions, sizes, strict=True)]
+                here = at(part, weights, 0)
+                moves = [[a - b.detach() for a, b in zip(k[0], here[0], strict=True)] for k in away]
+                if self._suit(moves, lengths, here.outputs[0]):
                     break
-            own_slopes, own_shares = _by_row(here, moves, part.rows)
-            slopes.append(own_slopes / size)
-            shares.append(own_shares)
+            slopes.append(torch.stack([_by_row(here, *k) for k in zip(moves, sizes, strict=True)]))
+            shares.append(_entries_by_row(here, slopes[-1][0]))
             count += here.entries
-            if curvature:
-                turns = [a - b for a, b in zip(there.gradients, here.gradients, strict=True)]
+            if bends:
+                turns = [a - b for a, b in zip(away[1].gradients, here.gradients, strict=True)]
                 every = [weight for group in groups for weight in group.weights]
                 found = iter(torch.autograd.grad(here.outputs, every, turns, allow_unused=True))
                 for group, bend in zip(groups, bends, strict=True):
-                    bend.add_(group.flat(next(found) for _ in group.weights), alpha=1 / size)
-        slope, share, count = torch.cat(slopes), torch.cat(shares), count or 1.0
+                    bend.add_(group.flat(next(found) for _ in group.weights), alpha=1 / sizes[1])
+        slope, share, count = torch.cat(slopes, 1), torch.cat(shares), count or 1.0
         # The rows that stay fill the place of one that is left out.
-        slope = slope - slope.sum() * share / share.sum().clamp_min(1)
+        slope = slope - slope.sum(1, keepdim=True) * share / share.sum().clamp_min(1)
         return slope / count, [bend.div_(count) for bend in bends]
 
-    def _suits(self, move: Tensor, outputs: Tensor) -> bool:
-        """Whether the outputs moved about as far as they should. The next try will."""
-        finite = outputs.detach().float().nan_to_num(0, 0, 0).clamp(-100, 100)
-        usual = max(float(finite.square().mean()) ** 0.5, 0.1)
-        times = float(move.float().nan_to_num(0).square().mean()) ** 0.5 / usual / self._change
-        self._distance = min(self._distance / min(max(times, 1e-2), 1e2), 10)
-        return bool(1 / _TOLERATED < times < _TOLERATED)
+    def _suit(self, moves: list[list[Tensor]], lengths: list[float], outputs: Tensor) -> bool:
+        """Whether the outputs moved about as far as they should. In the next try they will."""
+        usual, suit = max(_size(outputs.detach().clamp(-100, 100)), 0.1), True
+        for place in (place for place, length in enumerate(lengths) if length):
+            times = _size(moves[place][0]) / usual / self._change
+            self._distances[place] = min(self._distances[place] / min(max(times, 1e-2), 1e2), 10)
+            suit &= 1 / _TOLERATED < times < _TOLERATED
+        return suit
 
     def _pass(self, part: Batch, prepare: Callable[[], None], keep: bool) -> _Pass:
         """A loss that is written out by hand is cut at the outputs of the last module."""
@@ -115,18 +127,27 @@ class Responses:
         loss: Any = read_loss(result, 1, only_means=True)[0]
         mean: Any = Mean(loss * part.rows, part.rows) if torch.is_tensor(loss) else loss
         found = torch.autograd.grad(mean.total, outputs, retain_graph=keep, materialize_grads=True)
-        return _Pass(outputs, found, float(mean.count), calls)
+        return _Pass(outputs, found, float(mean.count), calls, part.rows)
 
 
-def _by_row(here: _Pass, moves: list[Tensor], rows: int) -> tuple[Tensor, Tensor]:
-    """Each row's change of the loss, and the number of its entries."""
-    changes = moves[0].new_zeros(rows, dtype=torch.float32)
-    shares = torch.full_like(changes, not here.calls)
+def _size(values: Tensor) -> float:
+    return float(values.float().nan_to_num(0, 0, 0).norm() / values.numel() ** 0.5)
+
+
+def _by_row(here: _Pass, moves: list[Tensor], size: float) -> Tensor:
+    changes = moves[0].new_zeros(here.rows, dtype=torch.float32)
     for place, (gradient, move) in enumerate(zip(here.gradients, moves, strict=True)):
         products = (gradient.float() * move).nan_to_num_(0)  # A masked logit is infinite.
         if here.calls and (call := here.calls[place]).places:
             changes.index_add_(0, call.places[0], call.by_entry(products).sum(1))
-            shares.index_add_(0, call.places[0], call.counts.float())
         else:
-            changes += products.reshape(rows, -1).sum(1)
-    return changes, shares
+            changes += products.reshape(here.rows, -1).sum(1)
+    return changes / size
+
+
+def _entries_by_row(here: _Pass, like: Tensor) -> Tensor:
+    counts = torch.full_like(like, not here.calls)
+    for call in here.calls:
+        assert call.places
+        counts.index_add_(0, call.places[0], call.counts.float())
+    return counts

@@ -35,8 +35,9 @@ class _Step(NamedTuple):
 class Reversal:
     """`pulls` is the loss's gradient after the `last` step, for each parameter group.
 
-    Without `differentiates` they stay as they are, and each step counts as plain gradient descent
-    that goes as far as it did. That gives sums of gradient products.
+    Each example gets a sum of *gradient products*, for which those stay as they are, and each step
+    counts as plain gradient descent that goes as far as it did. With `differentiates` it gets a
+    second score, for which they are taken back through each update.
     """
 
     def __init__(
@@ -44,15 +45,15 @@ class Reversal:
     ) -> None:
         self._replay, self._last, self._differentiates = replay, last, differentiates
         self._share = replay.program.setup.share_in_average if differentiates else None
-        self._on_average = pulls
-        self._pulls = [torch.zeros_like(one) for one in pulls] if self._share else pulls
+        self._target, self._on_average = pulls, [one.clone() for one in pulls]
+        self._pulls = [torch.zeros_like(one) for one in pulls] if self._share else self._on_average
         self._own: list[Pulls] = [{} for _ in pulls]
         self._responses = Responses(replay.program)
-        self._scores, self._uses = np.zeros(0), np.zeros(0, np.int64)
+        self._scores, self._uses = np.zeros((1 + differentiates, 0)), np.zeros(0, np.int64)
         self.first = last + 1  # The earliest step that has been taken back
 
     def scores(self, after: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """By example: its score, and the number of steps since `after` that it was in."""
+        """By example: its scores, and the number of steps since `after` that it was in."""
         replay = self._replay
         replay.seek(after)
         batch = sum(one.nbytes for one in tensors_in(replay.batch().data))
@@ -121,12 +122,10 @@ class Reversal:
         updates = []
         for place, (group, weights) in enumerate(zip(groups, before, strict=True)):
             settings, gradient = seen.get(place) or ({}, torch.zeros_like(weights))
-            if self._differentiates and settings:
-                state = RULES[type(group.optimizer)].state(group)
-            else:
-                moved = (group.flat(group.weights) - weights).norm()
-                state = [(moved / gradient.norm()).nan_to_num(0, 0, 0)]
-            updates.append(Update(settings, weights, gradient, state))
+            is_ruled = self._differentiates and settings
+            state = RULES[type(group.optimizer)].state(group) if is_ruled else []
+            rate = (group.flat(group.weights) - weights).norm() / gradient.norm()
+            updates.append(Update(settings, weights, gradient, state, rate.nan_to_num(0, 0, 0)))
         return updates if result.applied else [], float(result.gradient_norm)
 
     def _take_back(self, steps: list[_Step]) -> None:
@@ -143,11 +142,11 @@ class Reversal:
 
             if step.updates:
                 weights = [one.weights for one in step.updates]
-                direction = self._on_gradient(step, groups)
+                each = zip(self._target, step.updates, strict=True)
+                directions = [[pull * -update.rate for pull, update in each]]
+                directions += [self._on_gradient(step, groups)] if self._differentiates else []
                 with at_step(step.number):
-                    own, bends = self._responses(
-                        step.batch, groups, weights, direction, prepare, self._differentiates
-                    )
+                    own, bends = self._responses(step.batch, groups, weights, directions, prepare)
                 for pull, bend in zip(self._pulls, bends, strict=False):
                     pull += bend
                 examples.append(step.batch.examples)
@@ -156,7 +155,7 @@ class Reversal:
             self._progress.show(self._last + 1 - step.number)
         start.restore()
         if slopes:
-            self._add(np.concatenate(examples), torch.cat(slopes).cpu().numpy())  # type: ignore[arg-type]
+            self._add(np.concatenate(examples), torch.cat(slopes, 1).cpu().numpy())  # type: ignore[arg-type]
 
     def _on_gradient(self, step: _Step, groups: list[Group]) -> list[Tensor]:
         """The pull on the step's gradient, as that was before clipping."""
@@ -167,10 +166,8 @@ class Reversal:
             if share:
                 pull.add_(on_average, alpha=share)
                 on_average *= 1 - share
-            if self._differentiates and update.settings:
-                found.append(RULES[type(group.optimizer)].back(group, update, pull, own))
-            else:
-                found.append(pull * -update.state[0])
+            back = RULES[type(group.optimizer)].back
+            found.append(back(group, update, pull, own) if update.settings else pull * 0)
         if not self._replay.program.setup.clips:
             return found
         pairs = [(one, update.gradient) for one, update in zip(found, step.updates, strict=True)]
@@ -181,7 +178,7 @@ class Reversal:
         return [one.sub_(gradient, alpha=along).mul_(norm / step.norm) for one, gradient in pairs]
 
     def _add(self, examples: NDArray[Any], slopes: NDArray[Any]) -> None:
-        more = (0, max(0, examples.max() + 1 - len(self._scores)))
-        self._scores, self._uses = np.pad(self._scores, more), np.pad(self._uses, more)
-        np.add.at(self._scores, examples, slopes)
+        more = (0, max(0, examples.max() + 1 - len(self._uses)))
+        self._scores, self._uses = np.pad(self._scores, ((0, 0), more)), np.pad(self._uses, more)
+        np.add.at(self._scores.T, examples, slopes.T)
         np.add.at(self._uses, examples, 1)

@@ -8,7 +8,7 @@ from glassrun.debug._errors.held_out import answering_step
 from glassrun.debug._replay import Subject, replaying
 
 _USUAL_SECONDS, _TIMED_STEPS = 600, 4
-_COST = 7  # In trainings: going back, and the two proofs
+_COST = 8  # In trainings: going back, and up to three proofs
 
 
 class Span(NamedTuple):
@@ -22,7 +22,7 @@ class Span(NamedTuple):
         cost = f"about {minutes} minutes" if minutes > 1 else "a minute or less"
         return (
             f"Going back through steps {self.after + 1:,} to {self.last:,}, and then taking them "
-            f"twice more. That is about {_COST} times their training, here {cost}."
+            f"again without some examples. That is up to {_COST} times their training, here {cost}."
         )
 
 

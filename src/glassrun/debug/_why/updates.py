@@ -60,6 +60,7 @@ class Update(NamedTuple):
     weights: Tensor  # Before the step
     gradient: Tensor  # After clipping
     state: list[Any]  # After the step
+    rate: Tensor  # At which plain gradient descent would have gone as far
 
 
 Pulls = dict[str, Tensor]  # On the optimizer's own state, which they pass to the step before

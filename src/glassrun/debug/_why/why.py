@@ -160,22 +160,27 @@ def _why(run: Subject, given: Any, top: int, span: Span) -> Why:
         program, notes = replay.program, list[str]()
         batch = _usable(replay, span, asked := _batch_of(program, given))
         before, obstacle = _outcome(program, batch), obstacle_in(program)
-        scores, uses, after = _scores(replay, batch, span, differentiates=not obstacle)
-        if not (obstacle or np.isfinite(scores).all()):
-            obstacle = "Going back through the run gave numbers that are not finite"
-            scores, uses, after = _scores(replay, batch, span, differentiates=False)
+        found, uses, after = _scores(replay, batch, span, differentiates=not obstacle)
+        if not (obstacle or np.isfinite(found[-1]).all()):
+            obstacle, found = "The run has steps that are not finite or not stable", found[:1]
         if not len(used := np.flatnonzero(uses)):
             raise GlassrunError(f"Steps {after + 1} to {span.last} made no update.")
-        order = used[np.argsort(-np.nan_to_num(scores[used]), kind="stable")]
-        worst, helpful = order[:top].tolist(), order[::-1][:top].tolist()
-        others = order[top:] if len(order) >= 2 * top else order
-        random = sorted(np.random.default_rng(0).choice(others, len(worst), False).tolist())
-        shown = [*worst[:_MOST_SHOWN], *helpful[:_MOST_HELPFUL_SHOWN]]
+        products, scores = np.nan_to_num(found[[0, -1]])
+        order = used[np.argsort(-scores[used], kind="stable")]
         span, seen = span._replace(after=after), dict[int, Batch]()
-        outcomes = [before]
-        for left_out, name in ((worst, "the worst"), (random, "random ones")):
-            seen = _train_without(replay, span, left_out, name, shown) | seen
-            outcomes.append(_outcome(program, batch))
+        suspected, helpful = _candidates(order, scores, products, top), order[::-1][:top].tolist()
+        wanted = [n for one in suspected for n in one[:_MOST_SHOWN]] + helpful[:_MOST_HELPFUL_SHOWN]
+
+        def without(examples: list[int], name: str) -> _Outcome:
+            seen.update(_train_without(replay, span, examples, name, {*wanted} - seen.keys()))
+            return _outcome(program, batch)
+
+        trials = [(without(one, "the worst"), one) for one in suspected]
+        mended, worst = min(trials, key=lambda one: np.nan_to_num(one[0].loss, nan=np.inf))
+        others = np.setdiff1d(used, worst) if len(used) >= 2 * top else used
+        random = sorted(np.random.default_rng(0).choice(others, len(worst), False).tolist())
+        outcomes = [before, mended, without(random, "random ones")]
+        shown = [*worst[:_MOST_SHOWN], *helpful[:_MOST_HELPFUL_SHOWN]]
         setup = program.setup
         if examples_of(data := setup.plain_data() if setup.plain_data else setup.data):
             seen |= alone(data, shown, CPU)
@@ -184,7 +189,7 @@ def _why(run: Subject, given: Any, top: int, span: Span) -> Why:
         questioned = _questioned(program, asked, before)
     if obstacle:
         notes.append(
-            f"{obstacle}, which cannot be differentiated. So the scores are gradient products, "
+            f"{obstacle}, so its updates cannot be differentiated. The scores are gradient products, "
             "which are cheaper and rougher. The proof holds all the same."
         )
     if after:
@@ -215,6 +220,19 @@ def _why(run: Subject, given: Any, top: int, span: Span) -> Why:
     )
 
 
+def _candidates(
+    order: NDArray[Any], scores: NDArray[Any], products: NDArray[Any], top: int
+) -> list[list[int]]:
+    """The highest scores, and those whose gradient products are high too, if they are others.
+
+    Examples that teach the same thing stand in for each other, so each alone has a low score,
+    though together they do most. Their gradient products stay high.
+    """
+    both = scores[order].clip(0) * products[order].clip(0)
+    first, second = order[:top], order[np.sort(np.argsort(-both, kind="stable")[:top])]
+    return [first.tolist(), *[second.tolist()] * (not np.array_equal(first, second))]
+
+
 def _usable(replay: Replay, span: Span, batch: Batch) -> Batch:
     """With the run's model in place. A loss with a bare squeeze() needs two copies of one row."""
     replay.seek(span.last)
@@ -239,7 +257,7 @@ def _outcome(program: Program, batch: Batch) -> _Outcome:
 def _scores(
     replay: Replay, batch: Batch, span: Span, differentiates: bool
 ) -> tuple[NDArray[Any], NDArray[Any], int]:
-    """Each example's score and number of uses, and the step after which those count."""
+    """Each example's scores and number of uses, and the step after which those count."""
     replay.seek(span.last)
     become_answering(replay, span.last)
     program = replay.program
@@ -254,9 +272,9 @@ def _scores(
     reversal = Reversal(replay, span.last, pulls, differentiates)
     scores, uses = reversal.scores(span.after)
     data = examples_of(program.setup.data)
-    count = max(len(scores), len(own), data.count if data else 0)
-    scores, uses = (np.pad(one, (0, count - len(one))) for one in (scores, uses))
-    scores[: len(own)] += own
+    more = (0, max(len(uses), len(own), data.count if data else 0) - len(uses))
+    scores, uses = np.pad(scores, ((0, 0), more)), np.pad(uses, more)
+    scores[:, : len(own)] += own
     uses[: len(own)] += 1
     return scores, uses, reversal.first - 1
 
@@ -270,13 +288,13 @@ def _gradients(program: Program, batch: Batch, weights: list[Tensor]) -> tuple[T
 
 
 def _train_without(
-    replay: Replay, span: Span, examples: list[int], name: str, wanted: list[int]
+    replay: Replay, span: Span, examples: list[int], name: str, missing: set[int]
 ) -> dict[int, Batch]:
-    """As a fork would that skips them. It gives those of the `wanted` examples that it meets."""
+    """As a fork would that skips them. It gives those of the `missing` examples that it meets."""
     replay.seek(span.after)
     replay.diverge()
     seen: dict[int, Batch] = {}
-    left_out, missing = set(examples), set(wanted)
+    left_out = set(examples)
     with Progress(span.after, span.last, doing=f"without {name}") as progress:
         while replay.number < span.last:
             batch = replay.batch()
