@@ -14,13 +14,19 @@ from glassrun._probes.tracing import Operation, Tracer, frames_within, is_users,
 from glassrun._torch.nested import tensors_in
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"}
-LAYERS = PRODUCTS | {"mkldnn_rnn_layer", "_cudnn_rnn", "embedding", "_embedding_bag"}
+LAYERS = PRODUCTS | {"rnn", "embedding", "_embedding_bag", "linear_backward"}
 COPIES = {"clone", "_to_copy", "copy"}
 SELECTIONS = {"index", "index_select", "masked_select"}
 DRAWS = {
     *("bernoulli", "native_dropout", "rand", "rand_like", "randn", "randn_like", "randint"),
     *("randint_like", "randperm", "normal", "uniform", "random", "exponential", "multinomial"),
 }
+# Devices have operators of their own for these. The checks know each by one name.
+_NAMES = {
+    **dict.fromkeys(("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps"), "rnn"),
+    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), "batch_norm"),
+}
+_FEATURE = "Checking a program"
 
 
 @dataclass(eq=False, repr=False)
@@ -111,7 +117,7 @@ class Graph(Tracer):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with self.following_modules(), self.tracing("Checking a program"):
+        with self.following_modules(), self.tracing(_FEATURE):
             yield
 
     def on_enter(self, module: nn.Module, args: Any) -> None:
@@ -127,7 +133,11 @@ class Graph(Tracer):
             self.calls.append(Call(self._inputs, list(map(sketch, floats)), module.training))
 
     def on_operation(self, operation: Operation) -> Any:
-        op, parents = operation.name.removesuffix("_"), tuple(map(self.node_of, operation.inputs))
+        if operation.name == "linear" and _is_plain_linear(*operation.args):
+            with self.tracing(_FEATURE):
+                return _linear(*operation.args)
+        op = _NAMES.get(operation.name, operation.name.removesuffix("_"))
+        parents = tuple(map(self.node_of, operation.inputs))
         for tensor in operation.written:
             with suppress(RuntimeError):  # Sparse tensors and subclasses have no address.
                 self._before_write(tensor.untyped_storage().data_ptr())
@@ -155,6 +165,19 @@ class Graph(Tracer):
 
     def _module(self) -> str | None:
         return self._paths[id(self.modules[-1])] if self.modules else None
+
+
+def _is_plain_linear(given: Tensor, weight: Tensor, _: Tensor | None = None) -> bool:
+    return given.layout is torch.strided and not given.is_nested and weight.ndim == 2
+
+
+def _linear(given: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """MPS keeps this operator whole. These are the parts that other devices show."""
+    if not given.is_contiguous():
+        given = given.clone(memory_format=torch.contiguous_format)
+    rows = given.view(-1, given.size(-1))
+    product = rows.mm(weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
+    return product.view(*given.shape[:-1], len(weight))
 
 
 def sketch(tensor: Tensor) -> Tensor:

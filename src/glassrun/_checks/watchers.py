@@ -32,7 +32,11 @@ def settings(graph: Graph, node: Node, args: Arguments, output: Tensor) -> None:
     elif op.startswith("_scaled_dot_product"):
         if shares := [one for one in args[3:] if isinstance(one, float) and one]:
             facts["dropped"] = shares[0]
-    elif op in ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"):
+    elif op == "rnn":  # Its dropout is its only real number, and whether it trains comes next.
+        for share, trains in itertools.pairwise(args):
+            if isinstance(share, float) and share and trains:
+                facts["dropped"] = share
+    elif op == "batch_norm":
         facts |= {"by_batch": args[5], "values": args[0].numel() // max(1, args[0].size(1))}
     elif op in ("view", "_unsafe_view") and not output.is_nested and not args[0].is_nested:
         facts["reshaped"] = tuple(args[0].shape)
@@ -41,6 +45,12 @@ def settings(graph: Graph, node: Node, args: Arguments, output: Tensor) -> None:
             args[1][0].numel() if op == "convolution" else args[1 if "add" in op else 0].size(-1)
         )
         facts["work"] = output.numel() * inner
+    elif op == "pow" and isinstance(args[1], int | float):
+        facts["exponent"] = args[1]
+    if not node.facts["is_view"] and node.is_activation:
+        operands = [one for one in args if torch.is_tensor(one)]
+        # A view is no node of its own, so only here can a detached or single number be told.
+        facts["numbers"] = {graph.node_of(x): x.requires_grad for x in operands if x.numel() == 1}
     if op in DRAWS:
         facts["drawn"] = output.detach().flatten()[:64].clone()
     if op in _PAIRED and len(args) > 1:

@@ -15,7 +15,7 @@ from glassrun._checks.watchers import rms
 
 _AFFINE = {
     *("addmm", "mm", "bmm", "convolution", "add", "sub", "mul", "div", "mean", "sum", "cat"),
-    *("avg_pool2d", "_adaptive_avg_pool2d", "native_batch_norm", "cudnn_batch_norm", *COPIES),
+    *("avg_pool2d", "_adaptive_avg_pool2d", "batch_norm", *COPIES),
 }
 _SCALES = ["input-scale", "first-loss"]
 
@@ -48,7 +48,7 @@ def input_scale(lab: Lab) -> str | None:
             return (
                 f"The scale of the inputs is tiny: {name} reaches {node.place} with values {span}, "
                 "so the layer barely responds. Were they normalised twice, as by dividing by 255 "
-                "again? Standardise them to a deviation near 1."
+                "again? Scale them only once, or standardise them to a deviation near 1."
             )
     return None
 
@@ -136,8 +136,8 @@ def vanishing_gradients(lab: Lab) -> str | None:
     return (
         f"The gradients vanish on their way back through {len(norms)} layers: their norm is "
         f"{large:.2g} at {last!r} and {small:.2g} at {name!r}, so the early layers hardly learn. "
-        "Use ReLU in place of sigmoid, a larger initialisation, normalisation layers or residual "
-        "connections."
+        "Use ReLU in place of sigmoid, with an initialisation that keeps the signal's size, such "
+        "as kaiming_normal_. Or add normalisation layers or residual connections."
     )
 
 
