@@ -1,5 +1,7 @@
 """Information that leaks between the rows of a batch, or from the target into the input."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -33,14 +35,28 @@ def predictions(seen: Pass) -> list[Tensor]:
     return [one.prediction for one in whole] or returned
 
 
-def _strays(difference: Tensor, row: int, rows: int) -> bool:
-    """Whether changes lie outside `row`, whichever axis holds the rows, alone or with another."""
+def strays(difference: Tensor, chosen: list[int], rows: int) -> bool:
+    """Whether changes lie in other rows, whichever axis holds the rows, alone or with another."""
     layouts = []
     for axis, size in enumerate(difference.shape):
         if size and size % rows == 0:
             along = difference.movedim(axis, 0).reshape(size, -1).any(1)
             layouts += [along.view(rows, -1).any(1), along.view(-1, rows).any(0)]
-    return bool(layouts) and all(int(one.sum()) > int(one[row]) for one in layouts)
+    return bool(layouts) and all(one.sum() > one[chosen].sum() for one in layouts)
+
+
+def first_difference(
+    before: Pass, after: Pass, counts: Callable[[Tensor, Tensor], bool]
+) -> tuple[Node, Tensor, Tensor] | None:
+    """The first operation that differs in this way, and its values, which both passes kept."""
+    for node, twin in zip(before.graph.nodes, after.graph.nodes, strict=False):
+        old, new = node.facts.get("value"), twin.facts.get("value")
+        if not node.features or old is None or new is None or old.shape != new.shape:
+            continue
+        is_used_view = node.facts["is_view"] and node.parents[0] in before.children
+        if (node in before.used or is_used_view) and counts(old, new):
+            return node, old, new
+    return None
 
 
 @finds("row-leak", unless=["loss-input", "broadcast"])
@@ -57,7 +73,7 @@ def row_leak(lab: Lab) -> str | None:
         after = lab.observe(other)
         targets = zip(before.comparisons, after.comparisons, strict=False)
         if any(
-            _strays(a.target != b.target, row, rows)
+            strays(a.target != b.target, [row], rows)
             for a, b in targets
             if a.target.shape == b.target.shape
         ):
@@ -67,7 +83,7 @@ def row_leak(lab: Lab) -> str | None:
             if old.shape != new.shape or pairwise:
                 continue
             compared = True
-            if _strays(changed(old, new, lab.has_halves), row, rows):
+            if strays(changed(old, new, lab.has_halves), [row], rows):
                 return _mixing(lab, few, other, row, float((old - new).abs().max()))
     if not compared:
         raise NotRun("the predictions cannot be told apart by row")
@@ -76,16 +92,11 @@ def row_leak(lab: Lab) -> str | None:
 
 def _mixing(lab: Lab, few: object, other: object, row: int, change: float) -> str:
     before, after = (lab.observe(one, watch=[watchers.values]) for one in (few, other))
-    culprit, rows = None, before.rows
-    for node, twin in zip(before.graph.nodes, after.graph.nodes, strict=False):
-        old, new = node.facts.get("value"), twin.facts.get("value")
-        if not node.features or old is None or new is None or old.shape != new.shape:
-            continue
-        is_used_view = node.facts["is_view"] and node.parents[0] in before.children
-        is_used = node in before.used or is_used_view
-        if is_used and _strays(changed(old, new, lab.has_halves), row, rows):
-            culprit = node
-            break
+    rows = before.rows
+    found = first_difference(
+        before, after, lambda old, new: strays(changed(old, new, lab.has_halves), [row], rows)
+    )
+    culprit = found[0] if found else None
     if culprit and _is_deliberate(culprit, rows):
         raise NotRun(f"{culprit.place} brings rows together, seemingly on purpose")
     return (

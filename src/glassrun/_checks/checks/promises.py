@@ -57,7 +57,7 @@ def _in_parts(lab: Lab, parts: int) -> tuple[float, list[Tensor]]:
     return loss, [w.grad.to_dense() for w in lab.weights.values() if w.grad is not None]
 
 
-@finds("split-batch", unless=["row-leak", "broadcast", "loss-input"])
+@finds("split-batch", unless=["row-leak", "broadcast", "loss-input", "early-reduction"])
 def split_batch(lab: Lab) -> str | None:
     if (parts := lab.setup.microbatches * lab.processes) == 1:
         raise NotRun("there are no micro-batches or further processes")

@@ -1,5 +1,7 @@
 """Sequences: later tokens that reach a next-token prediction, shifts, and padding."""
 
+import functools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -117,7 +119,8 @@ def future_leak(lab: Lab) -> str | None:
         f"the tokens from position {start} on changed {int((effect > 0).sum())} of the {start} "
         f"earlier predictions, by up to {float(effect.max()):.2g}. Later tokens leak in, so the "
         "loss will fall while generation fails. Look for a missing or reversed causal mask, a "
-        "bidirectional RNN, a convolution padded on both sides, or a norm or pooling over time."
+        "bidirectional RNN, a convolution padded on both sides, or a norm or pooling over time. "
+        "Have the mask hide every later position, and pad a convolution only on the left."
     )
 
 
@@ -166,11 +169,12 @@ def _wrong_shift(shift: int, place: str, feature: str) -> str | None:
             f"The target leaks into the input: in {place} each target is the very token of "
             f"{feature} that the model sees at that position, so it learns to copy. The labels are "
             "not shifted by one for next-token prediction, or for a masked language model, the "
-            "inputs are not masked."
+            "inputs are not masked. Make each target the token after its input, or hide the "
+            "targets' tokens in the input."
         )
     what = (
-        "two positions ahead, so the labels are shifted twice. Hugging Face models shift them "
-        "themselves: pass labels=input_ids"
+        "two positions ahead, so the labels are shifted twice. Shift them only once. Hugging Face "
+        "models do it themselves, so each label, or its -100, must stand at its own token's place"
         if shift == 2
         else "one position back, so the labels are shifted the wrong way. Use tokens[:, :-1] "
         "as the input and tokens[:, 1:] as the target"
@@ -208,47 +212,76 @@ def padding_leak(lab: Lab) -> str | None:
     lab.need_repeats()
     if lab.evaluated.having("drawn"):
         raise NotRun("the loss draws random numbers")
+    ops = {node.op for node in lab.evaluated.used if node.is_activation}
+    # A model that picks a position may take the first of the padding for an end marker.
+    may_read_one = ops & {"index", "gather"} and "convolution" not in ops
+    # A maximum over time shows the padding only in some rows.
+    enough = 12 if any("max" in op and "softmax" not in op for op in ops) else 2
+    compared: Counter[str] = Counter()
+    failure = None
     for name, lengths in padded.items():
-        chosen = sorted(lengths.argsort(stable=True)[:2].tolist())
-        batch = picked(lab.batch, chosen)
-        full = features_of(batch)[name].size(1)
-        # A little padding stays, since a convolution may read it in place of its own zeros.
-        length = min(int(lengths[chosen].max()) + 3, full - 1)
-        if length <= lengths[chosen].max():
-            continue
-
-        def trim(_: str, one: Tensor, full: int = full, length: int = length) -> Tensor:
-            if one.shape[1:2] != (full,):
-                return one
-            end = one[:, length:]
-            holds_positions = one.dtype == torch.int64 and (end.diff(dim=1) == 1).all()
-            return one[:, :length] if holds_positions or (end == end[:, -1:]).all() else one
-
-        trimmed = with_tensors(batch, trim)
-        tokens = (one for one in features_of(trimmed).values() if one.dtype == torch.int64)
-        if any(one.shape[1:] == (full,) for one in tokens):
-            continue  # A source is as long as its target by chance, and its mask was cut.
-        before, after = lab.observe(batch), lab.observe(trimmed)
-        for old, new in zip(predictions(before), predictions(after), strict=False):
-            if old.shape != new.shape:
-                real = int(lengths[chosen].min()) - 1
-                old, new = (_first_position(one, real) for one in (old, new))
-            change = float((old - new).abs().max()) if old.numel() else 0
-            if change > (0.1 if lab.has_halves else 2e-3) * watchers.rms(old - old.mean()) + 1e-5:
+        for row in lengths.argsort(stable=True)[:32].tolist():
+            if compared[name] == enough:
+                break
+            batch, length = picked(lab.batch, [row, row]), int(lengths[row])
+            try:
+                change = _effect_of_padding(lab, batch, name, length)
+                if change and may_read_one:
+                    change = _effect_of_padding(lab, batch, name, length + 1)
+            except (IndexError, RuntimeError) as error:  # A kernel may be wider than the row.
+                failure = error
+                continue
+            compared[name] += change is not None
+            if change:
                 return (
-                    f"Padding leaks into the result: cutting {full - length} padding positions off "
-                    f"{name} changed the predictions by up to {change:.2g}. Pass a padding mask to "
-                    "attention, leave padding out of any mean or max over time, and take an RNN's "
-                    "state at each row's true length, as pack_padded_sequence does."
+                    f"Padding leaks into the result: cutting the padding off a row of {name} "
+                    f"changed its predictions by up to {change:.2g}. Pass a padding mask to "
+                    "attention, leave padding out of any mean or max over time, set it to zero "
+                    "before each convolution, and run an RNN only over each row's true length, "
+                    "with pack_padded_sequence."
                 )
+    if not compared.total():
+        raise failure or NotRun("no row has padding in all its features")
     return None
 
 
-def _first_position(prediction: Tensor, count: int) -> Tensor:
-    """Of two rows with `count` real positions. It comes first, whether rows or time do."""
-    if prediction.ndim > 1 and len(prediction) == 2:
-        return prediction[:, : min(count, 1)]
-    return prediction[: min(count, 1)]
+def _without_padding(batch: Any, full: int, shortest: int) -> Any:
+    """Cut as short as all its sequences of tokens allow. None if one of them fills the row."""
+
+    def trim(length: int, _: str, one: Tensor) -> Tensor:
+        if one.shape[1:2] != (full,):
+            return one
+        end = one[:, length:]
+        holds_positions = one.dtype == torch.int64 and (end.diff(dim=1) == 1).all()
+        return one[:, :length] if holds_positions or (end == end[:, -1:]).all() else one
+
+    for length in range(shortest, full - 1):
+        trimmed = with_tensors(batch, functools.partial(trim, length))
+        tokens = (one for one in features_of(trimmed).values() if one.dtype == torch.int64)
+        if all(one.shape[1:] != (full,) for one in tokens):
+            return trimmed
+    return None
+
+
+def _effect_of_padding(lab: Lab, batch: Any, name: str, length: int) -> float | None:
+    """The batch is one row twice, since a program may squeeze a single one away."""
+    if (trimmed := _without_padding(batch, features_of(batch)[name].size(1), length)) is None:
+        return None
+    after, before = lab.observe(trimmed), lab.observe(batch)
+    for old, new, usual in zip(*map(predictions, (before, after, lab.evaluated)), strict=False):
+        counted = next((one.counted for one in after.comparisons if one.prediction is new), None)
+        # The two rows lie one after the other, or else each position has both.
+        half = len(new) // 2
+        is_twice = half and not changed(new[:half], new[-half:], lab.has_halves).any()
+        shared = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=False))
+        shared = (slice(half), *shared[1:]) if is_twice else shared
+        old, new = old[shared], new[shared]
+        change = (old - new).abs() * changed(old, new, lab.has_halves)
+        change = change if counted is None else change[counted[shared[: counted.ndim]]]
+        least = (0.1 if lab.has_halves else 2e-3) * watchers.rms(usual - usual.mean()) + 1e-5
+        if (change > least).any():
+            return float(change.nan_to_num().max())
+    return 0.0
 
 
 @finds("padding-in-loss", level="warning", unless=["row-leak"])
@@ -264,8 +297,18 @@ def padding_in_loss(lab: Lab) -> str | None:
         or positions == seen.rows
     ):
         raise NotRun("the targets are not sequences of classes")
-    features = features_of(lab.batch)
     target, pull = (one.cpu().view(seen.rows, -1) for one in (main.target, main.pull))
+    return _counted_padding(lab, target, pull != 0) or _ignored_class(lab, target)
+
+
+_MASK_BY_LENGTH = (
+    "Set the targets to -100 past each row's true length, before any shift, as in "
+    "labels.masked_fill(tokens == padding, -100), and leave ignore_index at -100."
+)
+
+
+def _counted_padding(lab: Lab, target: Tensor, trained: Tensor) -> str | None:
+    features = features_of(lab.batch)
     lengths = _lengths(target)
     if lengths is None:  # The padding of labels may be a class that also occurs elsewhere.
         alike = (n for k, n in _padded_inputs(lab).items() if features[k].shape[:2] == target.shape)
@@ -274,11 +317,36 @@ def padding_in_loss(lab: Lab) -> str | None:
         return None
     # The first of them may be the end marker.
     pads = torch.arange(target.size(1)) > lengths[:, None]
-    share = float((pads & (pull != 0)).sum() / (pull != 0).sum())
+    share = float((pads & trained).sum() / trained.sum())
     if not share > 0.05 or len(target[pads].unique()) > 1:
         return None
     return (
         f"The loss counts padding: {share:.0%} of the targets that get a gradient in "
-        f"{main.node.place} are the padding value {int(target[pads][0])}. Predicting padding makes "
-        "the loss look better than it is. Set ignore_index to it, or mask those positions."
+        f"{lab.first.main.node.place} are the padding value {int(target[pads][0])}. Predicting "
+        f"padding makes the loss look better than it is. {_MASK_BY_LENGTH}"
+    )
+
+
+def _ignored_class(lab: Lab, target: Tensor) -> str | None:
+    """A tagger's ignore_index that also stands amid the targets that count."""
+    main, features = lab.first.main, features_of(lab.batch)
+    counted = main.counted.cpu().view_as(target)
+    amid = ~counted & (counted.cumsum(1) > 0) & (counted.flip(1).cumsum(1).flip(1) > 0)
+    if amid.sum() < max(3, 0.01 * int(counted.sum())):
+        return None
+    if not 0 <= (ignored := int(target[amid][0])) < main.classes:
+        return None
+    # A model that predicts tokens hides those it is not asked for, and a picture has void pixels.
+    is_tagged = any(
+        name in _padded_inputs(lab) if one.is_floating_point() else one.max() >= main.classes
+        for name, one in features.items()
+        if name in lab.first.inputs and one.shape[:2] == target.shape
+    )
+    labels = (features[name] for name in main.wanted.features)
+    if not is_tagged or not any(torch.equal(one.long(), target) for one in labels):
+        return None
+    return (
+        f"ignore_index={ignored} in {main.node.place} drops more than padding: {int(amid.sum())} "
+        f"targets of that class stand amid the {int(counted.sum())} that count, so the class is "
+        f"never learned. {_MASK_BY_LENGTH} Give -100 to any other position that has no label."
     )

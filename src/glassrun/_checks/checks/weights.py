@@ -102,7 +102,8 @@ def frozen_output(lab: Lab) -> str | None:
         return None
     return (
         f"The output layer is frozen, while all the layers before it train: {name!r} has "
-        "requires_grad=False, and is never updated. Were the wrong weights frozen?"
+        "requires_grad=False, and is never updated. Unfreeze it, and if the wrong weights were "
+        "frozen, freeze the layers before it."
     )
 
 
@@ -209,7 +210,10 @@ def _waits_for_its_case(weight: Tensor, seen: Pass) -> bool:
     return any(one.op == "where" and one.parents[0].is_data for one in users)
 
 
-@finds("zero-gradients", unless=["identical-units", "dead-units", "saturated-units", "loss-input"])
+@finds(
+    "zero-gradients",
+    unless=["identical-units", "dead-units", "saturated-units", "loss-input", "early-reduction"],
+)
 def zero_gradients(lab: Lab) -> str | None:
     trial, awake = trial_of(lab), lab.awake
     idle = trial.reached - trial.pushed
