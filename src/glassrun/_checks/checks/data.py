@@ -194,6 +194,6 @@ def repeated_randomness(lab: Lab) -> str | None:
     if _repeat(old[0], new[0]) or old[1] == new[1] or old[2] == new[2] or _reseeds(lab):
         return (
             "The augmentation is identical in every batch: reading two batches drew the same "
-            f"random numbers. {mend}"
+            f"random numbers. {mend} In an InputReader's transform, draw from context.generator."
         )
     return None

@@ -68,7 +68,8 @@ def _trains_in_evaluation_mode(lab: Lab) -> str | None:
             return (
                 "The model is in evaluation mode during training, so dropout is off and batch "
                 f"norm never updates its statistics, as in {path!r}. Something in the loss calls "
-                "model.eval(), and not model.train() after it."
+                "model.eval(), and not model.train() after it. Take that call out, or call "
+                "model.train() before the pass that is trained."
             )
     return None
 
@@ -102,10 +103,11 @@ def _poor_batch_norm(lab: Lab) -> str | None:
             and getattr(module, "running_mean", None) is not None
         ):
             effect = "hardly move" if momentum < 0.5 else "are those of the last batch alone"
+            usual = 1 - momentum if 0.5 < momentum < 0.9999 else 0.1  # Other libraries give 1 - it.
             return (
                 f"The batch norm in {node.place} has a momentum of {momentum:g}, so its running "
                 f"statistics {effect}, and evaluation will disagree with training. In PyTorch the "
-                "momentum is the weight of the new batch, usually 0.1."
+                f"momentum is the weight of the new batch: use momentum={usual:.2g}."
             )
         rows = first.rows // lab.setup.microbatches // lab.processes
         if node.facts["values"] * rows / first.rows < 4 and first.rows >= rows > 0:
@@ -140,7 +142,7 @@ def split_overlap(lab: Lab) -> str | None:
         f"The training and evaluation data overlap: {shared} of {len(scored)} evaluation examples "
         f"({shared / len(scored):.0%}) are also among the {len(trained)} training examples that "
         "were read. This leak makes the evaluation look better than it is. Remove the "
-        "duplicates, and split the data before any oversampling."
+        "duplicates from the evaluation data, and split the data before any oversampling."
     )
 
 

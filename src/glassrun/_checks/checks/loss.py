@@ -31,8 +31,8 @@ def _misfit(node: Node, seen: Pass) -> str | None:
         if node.facts.get("size") == 1:
             return (
                 f"The softmax in {node.place} runs over an axis of size 1, so its result is "
-                "constant and has no gradient. For a single output use a sigmoid, with "
-                "binary_cross_entropy_with_logits, or else give the model one logit for each class."
+                "constant and has no gradient. For a single output put a sigmoid in its place, "
+                "with binary_cross_entropy, or else give the model one logit for each class."
             )
         if given.op == "_softmax" or node.facts.get("of_probabilities"):
             return (
@@ -58,8 +58,9 @@ def _misfit(node: Node, seen: Pass) -> str | None:
             return (
                 f"The softmax in {node.place} runs over the wrong dimension: axis "
                 f"{node.facts['axis']} of {list(node.shape)}, which is not the one along which "
-                f"{node.parents[0].place} put the classes. Cross-entropy wants the classes on axis "
-                "1: flatten the logits to [rows, classes] or transpose them, and check `dim`."
+                f"{node.parents[0].place} put the classes. Set `dim` to the axis of the classes. "
+                "Cross-entropy takes axis 1, so give it logits that are flattened to [rows, "
+                "classes] or transposed."
             )
     wants_logits = node.op in ("binary_cross_entropy_with_logits", "sigmoid", "log_sigmoid_forward")
     if wants_logits and given.op in ("sigmoid", "_softmax", "relu"):
@@ -91,10 +92,12 @@ def _not_log_probabilities(comparison: Comparison) -> str | None:
     if node.op in NLL and not _has_logarithm(given):
         if comparison.is_normalised and given.op != "_softmax":
             return None
-        what = "probabilities, with no log," if given.op == "_softmax" else "raw logits"
+        what, mend = "raw logits", "Apply log_softmax"
+        if given.op == "_softmax":
+            what, mend = "probabilities, with no log,", "Replace the softmax with log_softmax"
         return (
             f"The negative log-likelihood (NLLLoss) in {node.place} expects log-probabilities, and "
-            f"gets {what} from {given.place}. Apply log_softmax, or use cross_entropy on logits."
+            f"gets {what} from {given.place}. {mend}, or use cross_entropy on logits."
         )
     if given.op in ("_log_softmax", "_softmax") and not comparison.is_normalised:
         return (

@@ -1,6 +1,7 @@
 """What the optimizer does with the gradients, in a short trial of real steps."""
 
 import statistics
+from contextlib import suppress
 
 from glassrun._checks.lab import Lab
 from glassrun._checks.registry import finds, listed
@@ -37,6 +38,16 @@ def _went_wrong(lab: Lab, trial: Trial) -> str | None:
     return None
 
 
+def _best_below(lab: Lab, factor: float, trial: Trial) -> tuple[float, Trial]:
+    """The first rate that is stable is often still too high to learn well."""
+    with suppress(NotRun):  # The finding stands if the time is up.
+        for _ in range(2):
+            if not (lower := train(lab, factor / 3)).is_finite or lower.end >= trial.end:
+                break
+            factor, trial = factor / 3, lower
+    return factor, trial
+
+
 @finds("high-rate", unless=[*_OTHER_CAUSES, "weight-decay"])
 def high_rate(lab: Lab) -> str | None:
     trial = _trial(lab)
@@ -55,9 +66,10 @@ def high_rate(lab: Lab) -> str | None:
             and (max(trial.losses) < 30 * abs(lab.first.loss) or trial.end < 0.1 * lab.first.loss)
         ):
             return None  # It recovered, and did as well.
+        factor, calmer = _best_below(lab, factor, calmer)
         return (
-            f"The learning rate is too high: at {rate:.3g}, {symptom}. At {rate * factor:.3g} the "
-            f"same steps ended at {calmer.end:.4g}. Lower the rate, or add a warm-up or clipping."
+            f"The learning rate is too high: at {rate:.3g}, {symptom}. Lower it to "
+            f"{rate * factor:.2g}, at which the same steps ended at {calmer.end:.4g}."
         )
     if (
         trial.is_finite
