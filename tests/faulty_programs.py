@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import glassrun
+from glassrun._checks import registry
 
 FAULTS = {}
 VOCABULARY = 24
@@ -24,6 +26,15 @@ def fault(finding, *words):
         return program
 
     return register
+
+
+def found_by(name, trainer):
+    """The message of this one check, or None if it passes. That is much quicker than all."""
+    alone = {name: registry.all_checks()[name]._replace(unless=())}
+    with mock.patch.object(registry, "_checks", alone):
+        report = glassrun.debug.check(trainer)
+    assert not report.not_run, report.not_run
+    return report.findings[0].message if report.findings else None
 
 
 def points(rows=384, seed=0):
@@ -122,12 +133,12 @@ def layers_in_a_list(bad):
 
 @fault("unregistered-weights", "anew")
 def layer_made_in_forward(bad):
-    kept = {} if bad else {"last": nn.Linear(4, 4)}
+    rest, kept = mlp(), {} if bad else {"last": nn.Linear(4, 4)}
 
     def run(net, x):
         return (nn.Linear(4, 4).to(x.device) if bad else net.last)(net.rest(x).relu())
 
-    return program(Net(run, rest=mlp(), **kept))
+    return program(Net(run, rest=rest, **kept))
 
 
 @fault("unregistered-weights", "optimizer")
@@ -231,10 +242,24 @@ def logits_into_nll(bad):
     return program(model, lambda model, batch: F.nll_loss(model(batch[0]), batch[1]))
 
 
+@fault("loss-input", "probabilities, with no log")
+def probabilities_into_nll(bad):
+    model = mlp(nn.Softmax(1) if bad else nn.LogSoftmax(1))
+    return program(model, lambda model, batch: F.nll_loss(model(batch[0]), batch[1]))
+
+
 @fault("loss-input", "wrong dimension")
 def softmax_over_the_batch(bad):
     model = mlp(nn.LogSoftmax(0 if bad else 1))
     return program(model, lambda m, b: -m(b[0]).gather(1, b[1][:, None]).mean())
+
+
+@fault("loss-input", "axis of size 1")
+def softmax_of_a_single_output(bad):
+    x, y = points()
+    model = mlp(nn.Softmax(1) if bad else nn.Sigmoid(), outputs=1)
+    data = loader(x, (y > 1).float()[:, None])
+    return program(model, lambda m, b: F.binary_cross_entropy(m(b[0]), b[1]), data)
 
 
 @fault("loss-input", "Sigmoid is applied twice")
@@ -277,7 +302,7 @@ def broadcast_in_mse(bad):
 
 @fault("loss-input", "Dropout is applied to the logits")
 def dropout_after_the_last_layer(bad):
-    return program(mlp(nn.Dropout()) if bad else nn.Sequential(nn.Dropout(), mlp()))
+    return program(mlp(nn.Dropout()) if bad else mlp().insert(2, nn.Dropout()))
 
 
 @fault("term-without-gradient", ".item()")
@@ -302,6 +327,15 @@ def likelihood_without_its_minus(bad):
     return program(loss=lambda m, b: sign * m(b[0]).log_softmax(1)[range(len(b[1])), b[1]].mean())
 
 
+@fault("early-reduction", "is weighted", "faulty_programs.py:")
+def focal_weight_of_the_mean(bad):
+    def loss(model, batch):
+        each = F.cross_entropy(model(batch[0]), batch[1], reduction="mean" if bad else "none")
+        return ((1 - (-each).exp().detach()) ** 2 * each).mean()
+
+    return program(loss=loss)
+
+
 @fault("target-range", "sigmoid")
 def bounded_output_for_unbounded_targets(bad):
     x, y = values()
@@ -316,6 +350,17 @@ def signs_as_binary_labels(bad):
     labels = (y > 1).float()[:, None]
     data = loader(x, 2 * labels - 1 if bad else labels)
     return program(mlp(outputs=1), glassrun.supervised(nn.BCEWithLogitsLoss()), data)
+
+
+@fault("target-range", "real class")
+def class_that_is_ignored(bad):
+    return program(loss=lambda m, b: F.cross_entropy(m(b[0]), b[1], ignore_index=0 if bad else -1))
+
+
+@fault("target-range", "multi-label")
+def several_labels_into_cross_entropy(bad):
+    x, criterion = points()[0], F.cross_entropy if bad else F.binary_cross_entropy_with_logits
+    return program(loss=lambda m, b: criterion(m(b[0]), b[1]), data=loader(x, (x[:, :4] > 0) * 1.0))
 
 
 @fault("not-finite", "NaN", "batch[0]")
@@ -392,6 +437,18 @@ def normalising_over_the_batch(bad):
     return program(two_layers(run))
 
 
+@fault("row-place", "'add'", "positional encoding")
+def positions_along_the_batch(bad):
+    def run(n, x):
+        positions = n.positions[: len(x)] if bad else n.positions[: x.size(1), 0]
+        return n.head((n.body(x) + positions).relu().flatten(1))
+
+    x, y = points()
+    parts = {"body": nn.Linear(3, 8), "head": nn.Linear(32, 4)}
+    model = Net(run, positions=nn.Parameter(0.1 * torch.randn(64, 1, 8)), **parts)
+    return program(model, data=loader(x.view(-1, 4, 3), y))
+
+
 @fault("future-leak", "causal mask")
 def no_causal_mask(bad):
     model = language_model(lambda square: None) if bad else language_model()
@@ -431,6 +488,13 @@ def labels_shifted_twice(bad):
     ids = tokens()
     data = loader(ids[:, :-1], ids[:, 1:] if bad else ids[:, :-1])
     return program(language_model(), loss, data)
+
+
+@fault("label-shift", "wrong way")
+def labels_shifted_backwards(bad):
+    sides = tokens()[:, :-1], tokens()[:, 1:]
+    data = loader(*sides[:: -1 if bad else 1])
+    return program(language_model(), lambda m, b: F.cross_entropy(m(b[0]).mT, b[1]), data, steps=20)
 
 
 @fault("label-shift", "not masked")
@@ -490,7 +554,30 @@ def last_state_after_padding(bad):
     return program(model, data=loader(ids, ids[:, 0] % 4), steps=20)
 
 
-@fault("padding-in-loss", "ignore_index")
+def tagger(ignored):
+    """Class 0 is real, and pads the tags too. With no `ignored`, the tokens mask the padding."""
+
+    def loss(model, batch):
+        tags = batch[1].masked_fill(batch[0] == 0, -100) if ignored is None else batch[1]
+        return F.cross_entropy(
+            model(batch[0]).mT, tags, ignore_index=-100 if ignored is None else ignored
+        )
+
+    ids = padded()
+    return program(nn.Sequential(nn.Embedding(VOCABULARY, 12), mlp()), loss, loader(ids, ids % 4))
+
+
+@fault("padding-in-loss", "counts padding")
+def padding_counted_as_a_real_tag(bad):
+    return tagger(-100 if bad else None)
+
+
+@fault("padding-in-loss", "ignore_index=0", "never learned")
+def real_tag_ignored_with_the_padding(bad):
+    return tagger(0 if bad else None)
+
+
+@fault("padding-in-loss", "padding value 0")
 def padding_counted(bad):
     def loss(model, batch):
         logits, ignored = model(batch[0][:, :-1]), -100 if bad else 0
@@ -640,7 +727,7 @@ def rule_that_never_applies(bad):
 
 @fault("low-rate", "rounding")
 def weights_in_bfloat16(bad):
-    model = mlp().to(torch.bfloat16 if bad else torch.float32)
+    model = mlp().bfloat16().to(torch.bfloat16 if bad else torch.float32)
     return program(model, optimizer=adam(3e-5), precision="bfloat16")
 
 
@@ -650,6 +737,11 @@ def scheduler_in_epochs(bad):
         return torch.optim.lr_scheduler.StepLR(optimizer, 3 if bad else 300)
 
     return program(scheduler=scheduler, steps=1000)
+
+
+@fault("schedule", "warm-up takes 4000")
+def warm_up_longer_than_the_run(bad):
+    return program(schedule=glassrun.Schedule("cosine", warmup=4000 if bad else 6))
 
 
 @fault("weight-decay", "too strong")

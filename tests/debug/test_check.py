@@ -257,6 +257,12 @@ def test_a_compiled_program_is_compared_with_the_eager_one(bad, monkeypatch):
 
     report = check(program(loss=loss, compile=True))
     assert names(report) == ["compiled-differs"] * bad and "compiled-differs" not in report.not_run
+    if bad:
+        assert "train without compile" in report.findings[0].message
+        model, options = mlp(), {"steps": 2, "data": loader(*points(), shuffle=False)}
+        mended = program(copy.deepcopy(model), loss, run_dir="mended", **options).run()
+        twin = program(model, run_dir="twin", **options).run()
+        torch.testing.assert_close(*(run.load(mlp).state_dict() for run in (mended, twin)))
 
 
 @pytest.mark.gpu

@@ -9,11 +9,13 @@ from subprocess import PIPE
 import pytest
 import tiny_chats
 import tiny_models
+import torch
 import trl_programs
 import tuning_programs
 from faulty_programs import FAULTS
 from quick_runs import train
 from tiny_chats import TEMPLATES, turns
+from torch.nn import functional as F
 
 from glassrun._util.names import find
 from glassrun.debug import check
@@ -57,6 +59,26 @@ def test_our_own_runs_pass(tmp_path, family, template, also):
 def test_a_template_that_doubles_the_start_is_found_in_our_own_run(tmp_path):
     report = checked_run(tmp_path, "llama", "<s>" + TEMPLATES["llama3"], some_chats())
     assert [finding.name for finding in report.findings] == ["doubled-start"]
+
+
+def test_the_advice_on_accumulation_gives_the_weights_of_the_stock_trainer(tmp_path, monkeypatch):
+    def summed(model, inputs, return_outputs=False, num_items_in_batch=None):
+        logits, labels = model(**inputs).logits[:, :-1], inputs["labels"][:, 1:]
+        return F.cross_entropy(logits.mT, labels, reduction="sum") / num_items_in_batch
+
+    def weights(bad, **remedy):
+        torch.manual_seed(0)
+        job = tuning_programs.JOBS["micro_batches_that_each_take_their_own_mean"](bad)
+        vars(trainer := job.hugging_faces()).update(remedy)
+        trainer.args.max_steps, trainer.args.save_strategy = 1, "no"
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 1.0)
+        trainer.train()
+        return torch.nn.utils.parameters_to_vector(trainer.model.parameters())
+
+    monkeypatch.chdir(tmp_path)
+    twin = weights(False)
+    assert not torch.allclose(weights(True), twin, atol=1e-5)
+    assert torch.allclose(weights(True, compute_loss=summed), twin, atol=1e-5)
 
 
 @pytest.fixture(scope="module")
