@@ -133,7 +133,10 @@ def _serve(connection: Connection, subject: Any) -> NoReturn:
                 outcome = job(subject, *arguments, **options)
             except (Exception, Again) as error:
                 outcome = error
-            _answer(connection, outcome, notices.lines)
+            try:
+                _answer(connection, outcome, notices.lines)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                _answer(connection, error, notices.lines)
             notices.lines.clear()
     _leave()
 

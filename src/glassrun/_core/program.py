@@ -90,7 +90,7 @@ class Setup:
     warmup: int = 0
     # What part a step's weights have in the moving average, if there is one
     share_in_average: Callable[[int], float] | None = None
-    solved: Callable[[nn.Module], Solved | None] = lambda model: None
+    solved: Callable[[nn.Module], Solved | None] | None = None
     # The largest rate of each of the next steps, if a schedule sets them. It moves the state on.
     planned_rates: Callable[[int], list[float]] | None = None
 
@@ -99,7 +99,7 @@ class Setup:
     plain_data: Callable[[], Iterable[Any]] | None = None  # The same, without augmentation
     held_out: Iterable[Any] | None = None
     held_out_batches: int | None = None
-    plain_held_out: Callable[[], Iterable[Any] | None] = lambda: None  # If training scored none
+    plain_held_out: Callable[[], Iterable[Any] | None] | None = None  # If training scored none
 
     # For showing examples and results to a person
     kind: Any = None

@@ -127,6 +127,8 @@ def is_channels_first(shape: tuple[int | None, ...]) -> bool:
 class ArraysProblem(OwnColumns):
     """Your own .npz file, such as x and y, or x_train, y_train, x_test and y_test."""
 
+    name = "arrays"
+
     def prepare(self, assets: Path) -> None:
         source = Path(self.source)
         paths = self._split_paths(visible(source) if source.is_dir() else ())

@@ -51,6 +51,8 @@ class TFRecordsProblem(OwnColumns):
     copy_records: bool = field(default=False, metadata=ADDED)
     """Copy the records into the data directory, even where they could stay in place."""
 
+    name = "tfrecords"
+
     def prepare(self, assets: Path) -> None:
         self._files = self._find_splits()
         train = Records(self._files["train"])

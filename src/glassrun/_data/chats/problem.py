@@ -83,6 +83,7 @@ class ChatsProblem(OwnData):
     sheet: str | None = None
     """A workbook's sheet. Default: the largest."""
     features = FEATURES
+    name = "chats"
 
     def prepare(self, assets: Path) -> None:
         if (self.prompt is None) != (self.answer is None):

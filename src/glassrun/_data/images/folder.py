@@ -105,6 +105,8 @@ class ImageFolderProblem(OwnData):
     skip_bad: bool = False
     """Leave damaged pictures out, with a warning."""
 
+    name = "image_folder"
+
     def prepare(self, assets: Path) -> None:
         source = Path(self.source)
         folders = [path for path in visible(source) if path.is_dir()] if source.is_dir() else []

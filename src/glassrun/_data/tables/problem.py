@@ -75,6 +75,7 @@ class TableProblem(OwnColumns):
     """A run whose inputs, and whose reading of each, to keep."""
 
     _trained_on = None  # The keys of rows that may not be held out
+    name = "table"
 
     def prepare(self, assets: Path) -> None:
         self._old = old = _data_of(self.vocabulary) if self.vocabulary else None

@@ -1,7 +1,7 @@
 """Lightning and Hugging Face's Trainer keep the loop to themselves, and call a `training_step`."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -20,13 +20,25 @@ class Call(NamedTuple):
 def call_in(frame: FrameType, variables: Variables) -> Call | None:
     """For a frame that has just begun."""
     owner = variables.get("self")
-    classes = {(one.__module__.partition(".")[0], one.__name__) for one in type(owner).__mro__}
+    classes = _classes_of(owner)
     if ("transformers", "Trainer") in classes and {"model", "inputs"} <= variables.keys():
         return Call("inputs", _hugging_face)
     names, rest, *_ = inspect.getargs(frame.f_code)
     if any(name == "LightningModule" for _, name in classes) and (names[1:] or rest):
         return Call([*names[1:], rest][0], _lightning(names[1:], rest))  # type: ignore[arg-type]
     return None
+
+
+def held_out_among(objects: Iterable[Any]) -> Any:
+    """Hugging Face's Trainer makes that loader only when it evaluates."""
+    for trainer in (one for one in objects if ("transformers", "Trainer") in _classes_of(one)):
+        if (data := trainer.eval_dataset) is not None:
+            return trainer.get_eval_dataloader(next(iter(data)) if type(data) is dict else None)
+    return None
+
+
+def _classes_of(owner: Any) -> set[tuple[str, str]]:
+    return {(one.__module__.partition(".")[0], one.__name__) for one in type(owner).__mro__}
 
 
 def _hugging_face(variables: Variables, step: Sequence[Variables]) -> None:

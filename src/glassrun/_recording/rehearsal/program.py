@@ -18,6 +18,7 @@ from glassrun._core.snapshot import Snapshot
 from glassrun._data.readers.loaders import order_of_rows
 from glassrun._recording.driver import Driver
 from glassrun._recording.loaders import examples_in
+from glassrun._recording.rehearsal.frameworks import held_out_among
 from glassrun._recording.rehearsal.taping import Cue, Tape
 from glassrun._recording.state.states import model_of, tensors_of, weights_of
 from glassrun._recording.state.survey import Survey
@@ -228,6 +229,7 @@ def _setup_of(tape: Tape, found: Survey, driver: Driver) -> Setup:
         custom_update=len(tape.optimizers) > 1,
         data=() if loader is None else loader,
         held_out=next(named, None),
+        plain_held_out=lambda: held_out_among(found.objects.values()),
         tokenizer=_tokenizer_in(found),
     )
 

@@ -39,7 +39,9 @@ def become_answering(replay: Replay, step: int | None = None) -> int:
 
 
 def held_out_of(setup: Setup) -> Iterable[Any]:
-    data = setup.plain_held_out() if setup.held_out is None else setup.held_out
+    data = setup.held_out
+    if data is None and setup.plain_held_out:
+        data = setup.plain_held_out()
     if data is None:
         raise GlassrunError(
             "The run has no held-out data. A Trainer needs an Evaluator among its hooks, and a "

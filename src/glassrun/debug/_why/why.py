@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from glassrun._core.batch import Batch
 from glassrun._core.losses import read_loss
 from glassrun._core.metrics import Mean
-from glassrun._core.program import Program, ask
+from glassrun._core.program import Program, Solved, ask
 from glassrun._data.readers.examples import examples_of
 from glassrun._runs.recorded import is_recording
 from glassrun._torch.devices import CPU
@@ -261,7 +261,7 @@ def _scores(
     replay.seek(span.last)
     become_answering(replay, span.last)
     program = replay.program
-    groups, solved = groups_of(program), program.setup.solved(program.model)
+    groups, solved = groups_of(program), _solved_part(program)
     weights = [one for group in groups for one in group.weights]
     fixed = [one.requires_grad_() for one in solved.weights] if solved else []
     gradients = iter(_gradients(program, batch, [*weights, *fixed]))
@@ -277,6 +277,10 @@ def _scores(
     scores[:, : len(own)] += own
     uses[: len(own)] += 1
     return scores, uses, reversal.first - 1
+
+
+def _solved_part(program: Program) -> Solved | None:
+    return program.setup.solved(program.model) if program.setup.solved else None
 
 
 def _gradients(program: Program, batch: Batch, weights: list[Tensor]) -> tuple[Tensor, ...]:
@@ -306,7 +310,7 @@ def _train_without(
             result = replay.advance(batch.without(rows) if rows else batch)
             progress.show(replay.number, result.loss)
     become_answering(replay, span.last)
-    if solved := replay.program.setup.solved(replay.program.model):
+    if solved := _solved_part(replay.program):
         solved.leave_out(examples)
     return seen
 
