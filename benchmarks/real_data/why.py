@@ -140,9 +140,7 @@ def main(task, first_seed=100, path=None):
         with tempfile.TemporaryDirectory() as folder:
             if task == "planted":
                 hits, found = planted(Path(folder), seed)
-                print(
-                    f"seed {seed}: {hits} of 10; {found.answer}; without them {found.answer_without}"
-                )
+                print(f"seed {seed}: {hits} of 10. It {found.answer}. Then {found.answer_without}")
                 continue
             data = digits() if task == "digits" else questions(path, task == "transformer")
             settings = (200, 0.003, 32) if task == "digits" else (375, 0.01, 64)

@@ -1,5 +1,4 @@
 import io
-import shutil
 
 import pytest
 import torch
@@ -100,13 +99,6 @@ def test_a_pretrained_encoder_and_decoder_are_told_apart(tmp_path, monkeypatch, 
     encoder, decoder, cross = attention_layers(task, run.load(), "ä", [])
     assert texts(encoder.rows)[-3:] == ["ä 1/2", "ä 2/2", "</s>"] and cross.columns == encoder.rows
     assert texts(decoder.columns)[:2] == [start, "x"] and texts(cross.rows)[:2] == ["x", "y"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or pytest.skip("Chromium is not installed")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

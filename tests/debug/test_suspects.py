@@ -30,7 +30,8 @@ def test_wrong_labels_come_first_with_the_right_ones(tmp_path, cli):
     truth = [example["label"] for example in troubled.Digits().generate("train")]
     classes = ["<img src=x onerror=alert(1)>", "'=1+1", *"23456789"]
     assert sum(row["preferred"] == classes[truth[int(row["example"])]] for row in found) >= 13
-    assert f".tfrecord, record {rows[0]['example']}" in shown
+    assert rows[0]["place"].endswith(f".tfrecord, record {rows[0]['example']}")
+    assert rows[0]["place"] in shown
 
 
 def test_a_binary_loss_over_a_loader_is_a_classifier_too(tmp_path):
@@ -137,3 +138,38 @@ def test_a_contrastive_loss_is_refused_with_the_reason(tmp_path):
     (trainer := toys.trainer(tmp_path, loss=loss)).run()
     with pytest.raises(glassrun.GlassrunError, match="compares the rows of a batch"):
         suspects(trainer)
+
+
+def test_only_disputed_examples_are_shown_whatever_the_number_of_classes(tmp_path):
+    labels = torch.arange(400) % 100
+    data = {"x": labels.clone(), "y": labels}
+    labels[7] = 55
+    reader, options = glassrun.InputReader(data, batch_size=400), {"optimizer": troubled.adam(0.5)}
+    trainer = toys.trainer(
+        tmp_path, lambda: torch.nn.Embedding(100, 100), data=reader, steps=60, **options
+    )
+    trainer.check = False
+    trainer.run()
+    found = suspects(trainer)
+    assert [one.title for one in found._shown] == ["Example 7"] and len(found.examples) == 400
+    assert (found.labels[0], found.preferred[0]) == ("55", "7")
+    assert found.scores[0] == pytest.approx(0.75, abs=0.1)
+
+
+def test_a_sequences_doubted_token_is_marked_at_its_line(tmp_path):
+    lines = ["ein kleines Kätzchen"] * 40
+    lines[11] = "ein kleines ein"
+    (source := tmp_path / "pairs.tsv").write_text(
+        "\n".join(f"a b\t{one}" for one in lines), "utf-8"
+    )
+    glassrun.datagen("translate", tmp_path, source=source, vocabulary="words")
+    names = {"problem": "translate", "model": "transformer", "data_dir": tmp_path, "check": False}
+    hparams = "hidden_size=16,filter_size=16,num_hidden_layers=1,num_heads=2,max_length=8"
+    hparams += ",learning_rate=0.02,warmup_steps=0,dropout=0,batch_size=64"
+    run = glassrun.train(
+        run_dir=tmp_path / "run", hparams=hparams, train_steps=25, eval_every=0, **names
+    )
+    found = suspects(run)
+    assert "pairs.tsv, line 12\n  inputs: a b\n  targets: ein kleines [[ein]]" in str(found)
+    assert "answers 'Kätzchen'" in found._shown[0].remark
+    assert "ein kleines <mark>ein</mark>" in found._repr_html_()

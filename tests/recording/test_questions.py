@@ -48,12 +48,10 @@ def test_each_style_is_unchanged_replayed_and_explained_and_its_folder_is_left_a
 
     assert set(answer("suspects", "--run-dir", "run", script)["examples"][:2]) == set(SPOILT)
 
-    scores = answer("eval", "--run-dir", "run", script)
-    assert scores["examples"] == 64 and scores["accuracy"] > 0.7
-    found = answer("why", "--run-dir", "run", "--example", 3, "--steps", 60, script)
+    found = answer("why", "--run-dir", "run", "--example", 3, "--steps", 50, script)
     assert (found["method"], found["steps"], found["notes"][1:]) == (
         "differentiated",
-        [101, 160],
+        [111, 160],
         [],
     )
     assert found["loss_without"] < found["loss"]

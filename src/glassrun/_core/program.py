@@ -182,6 +182,10 @@ class Program(ABC):
         states, device = global_states(self.device), self.device
         return lambda model, undo: set_global_states(states, device)
 
+    def doubts(self) -> list[str]:
+        """About the steps of an experiment, which no journal can check."""
+        return []
+
     def changes(self) -> dict[str, list[Any]]:
         """The settings that are not as they were in the replayed steps, each then and now."""
         return {}

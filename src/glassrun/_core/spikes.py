@@ -71,7 +71,15 @@ def blips_among(spikes: list[Spike], entries: Entries) -> list[Spike]:
     levels, limits = _levels_and_limits(losses)
     heights = (losses - levels) / np.maximum(limits - levels, 1e-30)
     reached, blips = np.sort(heights[heights <= 1])[-_NEAR_THE_LIMIT], []
-    brief = [one for one in spikes if one.last - one.step <= 3 and one.limit > one.level]
+    # Chance sets a few high steps side by side, and the more there are of those, the more.
+    rate = min(0.5, max(np.mean(heights > 1), 1e-9))
+    longest = max(2, np.log(0.01 / len(losses)) / np.log(rate))
+
+    def is_brief(spike: Spike) -> bool:
+        is_low = ~(entries["loss"][spike.step - 1 : spike.last] > spike.limit)
+        return bool(np.bincount(is_low.cumsum(), ~is_low).max() <= longest)
+
+    brief = [one for one in spikes if one.limit > one.level and is_brief(one)]
     for height, spike in sorted((one.rise / (one.limit - one.level), one) for one in brief):
         if height > _GAP * reached:
             break

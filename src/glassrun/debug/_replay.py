@@ -207,6 +207,8 @@ class Replay:
                 f"{fidelity.difference(changed)} What follows describes the replay. The weights "
                 "are still the run's own at a step that directly follows a checkpoint."
             )
+        if not fidelity.has_parted:
+            doubts += self.program.doubts()
         if not doubts and any(name.startswith(DATA_DIGESTS) for name in changed):
             doubts.append(
                 "The data holds other rows than it did in training, so other steps may not replay "

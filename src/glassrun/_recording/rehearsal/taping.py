@@ -32,6 +32,7 @@ from glassrun._torch.nested import cloned, tensors_in
 from glassrun._torch.seeding import global_states
 
 _MOST_BATCHES, _MOST_COMPUTED_BYTES = 1024, 1 << 20
+_BYTES_OF_A_CUE = 50_000
 Line = tuple[CodeType, int]
 
 
@@ -56,6 +57,16 @@ class Tape:
     optimizers: list[Optimizer] = field(default_factory=list)
     loaders: dict[Fetch, DataLoader[Any] | None] = field(default_factory=dict)
     precision: Precision = "float32"
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """Roughly what it keeps alive, once its step is over."""
+        held: list[Any] = []
+        for cue in self.cues:
+            held += [cue.holding.data] * 2
+            held += [one for one in cue.variables.values() if type(one) is Tensor and one.grad_fn]
+            held += [[one.saved, one.before] for one in cue.gap.changes] if cue.gap else []
+        return _BYTES_OF_A_CUE * len(self.cues) + sum(one.nbytes for one in tensors_in(held))
 
 
 @dataclass(kw_only=True)

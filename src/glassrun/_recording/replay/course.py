@@ -65,6 +65,11 @@ class Course:
         """The steps that tell whether the script is where the run was."""
         return [*self._first_astray, *self._latest]
 
+    @property
+    def astray_at(self) -> int:
+        """The first step since the last transplant that differs from the journal, or 0."""
+        return self._first_astray[0].number if self._first_astray else 0
+
     def updates_in(self, step: int) -> int:
         return int(self._marks["updates"][step]) if step < len(self._marks) else 1
 

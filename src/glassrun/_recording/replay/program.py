@@ -25,7 +25,7 @@ from glassrun._runs.store import Store
 from glassrun._util.errors import GlassrunError
 from glassrun._util.stops import debug, when_reached
 
-_MOST_TAPES, _STEPS_AHEAD = 128, 8
+_FEWEST_TAPES, _MOST_TAPED_BYTES, _STEPS_AHEAD = 128, 256 << 20, 8
 
 
 class RecordedProgram(Rehearsed):
@@ -40,6 +40,7 @@ class RecordedProgram(Rehearsed):
         self._course, self._taper, self._question = course, taper, question
         # The script's state and gradients, while a tool has its objects
         self._own: tuple[State, list[Any]] | None = None
+        self._astray_at = 0
         taper.is_on = False
         course.begin()
 
@@ -101,6 +102,13 @@ class RecordedProgram(Rehearsed):
             changed[RESUME] = [after, [one["what"] for one in lost if one["after"] == after]]
         return {name: pair for name, pair in changed.items() if None not in pair}
 
+    def doubts(self) -> list[str]:
+        doubt = (
+            f"Taken back, the script did not repeat step {self._astray_at} exactly, so an "
+            "experiment may have met other batches than the run did."
+        )
+        return [doubt] * bool(self._astray_at)
+
     def _go_to(self, number: int) -> None:
         self._give_back()
         self._course.go_to(number)
@@ -114,13 +122,15 @@ class RecordedProgram(Rehearsed):
             taper.is_on, taper.before = True, Before(self.driver.look(), self.driver.baseline)
             self._course.take()
         taper.is_on, taper.before = False, None
-        for number in list(taper.tapes)[1:-_MOST_TAPES]:
-            del taper.tapes[number]
         if first not in taper.tapes:
             raise GlassrunError(
                 f"glassrun lost track of the script: {self.driver.watcher.failures}"
             )
+        self._astray_at = self._astray_at or self._course.astray_at
         self.tape = taper.tapes[first]
+        most = max(_FEWEST_TAPES, _MOST_TAPED_BYTES // max(1, self.tape.nbytes))
+        for number in list(taper.tapes)[1:-most]:
+            del taper.tapes[number]
 
     def _borrow(self) -> None:
         if self._own is None:

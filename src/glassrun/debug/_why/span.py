@@ -1,5 +1,7 @@
 """Chooses the steps that `why` covers, and says what that will cost."""
 
+import itertools
+import statistics
 import time
 from typing import NamedTuple
 
@@ -7,7 +9,7 @@ from glassrun._runs.past import all_checkpoints
 from glassrun.debug._errors.held_out import answering_step
 from glassrun.debug._replay import Subject, replaying
 
-_USUAL_SECONDS, _TIMED_STEPS = 600, 4
+_USUAL_SECONDS, _TIMED_STEPS = 600, 5
 _COST = 8  # In trainings: going back, and up to three proofs
 
 
@@ -36,8 +38,8 @@ def span_of(run: Subject, steps: int | None) -> Span:
         for _ in range(min(_TIMED_STEPS, last - replay.number)):
             replay.advance()
             times.append(time.perf_counter())
-    times = times[len(times) > 2 :]  # The first warms up.
-    each = _COST * (times[-1] - times[0]) / (len(times) - 1)
+    # The first warms up, and a script may have to start its loader's workers again.
+    each = _COST * statistics.median_low(b - a for a, b in itertools.pairwise(times))
     after = max(0, last - (steps or max(1, int(_USUAL_SECONDS / each))))
     if not steps:  # From a checkpoint, the same question covers the same steps on another day.
         after = next((one for one in starts if after <= one <= (after + last) / 2), after)

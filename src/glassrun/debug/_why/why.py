@@ -189,8 +189,8 @@ def _why(run: Subject, given: Any, top: int, span: Span) -> Why:
         questioned = _questioned(program, asked, before)
     if obstacle:
         notes.append(
-            f"{obstacle}, so its updates cannot be differentiated. The scores are gradient products, "
-            "which are cheaper and rougher. The proof holds all the same."
+            f"{obstacle}, so its updates cannot be differentiated. The scores are gradient "
+            "products, which are cheaper and rougher. The proof holds all the same."
         )
     if after:
         notes.append(
