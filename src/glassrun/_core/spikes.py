@@ -63,14 +63,14 @@ def find_spikes(entries: Entries) -> list[Spike]:
 def blips_among(spikes: list[Spike], entries: Entries) -> list[Spike]:
     """The brief ones that only continue the run's own noise, as a long run must have some.
 
-    By their height, each is little above the one before, all the way from the ordinary steps.
+    In order of height, each is little above the one before, all the way from the ordinary steps.
+    That must hold both in the loss's own unit and in that of the noise at the time.
     """
     losses = entries["loss"][(entries["applied"] > 0) & np.isfinite(entries["loss"])]
     if not spikes or len(losses) < _FEWEST_FOR_BLIPS:
         return []
     levels, limits = _levels_and_limits(losses)
     heights = (losses - levels) / np.maximum(limits - levels, 1e-30)
-    reached, blips = np.sort(heights[heights <= 1])[-_NEAR_THE_LIMIT], []
     # Chance sets a few high steps side by side, and the more there are of those, the more.
     rate = min(0.5, max(np.mean(heights > 1), 1e-9))
     longest = max(2, np.log(0.01 / len(losses)) / np.log(rate))
@@ -80,12 +80,22 @@ def blips_among(spikes: list[Spike], entries: Entries) -> list[Spike]:
         return bool(np.bincount(is_low.cumsum(), ~is_low).max() <= longest)
 
     brief = [one for one in spikes if one.limit > one.level and is_brief(one)]
-    for height, spike in sorted((one.rise / (one.limit - one.level), one) for one in brief):
-        if height > _GAP * reached:
+    by_noise = _adjoining(
+        {one: one.rise / (one.limit - one.level) for one in brief}, heights[heights <= 1]
+    )
+    return [
+        *by_noise & _adjoining({one: one.rise for one in brief}, (losses - levels)[heights <= 1])
+    ]
+
+
+def _adjoining(heights: dict[Spike, float], ordinary: NDArray[np.float64]) -> set[Spike]:
+    reached, found = np.sort(ordinary)[-_NEAR_THE_LIMIT], set()
+    for spike in sorted(heights, key=heights.__getitem__):
+        if heights[spike] > _GAP * reached:
             break
-        reached = height
-        blips.append(spike)
-    return blips
+        reached = max(reached, heights[spike])
+        found.add(spike)
+    return found
 
 
 def _levels_and_limits(losses: NDArray[np.float32]) -> tuple[NDArray[np.float64], ...]:
