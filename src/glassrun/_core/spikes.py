@@ -83,8 +83,16 @@ def blips_among(spikes: list[Spike], entries: Entries) -> list[Spike]:
     by_noise = _adjoining(
         {one: one.rise / (one.limit - one.level) for one in brief}, heights[heights <= 1]
     )
+    # Where most examples are learnt, a few hard ones in a batch make a leap that does no harm.
+    first = np.median(losses[:3])
+    mild = {
+        one
+        for one in brief
+        if one.peak < first and one.rise < 3 * (one.limit - one.level) and one.level < first / 4
+    }
     return [
-        *by_noise & _adjoining({one: one.rise for one in brief}, (losses - levels)[heights <= 1])
+        *mild
+        | by_noise & _adjoining({one: one.rise for one in brief}, (losses - levels)[heights <= 1])
     ]
 
 

@@ -113,11 +113,17 @@ def _print_table(
 def _other_settings(runs: "dict[str, ComparedRun]") -> list[list[str]]:
     """What else defines the runs that a Trainer wrote: the model, the schedule, the code."""
     from glassrun._runs.differences import differences
+    from glassrun._runs.history import History
+    from glassrun.debug._shown import first_few
 
     configs = {}
     for path in runs:
         with suppress(OSError, GlassrunError):  # Any folder of summaries can be compared.
             configs[path] = read_json(Path(path, "run.json"))
+            for fork in History.read(Path(path)).forks:
+                skips = {"examples": fork.skip_examples, "steps": fork.skip_steps}
+                own = {k: first_few(numbers, 8) for k, numbers in skips.items() if numbers}
+                configs[path][f"skipped after step {fork.after}"] = own
     shown = {name for run in runs.values() for name in run.hparams}
     differing = differences(*configs.values()).items()
     return [

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 _CHANCE, _FEWEST_ROWS, _MOST_FOUND = 0.05, 10, 5
+_CLEAR = 3
 _BINS, _BINS_OF_PAIRS, _MOST_VALUES, _VALUES_OF_PAIRS, _COLUMNS_OF_PAIRS = 20, 5, 1000, 20, 20
 
 
@@ -44,17 +45,20 @@ def highest(
 ) -> Iterator[list[Condition]]:
     """The worst first. The column `alone` takes no part in pairs."""
     binned = [one for name, own in columns.items() if (one := _binned(name, own, name == alone))]
-    left = np.isfinite(values)
+    left = (known := np.isfinite(values)).copy()
     for _ in range(_MOST_FOUND if binned else 0):
         if left.sum() < 2 * _FEWEST_ROWS or not np.ptp(values[left]):
             return
         if not (conditions := _highest(values[left], binned, left, chance)):
             return
         rows = np.all([one.rows for one in conditions], axis=0)
-        if np.nanmean(values[rows]) <= np.nanmean(values):
-            return
         left &= ~rows
-        yield conditions
+        # Beside the easiest rows that are left, ordinary ones stand out too.
+        if (
+            _Surprise(values[known])(np.array([(rows & known).sum(), values[rows & known].sum()]))
+            > _CLEAR
+        ):
+            yield conditions
 
 
 def _highest(values: Array, columns: list[_Column], left: Array, chance: float) -> list[Condition]:
