@@ -155,6 +155,39 @@ def test_a_loop_on_one_line_has_suspects_with_their_rows_before_the_split(script
     assert lines[2].startswith("Example 27:") and "row 77 of the dataset" in lines[3]
 
 
+AUGMENTING = """
+import sys
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+torch.manual_seed(0)
+x = torch.randn(300, 4)
+y = (x[:, 0] > 0).long()
+x[[5, 50, 150]], y[[5, 50, 150]] = x[207], 1 - y[207]
+train, val = (DataLoader(TensorDataset(x[k], y[k]), 50) for k in (slice(200), slice(200, None)))
+model = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
+optimizer = torch.optim.Adam(model.parameters(), 0.03)
+for epoch in range(15):
+    for inputs, labels in train:
+        if model.training or "always" in sys.argv: inputs = inputs + 0.05 * torch.randn_like(inputs)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+print(torch.nn.functional.cross_entropy(model(x[207:208]), y[207:208]).item())
+print((model(x[200:]).argmax(1) == y[200:]).float().mean().item())
+"""
+
+
+def test_held_out_examples_are_scored_as_the_script_does_or_not_at_all(scripts, answer, cli):
+    (scripts / "a.py").write_text(AUGMENTING)
+    loss, accuracy = map(float, record(scripts, "run", "a.py").stdout.split())
+    found = answer("why", "--run-dir", "run", "--example", 7, "--top", 3, "a.py")
+    assert sorted(found["examples"]) == [5, 50, 150] and found["notes"] == []
+    assert found["loss"] == pytest.approx(loss, 1e-5) and found["loss_without"] < loss / 10
+    assert answer("eval", "--run-dir", "run", "a.py")["accuracy"] == pytest.approx(accuracy)
+    refusal = cli("eval", "--run-dir", "run", "a.py", "always", status=1).stderr
+    assert "under `if model.training:`" in refusal
+
+
 def test_a_probe_has_the_steps_own_batch(runs, cli):
     shown = cli("probe", "--run-dir", "usual", "--step", 70, "bend", "--", "troubled.py").stdout
     assert "bend" in shown and "[8, 32]" in shown

@@ -87,6 +87,7 @@ class Setup:
     compiled: bool = False
     clips: bool = False
     custom_update: bool = False
+    loss_is_of_training: bool = False  # Then it may augment, whatever the model's mode.
     warmup: int = 0
     # What part a step's weights have in the moving average, if there is one
     share_in_average: Callable[[int], float] | None = None

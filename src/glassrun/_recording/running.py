@@ -32,7 +32,7 @@ def check_command(words: Sequence[str]) -> None:
 def interpreter_for(module: str) -> list[str]:
     """A command that calls the module's `main`, and leaves `__main__` and the path untouched."""
     flags = itertools.takewhile(
-        lambda word: word[:1] == "-" and word[1] not in "mc", sys.orig_argv[1:]
+        lambda word: word[:1] == "-" and word[1:2] not in "mc", sys.orig_argv[1:]
     )
     simple = [flag for flag in flags if flag not in ("-X", "-W")]
     return [sys.executable, *simple, "-P", "-c", f"__import__({module!r}, fromlist=['']).main()"]

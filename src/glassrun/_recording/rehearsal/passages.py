@@ -161,7 +161,7 @@ def _scope_of(code: CodeType) -> Any:
     return ast.Module([], [])
 
 
-def _spans(statement: ast.stmt, line: int) -> bool:
+def _spans(statement: ast.stmt | ast.expr, line: int) -> bool:
     return statement.lineno <= line <= (statement.end_lineno or 0)
 
 
@@ -171,6 +171,9 @@ def _way_to(owner: Any, line: int) -> list[_Turn]:
     for block in (*blocks, *(one.body for one in branches)):
         for place, statement in enumerate(block):
             if _spans(statement, line):
-                further = [] if isinstance(statement, _SCOPES) else _way_to(statement, line)
+                # The line `if flip: x = -x` begins with its test, whether or not that holds.
+                is_test = isinstance(statement, ast.If) and _spans(statement.test, line)
+                is_whole = is_test or isinstance(statement, _SCOPES)
+                further = [] if is_whole else _way_to(statement, line)
                 return [_Turn(owner, block, place), *further]
     return []

@@ -226,6 +226,7 @@ def _setup_of(tape: Tape, found: Survey, driver: Driver) -> Setup:
         precision="float16" if driver.watcher.has_scaler else tape.precision,
         accumulation=len(tape.cues),
         clips=bool(tape.clips),
+        loss_is_of_training=True,
         custom_update=len(tape.optimizers) > 1,
         data=() if loader is None else loader,
         held_out=next(named, None),

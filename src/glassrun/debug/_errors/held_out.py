@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from glassrun._core.batch import Batch
 from glassrun._core.program import Program, Setup
@@ -17,10 +19,16 @@ from glassrun._runs.run import best_step_of
 from glassrun._runs.store import Store
 from glassrun._runs.weights import load_fitting
 from glassrun._torch.distributed.processes import ALONE
+from glassrun._torch.modules import GradientsOnDemand
+from glassrun._torch.nested import cloned, tensors_in
+from glassrun._torch.seeding import seed_globals
 from glassrun._util.errors import GlassrunError
 from glassrun.debug._answers import Answers, answers_to, joined, look_at, refuse_contrast
 from glassrun.debug._errors.columns import columns_in
+from glassrun.debug._measure import looking
 from glassrun.debug._replay import Replay
+
+_DRAWS = 6
 
 
 def answering_step(store: Store, last: int) -> int:
@@ -87,6 +95,29 @@ def rows_of(batch: Batch, numbers: Iterable[int]) -> dict[int, Batch]:
     }
 
 
+def refuse_augmentation(program: Program, batch: Batch) -> None:
+    """A script's held-out examples go through its training step, which must leave them alone."""
+    given: dict[int, list[Tensor]] = {}
+    for seed in range(_DRAWS if program.setup.loss_is_of_training else 0):
+
+        def note(module: nn.Module, inputs: Any, seed: int = seed) -> None:
+            given.setdefault(seed, cloned(tensors_in(inputs)))
+
+        with register_module_forward_pre_hook(note), looking(program, lambda module: False):
+            seed_globals(seed, program.device)
+            GradientsOnDemand()(lambda: program.loss(batch._replace(data=cloned(batch.data))))
+        if seed in given and not all(map(_are_same, given[0], given[seed])):
+            raise GlassrunError(
+                "The script's step changes each batch at random before the model sees it, so it "
+                "cannot score held-out examples. Put those lines under `if model.training:`. The "
+                "recording stays valid."
+            )
+
+
+def _are_same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(a.isclose(b, equal_nan=True).all())
+
+
 def answers_of(program: Program, data: Iterable[Any], most: int | None = None) -> Answers:
     """To the first `most` batches of the data."""
     parts: list[Answers] = []
@@ -95,6 +126,7 @@ def answers_of(program: Program, data: Iterable[Any], most: int | None = None) -
             loss, call = look_at(program, batch)
             if not parts:
                 refuse_contrast(program, batch, call)
+                refuse_augmentation(program, batch)
             parts.append(part := answers_to(program, batch, loss, call))
             part.columns = columns_in(batch, program.setup, part.feature)
     if not parts:

@@ -23,7 +23,13 @@ from glassrun._util.progress import Progress
 from glassrun._util.settings import checked
 from glassrun.debug._answers import Answers, graded, look_at, mean_of
 from glassrun.debug._commands import with_script
-from glassrun.debug._errors.held_out import alone, become_answering, held_out_of, rows_of
+from glassrun.debug._errors.held_out import (
+    alone,
+    become_answering,
+    held_out_of,
+    refuse_augmentation,
+    rows_of,
+)
 from glassrun.debug._examples import Example, Viewer
 from glassrun.debug._measure import looking
 from glassrun.debug._replay import Replay, Subject, can_rebuild, replaying, store_of
@@ -135,7 +141,7 @@ def why(run: Subject, batch: Any, *, top: int = 10, steps: int | None = None) ->
 
 def _checked_span(run: Subject, given: Any, steps: int | None) -> Span:
     with replaying(run, quietly=True) as replay:
-        _batch_of(replay.program, given)
+        refuse_augmentation(replay.program, _batch_of(replay.program, given))
     return span_of(run, steps)
 
 
