@@ -152,7 +152,7 @@ def test_a_loop_on_one_line_has_suspects_with_their_rows_before_the_split(script
     (scripts / "terse.py").write_text(TERSE)
     record(scripts, "run", "terse.py")
     lines = cli("suspects", "--run-dir", "run", "terse.py").stdout.splitlines()
-    assert lines[2].startswith("Example 27:") and "row 77 of the dataset" in lines[3]
+    assert lines[2].startswith("Example 27:") and "before its split, row 77" in lines[3]
 
 
 AUGMENTING = """
@@ -162,7 +162,7 @@ from torch.utils.data import DataLoader, TensorDataset
 torch.manual_seed(0)
 x = torch.randn(300, 4)
 y = (x[:, 0] > 0).long()
-x[[5, 50, 150]], y[[5, 50, 150]] = x[207], 1 - y[207]
+x[[5, 50, 150]], y[[5, 50, 150]] = x[207].clone(), 1 - y[207]
 train, val = (DataLoader(TensorDataset(x[k], y[k]), 50) for k in (slice(200), slice(200, None)))
 model = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
 optimizer = torch.optim.Adam(model.parameters(), 0.03)
