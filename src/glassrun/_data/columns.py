@@ -1,5 +1,6 @@
 """Which of a user's columns are inputs, which is the label, and what its values mean."""
 
+import bisect
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from glassrun._data.distinct import each_of
 from glassrun._data.kinds import Batch, Unlabelled
 from glassrun._data.labelled import Classification, MultiLabel, Regression
 from glassrun._data.notation import MISSING, Spellings, usual_spellings
@@ -249,6 +251,8 @@ def examples(batches: Iterable[Batch]) -> Iterator[dict[str, Any]]:
 
 
 def class_positions(values: NDArray[Any], classes: Sequence[Any]) -> NDArray[np.int64]:
+    if values.dtype == object:
+        return each_of(values, lambda value: bisect.bisect_left(classes, value), np.int64)
     # The classes are those of all splits, and need not fit the type in which this one is stored.
-    known = np.array(classes, object if values.dtype == object else None)
+    known = np.array(classes)
     return np.searchsorted(known, values).astype(np.int64)

@@ -15,6 +15,7 @@ import glassrun
 from glassrun._data import statistics
 from glassrun._data.added import ADDED, unused_additions
 from glassrun._data.dates import Date
+from glassrun._data.distinct import each_of
 from glassrun._data.notation import Spellings
 from glassrun._util.errors import GlassrunError, unknown_name
 from glassrun.records import Feature, Records
@@ -139,9 +140,7 @@ class ArrayKind(Kind):
         mended = dict(batch)
         for name in self.categories.keys() & batch.keys():
             if batch[name].ndim == 1 and isinstance(next(iter(batch[name]), None), str):
-                texts, known = batch[name].tolist(), _spellings(tuple(self.categories[name]))
-                each = {text: known(text) for text in set(texts)}
-                mended[name] = np.array([each[text] for text in texts], object)
+                mended[name] = each_of(batch[name], _spellings(tuple(self.categories[name])))
         return mended
 
     def _numbers(self, name: str, batch: Batch) -> NDArray[Any]:
@@ -205,8 +204,10 @@ def kind_from_json(stored: Mapping[str, Any]) -> Kind:
 def positions(values: NDArray[Any], names: Sequence[str]) -> NDArray[np.int64]:
     """Each value's position in `names`, or -1."""
     position = {name: number for number, name in enumerate(names)}
-    texts = (
-        value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-        for value in values.ravel().tolist()
-    )
-    return np.array([position.get(text, -1) for text in texts], np.int64).reshape(values.shape)
+
+    def place(value: Any) -> int:
+        return position.get(
+            value.decode(errors="replace") if isinstance(value, bytes) else str(value), -1
+        )
+
+    return each_of(values, place, np.int64)

@@ -8,6 +8,7 @@ import os
 import re
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -46,6 +47,25 @@ def lines_of(
         encoding = encoding or _detected_encoding(_sample(stream, seekable), name)
         with _decoded(stream, encoding, newline=None if any_ending else "\n") as text:
             yield from _checked_lines(text, name, longest)
+
+
+def blocks_of(path: Path, encoding: str | None, size: int, longest: int) -> Iterator[str]:
+    """As `lines_of` with `any_ending`, but many at a time, and each with its line feed."""
+    with _unpacked(path) as (stream, name, seekable):
+        encoding = encoding or _detected_encoding(_sample(stream, seekable), name)
+        with _decoded(stream, encoding, newline=None) as text, suppress(UnicodeError):
+            while block := text.read(size):
+                rest = text.readline(longest + 1)
+                if len(block) - block.rfind("\n") + len(rest) > longest + 2 or "\0" in (
+                    block := block + rest
+                ):
+                    break
+                block = block.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+                yield block if block.endswith("\n") else block + "\n"
+            else:
+                return
+    deque(lines_of(path, encoding, any_ending=True, longest=longest), 0)  # It names the fault.
+    raise GlassrunError(f"{name} has a line past the limit of {longest >> 20} MB.")
 
 
 @contextmanager

@@ -12,6 +12,10 @@ from glassrun._util.names import add
 from glassrun.records import Feature
 
 
+class Encoded(list[bytes]):
+    """One example or more, as records."""
+
+
 class Problem:
     """The definition of a data set: subclass it, describe the features, and yield the examples.
 
@@ -68,8 +72,8 @@ class Problem:
         """Where its examples are in the user's files."""
         return None
 
-    def _records(self, split: str) -> Iterable[Mapping[str, Any] | bytes]:
-        """The examples, some of them perhaps already encoded."""
+    def _records(self, split: str) -> Iterable[Mapping[str, Any] | Encoded]:
+        """The examples, perhaps encoded already."""
         return self.generate(split)
 
 

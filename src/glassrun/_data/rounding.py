@@ -20,7 +20,8 @@ def watch_rounding(batches: Iterable[Batch], exempt: Collection[str] = ()) -> It
             wide = values.dtype.kind in "iuf" and not np.can_cast(values.dtype, "f4")
             if wide and values.size and name not in exempt:
                 exact = values.reshape(-1, values.shape[1] if values.ndim == 2 else 1).astype(float)
-                found = np.fmax.reduce([exact, -exact, abs(exact - exact.astype("f4"))], axis=1)
+                parts = exact, -exact, abs(exact - exact.astype("f4"))
+                found = np.array([np.fmax.reduce(one) for one in parts])
                 peaks[name] = np.fmax(peaks[name], found) if name in peaks else found
         yield batch
     for name, (high, minus_low, error) in peaks.items():

@@ -142,7 +142,7 @@ class OwnData(Problem):
         first = 0
         for batch in batches:
             end = first + len(next(iter(batch.values())))
-            chosen = self._in_split(split, np.arange(first, end))
+            chosen = np.flatnonzero(self._in_split(split, np.arange(first, end)))
             yield {name: values[chosen] for name, values in batch.items()}
             first = end
 

@@ -8,21 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassrun._data.spreads import Spread, spread_of
+from glassrun._util.order import Indices, permute
 from glassrun.records import Records
 
 Numbers = tuple[float, ...]
-# Past this many input values, evenly spaced examples stand for the rest.
-_MOST_VALUES = 200_000_000
-_VALUES_AT_ONCE = 1_000_000
+# Past so many examples or input values, a sample stands for the rest.
+_USUAL_ROWS, _MOST_VALUES = 100_000, 200_000_000
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 1_000_000
 _SAMPLE_ROWS, _LARGEST_SPREAD = 5000, 1024
 
 
-def one_feature(records: Records, name: str) -> Iterator[tuple[range, NDArray[Any]]]:
+def one_feature(records: Records, name: str) -> Iterator[tuple[Indices, NDArray[Any]]]:
     """Every example's number and value, in chunks."""
     feature = records.features[name]
     alone = Records(records.paths, {name: feature})
     size = math.prod(side or 1 for side in feature.shape)
-    for indices in _chunks(len(alone), min(4096, max(1, _VALUES_AT_ONCE // size))):
+    rows = min(_ROWS_AT_ONCE, max(1, _VALUES_AT_ONCE // size))
+    for start in range(0, len(alone), rows):
+        indices = np.arange(start, min(len(alone), start + rows))
         yield indices, alone.batch(indices)[name]
 
 
@@ -44,19 +47,24 @@ def describe_inputs(train: Records, model_input: Callable[[Any], NDArray[Any]]) 
     """The input's shape and normalisation, as fields of `DataInfo`."""
     shape = model_input(train.batch(np.arange(1))).shape[1:]
     values = max(1, math.prod(shape))
-    stride = math.ceil(len(train) * values / _MOST_VALUES)
-    chunks = _chunks(len(train), max(1, _VALUES_AT_ONCE // values), stride)
     # The last axis of a grey [height, width] picture is no column or channel.
-    width = 1 if len(shape) == 2 else shape[-1]
-    blocks = (model_input(train.batch(chunk)).reshape(-1, width) for chunk in chunks)
-    mean, std, constant = moments(blocks)
-    # A column that is constant in a sample may still vary in the rest.
-    return {"input_shape": shape, "mean": mean, "std": std, "constant": constant * (stride == 1)}
-
-
-def _chunks(size: int, rows: int, stride: int = 1) -> Iterator[range]:
-    for start in range(0, size, rows * stride):
-        yield range(start, min(size, start + rows * stride), stride)
+    width, at_once = 1 if len(shape) == 2 else shape[-1], max(1, _VALUES_AT_ONCE // values)
+    most = min(len(train), max(1, _MOST_VALUES // values))
+    for count in (min(most, _USUAL_ROWS), most):
+        rows = np.sort(permute(0, len(train), np.arange(count)))
+        chunks = np.split(rows, range(at_once, count, at_once))
+        mean, std, constant = moments(
+            model_input(train.batch(k)).reshape(-1, width) for k in chunks
+        )
+        # A column that is constant in a sample may still vary in the rest.
+        if not constant or count == most:
+            break
+    return {
+        "input_shape": shape,
+        "mean": mean,
+        "std": std,
+        "constant": constant * (count == len(train)),
+    }
 
 
 def moments(blocks: Iterable[NDArray[Any]]) -> tuple[Numbers, Numbers, tuple[int, ...]]:

@@ -9,15 +9,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from glassrun._data import freshness
 from glassrun._data.info import DataInfo, info_to_json
 from glassrun._data.origins import ORIGINS, write_origins
-from glassrun._data.problem import Problem
+from glassrun._data.problem import Encoded, Problem
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath
 from glassrun._util.redaction import redacted
 from glassrun._util.withheld import remember
 from glassrun.records import Records, RecordWriter
+
+_OVERHEAD = 16
 
 
 def write_dataset(
@@ -71,11 +75,25 @@ def _check_definition(problem: Problem) -> None:
 
 
 def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -> list[str]:
-    numbered = enumerate(problem._records(split))
-    shards: list[Path] = []
-    for first in numbered:
+    examples, shards = iter(problem._records(split)), list[Path]()
+    count = 0
+    while (first := next(examples, None)) is not None:
         shards.append(folder / f"{split}-{len(shards):05}")
-        _write_shard(problem, split, itertools.chain([first], numbered), shards[-1], shard_bytes)
+        with RecordWriter(shards[-1], problem.features) as writer:
+            room = shard_bytes
+            for example in itertools.chain([first], examples):
+                if isinstance(example, Encoded):
+                    sizes = np.cumsum(np.fromiter(map(len, example), int, len(example)) + _OVERHEAD)
+                    taken = min(len(example), int(sizes.searchsorted(room)) + 1)
+                    writer._write_encoded(example[:taken])
+                    room -= sizes[taken - 1]
+                    if taken < len(example):
+                        examples = itertools.chain([Encoded(example[taken:])], examples)
+                else:
+                    room -= _write(writer, example, f"Example {count} of the split {split!r}")
+                    count += 1
+                if room <= 0:
+                    break
     if not shards:
         raise GlassrunError(
             f"{type(problem).__name__} yields no examples for the split {split!r}. "
@@ -84,28 +102,17 @@ def _write_split(problem: Problem, split: str, folder: Path, shard_bytes: int) -
     return [path.rename(f"{path}-of-{len(shards):05}.tfrecord").name for path in shards]
 
 
-def _write_shard(
-    problem: Problem,
-    split: str,
-    numbered: Iterable[tuple[int, Mapping[str, Any] | bytes]],
-    path: Path,
-    shard_bytes: int,
-) -> None:
-    with RecordWriter(path, problem.features) as writer:
-        for number, example in numbered:
-            try:
-                writer.write(example)
-            except GlassrunError as error:
-                raise GlassrunError(f"Example {number} of the split {split!r}: {error}") from error
-            values = [example] if isinstance(example, bytes) else example.values()
-            shard_bytes -= sum(map(_rough_bytes, values))
-            if shard_bytes <= 0:
-                break
+def _write(writer: RecordWriter, example: Mapping[str, Any], name: str) -> int:
+    try:
+        writer.write(example)
+    except GlassrunError as error:
+        raise GlassrunError(f"{name}: {error}") from error
+    return sum(map(_rough_bytes, [example] if isinstance(example, bytes) else example.values()))
 
 
 def _rough_bytes(value: Any) -> int:
     """A stored value's size, with its name and framing."""
-    return 16 + (
+    return _OVERHEAD + (
         len(value) if isinstance(value, bytes | str | list) else getattr(value, "nbytes", 0)
     )
 

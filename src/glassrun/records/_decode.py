@@ -136,16 +136,14 @@ def _cast(column: Column, feature: Feature) -> Array:
 
 
 def _texts(column: Column, feature: Feature) -> Array:
-    texts = np.empty(len(column.values[BYTES]), object)
-    texts[:] = byte_strings(column)
+    texts: list[Any] = byte_strings(column)
     if feature.dtype == "string":
-        for position, text in enumerate(texts):
-            try:
-                texts[position] = text.decode()
-            except UnicodeDecodeError:
-                cause = f'holds {text!r:.40}, which is not UTF-8 text. Declare it "bytes".'
-                raise MismatchError(_row_of_value(column, position), cause) from None
-    return texts
+        try:
+            texts = [*map(bytes.decode, texts)]
+        except UnicodeDecodeError as error:
+            cause = f'holds {error.object!r:.40}, which is not UTF-8 text. Declare it "bytes".'
+            raise MismatchError(_row_of_value(column, texts.index(error.object)), cause) from None
+    return np.fromiter(texts, object, len(texts))
 
 
 def _missing(column: Column, rows: int) -> MismatchError:

@@ -83,6 +83,11 @@ class RecordWriter:
         if self._pending_bytes > _BUFFER_BYTES:
             self._drain()
 
+    def _write_encoded(self, payloads: list[bytes]) -> None:
+        self._pending += payloads
+        self._count += len(payloads)
+        self._drain()
+
     def _drain(self) -> None:
         framed = kernel.frame(self._pending)
         self._file.write(self._compressor.compress(framed) if self._compressor else framed)

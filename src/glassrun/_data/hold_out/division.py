@@ -45,7 +45,7 @@ def divide(
     sketch: Sketch, targets: Matrix | None, structure: Structure, share: float, seed: int
 ) -> Division:
     keys, has_near_copies = _joined(sketch, targets, structure)
-    if len(np.unique(keys)) < 2:
+    if (keys == keys[0]).all():
         raise GlassrunError("All the examples belong together, so none can be held out.")
     if time := _drifting(sketch, targets, structure, keys):
         found = sides.by_time(structure.times[time], keys, share, seed)
@@ -101,7 +101,7 @@ def _drifting(
 ) -> str | None:
     if structure.must_follow_time:
         return next(iter(structure.times))
-    if targets is None:
+    if targets is None or not structure.times:
         return None
     some, vectors = slice(None, None, sketch.stride), sketch.vectors(without=structure.times)
     shares = {

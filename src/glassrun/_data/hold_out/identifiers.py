@@ -61,7 +61,11 @@ def identifier(columns: Mapping[str, NDArray[Any]], targets: Matrix | None) -> S
             continue
         if counts.max() > (0.25 if named else 0.05) * len(values):
             continue
-        each = np.zeros(0) if targets is None else _gains(values[rows], groups, targets[rows])
+        each = (
+            np.zeros(0)
+            if targets is None
+            else _gains(values[rows], groups, targets.take(rows, axis=0))
+        )
         is_telling = matters(each, len(values), _LEAST_GAIN)
         if named or (is_telling and _may_be_one(name, values[rows], groups)):
             gain = float(each.sum()) / 1.2 ** len(names) if is_telling else -distinct
@@ -82,12 +86,10 @@ def _pairs(
     repeated = sorted(
         (k for k in ranks if 1 < counts[k] < rows.sum() / 1.8), key=lambda k: -counts[k]
     )
-    for a, b in itertools.combinations(repeated[:_MOST_PAIRED], 2):
+    alone = {name: chance_of_equals(ranks[name][rows]) for name in repeated[:_MOST_PAIRED]}
+    for a, b in itertools.combinations(alone, 2):
         both = ranks[a] * counts[b] + ranks[b]
-        chance, chance_a, chance_b = (
-            chance_of_equals(one[rows]) for one in (both, ranks[a], ranks[b])
-        )
-        if 3 * chance_a * chance_b < chance < 0.8 * chance_a:
+        if 3 * alone[a] * alone[b] < chance_of_equals(both[rows]) < 0.8 * alone[a]:
             yield (a, b), np.where(np.isnan(numbers[a] + numbers[b]), np.nan, both)
 
 
@@ -108,13 +110,15 @@ def _may_be_one(name: str, values: NDArray[Any], groups: NDArray[Any]) -> bool:
 def _gains(values: NDArray[Any], groups: NDArray[Any], targets: Matrix) -> NDArray[Any]:
     """How much better a row of the same value tells the label than one of the next value does."""
     chance = np.random.default_rng(0).permutation(len(values))
-    order = np.lexsort((chance, chance[groups] if values.dtype == object else values))
+    ranks = chance[groups] if values.dtype == object else np.unique(values, return_inverse=True)[1]
+    order = np.argsort(ranks * len(values) + chance)
     same = np.diff(groups[order]) == 0
-    errors = np.square(np.diff(targets[order], axis=0)).sum(1)
+    steps = np.diff(targets.take(order, axis=0), axis=0)
+    errors = np.einsum("ij,ij->i", steps, steps)
     # Each pair within a value is set against the pair across its border.
     borders = errors[~same]
     if len(borders) < 10:
         return np.zeros(0)
     within = np.cumsum(~same)[same]
     across = borders[np.minimum(within, len(borders) - 1)]
-    return np.asarray(np.bincount(within, across - errors[same])[np.unique(within)])
+    return np.asarray(np.bincount(within, across - errors[same])[np.bincount(within) > 0])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from glassrun._data.distinct import each_of
 from glassrun._data.kinds import Batch
 from glassrun._util.order import Indices, derive_seed, subkeys
 
@@ -16,16 +17,13 @@ Keys = NDArray[np.uint64]
 def keys_of(values: NDArray[Any]) -> Keys:
     """One for each row of a feature."""
     if values.dtype.kind in "OSUT":
-        rows = (
-            [*map(tuple, values.reshape(len(values), -1).tolist())]
-            if values.ndim > 1
-            else values.tolist()
+        if values.ndim > 1:
+            values = np.fromiter(map(tuple, values.reshape(len(values), -1).tolist()), object)
+        return each_of(
+            values,
+            lambda row: _digest(row if isinstance(row, bytes) else ascii(row).encode()),
+            np.uint64,
         )
-        known = {
-            row: _digest(row if isinstance(row, bytes) else ascii(row).encode())
-            for row in set(rows)
-        }
-        return np.array([known[row] for row in rows], np.uint64)
     if values.ndim > 1:
         return np.array([_digest(row.tobytes()) for row in values], np.uint64)
     return np.where(np.isnan(values), np.nan, values + 0.0).astype(np.float64).view(np.uint64)
@@ -43,16 +41,22 @@ def row_keys(batch: Batch) -> Keys:
 
 def told_apart(keys: Keys, repeats: NDArray[np.bool_]) -> Keys:
     """Among `repeats`, each further example with a key gets one of its own."""
+    if not repeats.any():
+        return keys
     order = np.argsort(keys, kind="stable")
     occurrence = np.empty(len(keys), np.int64)
     occurrence[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
     return np.where(repeats & (occurrence > 0), subkeys(keys, occurrence), keys)
 
 
-def first_alike(keys: NDArray[Any]) -> Indices:
+def first_alike(keys: Keys) -> Indices:
     """For each example, the first that has its key."""
-    _, firsts, of_row = np.unique(keys, return_index=True, return_inverse=True)
-    return firsts[of_row]
+    firsts, ordered = np.arange(len(keys)), np.sort(keys)
+    is_new = np.append(True, ordered[1:] != ordered[:-1])
+    if not is_new.all():  # NumPy's own way sorts stably, at five times the cost.
+        order = np.argsort(keys)
+        firsts[order] = np.minimum.reduceat(order, np.flatnonzero(is_new))[is_new.cumsum() - 1]
+    return firsts
 
 
 def first_linked(size: int, links: Iterable[tuple[Indices, Indices]]) -> Indices:

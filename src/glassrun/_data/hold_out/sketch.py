@@ -63,7 +63,10 @@ def _may_recur(values: NDArray[Any]) -> bool:
 
 def chance_of_equals(values: NDArray[Any]) -> float:
     """That two examples, drawn at random, have the same value."""
-    counts = np.unique(values, return_counts=True)[1]
+    ordered = np.sort(values)
+    counts = np.diff(
+        np.flatnonzero(ordered[1:] != ordered[:-1]), prepend=-1, append=len(values) - 1
+    )
     return float(counts @ (counts - 1) / max(1, len(values) * (len(values) - 1)))
 
 
@@ -105,10 +108,13 @@ def standardised(block: NDArray[Any]) -> Matrix:
 def targets_of(labels: NDArray[Any], are_classes: bool) -> Matrix:
     """The labels as vectors whose variance is 1."""
     if are_classes and labels.ndim == 1:  # Several labels are 0s and 1s already.
-        block = _signs(keys_of(labels), 16)
-        block -= block.mean(0)
-    else:
-        block = standardised(labels.reshape(len(labels), -1)[:, :16].astype(np.float64))
+        keys = keys_of(labels)
+        classes, counts = np.unique(keys, return_counts=True)
+        block, shares = _signs(classes, 16), counts / len(labels)
+        block = block - shares @ block
+        block /= max(1e-12, np.sqrt(shares @ np.square(block).sum(1)))
+        return np.asarray(block, np.float32).take(classes.searchsorted(keys), axis=0)
+    block = standardised(labels.reshape(len(labels), -1)[:, :16].astype(np.float64))
     return np.asarray(block / max(1e-12, np.sqrt(np.square(block).sum(1).mean())), np.float32)
 
 

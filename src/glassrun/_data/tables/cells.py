@@ -12,17 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from glassrun._data.lines import first_bytes, lines_of
+from glassrun._data.lines import blocks_of, first_bytes, lines_of
 from glassrun._data.notation import Cell, Typed, duration_of, kind_of
 from glassrun._data.rows import flatten
-from glassrun._data.tables.chunks import Chunk
+from glassrun._data.tables.chunks import Chunk, rows_at_once
 from glassrun._data.tables.delimited import Delimited
 from glassrun._data.tables.values import arrow
 from glassrun._util.errors import GlassrunError, import_extra, option, unknown_name, warn
 
-_CELLS_AT_ONCE = 400_000
-# A wide chunk needs rows too, so that the work for each of its columns stays a small part.
-_FEWEST_ROWS, _MOST_CELLS = 256, 2_500_000
+_LETTERS_AT_ONCE, _CHATS_AT_ONCE = 4 << 20, 256
 _LONGEST_LINE = 16 << 20
 _LONGEST_JSON = 512 << 20
 _VALUE = re.compile(r"[^\s,]")
@@ -109,7 +107,7 @@ class Cells:
             return self._objects(enumerate(rows if isinstance(rows, list) else [rows], 1))
         if self._format == "lines":
             return self._objects(self._json_lines(numbers=Typed))
-        return self._delimited_chunks()
+        return self._delimited().chunks()
 
     def _json_lines(self, numbers: type | None) -> Iterator[tuple[int, Any]]:
         lines = enumerate(self._lines(_LONGEST_LINE), 1)
@@ -118,26 +116,16 @@ class Cells:
     def _lines(self, longest: int) -> Iterator[str]:
         return lines_of(self.path, self._dialect.encoding, any_ending=True, longest=longest)
 
-    def _text(self) -> Iterator[str]:
-        return (line + "\n" for line in self._lines(_LONGEST_LINE))
-
     def _delimited(self) -> Delimited:
-        lines: Callable[[], Iterator[str]] = self._text
-        delimiter = None
+        dialect, delimiter = self._dialect, None
+        blocks: Callable[[], Iterator[str]] = functools.partial(
+            blocks_of, self.path, dialect.encoding, _LETTERS_AT_ONCE, _LONGEST_LINE
+        )
         if self._format == "workbook":
-            lines, delimiter = functools.partial(io.StringIO, self._sheet_as_text()), ","
-        dialect = self._dialect
-        table = Delimited(self.path, lines(), lines, delimiter, dialect.no_header, dialect.prose)
+            blocks, delimiter = functools.partial(iter, [self._sheet_as_text()]), ","
+        table = Delimited(self.path, blocks, delimiter, dialect.no_header, dialect.prose)
         self.delimiter = table.delimiter
         return table
-
-    def _delimited_chunks(self) -> Iterator[Chunk]:
-        table = self._delimited()
-        names, rows = [name for name in table.names if name], table.rows()
-        while part := list(itertools.islice(rows, _rows_at_once(len(table.names)))):
-            numbers, cells = zip(*part, strict=True)
-            columns = itertools.compress(zip(*cells, strict=True), table.names)
-            yield Chunk.of(names, numbers, columns)
 
     def _sheet_as_text(self) -> str:
         calamine = import_extra("python_calamine", "tables")
@@ -201,7 +189,7 @@ class Cells:
             if not isinstance(row, dict):
                 raise GlassrunError(f"{self.path}, row {number}: {row!r:.40} is no JSON object.")
             rows[number] = dict(flatten("", row, self._dialect.lists))
-            if len(rows) >= min(5000, _rows_at_once(len(rows[number]))):
+            if len(rows) >= min(5000, rows_at_once(len(rows[number]))):
                 yield _chunk_of_objects(rows)
                 rows = {}
         if rows:
@@ -222,8 +210,8 @@ class Cells:
         try:
             with import_extra("pyarrow.parquet", "tables").ParquetFile(self.path) as file:
                 names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
-                size = _rows_at_once(len(names))
-                size = min(size, _FEWEST_ROWS) if self._dialect.prose else size
+                size = rows_at_once(len(names))
+                size = min(size, _CHATS_AT_ONCE) if self._dialect.prose else size
                 yield from file.iter_batches(size, columns=names, use_threads=False)
         except (arrow().ArrowException, OSError) as error:
             raise GlassrunError(f"{self.path} is a damaged Parquet file: {error}") from None
@@ -255,11 +243,6 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _without_nulls(one) for name, one in value.items() if one is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _rows_at_once(width: int) -> int:
-    width = max(1, width)
-    return max(_CELLS_AT_ONCE // width, min(_FEWEST_ROWS, _MOST_CELLS // width + 1))
 
 
 def _is_workbook(path: Path) -> bool:

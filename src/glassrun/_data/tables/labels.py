@@ -16,6 +16,7 @@ from glassrun._data.columns import (
     first_few,
     joined,
 )
+from glassrun._data.distinct import each_of
 from glassrun._data.notation import Cell, Notation, Spellings
 from glassrun._data.tables.settling import number_notation
 from glassrun._data.tables.table import Table
@@ -123,8 +124,8 @@ def _one(
             (spellings := Tally(MAX_CLASSES)).add(found["train"])
             if name not in as_written:
                 spellings.keep_usual_spellings(name)
-            respell = np.frompyfunc(Spellings(sorted(spellings.counts)), 1, 1)
-            found = {split: respell(texts) for split, texts in found.items()}
+            respell = Spellings(sorted(spellings.counts))
+            found = {split: each_of(texts, respell) for split, texts in found.items()}
         tallies = {split: Tally(MAX_CLASSES) for split in found}
         for split, tally in tallies.items():
             tally.add(found[split])

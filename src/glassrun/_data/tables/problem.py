@@ -19,11 +19,12 @@ from glassrun._data.columns import (
     first_few,
 )
 from glassrun._data.hold_out.division import Structure
-from glassrun._data.hold_out.sketch import targets_of
+from glassrun._data.hold_out.sketch import MOST_ROWS, targets_of
 from glassrun._data.info import MANIFEST, DataInfo, is_of_a_table, read_info
 from glassrun._data.kinds import ArrayKind, Batch
 from glassrun._data.labelled import Classification, Regression
 from glassrun._data.origins import Origins
+from glassrun._data.problem import Encoded
 from glassrun._data.rounding import has_many_digits, watch_rounding
 from glassrun._data.split_names import visible
 from glassrun._data.tables import structure
@@ -153,10 +154,12 @@ class TableProblem(OwnColumns):
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
         return examples(self._stored(split))
 
-    def _records(self, split: str) -> Iterable[Mapping[str, Any] | bytes]:
+    def _records(self, split: str) -> Iterable[Mapping[str, Any] | Encoded]:
         if type(self).generate is not TableProblem.generate:
             return self.generate(split)
-        return (row for batch in self._stored(split) for row in encoded(batch, self.features))
+        return filter(
+            None, (Encoded(encoded(batch, self.features)) for batch in self._stored(split))
+        )
 
     def _origins(self, split: str) -> Origins:
         table = self._tables[self._origin(split)]
@@ -248,7 +251,9 @@ class TableProblem(OwnColumns):
             for name in names
             if name not in {*self._roles.categorical, *self._roles.texts, *inputs}
         ]
-        targets = targets_of(label.values["train"], bool(label.classes)) if label else None
+        targets = (
+            targets_of(label.values["train"][:MOST_ROWS], bool(label.classes)) if label else None
+        )
         if not (found := structure.find_groups(train, names, targets)):
             return {}
         log.info(

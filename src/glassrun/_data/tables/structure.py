@@ -34,8 +34,8 @@ def find_groups(table: Table, names: Collection[str], targets: Matrix | None) ->
         parts.append(batch)
         if (size := size + len(batch[tried[0]])) >= MOST_ROWS:
             break
-    values = {name: np.concatenate([one[name] for one in parts]) for name in tried}
-    return identifier(values, None if targets is None else targets[:size])
+    values = {name: np.concatenate([one[name] for one in parts])[:MOST_ROWS] for name in tried}
+    return identifier(values, targets)
 
 
 def _holds_plain_numbers(table: Table, name: str) -> bool:

@@ -77,7 +77,7 @@ class Table:
         self._profile()
 
     def __len__(self) -> int:
-        return int(self._kept.sum())
+        return int(np.count_nonzero(self._kept))
 
     def keep(self, rows: NDArray[np.bool_]) -> None:
         """Leave the other rows out from now on."""
@@ -96,16 +96,20 @@ class Table:
         self.columns: dict[str, Profile] = {}
         for chunk in self.chunks():
             profiles = [self.columns.setdefault(name, Profile()) for name in chunk.names]
-            for kind in np.flatnonzero(np.bincount(chunk.kinds.ravel())).tolist():
-                found = chunk.kinds == kind
-                counts, firsts = found.sum(1).tolist(), found.argmax(1).tolist()
+            for kind in range(chunk.kinds.min(), chunk.kinds.max() + 1):
+                if not (found := chunk.kinds == kind).any():
+                    continue
+                counts, firsts = (
+                    [int(np.count_nonzero(row)) for row in found],
+                    found.argmax(1).tolist(),
+                )
                 for at, profile in enumerate(profiles):
                     profile.counts[kind] += counts[at]
                     if counts[at] and kind not in profile.first:
                         cell = chunk.cells[at * len(chunk.rows) + firsts[at]].as_py()
                         profile.first[kind] = int(chunk.rows[firsts[at]]), cell
-            adorned = values.matches(chunk.cells, "[^-0-9.,]").reshape(chunk.kinds.shape)
-            adorned = adorned & np.isin(chunk.kinds, NUMBERS)
+            are_numbers = (chunk.kinds >= NUMBERS.start) & (chunk.kinds < NUMBERS.stop)
+            adorned = are_numbers & np.isnan(chunk.plain)
             for at in np.flatnonzero(adorned.any(axis=1)).tolist():
                 cells = chunk.column(chunk.names[at])[0]
                 profiles[at].units += values.units(cells.filter(adorned[at]))
@@ -148,12 +152,12 @@ class Table:
         self.require(features)
 
         def read(chunk: Chunk, name: str) -> NDArray[Any]:
-            cells, kinds = chunk.column(name)
+            cells, _ = chunk.column(name)
             if features[name].dtype == "string":
                 return values.words(cells)
             notation = notations.get(name) or Notation(unit=self.columns[name].usual_unit)
             try:
-                found = values.read(cells, kinds, notation)
+                found = chunk.read(name, notation)
             except values.CellError as error:
                 row = int(chunk.rows[cells.to_pylist().index(error.text)])
                 raise self.error(name, (row, error.text), error.cause) from None

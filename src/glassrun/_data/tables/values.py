@@ -12,6 +12,7 @@ from glassrun._util.errors import import_extra
 
 Strings = Any  # an array of pyarrow's
 _PLAIN = r"^-?[0-9]+([.,][0-9]+)?$"
+_COMMA, _MINUS, _POINT, _ZERO, _NINE = b",-.09"
 
 
 class CellError(Exception):
@@ -41,20 +42,63 @@ def by_distinct(cells: Strings, function: Callable[[str], Any], dtype: Any) -> N
     return np.asarray(found[_array(encoded.indices)])
 
 
-def kinds_of(cells: Strings) -> NDArray[np.uint8]:
-    plain = matches(cells, _PLAIN)
-    point, comma = (_array(compute().find_substring(cells, mark)) for mark in ".,")
-    kinds = np.select([point > 0, comma > 0], [Cell.POINT, Cell.COMMA], Cell.NUMBER).astype(
-        np.uint8
+def buffers_of(cells: Strings) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """The cells' bytes, end to end, and the places at which each begins and the last ends."""
+    _, offsets, text = cells.buffers()
+    ends = np.frombuffer(offsets, np.int64)[cells.offset :][: len(cells) + 1]
+    return ends - ends[0], np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]]
+
+
+def classified(cells: Strings) -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
+    """What each of a column's cells holds, and the value of each plain number, or else NaN.
+
+    A plain number has only digits, a sign and a mark, which is taken for the decimal one.
+    """
+    ends, text = buffers_of(cells)
+    plain, numbers = ends[1:] > ends[:-1], np.full(len(cells), np.nan)
+    if len(text) and not (text.min() >= _COMMA and text.max() <= _NINE):
+        plain[plain] = ~np.logical_or.reduceat((text < _COMMA) | (text > _NINE), ends[:-1][plain])
+    kinds, own = np.zeros(len(cells), np.uint8), _only(cells, plain)
+    try:
+        found = _plain_numbers(own)
+    except ValueError:  # Such as a date, or a number with its thousands marked
+        plain[plain] = matches(own, _PLAIN)
+        found = _plain_numbers(_only(cells, plain))
+    if plain.all():
+        return found
+    kinds[plain], numbers[plain] = found
+    kinds[~plain] = by_distinct(_only(cells, ~plain), kind_of, np.uint8)
+    return kinds, numbers
+
+
+def _only(cells: Strings, chosen: NDArray[np.bool_]) -> Strings:
+    return cells if chosen.all() else cells.filter(chosen)
+
+
+def _plain_numbers(cells: Strings) -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
+    if not len(cells):
+        return np.zeros(0, np.uint8), np.zeros(0)
+    ends, text = buffers_of(cells)
+    has_commas = text.min() == _COMMA
+    if has_commas and (text[ends[1:] - 1] == _COMMA).any():
+        raise ValueError
+    pointed = compute().replace_substring(cells, ",", ".") if has_commas else cells
+    numbers = _array(pointed.cast("float64"))
+    marks = np.flatnonzero((text == _POINT) | (text == _COMMA) if has_commas else text == _POINT)
+    # No cell has two.
+    marked = (
+        np.arange(len(cells)) if len(marks) == len(cells) else ends.searchsorted(marks, "right") - 1
     )
-    mark = np.maximum(point, comma)
-    unsure = plain & (mark > 0) & (_array(compute().binary_length(cells)) - mark == 4)
-    if unsure.any():
-        unsure[unsure] = matches(cells.filter(unsure), r"^-?[1-9][0-9]{0,2}[.,]")
-        kinds[unsure] += Cell.POINT_OR_GROUP - Cell.POINT
-    if not plain.all():
-        kinds[~plain] = by_distinct(cells.filter(~plain), kind_of, np.uint8)
-    return kinds
+    kinds = np.full(len(cells), Cell.NUMBER, np.uint8)
+    kinds[marked] = (
+        np.where(text[marks] == _COMMA, Cell.COMMA, Cell.POINT) if has_commas else Cell.POINT
+    )
+    threes = np.flatnonzero(ends[1:][marked] - marks == 4)
+    firsts = ends[marked[threes]]
+    firsts += text[firsts] == _MINUS
+    is_unsure = (text[firsts] > _ZERO) & (marks[threes] - firsts <= 3)
+    kinds[marked[threes[is_unsure]]] += Cell.POINT_OR_GROUP - Cell.POINT
+    return kinds, numbers
 
 
 def units(cells: Strings) -> Counter[str]:
@@ -64,17 +108,18 @@ def units(cells: Strings) -> Counter[str]:
     return found
 
 
-def read(cells: Strings, kinds: NDArray[np.uint8], notation: Notation) -> NDArray[np.float64]:
+def read(
+    cells: Strings, kinds: NDArray[np.uint8], plain: NDArray[np.float64], notation: Notation
+) -> NDArray[np.float64]:
     """Numbers, or the seconds of dates, with NaN for what is missing."""
-    result, left = np.full(len(kinds), np.nan), kinds > Cell.MISSING
-    if not notation.is_date:
-        unsure = {".": [Cell.POINT_OR_GROUP], ",": [Cell.COMMA_OR_GROUP]}.get(notation.decimal, [])
-        plain = np.isin(kinds, [Cell.NUMBER, Cell.POINT, Cell.COMMA, *unsure])
-        plain &= matches(cells, _PLAIN)
-        texts = compute().replace_substring(cells.filter(plain), ",", ".")
-        result[plain] = _array(texts.cast("float64"))
-        size = np.abs(result)
-        left &= ~plain | (size > LARGEST_NUMBER) | ((size < 1) & (notation.unit == "%"))
+    result, size = plain.copy(), np.abs(plain)
+    left = ~(size <= LARGEST_NUMBER) | notation.is_date
+    if notation.unit == "%":
+        left |= size < 1
+    for mark, kind in ((".", Cell.POINT_OR_GROUP), (",", Cell.COMMA_OR_GROUP)):
+        if notation.decimal != mark:
+            left |= kinds == kind.value
+    left &= kinds > Cell.MISSING.value
 
     def one(text: str) -> float:
         try:

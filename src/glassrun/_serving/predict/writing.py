@@ -1,5 +1,6 @@
 """Batches of results as text: one block of lines for each batch, with no last line break."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from glassrun._data.distinct import each_of
 from glassrun._data.kinds import Batch
 from glassrun._util.spreadsheet import csv_cell
 
@@ -20,8 +22,8 @@ def as_csv(batches: Iterable[Batch]) -> Iterator[str]:
                 for name, values in batch.items()
                 for place in np.ndindex(values.shape[1:])
             )
-        cells = [_csv_cells(values).reshape(len(values), -1) for values in batch.values()]
-        yield "\n".join(map(",".join, np.concatenate(cells, axis=1).tolist()))
+        columns = (_csv_cells(one).reshape(len(one), -1).T.tolist() for one in batch.values())
+        yield "\n".join(map(",".join, zip(*itertools.chain(*columns), strict=True)))
 
 
 def as_json_lines(batches: Iterable[Batch]) -> Iterator[str]:
@@ -35,9 +37,12 @@ def as_objects(batch: Batch) -> list[dict[str, Any]]:
 
 
 def _csv_cells(values: NDArray[Any]) -> NDArray[Any]:
-    if values.dtype.kind in "biuf":
-        return np.where(np.isfinite(values), values.astype(str), "").astype(object)
-    return np.vectorize(lambda text: csv_cell(text or ""), [object])(_plain(values))  # type: ignore[no-any-return]
+    if values.dtype.kind not in "biuf":
+        texts = values if set(map(type, values.flat)) <= {str, type(None)} else _plain(values)
+        return each_of(texts, lambda text: csv_cell(_text(text) or ""))
+    cells = values.astype(str)
+    cells[~np.isfinite(values)] = ""
+    return cells
 
 
 def _plain(values: NDArray[Any]) -> NDArray[Any]:
