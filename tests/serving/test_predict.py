@@ -244,8 +244,9 @@ def test_a_file_name_that_is_not_utf8_is_still_written(digits, cli, tmp_path):
     assert row["file"].endswith("caf\\udce9.png")
 
 
+@pytest.mark.filterwarnings("ignore:These columns lie far")
 def test_memory_does_not_grow_with_the_number_of_rows(table, tmp_path, monkeypatch):
-    monkeypatch.setattr(cells, "_CELLS_AT_ONCE", 3000)
+    monkeypatch.setattr(cells, "_LETTERS_AT_ONCE", 20_000)
 
     def peak(rows):
         path = written(tmp_path / "new.csv", "age,town,income\n" + "30,Rome,1.5\n" * rows)

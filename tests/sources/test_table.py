@@ -124,8 +124,7 @@ def test_files_as_people_save_them_give_the_same_data(table, way, clean_fingerpr
 
 def test_the_size_of_chunks_does_not_matter(table, monkeypatch):
     whole = table(CLEAN)[0]
-    monkeypatch.setattr(cells, "_CELLS_AT_ONCE", 12)
-    monkeypatch.setattr(cells, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(cells, "_LETTERS_AT_ONCE", 40)
     assert table(CLEAN)[0].fingerprint == whole.fingerprint
     for row in range(1, 8):
         with pytest.raises(GlassrunError, match="more cells"):

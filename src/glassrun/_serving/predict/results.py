@@ -32,7 +32,7 @@ from glassrun._util.errors import GlassrunError, log, option, warn
 from glassrun._util.settings import checked
 from glassrun.records import Feature
 
-_MOST_SAMPLED = 5000
+_MOST_SAMPLED = 2000
 
 
 def predict(
@@ -188,7 +188,8 @@ class _Gaps:
     def _add_to_sample(self, stored: Batch) -> None:
         """It keeps every row whose number the stride divides."""
         for name, parts in self.sample.items():
-            parts.append(stored[name][-self.rows % self.stride :: self.stride].copy())
+            if len(some := stored[name][-self.rows % self.stride :: self.stride]):
+                parts.append(some.copy())
         self.rows += len(next(iter(stored.values())))
         while self.rows > self.stride * _MOST_SAMPLED:
             self.sample = {k: [np.concatenate(parts)[::2]] for k, parts in self.sample.items()}
