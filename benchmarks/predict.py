@@ -91,7 +91,8 @@ def main() -> None:
             print(
                 f"{paths[0].suffix:10} {few:.0f} MB for {SIZES[0]:,} rows, {many:.0f} MB for "
                 f"{SIZES[1]:,} ({many / few:.2f}x), in {seconds:.1f} s of CPU. The model takes "
-                f"{model:.1f} s and pandas {pandas:.1f} s: {seconds / (3 * model + pandas):.2f} of the peer",
+                f"{model:.1f} s and pandas {pandas:.1f} s: "
+                f"{seconds / (3 * model + pandas):.2f} of the peer",
                 flush=True,
             )
 

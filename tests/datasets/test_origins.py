@@ -65,6 +65,7 @@ CHANGES = {
     "shifted": (lambda x: x + 1.5, "is mostly"),
     "in other units": (lambda x: x * 100, "is mostly"),
     "a few codes": (lambda x: np.where(x > 1.5, 9999, x), "is far outside its range"),
+    "filled in": (lambda x: np.where(x > 1.2, -5, x), "is far outside its range"),
     "gone": (lambda x: x * np.nan, "is missing in 100% of the rows, and was in 0%"),
 }
 

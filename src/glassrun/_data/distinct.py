@@ -13,6 +13,6 @@ def each_of(
     """It is called once for each distinct value."""
     items = values.ravel().tolist()
     known = {value: function(value) for value in set(items)}
-    if values.dtype == dtype == object and all(key == one for key, one in known.items()):
+    if dtype is object and values.dtype == object and all(key == one for key, one in known.items()):
         return values
     return np.fromiter(map(known.__getitem__, items), dtype, len(items)).reshape(values.shape)

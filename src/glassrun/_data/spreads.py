@@ -52,12 +52,13 @@ def _of_numbers(spread: Spread, values: NDArray[Any], noise: float) -> str | Non
         low, high = np.quantile(known, [0.05, 0.95], method="nearest")
         return f"is mostly {low:.6g} to {high:.6g}, and was {then[1]:.6g} to {then[-2]:.6g}"
     width = float(then[-1]) - float(then[0])
-    outside = np.count_nonzero((known < then[0] - width) | (known > then[-1] + width))
-    if width and outside > len(known) / 50:
-        return (
-            f"is far outside its range of {then[0]:.6g} to {then[-1]:.6g} in "
-            f"{outside / len(known):.0%} of its values"
-        )
+    for margin, most in ((width, len(known) / 50), (width / 8, 5 + len(known) / 15)):
+        outside = np.count_nonzero((known < then[0] - margin) | (known > then[-1] + margin))
+        if width and outside > most:
+            return (
+                f"is far outside its range of {then[0]:.6g} to {then[-1]:.6g} in "
+                f"{outside / len(known):.0%} of its values"
+            )
     return None
 
 

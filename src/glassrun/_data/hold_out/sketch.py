@@ -111,7 +111,7 @@ def targets_of(labels: NDArray[Any], are_classes: bool) -> Matrix:
         keys = keys_of(labels)
         classes, counts = np.unique(keys, return_counts=True)
         block, shares = _signs(classes, 16), counts / len(labels)
-        block = block - shares @ block
+        block -= shares @ block
         block /= max(1e-12, np.sqrt(shares @ np.square(block).sum(1)))
         return np.asarray(block, np.float32).take(classes.searchsorted(keys), axis=0)
     block = standardised(labels.reshape(len(labels), -1)[:, :16].astype(np.float64))

@@ -27,7 +27,7 @@ def encoded(batch: Batch, features: Mapping[str, Feature]) -> list[bytes]:
             if varies
             else [_fixed(batch, own)]
         )
-    sizes = sum(np.diff(buffers_of(one)[0]) for one in parts)
+    sizes = np.sum([np.diff(buffers_of(one)[0]) for one in parts], axis=0)
     heads = _by_value(sizes, lambda size: _field(1, bytes(size)).removesuffix(bytes(size)))
     nothing = arrow().scalar(b"", arrow().large_binary())
     return compute().binary_join_element_wise(heads, *parts, nothing).to_numpy(False).tolist()  # type: ignore[no-any-return]

@@ -5,7 +5,8 @@ taken out before the next search, so that one weakness is not reported in severa
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-_CHANCE, _FEWEST_ROWS, _MOST_FOUND = 0.05, 10, 5
-_CLEAR = 3
-_BINS, _BINS_OF_PAIRS, _MOST_VALUES, _VALUES_OF_PAIRS, _COLUMNS_OF_PAIRS = 20, 5, 1000, 20, 20
+CHANCE, _FEWEST_ROWS, _MOST_FOUND, _MOST_TRIED = 0.05, 10, 5, 2000
+_ORDINARY_ROWS = 20
+_CLEAR = 3  # Standard errors
+_BINS, _BINS_OF_PAIRS, _MOST_VALUES, _VALUES_OF_PAIRS, _COLUMNS_OF_PAIRS = 20, 10, 1000, 20, 20
 
 
 class Condition(NamedTuple):
@@ -37,72 +39,99 @@ class _Column:
 
 class _Candidates(NamedTuple):
     columns: tuple[_Column, ...]
-    sums: Array  # `[3, ...]`: of 1, of the values and of their squares
+    sums: Array  # For each span of one column, or each pair of two columns' coarse ones
+
+    def conditions(self, place: int) -> list[Condition]:
+        places = zip(self.columns, np.unravel_index(place, self.sums.shape[1:]), strict=True)
+        return [k.rows((k.coarse if self.columns[1:] else k.spans)[at]) for k, at in places]
 
 
 def highest(
-    values: Array, columns: Mapping[str, Array], alone: str = "", chance: float = _CHANCE
+    values: Array, columns: Mapping[str, Array], chance: float = CHANCE
 ) -> Iterator[list[Condition]]:
-    """The worst first. The column `alone` takes no part in pairs."""
-    binned = [one for name, own in columns.items() if (one := _binned(name, own, name == alone))]
-    left = (known := np.isfinite(values)).copy()
+    """The worst first."""
+    binned = [one for name, own in columns.items() if (one := _binned(name, own))]
+    left = np.ones(len(values), bool)
     for _ in range(_MOST_FOUND if binned else 0):
         if left.sum() < 2 * _FEWEST_ROWS or not np.ptp(values[left]):
             return
-        if not (conditions := _highest(values[left], binned, left, chance)):
+        if not (conditions := _Search(values, left).highest(binned, chance)):
             return
-        rows = np.all([one.rows for one in conditions], axis=0)
-        left &= ~rows
+        left &= ~(rows := rows_of(conditions))
         # Beside the easiest rows that are left, ordinary ones stand out too.
-        if (
-            _Surprise(values[known])(np.array([(rows & known).sum(), values[rows & known].sum()]))
-            > _CLEAR
-        ):
+        if _Surprise(values)(np.array([rows.sum(), values[rows].sum()])) > _CLEAR:
             yield conditions
 
 
-def _highest(values: Array, columns: list[_Column], left: Array, chance: float) -> list[Condition]:
-    powers, surprise = [np.ones(len(values)), values, values**2], _Surprise(values)
-    codes = {one.name: one.codes[left] for one in columns}
+def rows_of(conditions: Iterable[Condition]) -> Array:
+    return np.asarray(np.all([one.rows for one in conditions], axis=0))
 
-    def sums(of_row: Array, *bins: int) -> Array:
-        each = [np.bincount(of_row, one, int(np.prod(bins))) for one in powers]
+
+class _Search:
+    """Among the rows that are `left`."""
+
+    def __init__(self, values: Array, left: Array) -> None:
+        self._powers, self._left = [left * 1.0, left * values, left * values**2], left
+        self._surprise, self._variance = _Surprise(values[left]), values[left].var()
+        self._moments = np.sum(self._powers, axis=1) / left.sum()
+
+    def highest(self, columns: list[_Column], chance: float) -> list[Condition]:
+        singles = [_Candidates((one,), self._sums(one) @ one.spans.T) for one in columns]
+        singles.sort(key=lambda one: -self._surprise(one.sums).max())
+        paired = itertools.combinations([one.columns[0] for one in singles[:_COLUMNS_OF_PAIRS]], 2)
+        pairs = [_Candidates((a, b), a.coarse @ self._sums(a, b) @ b.coarse.T) for a, b in paired]
+        # The pairs that were passed over count too, since the same values chose which to try.
+        sizes = np.array([len(one.coarse) for one in columns])
+        tried = sum(len(one.spans) for one in columns), (sizes.sum() ** 2 - (sizes**2).sum()) // 2
+        limits = [-NormalDist().inv_cdf(chance / 2 / max(1, count)) for count in tried]
+        real = []
+        for one in singles + pairs:
+            sums, limit = one.sums.reshape(3, -1), limits[len(one.columns) - 1]
+            scores = self._surprise(sums)
+            at = np.flatnonzero(scores > limit)
+            figures = *self._mean_and_error(sums[:, at]), scores[at] ** 2 - limit**2
+            real.append((np.full(len(at), len(real)), at, *figures))
+        owners, places, means, errors, evidence = map(np.concatenate, zip(*real, strict=True))
+        if not len(owners):
+            return []
+
+        def conditions(at: int) -> list[Condition]:
+            return (singles + pairs)[owners[at]].conditions(places[at])
+
+        # The slice that is surely worst is a part of the weakness, and chance has picked the part.
+        worst = (means - _CLEAR * errors).argmax()
+        floor, core = (means - _CLEAR * errors)[worst], rows_of(conditions(worst)) & self._left
+        as_bad = np.flatnonzero(means >= floor)
+        widest = map(conditions, as_bad[np.argsort(-evidence[as_bad])][:_MOST_TRIED])
+        found = next((k for k in widest if rows_of(k)[core].mean() > 2 / 3), conditions(worst))
+        return self._sharpened(found, {one.name: one for one in columns}, floor)
+
+    def _sharpened(
+        self, pair: list[Condition], columns: Mapping[str, _Column], floor: float
+    ) -> list[Condition]:
+        """Pairs are tried with coarse ranges. Each end is now moved to where it fits best."""
+        for own, other in ((0, 1), (1, 0)) if pair[1:] else ():
+            column = columns[pair[own].column]
+            sums = self._sums(column, within=pair[other].rows) @ column.spans.T
+            overlaps = column.spans[:, np.unique(column.codes[pair[own].rows])].any(1)
+            is_fit = overlaps & (self._mean_and_error(sums)[0] >= floor)
+            pair[own] = column.rows(
+                column.spans[np.where(is_fit, self._surprise(sums), -1).argmax()]
+            )
+        return pair
+
+    def _sums(self, *columns: _Column, within: Array | int = 1) -> Array:
+        """`[3, bins, ...]`: of 1, of the values and of their squares."""
+        bins = [one.spans.shape[1] for one in columns]
+        cells = np.ravel_multi_index([one.codes for one in columns], bins)
+        each = [np.bincount(cells, one * within, math.prod(bins)) for one in self._powers]
         return np.reshape(each, (3, *bins))
 
-    singles = [
-        _Candidates((one,), sums(codes[one.name], one.spans.shape[1]) @ one.spans.T)
-        for one in columns
-    ]
-    by_promise = sorted(singles, key=lambda one: -surprise(one.sums).max())
-    pairable = [one.columns[0] for one in by_promise if len(one.columns[0].coarse)]
-    pairs = []
-    for a, b in itertools.combinations(pairable[:_COLUMNS_OF_PAIRS], 2):
-        bins = a.spans.shape[1], b.spans.shape[1]
-        cells = sums(codes[a.name] * bins[1] + codes[b.name], *bins)
-        pairs.append(_Candidates((a, b), a.coarse @ cells @ b.coarse.T))
-    # The pairs that were passed over count too, since the same values chose which to try.
-    sizes = np.array([len(one.coarse) for one in pairable])
-    tried = sum(len(one.spans) for one in columns), (sizes.sum() ** 2 - (sizes**2).sum()) // 2
-    limits = [-NormalDist().inv_cdf(chance / 2 / max(1, count)) for count in tried]
-
-    everything = singles + pairs
-    count, total, squares = np.concatenate([one.sums.reshape(3, -1) for one in everything], 1)
-    limit = np.concatenate([[limits[len(k.columns) - 1]] * k.sums[0].size for k in everything])
-    scores = surprise(np.stack([count, total]))
-    if not (is_real := scores > limit).any():
-        return []
-    count = count.clip(1)
-    mean = total / count
-    variance = np.maximum(squares / count - mean**2, values.var())
-    # Of those that may be as bad as the worst surely is, the one with most evidence is the widest.
-    surely = (mean - limit * np.sqrt(variance / count))[is_real].max()
-    best = int(np.where(is_real & (mean >= surely), scores**2 - limit**2, -np.inf).argmax())
-    for one in everything:
-        if best < one.sums[0].size:
-            places = zip(one.columns, np.unravel_index(best, one.sums.shape[1:]), strict=True)
-            return [k.rows((k.coarse if one.columns[1:] else k.spans)[at]) for k, at in places]
-        best -= one.sums[0].size
-    raise AssertionError
+    def _mean_and_error(self, sums: Array) -> tuple[Array, Array]:
+        """Some ordinary rows are added, since among thousands of small slices one is extreme."""
+        count, total, squares = sums + _ORDINARY_ROWS * self._moments[:, None]
+        variance = np.maximum(squares / count - (total / count) ** 2, self._variance)
+        return total / count, np.sqrt(variance / count)
 
 
 class _Surprise:
@@ -133,7 +162,7 @@ class _Surprise:
         return np.where(is_fit, np.sqrt(count * own**2 + others * rest**2), 0)
 
 
-def _binned(name: str, values: Array, is_alone: bool) -> _Column | None:
+def _binned(name: str, values: Array) -> _Column | None:
     if values.dtype == object:
         _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
         common = np.argsort(-counts, kind="stable")[:_MOST_VALUES]
@@ -154,7 +183,7 @@ def _binned(name: str, values: Array, is_alone: bool) -> _Column | None:
         edges = np.arange(len(starts) + 1)
         few = np.unique(np.linspace(0, len(starts), _BINS_OF_PAIRS + 1).round())
         spans, coarse = (_ranges(one, len(starts), bool(missing.any())) for one in (edges, few))
-    return _Column(name, codes, spans, coarse[: 0 if is_alone else None]) if len(spans) else None
+    return _Column(name, codes, spans, coarse) if len(spans) else None
 
 
 def _ranges(edges: Array, bins: int, has_missing: bool) -> Array:

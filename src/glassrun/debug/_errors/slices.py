@@ -12,7 +12,7 @@ from glassrun._data.kinds import arrays_of
 from glassrun.debug._answers import ERRORS, Answers
 from glassrun.debug._errors import intervals
 from glassrun.debug._errors.columns import LENGTH
-from glassrun.debug._errors.search import Condition, highest
+from glassrun.debug._errors.search import CHANCE, Condition, highest, rows_of
 from glassrun.debug._examples import class_name, written_date, written_number
 
 _CLASS = "the class"
@@ -45,7 +45,7 @@ def slices_of(
     values: NDArray[Any],
     interval: Callable[[NDArray[Any]], tuple[float, float]],
     sign: int = 1,
-    **how: Any,
+    chance: float = CHANCE,
 ) -> Iterator[Slice]:
     """Where `sign * values` is highest."""
     known = (answers.counts > 0) & np.isfinite(values)
@@ -54,13 +54,15 @@ def slices_of(
     for name in [name for name in columns if LENGTH + name in columns]:  # A word, or a text?
         is_word = len(set(columns[name])) < len(values) / 2
         del columns[LENGTH + name if is_word else name]
-    # A class is paired with nothing: any model fails on the examples that look like another's.
+    searches = [(columns, chance * 4 / 5)]
+    # Classes come apart, and last: the rare class of two is nearly always the harder.
     if answers.form == "class":
         names = (class_name(setup, one) for one in answers.labels.astype(int).tolist())
-        columns[_CLASS] = np.fromiter(names, object)
+        searches.append(({_CLASS: np.fromiter(names, object)}, chance / 5))
     dates = getattr(arrays_of(setup.kind), "dates", ())
-    for conditions in highest(sign * values, columns, _CLASS, **how):
-        rows = np.all([one.rows for one in conditions], axis=0)
+    columns = {name: one for own, _ in searches for name, one in own.items()}
+    for conditions in (found for one in searches for found in highest(sign * values, *one)):
+        rows = rows_of(conditions)
         words = (_worded(one, columns[one.column], one.column in dates) for one in conditions)
         yield Slice(
             description=" and ".join(words),
