@@ -17,6 +17,15 @@ from glassrun._util.signals import Interrupted
 F = TypeVar("F", bound=Callable[..., Any])
 _MAY_BE_URLS = ("run_dir", "data_dir", "warm_start")
 _EX_TEMPFAIL = 75
+_BY_TASK = {
+    "Start with your own script": "demo record check",
+    "Find out what happened in a run": "explain rewind diff probe fork report",
+    "Find out why a model is wrong": "eval why suspects compare",
+    "Train or fine-tune a model": "fit datagen train tune average list",
+    "Use a model": "predict serve export decode score",
+    "Look at curves and records": "board scalars records",
+}
+_TASK_OF = {name: task for task, names in _BY_TASK.items() for name in names.split()}
 
 
 class _App(typer.Typer):
@@ -41,6 +50,13 @@ class _App(typer.Typer):
 
 
 class _Commands(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        in_order = {name: self.commands[name] for name in _TASK_OF if name in self.commands}
+        self.commands = {**in_order, **self.commands}
+        for name, command in self.commands.items():
+            vars(command)["rich_help_panel"] = _TASK_OF.get(name)
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
@@ -53,7 +69,7 @@ class _Commands(TyperGroup):
 app = _App(
     cls=_Commands,
     name="glassrun",
-    help="From raw data to a trained, evaluated, exported PyTorch model.",
+    help="Record, check and question PyTorch training runs, or train and serve a model.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

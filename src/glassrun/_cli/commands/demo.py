@@ -1,6 +1,7 @@
 """`glassrun demo`"""
 
 import importlib.util
+import itertools
 import os
 import shlex
 import shutil
@@ -9,15 +10,48 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from importlib import resources
 from pathlib import Path
 
 from glassrun._cli.app import RunDir, app
 from glassrun._util.errors import GlassrunError
+from glassrun._util.files import local_path
 
 
 @app.command()
 def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
-    """Train on handwritten digits, with an evaluator beside the trainer. Needs no network."""
+    """Record a faulty script and rewind it, and then train on digits. Needs no network."""
+    folder = _new_folder(local_path(run_dir))
+    script = resources.files("glassrun._cli") / "demo_script.py"
+    (folder / "train.py").write_bytes(script.read_bytes())
+    print(f"1. Record and rewind {folder / 'train.py'}, an ordinary script with two faults.")
+    for command in ("record --run-dir runs/a", "rewind --run-dir runs/a --step 29"):
+        _show(f"{command} train.py --lr 0.01", folder)
+    print("\n2. Train with glassrun's own trainer, and an evaluator beside it.\n", flush=True)
+    _train(run_dir)
+    print(f"Open the dashboards with: {shlex.join([_own_command(), 'board', str(run_dir)])}")
+    print(
+        f"Ask why the script's loss spiked with: cd {shlex.quote(str(folder))} && "
+        f"{shlex.quote(_own_command())} explain --run-dir runs/a train.py --lr 0.01"
+    )
+
+
+def _new_folder(run_dir: Path) -> Path:
+    """The script of an earlier demo may have been edited since, so it is left alone."""
+    names = itertools.chain(["script"], (f"script-{n}" for n in itertools.count(2)))
+    folder = next(run_dir / name for name in names if not (run_dir / name).exists())
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _show(command: str, folder: Path) -> None:
+    print(f"\n$ glassrun {command}", flush=True)
+    words = [sys.executable, "-m", "glassrun", *command.split()]
+    if status := subprocess.run(words, cwd=folder).returncode:
+        raise GlassrunError(f"That command failed, with status {status}.")
+
+
+def _train(run_dir: Path) -> None:
     import torch
 
     from glassrun._data.datagen import datagen
@@ -54,7 +88,6 @@ def demo(run_dir: RunDir = Path("runs", "demo")) -> None:
         print(f"Open the report: {page.absolute().as_uri()}")
     else:
         print('With the extra "report" installed, the demo also writes a report of the run.')
-    print(f"Open the dashboards with: {shlex.join([_own_command(), 'board', str(run_dir)])}")
 
 
 @contextmanager
@@ -87,7 +120,7 @@ def _own_command() -> str:
     """As it must be typed: `make demo` runs glassrun from an environment that is not on PATH."""
     started_as = Path(sys.argv[0])
     return (
-        str(started_as)
+        str(started_as.absolute())
         if started_as.stem == "glassrun" and not shutil.which("glassrun")
         else "glassrun"
     )
