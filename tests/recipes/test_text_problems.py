@@ -139,7 +139,7 @@ def test_an_id_outside_the_vocabulary_names_its_file_and_record(make, tmp_path):
 def test_real_tensor2tensor_shards_train_in_place(make, cli, real_data, tmp_path):
     shard = real_data / "tfrecords/trax--translate_ende_wmt32k-train-00000-of-00001"
     vocabulary = real_data / "vocab/trax--vocab.translate_ende_wmt32k.32768.subwords"
-    make("tensor2tensor", f"--source {shard} --vocabulary {vocabulary}")
+    make("tensor2tensor", f"--source {shard} --eval-source {shard} --vocabulary {vocabulary}")
     assert not list(tmp_path.rglob("*.tfrecord"))
     hparams = "hidden_size=8,filter_size=8,num_hidden_layers=1"
     flags = "--problem tensor2tensor --model transformer --data-dir data --run-dir run"
@@ -190,13 +190,21 @@ def test_missing_shards_and_padded_or_packed_targets_are_reported(make, tmp_path
 
 def test_shards_whose_inputs_are_a_lone_padding_id_model_language(make, tmp_path):
     with RecordWriter(tmp_path / "lm-train-00000-of-00001") as writer:
-        writer.write({"inputs": [0], "targets": [3, 1]})
+        for _ in range(2):
+            writer.write({"inputs": [0], "targets": [3, 1]})
     make("t2t", "--source .", {"v.tokens": "<pad>\n<EOS>\nUNK\na\n"})
     assert list(Dataset("data", "tensor2tensor").info.features) == ["targets"]
 
 
+def test_a_lone_shard_is_not_evaluated_on_what_it_trains_on(make, tmp_path):
+    write_shard(tmp_path / "lm-train-00000-of-00001", [[2, 1]] * 38 + [[3, 1]] * 2)
+    make("t2t", "--source .", {"v.tokens": "<pad>\n<EOS>\na\nb\n"})
+    assert texts("tensor2tensor", "train") == ["a"] * 38
+    assert texts("tensor2tensor", "eval") == ["b"] * 2
+
+
 def test_a_lone_dev_shard_is_said_to_stand_in_for_training(make, tmp_path):
-    write_shard(tmp_path / "lm-dev-00000-of-00001", [[2, 1]])
+    write_shard(tmp_path / "lm-dev-00000-of-00001", [[2, 1]] * 2)
     flags = "--source lm-dev-00000-of-00001 --vocabulary v.tokens"
     said = make("tensor2tensor", flags, {"v.tokens": "<pad>\n<EOS>\na\n"}).stderr
     assert "There is no train shard" in said and "no dev shard" not in said

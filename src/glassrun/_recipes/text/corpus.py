@@ -78,7 +78,7 @@ class Corpus(Problem):
         # Counting reads every file, so a fault in one shows before the slow work starts.
         self._stretches = {split: _stretches(self.read(split)) for split in sorted(found)}
         count = self._stretches["train"][-1].start
-        self._held_out_from = None if "eval" in found else _held_out_from(count)
+        self._held_out_from = None if "eval" in found else held_out_from(count)
 
     def _origins(self, split: str) -> Any:
         is_cut = self._held_out_from is not None and split != "test"
@@ -150,7 +150,7 @@ def _stretches(examples: Iterable[Example]) -> list[_Stretch]:
     return [*stretches, _Stretch(count)]
 
 
-def _held_out_from(count: int) -> int:
+def held_out_from(count: int) -> int:
     if count < 2:
         raise GlassrunError(
             f"--source holds {count} line(s), too few to keep some for evaluation. "

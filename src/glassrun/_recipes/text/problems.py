@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from glassrun import (
     GlassrunError,
@@ -16,9 +17,9 @@ from glassrun import (
     read_lines,
     register_problem,
 )
-from glassrun._recipes.text.corpus import IDS, Corpus, Example, Line
+from glassrun._recipes.text.corpus import IDS, Corpus, Example, Line, held_out_from
 from glassrun._recipes.text.files import files_by_split, find_files, log
-from glassrun.records import read_examples
+from glassrun.records import read_examples, read_records
 
 _Lines = Callable[[Path], Iterator[str]]
 _QUOTED_CELL = re.compile(r'"([^"]|"")*"')
@@ -177,11 +178,13 @@ class Tensor2Tensor(Problem):
                 )
         if not any("train" in path.name for path in train):
             log.warning(f"There is no train shard, so {train[0].name} is trained on in its place.")
+        self._cut: int | None = None
         if "eval" not in self._shards:
-            other = "other " * ("-dev-" in train[-1].name)
-            log.info(f"There is no {other}dev shard, so {train[-1].name} is the split 'eval'.")
             if len(train) == 1:
-                log.warning("That is the only shard: evaluation will measure the training data.")
+                self._cut = held_out_from(sum(1 for _ in read_records(train)))
+            else:
+                other = "other " * ("-dev-" in train[-1].name)
+                log.info(f"There is no {other}dev shard, so {train[-1].name} is the split 'eval'.")
             self._shards |= {"train": train[:-1] or train, "eval": train[-1:]}
         self.splits = tuple(split for split in ("train", "eval", "test") if split in self._shards)
         Vocabulary.load(self.vocabulary or _vocabulary_in(train[0].parent)).save(assets)
@@ -190,8 +193,14 @@ class Tensor2Tensor(Problem):
         self.kind = TextToText() if has_inputs else LanguageModelling()
         self.features = dict.fromkeys(self.kind.feature_names(), IDS)
 
-    def existing(self, split: str) -> list[Path]:
-        return self._shards[split]
+    def existing(self, split: str) -> list[Path] | None:
+        """A lone shard is copied, so that its end can be held out."""
+        return None if self._cut and split != "test" else self._shards[split]
+
+    def generate(self, split: str) -> Iterator[dict[str, Any]]:
+        start, stop = (0, self._cut) if split == "train" else (self._cut, None)
+        for example in itertools.islice(read_examples(self._shards[split]), start, stop):
+            yield {name: example.get(name, ()) for name in self.features}
 
 
 def _vocabulary_in(folder: Path) -> Path:
