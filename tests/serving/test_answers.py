@@ -98,6 +98,14 @@ def test_both_exports_answer_under_plain_transformers_as_predict_does(tmp_path, 
         assert load_file(tmp_path / "adapter/adapter_model.safetensors")[key].any()
 
 
+def test_an_exports_answer_is_not_cut_at_the_twenty_tokens_of_transformers(run, tmp_path):
+    glassrun.export(run, tmp_path / "out", format="huggingface")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    never_ends = model.generation_config.eos_token_id
+    written = model.generate(torch.tensor([[5, 6]]), suppress_tokens=never_ends)
+    assert written.shape[1] == 2 + model.config.max_position_embeddings // 2
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "reason"),
     [

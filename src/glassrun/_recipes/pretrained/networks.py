@@ -96,6 +96,8 @@ class LanguageModel(nn.Module):
             decoder_start_token_id=own.decoder_start_token_id,
             pad_token_id=stops[0] if own.pad_token_id is None else own.pad_token_id,
             eos_token_id=stops,
+            # transformers would stop after 20 tokens. The prompt needs its part of the context.
+            max_new_tokens=min(1024, (self.context or 2048) // 2),
         )
 
     def _save_tokenizer(self, folder: Path) -> None:
