@@ -180,11 +180,15 @@ def test_an_average_is_a_checkpoint_like_any_other(cli, train, tmp_path):
     assert scores[0] > scores[1] > scores[2]
 
 
-def test_the_demo_reaches_97_percent_and_tensorboard_serves_its_curves(spawn, tmp_path):
+def test_the_demo_rewinds_a_script_reaches_97_percent_and_has_curves(spawn, tmp_path):
+    (edited := tmp_path / "demo/script/train.py").parent.mkdir(parents=True)
+    edited.write_text("# Left by an earlier demo.")
     demo = spawn("-m", "glassrun", "demo", "--run-dir", tmp_path / "demo")
     printed, notices = demo.communicate()
     assert demo.returncode == 0, notices
-    assert float(re.search(r"([\d.]+)%", printed)[1]) >= 97
+    assert "spiked at step 29" in notices and "[evaluation-in-train-mode]" in notices
+    assert "The replay is exact." in printed and edited.read_text() == "# Left by an earlier demo."
+    assert float(re.search(r"digits: ([\d.]+)%", printed)[1]) >= 97
     assert f"glassrun board {tmp_path / 'demo'}" in printed
     assert (page := tmp_path / "demo/report.html").as_uri() in printed
     assert "the check finds nothing wrong" in page.read_text(encoding="utf-8")
@@ -270,6 +274,11 @@ def test_the_light_parts_load_neither_torch_nor_tensorboard(spawn, code):
     imported = {line.split("|")[-1].strip() for line in process.communicate()[1].splitlines()}
     assert process.returncode == 0 and "glassrun" in imported
     assert not imported & {"torch", "tensorboard"}
+
+
+def test_the_help_has_every_command_under_a_task(cli):
+    headings = re.findall(r"─ (\w[\w -]*) ─", cli("--help").stdout)
+    assert headings[:2] == ["Options", "Start with your own script"] and "Commands" not in headings
 
 
 def test_every_export_loads():

@@ -105,7 +105,7 @@ Checkpoint = Annotated[
     str | None,
     typer.Option(
         help="Which weights: latest, best, a step, an average's name or a folder. Default: latest, "
-        "or best for a run that fit made."
+        "or the model that fit chose."
     ),
 ]
 Device = Annotated[
