@@ -13,6 +13,9 @@ theme:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 plugins: [search]
+extra_css: [site.css]
+extra:
+  polyfills: [search.js]  # Loaded before the theme's own script.
 markdown_extensions:
   - pymdownx.superfences
   - toc:
