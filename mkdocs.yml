@@ -28,9 +28,9 @@ validation:
 nav:
   - index.md
   - Start: [installing.md, tutorial.md, concepts.md, changelog.md, migrating.md]
-  - Train your own model: [training.md, evaluation.md, resuming.md, updates.md, mixtures.md, tuning.md, secrets.md]
   - Question a run: [recording.md, recording-safety.md, check.md, debugging.md, errors.md, probes.md, summaries.md]
-  - Bring your data: [fit.md, your-data.md, pretrained.md, fine-tuning.md, records.md, kinds.md]
+  - Bring your data: [fine-tuning.md, fit.md, your-data.md, pretrained.md, records.md, kinds.md]
+  - Train your own model: [training.md, evaluation.md, resuming.md, updates.md, mixtures.md, tuning.md, secrets.md]
   - Use what ships: [recipes.md, text.md, dnc.md]
   - Use the result: [predict.md, serve.md, export.md]
   - Scale up: [gpu.md, distributed.md, buckets.md]

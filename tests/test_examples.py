@@ -25,9 +25,11 @@ def test_the_hand_written_loop_finds_the_line(capsys):
 
 
 def test_the_readme_opens_with_a_true_transcript(spawn):
-    shutil.copy(ROOT / "examples/train.py", ".")
-    transcript = re.search(r"```console\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", transcript[1], re.M):
+    shutil.copy(ROOT / "src/glassrun/_cli/demo_script.py", "train.py")
+    opening = (ROOT / "README.md").read_text("utf-8").partition("\n## ")[0]
+    examples = re.findall(r"^    (glassrun .*)\n\n```text\n((?s:.*?))```", opening, re.M)
+    assert len(examples) == 3
+    for command, shown in examples:
         printed = "".join(spawn("-m", *shlex.split(command)).communicate())
         # Another processor rounds otherwise, and takes its snapshots at other steps.
         printed, shown = (
@@ -142,6 +144,11 @@ def test_commands_that_are_too_slow_to_run_or_need_your_files_have_real_flags():
             used = re.findall(r"(?<![\w-])--[a-z][\w-]*", " ".join(own))
             unknown += [(page.name, flag) for flag in used if flag.replace("_", "-") not in flags]
     assert unknown == []
+
+
+def test_no_example_has_a_prompt_that_would_be_pasted_with_it():
+    prompt = re.compile(r"^ *(\$|>>>) ", re.M)
+    assert [page.name for page in PAGES if prompt.search(page.read_text("utf-8"))] == []
 
 
 def test_every_link_between_pages_leads_somewhere():
