@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import tuning_programs  # noqa: F401  It adds to both tables.
 from faulty_programs import (
     FAULTS,
     Net,

@@ -156,7 +156,7 @@ def test_a_loop_on_one_line_has_suspects_with_their_rows_before_the_split(script
 
 
 AUGMENTING = """
-import sys
+import copy, sys
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 torch.manual_seed(0)
@@ -172,6 +172,8 @@ for epoch in range(15):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
+    if epoch == 12: best = copy.deepcopy(model.state_dict())
+model.load_state_dict(best)
 print(torch.nn.functional.cross_entropy(model(x[207:208]), y[207:208]).item())
 print((model(x[200:]).argmax(1) == y[200:]).float().mean().item())
 """
@@ -181,7 +183,10 @@ def test_held_out_examples_are_scored_as_the_script_does_or_not_at_all(scripts, 
     (scripts / "a.py").write_text(AUGMENTING)
     loss, accuracy = map(float, record(scripts, "run", "a.py").stdout.split())
     found = answer("why", "--run-dir", "run", "--example", 7, "--top", 3, "a.py")
-    assert sorted(found["examples"]) == [5, 50, 150] and found["notes"] == []
+    assert sorted(found["examples"]) == [5, 50, 150] and (found["notes"], found["steps"]) == (
+        [],
+        [1, 52],
+    )
     assert found["loss"] == pytest.approx(loss, 1e-5) and found["loss_without"] < loss / 10
     assert answer("eval", "--run-dir", "run", "a.py")["accuracy"] == pytest.approx(accuracy)
     refusal = cli("eval", "--run-dir", "run", "a.py", "always", status=1).stderr

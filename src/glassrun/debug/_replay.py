@@ -124,6 +124,7 @@ class Replay:
         self.number, self.notes = 0, list[str]()
         self._marks, self._origins_of_marks = Checkpoints(scratch), dict[int, int]()
         self._batch: Batch | None = None
+        self.remarks: set[str] = set()  # A tool's own, for the notes
         # The checkpoint from which it follows the run, or None if it has taken another course.
         self.origin: int | None = None
 
@@ -199,7 +200,8 @@ class Replay:
 
     def judge(self) -> tuple[list[str], list[str]]:
         """Remarks on the replay, and what casts doubt on it. This may take the steps again."""
-        remarks, doubts, fidelity, changed = [], [], self.fidelity, self.program.changes()
+        remarks, doubts = sorted(self.remarks), list[str]()
+        fidelity, changed = self.fidelity, self.program.changes()
         if fidelity.has_parted and (rounding := fidelity.rounding(self._with_other_rounding)):
             remarks.append(rounding)
         elif fidelity.has_parted:

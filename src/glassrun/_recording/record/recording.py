@@ -63,6 +63,7 @@ class Recording:
         self._spike: tuple[int, int] | None = None  # Its step, and the first whose batch is kept
         self._let_go: Callable[[], object] = lambda: None
         self._last_weights: State | None = None
+        self._other_weights: float | None = None  # Their probe, if the script ended with others
         self.config: dict[str, Any] = {}
 
     def look(self) -> Survey:
@@ -132,6 +133,9 @@ class Recording:
             finished = None if ending else {"because": "the script ended", "limits": {}}
             last = replace(last, summary={**last.summary, "finished": finished})
             write_state(self.opened.store.checkpoints.path(last.step), last, self.config)
+        if self._other_weights is not None:
+            alike = Recorded(self.opened.store.path).marks["weights"] == self._other_weights
+            self.config["recording"]["went_back_to"] = int(alike.argmax())  # 0 if to no step's
         self.config["recording"]["findings"] = list(map(asdict, findings))
         self.opened.store.write_config(self.config)
         self.opened.store.release()
@@ -188,7 +192,9 @@ class Recording:
         kept = {name: one for name, one in tensors.items() if name not in left_out}
         fits = sum(one.nbytes for one in kept.values()) <= self.request.earlier_gb * 1e9
         # The script may have gone back to its best weights.
-        if fits and float(probe_of(probed)) == float(self._probe):
+        if (probe := float(probe_of(probed))) != float(self._probe):
+            self._other_weights = probe
+        elif fits:
             weights = {name: one.detach().to("cpu", copy=True) for name, one in kept.items()}
             self._last_weights = State(self.last, weights, {}, summary={"left_out": left_out})
 

@@ -14,7 +14,7 @@ from glassrun._core.batch import Batch
 from glassrun._core.program import Program, Setup
 from glassrun._data.readers.examples import examples_of
 from glassrun._data.readers.feeds import batches_once
-from glassrun._runs.past import all_checkpoints
+from glassrun._runs.recorded import is_recording
 from glassrun._runs.run import best_step_of
 from glassrun._runs.store import Store
 from glassrun._runs.weights import load_fitting
@@ -32,8 +32,10 @@ _DRAWS = 6
 
 
 def answering_step(store: Store, last: int) -> int:
-    """The step of the weights that `Run.load` gives, of those that held some examples out."""
-    return best_step_of(store) or max(all_checkpoints(store), default=0) or last
+    """The step of the weights that the run gives its user, of those that held examples out."""
+    if is_recording(config := store.read_config()):
+        return int(config["recording"].get("went_back_to") or last)
+    return best_step_of(store) or max(store.checkpoints.steps(), default=0) or last
 
 
 def become_answering(replay: Replay, step: int | None = None) -> int:
@@ -41,6 +43,11 @@ def become_answering(replay: Replay, step: int | None = None) -> int:
     if step is None:
         replay.seek(step := answering_step(replay.store, replay.last))
     replay.diverge()
+    if replay.store.read_config().get("recording", {}).get("went_back_to") == 0:
+        replay.remarks.add(
+            "The script ended with weights that no step had, such as an average. This is about "
+            "those of its last step."
+        )
     if replay.program.setup.share_in_average:
         load_fitting(replay.program.model, replay.program.state().average or {})
     return step

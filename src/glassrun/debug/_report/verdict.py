@@ -76,7 +76,7 @@ def verdict_of(
     elif len(losses) > 1:
         lines.append(f"The loss went from {first:.4g} to {last:.4g}.")
         troubles += ["its loss did not fall"] * (not last < first)
-    if evaluations.step != len(journal) and evaluations.of_model:
+    if 0 < evaluations.step < len(journal):
         lines.append(
             f"Its model has the weights of step {evaluations.step:,}, which are scored here."
         )
