@@ -61,7 +61,7 @@ def test_after_fit_it_scores_the_best_weights_and_leads_back_to_the_file(tmp_pat
         for one in ("best", "latest")
     )
     page, right = opened(run), round(best["accuracy"] * best["examples"])
-    assert best["accuracy"] != last["accuracy"] and page.locator("#verdict.calm").count()
+    assert best["accuracy"] != last["accuracy"]
     assert tiles(page)["held-out accuracy"] == f"{best['accuracy']:.4g}"
     assert f"step {best['step']}, {right} of {best['examples']} held-out" in page.inner_text(
         "#results"

@@ -153,6 +153,10 @@ def test_the_examples_and_the_slice_that_changed_are_given(tmp_path):
     assert f"spoils {(after & ~before).sum()}." in str(found)
     with pytest.raises(GlassrunError, match="other examples: 600 and 50"):
         debug.compare(a, run("c", False, 50))
+    others = glassrun.InputReader(held | {"x": toys.points(600, seed=2)["x"]}, batch_size=100)
+    b.hooks = {"valid": glassrun.every(150, glassrun.Evaluator(toys.loss, others))}
+    with pytest.raises(GlassrunError, match="inputs are unrelated"):
+        debug.compare(a, b)
 
 
 def test_a_scripts_texts_are_sliced_by_their_length(tmp_path):

@@ -132,6 +132,7 @@ class Viewer:
             self.name_of(answers, one[at]) for one in (answers.labels, answers.answers)
         )
         said = f"the model answers {answer} ({answers.chances[at]:.2f})"
+        said += " by its threshold" * bool(self._setup.thresholds)
         if answers.form == "numbers":
             said = f"labelled {label}, and the model answers {answers.answers[at]:.6g}"
             remark = (

@@ -11,6 +11,7 @@ from glassrun._core.program import Program, Setup, ask
 from glassrun._data.readers.examples import Examples, examples_of
 from glassrun._runs.past import all_checkpoints
 from glassrun._runs.recorded import is_recording
+from glassrun._runs.run import best_step_of
 from glassrun._torch.devices import CPU
 from glassrun._util.errors import GlassrunError
 from glassrun.debug._answers import (
@@ -166,9 +167,10 @@ def _plain_data(setup: Setup) -> Examples:
 def _steps_to_ask(replay: Replay) -> list[int]:
     """The end of each fifth of the run but the first, after which the model knows too little.
 
-    A checkpoint near such a step takes its place, which saves a replay.
+    A checkpoint near such a step takes its place, which saves a replay. After its best step, a
+    run of `fit` only memorises, so it ends there.
     """
-    last = replay.check_step(replay.last)
+    last = replay.check_step(best_step_of(replay.store) or replay.last)
     kept, steps = [step for step in all_checkpoints(replay.store) if 0 < step <= last], set()
     for look in range(2, _PARTS + 1):
         wanted = -(-last * look // _PARTS)

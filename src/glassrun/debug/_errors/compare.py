@@ -179,6 +179,8 @@ def _paired(a: _Side, b: _Side) -> tuple[NDArray[Any], NDArray[Any], list[str]]:
             f"The two runs hold out other examples: {differing:,} of {len(own):,} differ in their "
             "label."
         )
+    if _have_other_inputs(x.only(own), y.only(other)):
+        raise GlassrunError("The two runs hold out other examples: their inputs are unrelated.")
     if not np.array_equal(x.counts[own], y.counts[other]) or (
         x.form == "tokens" and x.classes != y.classes
     ):
@@ -191,6 +193,16 @@ def _paired(a: _Side, b: _Side) -> tuple[NDArray[Any], NDArray[Any], list[str]]:
         "both hold out are compared."
     )
     return own[scored], other[scored], [note] * (len(own) < max(len(x.examples), len(y.examples)))
+
+
+def _have_other_inputs(a: Answers, b: Answers) -> bool:
+    """Two scripts may scale an input differently, or list the same columns in another order."""
+    sides = [[one for one in k.columns.values() if one.dtype != object] for k in (a, b)]
+    sides = [[one for one in each if np.isfinite(one).all() and one.std()] for each in sides]
+    if not all(sides) or a.columns.keys() != b.columns.keys():
+        return False
+    first, second = (np.array(each, float) for each in sides)
+    return bool(abs(np.corrcoef(first, second)[: len(first), len(first) :]).max() < 0.9)
 
 
 def _shown(run: Subject, remarks: dict[int, str]) -> dict[int, Example]:
