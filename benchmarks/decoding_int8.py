@@ -3,9 +3,12 @@
 Ours goes from text to text, and has its model converted before the clock starts. The peer gets and
 gives tokens, with its own defaults. Neither gives scores, as the command
 gives none unless asked. The weights are random, and never choose EOS.
+
+Given a run of a language model and a file of its text, it times `decode` with and without the flag on the starts of 2,000 lines.
 """
 
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -48,6 +51,24 @@ def compare(model, peer, batch_size, beam_size):
     return *medians, rate(lambda: ours(None))
 
 
+def on_prompts(run_dir, path):
+    run = glassrun.Run(run_dir)
+    model, vocabulary = run.load(), glassrun.Vocabulary.load(run.data.assets)
+    lines = [line.split() for line in glassrun.read_lines(path)][:2000]
+    prompts = [" ".join(words[: (len(words) + 1) // 2]) for words in lines]
+
+    def seconds(**options):
+        start, options = time.process_time(), glassrun.DecodeOptions(**options, scores=False)
+        found = glassrun.decode(model, vocabulary, prompts, options=options)
+        return sum(len(best.text.split()) for (best,) in found), time.process_time() - start
+
+    for case in ({"max_new_tokens": 48}, {}, {"temperature": 1}, {"top_p": 0.9}):
+        (words, plain), (others, quick) = seconds(**case), seconds(**case, precision="int8")
+        print(
+            f"{case}: {words:,} words in {plain:.1f} s of CPU, and in int8 {others:,} in {quick:.1f} s: {plain / quick:.2f}"
+        )
+
+
 def main():
     torch.manual_seed(0)
     model = AttentionLM(SIZE, Stack(3, 192, 768, 4, 0.0), dropout=0.0, context=96).eval()
@@ -65,4 +86,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    on_prompts(*sys.argv[1:]) if sys.argv[1:] else main()

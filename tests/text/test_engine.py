@@ -1,6 +1,7 @@
 """CTranslate2 against our own search."""
 
 import dataclasses
+from collections import Counter
 
 import pytest
 import torch
@@ -51,11 +52,18 @@ def test_a_beam_of_one_length_finds_what_ours_does(name, monkeypatch):
 
 
 @transformers
-def test_lines_that_outgrow_the_context_follow_our_rule(name):
+def test_lines_that_outgrow_the_context_follow_our_rule(name, monkeypatch):
     model = without_padding(network(name, context=12))
     model.output_bias.data[EOS] = -30
-    options = {"beam_size": 1, "max_new_tokens": 20}
-    assert results(model, **options, precision="float32") == results(model, **options)
+    options = {"beam_size": 1, "max_new_tokens": 30}
+    expected = results(model, **options)
+    if name == "attention":
+        monkeypatch.delattr(Group, "step")
+    found = results(model, **options, precision="float32")
+    assert [one.text for (one,) in found] == [one.text for (one,) in expected]
+    assert [one.score for (one,) in found] == pytest.approx(
+        [k.score for (k,) in expected], abs=1e-3
+    )
 
 
 def test_int8_is_near_and_follows_changed_weights():
@@ -71,8 +79,28 @@ def test_int8_is_near_and_follows_changed_weights():
         assert 0 < abs(quick.log_prob - ours.log_prob) < 0.5  # These weights are wild.
 
 
-@pytest.mark.parametrize(("name", "options"), [("lstm", {}), ("attention", {"top_k": 3})])
-def test_other_models_and_sampling_keep_our_search_and_say_so(name, options):
+def test_other_models_keep_our_search_and_say_so():
     with pytest.warns(GlassrunWarning, match="precision int8 is not used"):
-        found = results(network(name), max_new_tokens=4, precision="int8", **options)
-    assert found == results(network(name), max_new_tokens=4, **options)
+        found = results(network("lstm"), max_new_tokens=4, precision="int8")
+    assert found == results(network("lstm"), max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 3}, {"top_k": 3}, {"top_p": 0.8, "temperature": 2}]
+)
+def test_samples_follow_our_distribution_and_repeat_by_seed(sampling):
+    model = without_padding(network("attention"))
+
+    def drawn(**options):
+        options = DecodeOptions(**sampling, **options, max_new_tokens=1, batch_size=500)
+        return [one for (one,) in generate(model, [[EOS, 3]] * 2000, eos_id=EOS, options=options)]
+
+    ours, theirs = drawn(), drawn(precision="float32")
+    assert theirs == drawn(precision="float32") != drawn(precision="float32", seed=1)
+    counts = [Counter(tuple(one.ids) for one in each) for each in (ours, theirs)]
+    assert len(counts[0]) > 1 and (counts[0] - counts[1]).total() < 130
+    chances = {tuple(one.ids): one.log_prob for one in ours}
+    assert all(
+        one.log_prob == pytest.approx(chances.get(tuple(one.ids), one.log_prob), abs=1e-3)
+        for one in theirs
+    )

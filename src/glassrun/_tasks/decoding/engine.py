@@ -1,5 +1,6 @@
 """CTranslate2 in the place of our own search, for the models that can describe themselves to it."""
 
+import copy
 import functools
 import math
 import tempfile
@@ -12,8 +13,10 @@ from torch import nn
 
 from glassrun._data.text.starts import start_of
 from glassrun._tasks.decoding.model import context_of, reads_source
+from glassrun._tasks.decoding.options import DecodeOptions
 from glassrun._torch.digests import signatures
 from glassrun._util.errors import import_extra
+from glassrun._util.order import derive_seed
 
 _LONGEST_WITHOUT_CONTEXT = 4096
 Rows = Sequence[Sequence[int]]
@@ -57,9 +60,19 @@ class Engine:
     def __init__(self, model: Any, eos_id: int, precision: str) -> None:
         self.start_id = start_of(model, eos_id)
         self._names = list(map(str, range(model.embedding.num_embeddings)))
-        with tempfile.TemporaryDirectory() as folder:
-            write_model(model, Path(folder), self._names, eos_id)
-            self._runner = load_model(Path(folder), reads_source(model), precision)
+        self._folder = tempfile.TemporaryDirectory()
+        write_model(model, Path(self._folder.name), self._names, eos_id)
+        self._load = functools.partial(
+            load_model, Path(self._folder.name), reads_source(model), precision
+        )
+        self._runner = self._load()
+
+    def seeded(self, seed: int) -> "Engine":
+        """CTranslate2 takes a seed only when a thread first draws, and each runner has its own."""
+        import_extra("ctranslate2", "decode").set_random_seed(derive_seed("sample", seed) % 2**31)
+        twin = copy.copy(self)
+        twin._runner = self._load()
+        return twin
 
     def search(
         self,
@@ -68,12 +81,13 @@ class Engine:
         width: int,
         most: int,
         banned: Collection[int],
-        scored: bool,
+        options: DecodeOptions,
     ) -> list[list[Found]]:
         """A beam's worth for each line, of up to `most` tokens. The prompts are of one length."""
         name = self._names.__getitem__
         given = [list(map(name, row)) for row in sources or prompts]
-        options = {
+        scored = options.scores or width > 1  # A beam is ranked by its scores.
+        settings = {
             "beam_size": width,
             "num_hypotheses": width,
             "length_penalty": 0,  # Its formula is not ours, so we rank what it finds.
@@ -81,13 +95,19 @@ class Engine:
             "return_scores": scored,
             "return_end_token": True,
         }
+        if options.sampling:
+            settings |= {
+                "sampling_topk": min(options.top_k, len(self._names)),
+                "sampling_topp": options.top_p,
+            }
+            settings |= {"sampling_temperature": options.temperature or 1}
         if sources:
-            options |= {"max_input_length": 0, "min_decoding_length": 0}
-            results = self._runner.translate_batch(given, max_decoding_length=most, **options)
+            settings |= {"max_input_length": 0, "min_decoding_length": 0}
+            results = self._runner.translate_batch(given, max_decoding_length=most, **settings)
             found = [[list(map(int, row)) for row in one.hypotheses] for one in results]
         else:
-            options |= {"include_prompt_in_result": False}
-            results = self._runner.generate_batch(given, max_length=most, **options)
+            settings |= {"include_prompt_in_result": False}
+            results = self._runner.generate_batch(given, max_length=most, **settings)
             found = [one.sequences_ids for one in results]
         scores = (one.scores if scored else [math.nan] for one in results)
         return [list(map(Found, ids, own)) for ids, own in zip(found, scores, strict=True)]

@@ -176,17 +176,12 @@ class Search:
         self._numbers = itertools.count()
         self._layouts: Layouts = {}
         self._engine = None
-        if (
-            options.precision
-            and suits_engine(model)
-            and len(self.stop_ids) == 1
-            and not options.sampling
-        ):
-            self._engine = engine_for(model, self.stop_ids[0], options.precision)
+        if options.precision and suits_engine(model) and len(self.stop_ids) == 1:
+            engine = engine_for(model, self.stop_ids[0], options.precision)
+            self._engine = engine.seeded(options.seed) if options.sampling else engine
         elif options.precision:
             warn(
-                f"The precision {options.precision} is not used. It needs attention_lm or "
-                "transformer, and a search that does not sample."
+                f"The precision {options.precision} is not used. It needs attention_lm or transformer."
             )
 
     def run(
@@ -218,19 +213,32 @@ class Search:
         return [line.finished for line in lines]
 
     def _finish_by_engine(self, engine: Engine, lines: list[Line]) -> None:
-        """It knows nothing of a full context, so lines that fill theirs are left unfinished."""
+        """It knows nothing of a full context, so such a line comes again, with its newer half.
+
+        A beam cannot be handed over like that, and is left unfinished.
+        """
         longest = longest_of(self.model)
         fitting = [one for one in lines if not one.source or one.prompt == [engine.start_id]]
-        fitting = [one for one in fitting if len(one.source) <= longest]
-        for length, alike in itertools.groupby(fitting, lambda line: len(line.prompt)):
-            for batch in _batches(list(alike), self.options):
-                most = min(max(line.limit for line in batch), longest + 1 - length)
-                prompts, sources = [one.prompt for one in batch], [one.source for one in batch]
-                width, sources = batch[0].width, sources if sources[0] else []
-                scored = self.options.scores or width > 1  # A beam is ranked by its scores.
-                results = engine.search(prompts, sources, width, most, self.banned, scored)
-                for line, found in zip(batch, results, strict=True):
-                    line.accept(found)
+        begun = {one: Found([], 0.0) for one in fitting if len(one.source) <= longest}
+        while begun:
+            before, begun, alike = begun, {}, dict[tuple[int, int], list[Line]]()
+            views = {k: last_window(self.model, k.prompt + one.ids) for k, one in before.items()}
+            for line, view in views.items():
+                room = longest + 1 - len(view)
+                most = room if line.source else min(room, line.limit - len(before[line].ids))
+                alike.setdefault((len(view), most), []).append(line)
+            for (_, most), own in alike.items():
+                for batch in _batches(own, self.options):
+                    given = [views[one] for one in batch], [k.source for k in batch if k.source]
+                    how = batch[0].width, min(most, max(one.limit for one in batch)), self.banned
+                    results = engine.search(*given, *how, self.options)
+                    for line, found in zip(batch, results, strict=True):
+                        ids, log_prob = before[line]
+                        found = [Found(ids + one.ids, log_prob + one.log_prob) for one in found]
+                        line.accept(found)
+                        may_go_on = line.width == 1 and not line.source and context_of(self.model)
+                        if may_go_on and not line.finished:
+                            begun[line] = found[0]
 
 
 class Group:
