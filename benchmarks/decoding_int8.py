@@ -4,7 +4,8 @@ Ours goes from text to text, and has its model converted before the clock starts
 gives tokens, with its own defaults. Neither gives scores, as the command
 gives none unless asked. The weights are random, and never choose EOS.
 
-Given a run of a language model and a file of its text, it times `decode` with and without the flag on the starts of 2,000 lines.
+Given a run of a language model and a file of its text, it times `decode` with and without the flag
+on the starts of 2,000 lines.
 """
 
 import statistics
@@ -65,7 +66,8 @@ def on_prompts(run_dir, path):
     for case in ({"max_new_tokens": 48}, {}, {"temperature": 1}, {"top_p": 0.9}):
         (words, plain), (others, quick) = seconds(**case), seconds(**case, precision="int8")
         print(
-            f"{case}: {words:,} words in {plain:.1f} s of CPU, and in int8 {others:,} in {quick:.1f} s: {plain / quick:.2f}"
+            f"{case}: {words:,} words in {plain:.1f} s of CPU, and in int8 "
+            f"{others:,} in {quick:.1f} s: {plain / quick:.2f}"
         )
 
 

@@ -169,8 +169,15 @@ def test_list_names_what_is_registered(cli):
 
 
 def test_an_average_is_a_checkpoint_like_any_other(cli, train, tmp_path):
-    cli(*train, "--train-steps=6", "--save-every=2")
-    cli("average", "--run-dir", tmp_path / "run", "--last=2")
+    cli(
+        *train,
+        "--train-steps=6",
+        "--save-every=2",
+        "--keep=2",
+        "--eval-every=2",
+        "--monitor=max:loss",
+    )
+    assert "steps [4, 6]" in cli("average", "--run-dir", tmp_path / "run", "--last=3").stderr
     scores = [
         json.loads(
             cli("eval", "--run-dir", tmp_path / "run", "--checkpoint", name, "--json").stdout

@@ -134,11 +134,11 @@ def test_two_runs_are_paired_by_line_and_the_better_is_named(table, cli):
 
 
 def test_the_examples_and_the_slice_that_changed_are_given(tmp_path):
-    def run(name, blind_spot, held_out=600):
+    def run(name, blind_spot):
         data = toys.points(600)
         data["y"][(data["x"][:, 3] > 0.8) & blind_spot] = 2
         options = {"steps": 150, "optimizer": lambda m: torch.optim.Adam(m.parameters(), 0.03)}
-        hooks = {"valid": glassrun.every(150, toys.evaluator(held_out, 100))}
+        hooks = {"valid": glassrun.every(150, toys.evaluator(600, 100))}
         reader = glassrun.InputReader(data, batch_size=100)
         (trainer := toys.trainer(tmp_path / name, data=reader, hooks=hooks, **options)).run()
         return trainer
@@ -151,8 +151,10 @@ def test_the_examples_and_the_slice_that_changed_are_given(tmp_path):
     assert found.slices[0].description.startswith("x[3] is at least 0.")
     assert len(found.worsened) == 10 and (after & ~before)[found.worsened].all()
     assert f"spoils {(after & ~before).sum()}." in str(found)
-    with pytest.raises(GlassrunError, match="other examples: 600 and 50"):
-        debug.compare(a, run("c", False, 50))
+    backwards = glassrun.InputReader({k: v[:99:-1].copy() for k, v in held.items()}, batch_size=64)
+    b.hooks = {"valid": glassrun.every(150, glassrun.Evaluator(toys.loss, backwards))}
+    found = debug.compare(a, b)
+    assert (found.count, found.a, found.b) == (500, before[100:].mean(), after[100:].mean())
     others = glassrun.InputReader(held | {"x": toys.points(600, seed=2)["x"]}, batch_size=100)
     b.hooks = {"valid": glassrun.every(150, glassrun.Evaluator(toys.loss, others))}
     with pytest.raises(GlassrunError, match="inputs are unrelated"):

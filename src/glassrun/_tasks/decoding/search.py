@@ -181,7 +181,8 @@ class Search:
             self._engine = engine.seeded(options.seed) if options.sampling else engine
         elif options.precision:
             warn(
-                f"The precision {options.precision} is not used. It needs attention_lm or transformer."
+                f"The precision {options.precision} is not used. It needs attention_lm or "
+                "transformer."
             )
 
     def run(

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassrun._core.program import Setup, ask
+from glassrun._data.hold_out.keys import keys_of, row_keys, told_apart
 from glassrun._torch.devices import CPU
 from glassrun._util.errors import GlassrunError
 from glassrun.debug._answers import ERRORS, Answers, mean_of
@@ -64,7 +65,7 @@ class _Side(NamedTuple):
     answers: Answers
     labels: list[str]  # By name, since two runs may number their classes differently
     remarks: list[str]
-    places: list[str] | None
+    places: list[str]  # Empty unless each example has its own
     setup: Setup
     notes: list[str]
 
@@ -158,27 +159,15 @@ def _side(run: Subject) -> _Side:
     places = [str(one) for one in origins if one and one.is_own]
     is_placed = len(set(places)) == len(origins)
     plain = Setup(kind=setup.kind)
-    return _Side(answers, labels, remarks, places if is_placed else None, plain, replay.notes)
+    return _Side(answers, labels, remarks, places * is_placed, plain, replay.notes)
 
 
 def _paired(a: _Side, b: _Side) -> tuple[NDArray[Any], NDArray[Any], list[str]]:
-    """Each side's rows: by their place in the user's file if both know it, or else by number."""
+    """Each side's rows, and a note if some are left out."""
     x, y = a.answers, b.answers
     if x.form != y.form:
         raise GlassrunError("The two runs answer different kinds of question.")
-    keys: Any = a.places, b.places
-    if not (a.places and b.places and set(a.places) & set(b.places)):
-        keys = x.examples, y.examples
-        if not np.array_equal(*keys):
-            raise GlassrunError(
-                f"The two runs hold out other examples: {len(keys[0]):,} and {len(keys[1]):,}."
-            )
-    _, own, other = np.intersect1d(*keys, return_indices=True)
-    if differing := sum(a.labels[i] != b.labels[k] for i, k in zip(own, other, strict=True)):
-        raise GlassrunError(
-            f"The two runs hold out other examples: {differing:,} of {len(own):,} differ in their "
-            "label."
-        )
+    own, other = _matched(a, b)
     if _have_other_inputs(x.only(own), y.only(other)):
         raise GlassrunError("The two runs hold out other examples: their inputs are unrelated.")
     if not np.array_equal(x.counts[own], y.counts[other]) or (
@@ -193,6 +182,31 @@ def _paired(a: _Side, b: _Side) -> tuple[NDArray[Any], NDArray[Any], list[str]]:
         "both hold out are compared."
     )
     return own[scored], other[scored], [note] * (len(own) < max(len(x.examples), len(y.examples)))
+
+
+def _matched(a: _Side, b: _Side) -> tuple[NDArray[Any], NDArray[Any]]:
+    """By the first of these that tells the examples apart, and under which the labels agree."""
+    shared = [name for name in a.answers.columns if name in b.answers.columns]
+    contents = [
+        row_keys({k: one.answers.columns[k] for k in shared}) if shared else [] for one in (a, b)
+    ]
+    numbers = a.answers.examples, b.answers.examples
+    ways: list[Any] = [numbers] * np.array_equal(*numbers)
+    ways = [(a.places, b.places), contents, *ways]
+    for keys in ways:
+        if all(len(one) and len(set(one)) >= 0.9 * len(one) for one in keys):
+            _, own, other = np.intersect1d(*map(_made_distinct, keys), return_indices=True)
+            agree = np.array([a.labels[i] == b.labels[k] for i, k in zip(own, other, strict=True)])
+            if len(own) and (agree.all() or (keys is contents and agree.mean() > 0.9)):
+                return own[agree], other[agree]
+    raise GlassrunError(
+        f"The two runs hold out other examples. Their {len(numbers[0]):,} and {len(numbers[1]):,} "
+        "agree neither by line, nor by content, nor by index."
+    )
+
+
+def _made_distinct(keys: Any) -> NDArray[Any]:
+    return told_apart(keys_of(np.array(keys, object)), np.ones(len(keys), bool))
 
 
 def _have_other_inputs(a: Answers, b: Answers) -> bool:

@@ -81,7 +81,11 @@ def verdict_of(
             f"Its model has the weights of step {evaluations.step:,}, which are scored here."
         )
     if all_rows_of(run):
-        lines.append("The one that is served then learnt the held-out examples too.")
+        lines.append(
+            "The model that is served was then trained again, on the held-out examples too."
+        )
+    if run.config.get("fit", {}).get("folds"):
+        lines.append("The scores that fit printed are cross-validated, and so more exact.")
     if guess := results.chance if results else _stored_guess(evaluations.of_model, data):
         troubles.append(f"on held-out data it does no better than {guess}")
     if rise := _rise(evaluations, abs(first)):
