@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from torch.nn import functional
 
 import glassrun
 from glassrun import debug
+from glassrun.debug._why import why as inner
 
 RETRAININGS, SHARE, ASKED, SEEDS, LENGTH = 50, 0.01, 10, 3, 24
 DIGITS = Path(glassrun.__file__).parent / "_recipes/images/digits.csv.gz"
@@ -90,17 +92,28 @@ def gradients(model, x, y):
         yield torch.cat([one.flatten() for one in torch.autograd.grad(own, [*model.parameters()])])
 
 
+def timed(function, seconds):
+    def call(*args):
+        start = time.process_time()
+        result = function(*args)
+        seconds.append(time.process_time() - start)
+        return result
+
+    return call
+
+
 def datamodeling(x, y, model, folder, seed, *settings):
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(x))
     own, asked = order[: len(x) * 4 // 5], order[-ASKED:]
     trainer_of(model, x[own], y[own], folder / "warm", seed, 20, *settings[1:]).run()
     trainer = trainer_of(model, x[own], y[own], folder / "run", seed, *settings)
-    start = time.perf_counter()
-    trained = trainer.run().load(model)
-    training, start = time.perf_counter() - start, time.perf_counter()
-    scores = [debug.why(trainer, {"x": x[[n]], "y": y[[n]]}).all_scores for n in asked]
-    cost = (time.perf_counter() - start) / ASKED / training
+    training, whole, proofs = [], [], []
+    trained = timed(trainer.run, training)().load(model)
+    with mock.patch.object(inner, "_train_without", timed(inner._train_without, proofs)):
+        why = timed(debug.why, whole)
+        scores = [why(trainer, {"x": x[[n]], "y": y[[n]]}).all_scores for n in asked]
+    costs = np.array([sum(whole) - sum(proofs), sum(whole)]) / ASKED / training[0]
     targets = torch.stack([*gradients(trained, x[asked], y[asked])])
     products = torch.stack([-targets @ one for one in gradients(trained, x[own], y[own])]).T.numpy()
     subsets = [rng.choice(len(own), round(SHARE * len(own)), False) for _ in range(RETRAININGS)]
@@ -115,7 +128,7 @@ def datamodeling(x, y, model, folder, seed, *settings):
             [spearmanr(a, b)[0] for a, b in zip(foretold.T, np.array(truth).T, strict=True)]
         )
 
-    return score(scores), score(products), cost
+    return score(scores), score(products), *costs
 
 
 def planted(folder, seed):
@@ -144,10 +157,10 @@ def main(task, first_seed=100, path=None):
                 continue
             data = digits() if task == "digits" else questions(path, task == "transformer")
             settings = (200, 0.003, 32) if task == "digits" else (375, 0.01, 64)
-            ours, products, cost = datamodeling(*data, Path(folder), seed, *settings)
+            ours, products, cost, whole = datamodeling(*data, Path(folder), seed, *settings)
             print(
-                f"seed {seed}: why {ours:.2f}, gradient products {products:.2f}. With its "
-                f"proofs, why costs {cost:.1f} trainings.",
+                f"seed {seed}: why {ours:.2f}, gradient products {products:.2f}. The scores "
+                f"cost {cost:.1f} trainings, and {whole:.1f} with the proofs.",
                 flush=True,
             )
 

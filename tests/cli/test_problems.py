@@ -225,7 +225,7 @@ def test_datagen_builds_one_vocabulary_and_a_language_model_learns_both(cli):
     with replaying(trainer) as replay:
         shown = [Viewer(replay.program.setup).show(share, row, "") for row in (0, 1)]
     assert sorted(one.title.split()[-1] for one in shown) == ["(code)", "(web)"]
-    assert all("a window from record" in one.place for one in shown)
+    assert all("a window from line" in one.place for one in shown)
     assert any("<EOS>" in one.fields["targets"] for one in shown)
     for one, targets in zip(shown, share.data["targets"][:2].tolist(), strict=True):
         tokens = " ".join(trainer.recipe._task.vocabulary.tokens[number] for number in targets)

@@ -106,14 +106,14 @@ def test_eval_gives_the_true_count_and_error_of_each_slice(table, cli):
     stored, chosen = predictions(run := trained(table, "classes"), "class")
     wrong = chosen != np.array(["no", "yes"])[stored["label"]]
     north = stored["region"] == "north"
-    found = json.loads(cli("eval", "--run-dir", run.path, "--json").stdout)["slices"][0]
+    found = json.loads(cli("eval", "--run-dir", run.path, "--json", "--slices").stdout)["slices"][0]
     assert (found["description"], found["count"]) == ("region is north", north.sum())
     assert [found["value"], found["elsewhere"]] == [wrong[north].mean(), wrong[~north].mean()]
     line = f"region is north: {wrong[north].mean():.1%} ({found['interval'][0]:.1%} to "
     assert line in cli("eval", "--run-dir", run.path).stdout
 
     stored, values = predictions(run := trained(table, "prices", "price"), "value")
-    found = json.loads(cli("eval", "--run-dir", run.path, "--json").stdout)["slices"][0]
+    found = json.loads(cli("eval", "--run-dir", run.path, "--json", "--slices").stdout)["slices"][0]
     start, _, limit = found["description"].rpartition(" ")
     low = stored["y"] <= np.float32(limit)
     assert start == "y is at most" and -0.9 < float(limit) < -0.6 and found["count"] == low.sum()

@@ -221,6 +221,7 @@ def test_changed_data_never_gets_the_old_model(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [400, 3000])
+@pytest.mark.filterwarnings("ignore:These columns lie far")
 def test_a_warm_start_keeps_each_reading_and_what_each_category_taught(tmp_path, rows):
     def save(frame, name):
         kms = [f"{10 + n % 90}.000" for n in range(len(frame))]

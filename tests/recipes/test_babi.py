@@ -223,7 +223,7 @@ def _train(rank, run_dir, data):
 @forks
 def test_two_processes_train_and_count_as_one_does(tmp_path, data, monkeypatch):
     # In bfloat16, Muon would magnify the last bits in which the gradients' sums differ.
-    monkeypatch.setattr("glassrun._training.muon.has_bfloat16", lambda device: False)
+    monkeypatch.setattr("glassrun._torch.muon.has_bfloat16", lambda device: False)
     on_processes(2, _train, tmp_path / "run", data)
     _train(0, tmp_path / "single", data)
     shared, single = Run(tmp_path / "run"), Run(tmp_path / "single")

@@ -160,7 +160,7 @@ def test_suspects_finds_a_wrong_answer_in_a_mixture_of_chats_and_pairs(tmp_path)
     run = train(tmp_path, options={"problem": "a,b", "eval_every": 30}, **hparams)
     suspects = glassrun.debug.suspects(run)
     assert suspects.sources[0] == "b"
-    assert "question: thing 7\n  targets: zqxj\n  line: 9" in str(suspects)
+    assert all(one in str(suspects) for one in ("pairs.csv, line 9", "thing 7", "[[z]]qxj"))
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])

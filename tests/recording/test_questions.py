@@ -201,7 +201,8 @@ def test_a_probe_has_the_steps_own_batch(runs, cli):
 def test_a_report_has_the_spike_and_the_suspects(runs, cli, tmp_path):
     cli("report", "--run-dir", "usual", "--output", page := tmp_path / "a.html", "troubled.py")
     text = page.read_text()
-    assert all(f"Example {number}<" in text for number in (5, 50, 500)) and "Left out" not in text
+    assert all(f"Example {number}<" in text for number in (5, 50, 500))
+    assert text.count("Left out") == text.count("has no held-out data") == 1
 
 
 def test_a_run_directory_alone_starts_no_script_and_gives_the_command(runs, cli, monkeypatch):

@@ -212,9 +212,8 @@ def validated_checkpoint(run: Run) -> Path:
     return _find(run, None)
 
 
-def best_step_of(store: Store, is_asked_for: bool = False) -> int | None:
+def best_step_of(store: Store, config: Mapping[str, Any], is_asked_for: bool = False) -> int | None:
     """None unless it `is_asked_for`, or is the run's default."""
-    config = store.read_config()
     if not (is_asked_for or config.get("default_checkpoint") == "best"):
         return None
     return store.best_step(Monitor.parse(config["trainer"]["monitor"], config["trainer"]["hooks"]))
@@ -223,7 +222,7 @@ def best_step_of(store: Store, is_asked_for: bool = False) -> int | None:
 def _find(run: Run, step: Which) -> Path:
     store = run_store(run)
     checkpoints = store.checkpoints
-    if step in ("best", None) and (best := best_step_of(store, bool(step))) is not None:
+    if step in ("best", None) and (best := best_step_of(store, run.config, bool(step))) is not None:
         return checkpoints.path(best)
     if step in (None, "latest"):
         if newest := checkpoints.newest_sound(only=(MODEL, AVERAGE)):

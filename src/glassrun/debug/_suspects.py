@@ -170,7 +170,7 @@ def _steps_to_ask(replay: Replay) -> list[int]:
     A checkpoint near such a step takes its place, which saves a replay. After its best step, a
     run of `fit` only memorises, so it ends there.
     """
-    last = replay.check_step(best_step_of(replay.store) or replay.last)
+    last = replay.check_step(best_step_of(replay.store, replay.store.read_config()) or replay.last)
     kept, steps = [step for step in all_checkpoints(replay.store) if 0 < step <= last], set()
     for look in range(2, _PARTS + 1):
         wanted = -(-last * look // _PARTS)

@@ -38,6 +38,9 @@ def evaluate(
     ] = None,
     checkpoint: Checkpoint = None,
     as_json: Annotated[bool, Option("--json", help="Print each result as a JSON object.")] = False,
+    with_slices: Annotated[
+        bool, Option("--slices", help="Add the weak slices to that object.")
+    ] = False,
     batch_size: Annotated[int | None, Option(min=1, help="Default: the run's own.")] = None,
     data_dir: DataDir = None,
     device: Device = None,
@@ -83,7 +86,7 @@ def evaluate(
     def show(results: Mapping[str, Any], answers: Any = None, setup: Any = None) -> None:
         slices = weak_slices(answers, setup) if answers and answers.form in ERRORS else None
         if as_json:
-            listed = {"slices": [*map(vars, slices)]} if slices is not None else {}
+            listed = {"slices": [*map(vars, slices or ())]} if with_slices else {}
             print(json.dumps(strict_json(results) | listed), flush=True)
             return
         print(describe(str(source or split), results["step"], results), flush=True)
@@ -161,7 +164,7 @@ def evaluate(
         evaluator, data = evaluator_of(recipe, records), recipe.data
         setup = Setup(kind=data.kind, thresholds=data.thresholds, unit=data.label_std)
         listening = Listening(evaluator.loss, setup)
-        if isinstance(data.kind, LabelledKind):
+        if isinstance(data.kind, LabelledKind) and (with_slices or not as_json):
             evaluator.loss = listening
         results = {"step": step, **evaluator.run(model)}
         if isinstance(task, ChatTask):

@@ -79,8 +79,6 @@ def predict(
 
     writers = {"csv": writing.as_csv, "jsonl": writing.as_json_lines}
     suffix = Path(str(output).lower().removesuffix(".gz")).suffix
-    if suffix in (".tsv", ".parquet", ".xlsx", ".npz", ".npy") and not file_format:
-        raise GlassrunError(f"predict writes CSV or JSON lines. End {output} in .csv or .jsonl.")
     name = file_format or ("jsonl" if suffix in (".jsonl", ".ndjson", ".json") else "csv")
     if name not in writers:
         raise unknown_name("--format", name, writers)
@@ -88,6 +86,8 @@ def predict(
     is_other = output and output.exists() and not is_picture(output.resolve())
     is_beside = is_other and Path(source).is_dir() and ImageFolder(Path(source)).files
     check_output(output, run_dir, None if is_beside else source, checkpoint, *files_among(imports))
+    if suffix in (".tsv", ".parquet", ".xlsx", ".npz", ".npy") and not file_format:
+        raise GlassrunError(f"predict writes CSV or JSON lines. End {output} in .csv or .jsonl.")
     options: dict[str, Any] = {"top": top, "keep_columns": keep_column or (), "decimal": decimal}
     options |= {"encoding": encoding, "no_header": no_header, "sheet": sheet}
     options |= {"date_order": date_order, "reasons": reasons}

@@ -25,6 +25,8 @@ class Places:
         if (layout := layout_of(source)) and layout.whole is None:
             which, number = layout.origin(number)
             source = layout.sources[which]
+            if not isinstance(source, Windows) and not hasattr(source, "locate"):
+                return Origin(layout.names[which], "record", number, is_own=False)
         elif layout:
             source = layout.whole
         if isinstance(source, Windows):

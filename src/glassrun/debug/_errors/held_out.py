@@ -35,7 +35,7 @@ def answering_step(store: Store, last: int) -> int:
     """The step of the weights that the run gives its user, of those that held examples out."""
     if is_recording(config := store.read_config()):
         return int(config["recording"].get("went_back_to") or last)
-    return best_step_of(store) or max(store.checkpoints.steps(), default=0) or last
+    return best_step_of(store, config) or max(store.checkpoints.steps(), default=0) or last
 
 
 def become_answering(replay: Replay, step: int | None = None) -> int:

@@ -79,9 +79,11 @@ def _by_experiment(
     return found
 
 
-def explain_spike(replay: Replay, spike: Spike, spikes: list[Spike]) -> Explanation:
+def explain_spike(
+    replay: Replay, spike: Spike, spikes: list[Spike], suffix: str = "-fork"
+) -> Explanation:
     before = max((one.last for one in spikes if one.last < spike.step), default=0)
-    return Inquiry(replay, spike, not_before=before).explanation()
+    return Inquiry(replay, spike, not_before=before).explanation(suffix)
 
 
 def unrecorded(journal: Entries) -> str | None:

@@ -127,7 +127,8 @@ class Inquiry:
         if not (are_sound and picks and self.trials.peak(rows=self.rows) <= self.spike.limit):
             self.judge, self.odd = earlier
 
-    def explanation(self) -> Explanation:
+    def explanation(self, suffix: str) -> Explanation:
+        """The fork that it advises has the run's name with that `suffix`."""
         spike, viewer = self.spike, Viewer(self.replay.program.setup)
         cause = self._cause()
         blamed = {} if cause == "state" else self.odd
@@ -165,8 +166,7 @@ class Inquiry:
             command = command_for(store, "rewind", "--step", spike.step, "--pdb")
         else:
             advice, flags = self._remedy(cause, blamed, examples)
-            output = f"{store.location}-fork-{spike.step}"
-            command = command_for(store, "fork", "--output", output, *flags)
+            command = command_for(store, "fork", "--output", store.location + suffix, *flags)
         verdict = _UNSETTLED if self._is_unsettled else _CAUSES[cause]
         return Explanation(
             step=spike.step,

@@ -148,8 +148,8 @@ def _inquire(
         found.check = found.attempt("the check", check, run)
     with replaying(run) as replay:
         for spike in chosen:
-            part = f"the spike at step {spike.step}"
-            if explanation := found.attempt(part, explain_spike, replay, spike, spikes):
+            part, suffix = f"the spike at step {spike.step}", f"-fork-{spike.step}"
+            if explanation := found.attempt(part, explain_spike, replay, spike, spikes, suffix):
                 found.explanations.append(explanation)
         found.suspects = found.attempt("the suspects", rank_examples, replay)
         found.results = found.attempt("the held-out results", results_of, replay)
