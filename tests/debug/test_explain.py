@@ -157,12 +157,11 @@ def test_a_loss_that_cannot_take_one_row(tmp_path):
         explained(tmp_path / "b", 2, loss=fixed, steps=3)
 
 
-def test_no_skip_is_promised_where_a_fork_would_start_the_data_again(tmp_path):
+def test_a_step_of_a_stream_without_a_state_can_be_skipped(tmp_path):
     data = {k: torch.as_tensor(v) for k, v in troubled.spoiled_points(spoiled=[1000]).items()}
     batches = [{k: v[n : n + 16] for k, v in data.items()} for n in range(0, 1600, 16)]
-    with pytest.warns(GlassrunWarning, match="no state_dict"):
-        found = explained(tmp_path, data=dict(enumerate(batches)).values(), steps=64)
-    assert found.cause == "data" and "Mend the data" in str(found) and "--skip" not in found.command
+    found = explained(tmp_path, data=dict(enumerate(batches)).values(), steps=64)
+    assert found.cause == "data" and "This fork avoids it" in str(found) and "skip" in found.command
 
 
 @pytest.mark.parametrize("harmless", [0, 40])

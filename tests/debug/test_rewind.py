@@ -165,7 +165,6 @@ def test_a_plain_loader_is_replayed(tmp_path):
     assert_relived(trainer(20), seen, [3, 9, 10, 19])
 
 
-@pytest.mark.filterwarnings("ignore:.*has no state_dict")
 def test_a_generator_is_refused_with_what_still_works(tmp_path):
     (trainer := toys.trainer(tmp_path, data=iter(Counter()))).run()
     with pytest.raises(GlassrunError, match="read only once.*still work"):

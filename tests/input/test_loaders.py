@@ -13,7 +13,6 @@ from ranks import forks, on_processes
 from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler, default_collate, get_worker_info
 
-from glassrun import GlassrunWarning
 from glassrun._data.readers.feeds import batches_once, feed_for
 from glassrun._runs.tensor_files import file_chunks, pack, read_tree, write_file
 from glassrun._torch.devices import CPU
@@ -225,8 +224,7 @@ def test_a_loader_with_an_iteration_of_its_own_keeps_it():
         def __iter__(self):
             return (2 * batch for batch in super().__iter__())
 
-    with pytest.warns(GlassrunWarning, match="no state_dict"):
-        assert read(Doubling(range(4), 2), [1, 2])[1].tolist() == [4, 6]
+    assert read(Doubling(range(4), 2), [1, 2])[1].tolist() == [4, 6]
 
 
 def test_a_position_that_holds_only_the_epoch_goes_on_in_that_epoch():

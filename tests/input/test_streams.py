@@ -32,7 +32,6 @@ class Stream:
         self.position = state["position"]
 
 
-@pytest.mark.filterwarnings("ignore:.*no state_dict")
 def test_the_epoch_reaches_the_dataset(tmp_path):
     class Rows(IterableDataset):
         def set_epoch(self, epoch):
@@ -45,13 +44,47 @@ def test_the_epoch_reaches_the_dataset(tmp_path):
     assert [step.batch["y"][0] for step in trainer.iterate()] == [0, 0, 1, 1, 2, 2]
 
 
+class Shuffled(IterableDataset):
+    """It has no state, and draws from its own generator and from the global one."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        for n in torch.randperm(8, generator=self.generator).tolist():
+            yield {"x": n + torch.rand(4), "y": n % 2}
+
+
+def seen(run_dir, data, steps):
+    trainer = toys.trainer(run_dir, data=data, steps=steps)
+    return [step.batch["x"].tolist() for step in trainer.iterate()]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_without_a_state_resumes_exactly(tmp_path, workers):
+    def rows(name, steps):
+        return seen(tmp_path / name, DataLoader(Shuffled(), 2, num_workers=workers), steps)
+
+    assert rows("a", 11) == [row for steps in (1, 4, 5, 7, 11) for row in rows("b", steps)]
+
+
+def test_a_generator_resumes_where_it_was_and_a_queue_loses_no_batch(tmp_path):
+    def batches():
+        return (toys.points(8, seed) for seed in range(20))
+
+    whole = seen(tmp_path / "a", batches(), 8)
+    assert seen(tmp_path / "b", batches(), 3) + seen(tmp_path / "b", batches(), 8) == whole
+    first = seen(tmp_path / "c", queue := batches(), 3)
+    with pytest.warns(GlassrunWarning, match="not exact.*begins with another batch"):
+        assert first + seen(tmp_path / "c", queue, 8) == whole
+
+
 def test_a_state_that_does_not_bring_the_data_back_is_told(tmp_path):
     toys.trainer(tmp_path, data=Stream([8] * 5, forgets=True), steps=3).run()
     with pytest.warns(GlassrunWarning, match="not exact.*another batch"):
         toys.trainer(tmp_path, data=Stream([8] * 5, forgets=True)).run()
 
 
-@pytest.mark.filterwarnings("ignore:.*no state_dict")
 @pytest.mark.parametrize("save_every", [5, 7])
 def test_data_that_ran_out_stays_finished(tmp_path, save_every):
     for _ in range(2):

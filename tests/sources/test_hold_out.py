@@ -214,3 +214,18 @@ def test_a_run_is_scored_on_remade_data_only_if_each_row_kept_its_side(tmp_path)
         make(400, **options)
         with pytest.raises(GlassrunError, match="may hold examples that were trained on"):
             run.records("eval")
+
+
+def test_a_run_is_not_scored_on_the_end_of_a_text_that_was_cut_anew(tmp_path):
+    def make(lines):
+        (tmp_path / "a.txt").write_text("".join(f"line {n}\n" for n in range(lines)))
+        glassrun.datagen("text", tmp_path / "data", source=tmp_path / "a.txt", vocabulary="bytes")
+
+    make(400)
+    places = {"data_dir": tmp_path / "data", "run_dir": tmp_path / "run"}
+    hparams = {"hidden_size": 16, "filter_size": 16, "max_length": 32, "batch_size": 128}
+    options = {"train_steps": 1, "eval_every": 0, "check": False, "hparams": hparams}
+    run = glassrun.train(model="attention_lm", **options, **places)
+    make(300)
+    with pytest.raises(GlassrunError, match="may hold examples that were trained on"):
+        run.records("eval")

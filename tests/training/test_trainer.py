@@ -328,8 +328,7 @@ def test_an_iterable_with_state_resumes_exactly(tmp_path):
 
 
 def test_a_generator_that_ends_ends_the_run(tmp_path):
-    with pytest.warns(GlassrunWarning):
-        assert toys.trainer(tmp_path, data=(toys.points(8) for _ in range(3))).run().steps == [3]
+    assert toys.trainer(tmp_path, data=(toys.points(8) for _ in range(3))).run().steps == [3]
 
 
 def test_a_model_that_cannot_be_traced_trains_with_a_warning(tmp_path):

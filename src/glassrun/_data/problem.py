@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from glassrun._data.info import HoldOut
 from glassrun._data.kinds import Kind
 from glassrun._data.origins import Origins
 from glassrun._util.files import StrPath
@@ -66,7 +67,11 @@ class Problem:
 
     def _described(self) -> dict[str, Any]:
         """The fields of `DataInfo` that only the problem knows."""
-        return {}
+        return {"hold_out": HoldOut()} if self._cuts_eval() else {}
+
+    def _cuts_eval(self) -> bool:
+        """Whether `eval` is the end of the source, and so moves with the source's length."""
+        return False
 
     def _origins(self, split: str) -> Origins | None:
         """Where its examples are in the user's files."""

@@ -75,7 +75,7 @@ class ReplayProgram(TrainingProgram):
     def restore(self, state: State) -> None:
         settings = self._rebuild(state)
         super().restore(migrated(replace(state, model={}), self.train_state, settings))
-        if not self.feed.resumes_exactly:  # Such data started again with the attempt.
+        if not self.feed.resumes_exactly:  # Before format 3, such data started anew.
             after, epoch = (self._attempt.after, self._attempt.epoch) if self._attempt else (0, 0)
             self.feed.go_on_after(after, [{"epoch": epoch}] * self.processes.size)
             last_needed = self.number - (not self.progress()[2])

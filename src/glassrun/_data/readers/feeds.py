@@ -67,12 +67,12 @@ def feed_for(
     device: torch.device,
     as_stream: bool = False,
 ) -> Feed:
-    """`as_stream` iterates a DataLoader itself, as the steps of a run of format 1 or 2 did."""
+    """`as_stream` reads as formats 1 and 2 did: a DataLoader's own way, and anew on a resume."""
     if isinstance(data, InputReader):
         return ReaderFeed(data, seed, processes, device)
-    return (LoaderFeed if is_indexed(data) and not as_stream else StreamFeed)(
-        data, seed, processes, device
-    )
+    if is_indexed(data) and not as_stream:
+        return LoaderFeed(data, seed, processes, device)
+    return StreamFeed(data, seed, processes, device, catches_up=not as_stream)
 
 
 def batches_once(data: Iterable[Any], group: Processes, device: torch.device) -> Generator[Batch]:

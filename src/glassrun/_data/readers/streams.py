@@ -1,5 +1,7 @@
 """Training batches from any iterable, which is started again each time it ends."""
 
+import itertools
+import logging
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
@@ -18,7 +20,10 @@ from glassrun._torch.seeding import seed_globals, step_seed
 from glassrun._util.errors import warn
 from glassrun._util.order import derive_seed
 
+log = logging.getLogger("glassrun")
+
 _VALUES_COMPARED = 4096
+_SLOW_TO_READ_AGAIN = 1000
 _END = object()
 
 
@@ -114,14 +119,23 @@ class StreamFeed(IterableFeed):
     """A position is the data's state from before the step's batch, and that batch's digest.
 
     So a step that fails leaves the one before it fit to be saved. And a resume, by reading the
-    batch again, finds out whether the data really came back to where it was.
+    batch again, finds out whether the data really came back to where it was. Data with no state
+    is read again from the step at which its epoch began, unless `catches_up` is false.
     """
 
     def __init__(
-        self, data: Iterable[Any], seed: int, processes: Processes, device: torch.device
+        self,
+        data: Iterable[Any],
+        seed: int,
+        processes: Processes,
+        device: torch.device,
+        catches_up: bool = True,
     ) -> None:
         super().__init__(data, seed, processes, device)
-        self.resumes_exactly = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self._has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self.resumes_exactly = self._has_state or catches_up
+        self._beginning: dict[str, Any] = {}
+        self._latest: Any = None
         self._epoch, self._spent, self._started = 0, False, False
         self._batches: Iterator[Any] | None = None
         self._restored: Any = None
@@ -133,21 +147,17 @@ class StreamFeed(IterableFeed):
     def batch(self, number: int) -> Batch | None:
         if again := self._to_read_again:
             self._to_read_again = 0
-            if (batch := self._read_again(again)) is None or again == number:
+            batch = self._read_again(again) if self._has_state else self._catch_up(again)
+            if batch is None or again == number:
                 return batch
-        if not (self._started or self.resumes_exactly):
-            warn(
-                f"The data, a {type(self.data).__name__}, has no state_dict, so a resume will not "
-                "be exact: it starts the data again. An InputReader, a list and a plain "
-                "DataLoader over a dataset with indexing resume exactly."
-            )
         return self._take(number)
 
     def state_after(self, number: int) -> dict[str, Any]:
         if not self.resumes_exactly:
             return {"epoch": self._epoch if number else 0, "data": None}
         if not number:  # Asked before it is iterated, a loader would start its workers.
-            state = None if isinstance(self.data, DataLoader) else cloned(self.data.state_dict())
+            is_asked = self._has_state and not isinstance(self.data, DataLoader)
+            state = cloned(self.data.state_dict()) if is_asked else None
             return {"epoch": 0, "data": state, "generators_now": self._generators.state_dict()}
         if self._to_read_again:
             return self._positions[number]
@@ -171,8 +181,11 @@ class StreamFeed(IterableFeed):
             )
             return
         self._to_read_again = number if "digest" in position else 0
-        if not same_count:  # The digest is of another part of the batch.
+        if number and not (self._has_state or self._to_read_again):
+            self._warn_of_difference("has no state_dict and no saved place, so it starts again")
+        if not same_count:  # The digests are of another part of the batch.
             position.pop("digest", None)
+            position.pop("first_digest", None)
         self._put_back(position, position.get("generators_now"))
 
     def close(self) -> None:
@@ -213,20 +226,45 @@ class StreamFeed(IterableFeed):
             batch = self._take(number)
             differs = saved.get("digest") != self._positions[number].get("digest")
         if differs:
-            warn(
-                "This resume is not exact: put back to its saved state, the data, a "
-                f"{type(self.data).__name__}, gave another batch than it did then. Its rows have "
-                "changed, or its state leaves something out, such as a shuffle buffer."
+            self._warn_of_difference(
+                "was put back to its saved state and gave another batch than it did then. Its "
+                "rows have changed, or its state leaves something out, such as a shuffle buffer"
             )
         self._put_generators(saved.get("generators_now", saved.get("generators")))
         self._at_start = saved.get("generators_at_start", {})
         self._positions[number] |= {k: v for k, v in saved.items() if k.startswith("generators_")}
         return batch
 
+    def _catch_up(self, number: int) -> Batch | None:
+        saved = self._positions[number]
+        batch = self._take(saved["began"], saved["generators_at_start"])
+        first = self._beginning.get("first_digest")
+        if self.processes.any([saved.get("first_digest", first) != first])[0]:
+            # It may be a queue, whose batches would be lost if they were passed over.
+            self._warn_of_difference(
+                "has no state_dict and begins with another batch than it did, so it goes on there"
+            )
+            if self._batches is not None and not self._spent:
+                self._batches = itertools.chain([self._latest], self._batches)
+            self._beginning, self._positions = {}, {number: saved}
+            return batch
+        if (count := number - saved["began"] + 1) >= _SLOW_TO_READ_AGAIN:
+            log.info(f"Reading {count:,} batches again, since the data has no state_dict.")
+        for step in range(saved["began"] + 1, number + 1):
+            batch = self._take(step)
+        digest = self._positions.get(number, {}).get("digest")
+        if saved.get("digest", digest) != digest:
+            self._warn_of_difference("was read again, and gave another batch than it did then")
+        self._positions.setdefault(number, saved)
+        return batch
+
+    def _warn_of_difference(self, what: str) -> None:
+        warn(f"This resume is not exact: the data, a {type(self.data).__name__}, {what}.")
+
     def _take(self, number: int, generators: Any = None) -> Batch | None:
         seed_globals(step_seed(self.seed, number - 1), self.device)
         # Asked before it is iterated, a loader would start its workers.
-        is_running = self.resumes_exactly and self._batches is not None
+        is_running = self._has_state and self._batches is not None
         state = cloned(self.data.state_dict()) if is_running else self._restored
         position = {"epoch": self._epoch, "spent": self._spent, "data": state}
         position["generators_before"] = self._generator_states()
@@ -238,8 +276,12 @@ class StreamFeed(IterableFeed):
         self._started, (data, some_lack) = True, found
         self.compare_processes(data)
         own = None if data is None else own_part(data, self.splitting)
-        if self.resumes_exactly:
-            position["digest"] = own and content_digest(own.data, most=_VALUES_COMPARED)[0]
+        position["digest"] = own and content_digest(own.data, most=_VALUES_COMPARED)[0]
+        if not self._has_state:
+            self._latest = data
+            here = {"began": number, "first_digest": position["digest"]}
+            self._beginning = self._beginning or here
+            position |= self._beginning | {"epoch": self._epoch, "spent": False}
         self._positions = {number - 1: self._positions.get(number - 1, {}), number: position}
         return self.counted(own, some_lack)
 
@@ -255,7 +297,7 @@ class StreamFeed(IterableFeed):
                 self.set_epoch(self._epoch)
                 self._put_generators(generators)
                 self._at_start = self._generator_states()
-                self._batches = iter(self.data)
+                self._batches, self._beginning = iter(self.data), {}
             batch = _END if self._spent else next(self._batches, _END)  # type: ignore[arg-type]
             self._spent = batch is _END
             some_have, some_lack = self.processes.any([not self._spent, self._spent])

@@ -80,6 +80,9 @@ class Corpus(Problem):
         count = self._stretches["train"][-1].start
         self._held_out_from = None if "eval" in found else held_out_from(count)
 
+    def _cuts_eval(self) -> bool:
+        return self._held_out_from is not None
+
     def _origins(self, split: str) -> Any:
         is_cut = self._held_out_from is not None and split != "test"
         *stretches, last = self._stretches["train" if is_cut else split]

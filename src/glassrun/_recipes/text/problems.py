@@ -179,7 +179,8 @@ class Tensor2Tensor(Problem):
         if not any("train" in path.name for path in train):
             log.warning(f"There is no train shard, so {train[0].name} is trained on in its place.")
         self._cut: int | None = None
-        if "eval" not in self._shards:
+        self._lacks_eval = "eval" not in self._shards
+        if self._lacks_eval:
             if len(train) == 1:
                 self._cut = held_out_from(sum(1 for _ in read_records(train)))
             else:
@@ -192,6 +193,9 @@ class Tensor2Tensor(Problem):
         has_inputs = any(next(iter(read_examples(train[0])), {}).get("inputs", ()))
         self.kind = TextToText() if has_inputs else LanguageModelling()
         self.features = dict.fromkeys(self.kind.feature_names(), IDS)
+
+    def _cuts_eval(self) -> bool:
+        return self._lacks_eval
 
     def existing(self, split: str) -> list[Path] | None:
         """A lone shard is copied, so that its end can be held out."""

@@ -312,7 +312,7 @@ class Inquiry:
         )
         if blamed and not self.replay.program.setup.data_resumes:
             advice = (
-                "This data has no state_dict, so a fork starts it again and meets the batch at "
+                "The run kept no place in its data, so a fork starts again and meets the batch at "
                 "another step. Mend the data, and go on from before the spike:"
             )
             return advice, _flags(min(steps) - 1, [], steps - blamed.keys())
