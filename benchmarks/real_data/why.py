@@ -108,12 +108,13 @@ def datamodeling(x, y, model, folder, seed, *settings):
     own, asked = order[: len(x) * 4 // 5], order[-ASKED:]
     trainer_of(model, x[own], y[own], folder / "warm", seed, 20, *settings[1:]).run()
     trainer = trainer_of(model, x[own], y[own], folder / "run", seed, *settings)
-    training, whole, proofs = [], [], []
-    trained = timed(trainer.run, training)().load(model)
+    trained, scores, training, whole, proofs = trainer.run().load(model), [], [], [], []
     with mock.patch.object(inner, "_train_without", timed(inner._train_without, proofs)):
-        why = timed(debug.why, whole)
-        scores = [why(trainer, {"x": x[[n]], "y": y[[n]]}).all_scores for n in asked]
-    costs = np.array([sum(whole) - sum(proofs), sum(whole)]) / ASKED / training[0]
+        for n in asked:
+            again = trainer_of(model, x[own], y[own], folder / f"again-{n}", seed, *settings)
+            timed(again.run, training)()
+            scores.append(timed(debug.why, whole)(trainer, {"x": x[[n]], "y": y[[n]]}).all_scores)
+    costs = np.array([sum(whole) - sum(proofs), sum(whole)]) / sum(training)
     targets = torch.stack([*gradients(trained, x[asked], y[asked])])
     products = torch.stack([-targets @ one for one in gradients(trained, x[own], y[own])]).T.numpy()
     subsets = [rng.choice(len(own), round(SHARE * len(own)), False) for _ in range(RETRAININGS)]
