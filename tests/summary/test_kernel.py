@@ -100,6 +100,8 @@ def test_binning_agrees_on_any_bits_and_at_every_edge(dtype):
         ),
         np.array([0.0, -0.0, tiny, -tiny, np.inf, -np.inf, np.nan], dtype),
         np.repeat(np.array([-0.0, 3, np.nan], dtype), 7001),
+        np.where(np.arange(3_200_000) % 5000 == 99, -np.nan, 1).astype(dtype),  # Several runs
+        np.arange(-40, 40, dtype=dtype).clip(0),  # It only begins as if all were equal.
         *(random.standard_normal(size).astype(dtype) for size in (0, 1, 11, 13, 3072, 50_001)),
     ]
     fast, plain = compiled.Binner(edges, dtype), _plain.Binner(edges, dtype)

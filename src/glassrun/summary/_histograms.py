@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from glassrun.records._kernel import kernel
 from glassrun.summary import _protos
 from glassrun.summary._codec import codec
 from glassrun.summary._values import Array, Call, Encode
@@ -49,7 +50,7 @@ def histogram(call: Call, values: Any, bins: Any, max_bins: int | None) -> Encod
                 "and are left out of the histogram.",
             )
         if not count:
-            return _message(call.tag, (0, 0, 0, 0, 0), [0], [0])
+            return _message(call.tag, (0, 0, 0, 0, 0), np.zeros(1), np.zeros(1))
         if bins != "tensorflow":
             counts, edges = np.histogram(flat[np.isfinite(flat)].astype(np.float64), bins)
         limits = edges[1:]
@@ -64,7 +65,7 @@ def histogram(call: Call, values: Any, bins: Any, max_bins: int | None) -> Encod
         used = np.flatnonzero(counts)
         kept = slice(used[0], used[-1] + 1) if used.size else slice(1)
         statistics = (low, high, count, total, squares)
-        return _message(call.tag, statistics, limits[kept].tolist(), counts[kept].tolist())
+        return _message(call.tag, statistics, limits[kept], counts[kept])
 
     return encode
 
@@ -77,15 +78,14 @@ def raw_histogram(call: Call, statistics: tuple[Any, ...], limits: Any, counts: 
             f"and bucket_counts of shape {counts.shape}."
         )
     readers = [call.scalar(number) for number in numbers]
-    return lambda: _message(
-        call.tag, tuple(read() for read in readers), limits.tolist(), counts.tolist()
-    )
+    return lambda: _message(call.tag, tuple(read() for read in readers), limits, counts)
 
 
-def _message(
-    tag: str, statistics: tuple[float, ...], limits: list[float], counts: list[float]
-) -> bytes:
+def _message(tag: str, statistics: tuple[float, ...], limits: Array, counts: Array) -> bytes:
     fields = dict(zip(("min", "max", "num", "sum", "sum_squares"), statistics, strict=True))
-    return _protos.summary(
-        {"tag": tag, "histo": {**fields, "bucket_limit": limits, "bucket": counts}}
-    )
+    message = _protos.HistogramProto(**fields)
+    # `bucket_limit` and `bucket`, packed. From lists, protobuf would look at each number.
+    size = kernel.pack_varints(np.array([8 * len(limits)], np.int64))
+    for key, numbers in ((b"\x32", limits), (b"\x3a", counts)):
+        message.MergeFromString(key + size + numbers.astype("<f8").tobytes())
+    return _protos.summary({"tag": tag, "histo": message})

@@ -7,6 +7,7 @@ _MODULES = {
     "Event": "compat.proto.event_pb2",
     "GraphDef": "compat.proto.graph_pb2",
     "HParamsPluginData": "plugins.hparams.plugin_data_pb2",
+    "HistogramProto": "compat.proto.summary_pb2",
     "Layout": "plugins.custom_scalar.layout_pb2",
     "MeshPluginData": "plugins.mesh.plugin_data_pb2",
     "PrCurvePluginData": "plugins.pr_curve.plugin_data_pb2",
