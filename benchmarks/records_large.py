@@ -3,10 +3,13 @@
 python benchmarks/records_large.py [GIGABYTES]
 
 First 3 KB images from 5 GB, in the page cache and out of it, against tf.data and against a small
-file. Then batches of 32 from 32 shards behind an S3 server on loopback that waits 30 ms.
+file. A cold rate is that of a whole epoch, from an empty cache. "huge" reads a tenth of one as if
+the file were too large for the cache. Then batches of 32 from 32 shards behind an S3 server on
+loopback that waits 30 ms.
 """
 
 import asyncio
+import itertools
 import os
 import subprocess
 import sys
@@ -17,7 +20,7 @@ from pathlib import Path
 import numpy as np
 from records_read import BATCH, FEATURES, READERS, examples, records_per_second
 
-from glassrun.records import Records, RecordWriter
+from glassrun.records import Records, RecordWriter, _ahead
 
 LATENCY, SHARDS = 0.03, 32
 
@@ -34,17 +37,30 @@ def write(folder, gigabytes):
     Records(folder / "large")  # Makes the index.
 
 
+def cold_rate(reader, path, is_huge):
+    """With the batches, whose memory is then measured."""
+    if is_huge:
+        os.environ["GLASSRUN_MAPPED_BYTES"], _ahead._room_in_cache = "0", lambda: 0
+    records = Records(path, FEATURES["images"])
+    ours = records.batches(BATCH, epochs=None)
+    batches = ours if reader == "glassrun" else READERS[reader]("images", path)
+    with Path(path).open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    start, count = time.perf_counter(), len(records) // BATCH // (10 if is_huge else 1)
+    for _ in itertools.islice(batches, count):
+        pass
+    return batches, count * BATCH / (time.perf_counter() - start)
+
+
 def read(reader, path, cache):
     """In a process of its own. Warm, it first reads as many records as the file has."""
-    batches = READERS[reader]("images", path)
-    next(batches)
-    if cache == "cold":
-        with Path(path).open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    elif reader == "glassrun":
-        for _ in range(len(Records(path)) // BATCH):
+    if cache == "warm":
+        batches = READERS[reader]("images", path)
+        for _ in range(len(Records(path)) // BATCH if reader == "glassrun" else 1):
             next(batches)
-    rate = records_per_second(batches)
+        rate = records_per_second(batches)
+    else:
+        batches, rate = cold_rate(reader, path, cache == "huge")
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     print(rate, sum(int(status[name].split()[0]) for name in ("RssAnon", "VmPTE")) >> 10)
 
@@ -60,7 +76,9 @@ def from_disk(folder):
     small, large = measured("glassrun", "small"), measured("glassrun", "large")
     peer = measured("tf.data", "large")
     print(f"ratios: {large / peer:.1f} times tf.data, {large / small:.2f} of the small file's rate")
-    measured("glassrun", "large", "cold"), measured("tf.data", "large", "cold")
+    cold, huge = measured("glassrun", "large", "cold"), measured("glassrun", "large", "huge")
+    peer = measured("tf.data", "large", "cold")
+    print(f"ratios: {cold / peer:.1f} times tf.data when cold, and {huge / peer:.1f} when huge")
 
 
 def serve(path):

@@ -10,6 +10,7 @@ USES = {
     "features": lambda records: records.features,
     "batch": lambda records: records.batch([0, -1])["x"].tolist(),
     "batches": lambda records: [one["x"].tolist() for one in records.batches(4)],
+    "read_ahead": lambda records: records.read_ahead([0, 5]),
     "raw": lambda records: records.raw(4),
     "lengths": lambda records: records.lengths("x").tolist(),
     "locate": lambda records: records.locate(4),

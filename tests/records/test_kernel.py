@@ -72,3 +72,17 @@ print(Records({str(path)!r}).batch([2, 0])["x"].tolist(), "torch" in sys.modules
     out, err = spawn("-c", code, env=os.environ).communicate()
     assert out == "[[3, 3, 3], [1, 0, 0]] False\n"
     assert err.count("slower") == 1
+
+
+@pytest.mark.parametrize("kernel", [compiled, _fallback])
+@pytest.mark.parametrize("shape", [(), (0,), (3, 200)])
+def test_rows_are_taken_as_if_their_arrays_were_one(kernel, shape):
+    rng = np.random.default_rng(0)
+    arrays = [rng.random((size, *shape)).astype("f2") for size in (3, 1, 0, 7, 2)]
+    for count in range(1, 6):
+        rows, whole = kernel.Rows(arrays[:count]), np.concatenate(arrays[:count])
+        for numbers in (rng.integers(len(whole), size=90)[::2], np.arange(0)):
+            np.testing.assert_array_equal(rows.take(numbers), whole[numbers], strict=True)
+        for outside in (-1, len(whole)):
+            with pytest.raises(IndexError):
+                rows.take(np.array([0, outside]))

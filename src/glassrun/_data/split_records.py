@@ -79,6 +79,9 @@ class SplitRecords(Records):
     def batch(self, indices: ArrayLike) -> dict[str, Any]:
         return self._opened.batch(indices) | problem_column(self, indices)
 
+    def read_ahead(self, indices: ArrayLike) -> None:
+        self._opened.read_ahead(indices)
+
     def raw(self, index: int) -> bytes:
         return self._opened.raw(index)
 

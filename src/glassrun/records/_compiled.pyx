@@ -2,10 +2,13 @@
 """The hot loops. `_fallback.py` gives the same results, and says what each function does."""
 
 cimport cython
-from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.buffer cimport PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
+from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcmp, memcpy, memset
+
+import math
 
 import numpy as np
 
@@ -24,6 +27,7 @@ include "_wire.pxi"
 
 cdef extern from "_platform.h" nogil:
     Py_ssize_t read_at(int descriptor, void* out, size_t size, int64_t offset)
+    void will_need(int descriptor, int64_t offset, int64_t size)
 
 cdef extern from "_mapping.h" nogil:
     ctypedef struct Piece:
@@ -31,6 +35,7 @@ cdef extern from "_mapping.h" nogil:
         size_t size
     const uint8_t* map_file(int descriptor, size_t size)
     void unmap_file(const uint8_t* at, size_t size)
+    void copy_pieces(const Piece* pieces, size_t count, uint8_t* out)
     void guard_enter()
     void guard_leave()
     bint guarded_copy(const Piece* pieces, size_t count, uint8_t* out)
@@ -131,6 +136,15 @@ def gather(
     return row
 
 
+def advise(const int64_t[::1] descriptors, const int64_t[::1] offsets, const int64_t[::1] sizes):
+    cdef Py_ssize_t row
+    if not descriptors.shape[0] == offsets.shape[0] == sizes.shape[0]:
+        raise ValueError("The arrays differ in length.")
+    with nogil:
+        for row in range(descriptors.shape[0]):
+            will_need(descriptors[row], offsets[row], sizes[row])
+
+
 cdef class Mappings:
     cdef Vector files  # of Piece
 
@@ -174,6 +188,58 @@ cdef class Mappings:
             whole = guarded_copy(pieces, rows, &out[0])
         guard_leave()
         return whole
+
+
+cdef object empty = np.empty, as_contiguous = np.ascontiguousarray
+
+
+cdef class Rows:
+    cdef list arrays  # keeps alive what `starts` points at
+    cdef object dtype, shape
+    cdef size_t size  # of a row
+    cdef const int64_t[::1] firsts
+    cdef const uintptr_t[::1] starts
+
+    def __init__(self, list arrays):
+        form = (arrays[0].dtype, arrays[0].shape[1:], False)
+        if any((one.dtype, one.shape[1:], one.dtype.hasobject) != form for one in arrays):
+            raise ValueError("The rows are not numbers of one type and shape.")
+        self.arrays = arrays = [as_contiguous(one).view() for one in arrays]
+        self.dtype, self.shape = arrays[0].dtype, arrays[0].shape[1:]
+        self.size = self.dtype.itemsize * math.prod(self.shape)
+        self.firsts = np.cumsum([0, *map(len, arrays)], dtype=np.int64)
+        self.starts = np.array([array.ctypes.data for array in arrays], np.uintp)
+
+    def take(self, numbers):
+        numbers = as_contiguous(numbers, DTYPES[INT64]).ravel()
+        cdef Py_ssize_t row, low, left, rows = len(numbers), arrays = self.starts.shape[0]
+        cdef const int64_t* wanted = <int64_t*>start_of(numbers)
+        cdef const int64_t* firsts = &self.firsts[0]
+        cdef bytearray memory = bytearray(rows * sizeof(Piece))
+        cdef Piece* pieces = <Piece*><char*>memory
+        for row in range(rows):
+            if not 0 <= wanted[row] < firsts[arrays]:
+                raise IndexError(f"There is no row {wanted[row]}.")
+            low, left = 0, arrays
+            while left > 1:  # A search without branches, which could not be predicted
+                low += left // 2 * (firsts[low + left // 2] <= wanted[row])
+                left -= left // 2
+            pieces[row].start = <uint8_t*>self.starts[low] + (wanted[row] - firsts[low]) * self.size
+            pieces[row].size = self.size
+        taken = empty((rows,) + self.shape, self.dtype)
+        cdef uint8_t* out = start_of(taken)
+        with nogil:
+            copy_pieces(pieces, rows, out)
+        return taken
+
+
+cdef uint8_t* start_of(array) except? NULL:
+    """Of a contiguous array. A typed view would take longer to make than a small batch does."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(array, &view, 0)
+    cdef uint8_t* start = <uint8_t*>view.buf
+    PyBuffer_Release(&view)
+    return start
 
 
 def first_damaged(const uint8_t[::1] data, const int64_t[::1] bounds):

@@ -1,7 +1,9 @@
 """The kernel in plain Python and protobuf: used where it was not built, and as its test oracle."""
 
 import functools
+import os
 import struct
+import sys
 from typing import Any
 
 import numpy as np
@@ -88,6 +90,13 @@ def gather(descriptors: Ints, offsets: Ints, sizes: Ints, places: Ints, out: Buf
     return 0
 
 
+def advise(descriptors: Ints, offsets: Ints, sizes: Ints) -> None:
+    """Tell the system that these pieces of files will be read."""
+    if sys.platform == "linux":
+        for descriptor, offset, size in np.stack([descriptors, offsets, sizes], 1).tolist():
+            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+
 class Mappings:
     """Files mapped into memory, numbered in the order of adding. Here none ever is."""
 
@@ -97,6 +106,23 @@ class Mappings:
     def copy(self, shards: Ints, offsets: Ints, sizes: Ints, out: Buffer) -> bool:
         """Lay pieces of the files end to end in `out`. False if the caller must read them."""
         return False
+
+
+class Rows:
+    """Arrays of one dtype, whose rows have one shape, as if they lay end to end."""
+
+    def __init__(self, arrays: list[Array]) -> None:
+        self._arrays, self._firsts = arrays, np.cumsum([0, *map(len, arrays)])
+
+    def take(self, numbers: Ints) -> Array:
+        for number in numbers[(numbers < 0) | (numbers >= self._firsts[-1])]:
+            raise IndexError(f"There is no row {number}.")
+        taken = np.empty((len(numbers), *self._arrays[0].shape[1:]), self._arrays[0].dtype)
+        owners = self._firsts[1:].searchsorted(numbers, "right")
+        for owner in np.unique(owners):
+            own = owners == owner
+            taken[own] = self._arrays[owner][numbers[own] - self._firsts[owner]]
+        return taken
 
 
 def first_damaged(data: Buffer, bounds: Ints) -> int:

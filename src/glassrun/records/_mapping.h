@@ -5,6 +5,20 @@
 
 typedef struct { const uint8_t *start; size_t size; } Piece;
 
+#ifdef __GNUC__
+__attribute__((noinline))
+#else
+#define __builtin_prefetch(at)
+#endif
+static void copy_pieces(const Piece *pieces, size_t count, uint8_t *out) {
+    for (size_t n = 0; n < count; out += pieces[n++].size) {
+        const Piece *soon = &pieces[n + 8 < count ? n + 8 : n]; /* Cache misses then overlap. */
+        for (size_t at = 0; at < soon->size && at < 512; at += 64)
+            __builtin_prefetch(soon->start + at);
+        memcpy(out, pieces[n].start, pieces[n].size);
+    }
+}
+
 #ifdef _WIN32
 #define map_file(descriptor, size) NULL
 #define unmap_file(at, size)
@@ -44,15 +58,6 @@ static void guard_enter(void) {
 
 static void guard_leave(void) {
     if (--guards == 0) sigaction(SIGBUS, &displaced, NULL);
-}
-
-static __attribute__((noinline)) void copy_pieces(const Piece *pieces, size_t count, uint8_t *out) {
-    for (size_t n = 0; n < count; out += pieces[n++].size) {
-        const Piece *soon = &pieces[n + 8 < count ? n + 8 : n]; /* Cache misses then overlap. */
-        for (size_t at = 0; at < soon->size && at < 512; at += 64)
-            __builtin_prefetch(soon->start + at);
-        memcpy(out, pieces[n].start, pieces[n].size);
-    }
 }
 
 static int guarded_copy(const Piece *pieces, size_t count, uint8_t *out) {

@@ -14,6 +14,13 @@
 #define read_at pread
 #endif
 
+#ifdef __linux__
+#include <fcntl.h>
+#define will_need(descriptor, offset, size) posix_fadvise(descriptor, offset, size, POSIX_FADV_WILLNEED)
+#else
+#define will_need(descriptor, offset, size)
+#endif
+
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <nmmintrin.h>
 #define CRC_TARGET __attribute__((target("sse4.2")))

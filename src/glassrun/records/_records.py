@@ -1,9 +1,10 @@
 """TFRecord files as one dataset with a length and random access."""
 
+import copy
 import itertools
 import operator
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +14,11 @@ from numpy.typing import ArrayLike
 from glassrun._util.errors import GlassrunError, unknown_name
 from glassrun._util.order import ExampleOrder
 from glassrun._util.redaction import redacted
+from glassrun.records._ahead import announced
 from glassrun.records._column import HEADER, Array, Ints, MalformedError, starts_of
 from glassrun.records._decode import ABSENT, Decoded, MismatchError, decode
 from glassrun.records._feature import Feature
-from glassrun.records._files import Options, Source, find_files
+from glassrun.records._files import Options, Source, find_files, is_url
 from glassrun.records._index import open_index
 from glassrun.records._kernel import kernel
 from glassrun.records._sequential import NOT_AN_EXAMPLE
@@ -25,6 +27,7 @@ from glassrun.records._stream import MAX_RECORD_BYTES, Fault
 from glassrun.records._survey import Place, Survey
 
 _SWEEP_BYTES = 1 << 20
+_PROBES = 4
 
 
 class Records:
@@ -146,10 +149,28 @@ class Records:
         order = ExampleOrder(len(self), seed or 0, shuffle=seed is not None, block=shuffle_block)
         end = np.iinfo(np.int64).max if epochs is None and len(self) else (epochs or 0) * len(self)
         stride = batch_size * max(1, 16384 // batch_size)  # The order is cheaper in bulk.
-        for first in range(start * batch_size, end, stride):
-            numbers, _ = order.at(np.arange(first, min(first + stride, end)))
-            for at in range(0, len(numbers), batch_size):
-                yield self.batch(numbers[at : at + batch_size])
+
+        def in_order() -> Iterator[Ints]:
+            for first in range(start * batch_size, end, stride):
+                numbers, _ = order.at(np.arange(first, min(first + stride, end)))
+                for at in range(0, len(numbers), batch_size):
+                    yield numbers[at : at + batch_size]
+
+        batches = in_order()
+        if seed is not None:  # In the stored order, the system reads ahead by itself.
+            batches = announced(
+                batches, batch_size, lambda some: self.read_ahead(np.concatenate(some))
+            )
+        yield from map(self.batch, batches)
+
+    def read_ahead(self, indices: ArrayLike) -> None:
+        """Start fetching these records from a local disk, unless they seem to be cached."""
+        if self._storage.was_just_cached():
+            return
+        numbers = self._numbers(indices)
+        sample = numbers[:: max(1, len(numbers) // _PROBES)]
+        if len(sample) and self._storage.lacks(*self._pieces(sample)):
+            self._storage.read_ahead(*self._pieces(numbers))
 
     def raw(self, index: int) -> bytes:
         """The bytes of a record of any kind."""
@@ -192,10 +213,12 @@ class Records:
         step = int(np.clip(_SWEEP_BYTES // int(self._sizes.max(initial=1)), 1, most))
         return (np.arange(at, min(at + step, len(self))) for at in range(0, len(self), step))
 
-    def _read(self, numbers: Ints) -> tuple[memoryview, Ints]:
+    def _pieces(self, numbers: Ints) -> tuple[Ints, Ints, Ints]:
         shards = self._firsts[1:].searchsorted(numbers, "right")
-        sizes = self._sizes[numbers].astype(np.int64)
-        data, bounds = self._storage.read(shards, self._offsets[numbers], sizes)
+        return shards, self._offsets[numbers], self._sizes[numbers].astype(np.int64)
+
+    def _read(self, numbers: Ints) -> tuple[memoryview, Ints]:
+        data, bounds = self._storage.read(*self._pieces(numbers))
         if (row := kernel.first_damaged(data, bounds)) >= 0:
             cause = "it fails its checksum: the file was cut or changed after it was opened."
             raise self._error_at(self._place(numbers[row]), cause)
@@ -235,3 +258,30 @@ class Records:
     def _error_at(self, place: Place, cause: str) -> GlassrunError:
         shard, record, offset = place
         return Fault(record, offset, cause).error(self.paths[shard])
+
+
+def end_to_end(parts: Sequence[Records]) -> Records | None:
+    """For reading batches only. None unless a record decodes the same among those of any part."""
+
+    def form(part: Records) -> list[Any]:
+        usages = [
+            each.get(name.decode())
+            for each in (part._survey.features, part._survey.lists)
+            for name in part._stored_names
+        ]
+        kinds = [usage and set(usage.kinds) for usage in usages]
+        return [*part.features.items(), *kinds, is_url(part.paths[0])]
+
+    if any(part._survey.obstacle or form(part) != form(parts[0]) for part in parts):
+        return None
+    whole = copy.copy(parts[0])
+    whole.paths = [path for part in parts for path in part.paths]
+    whole._storage = Storage.of_all([part._storage for part in parts])
+    whole._firsts = starts_of(np.concatenate([np.diff(part._firsts) for part in parts]))
+    whole._offsets = np.concatenate([part._offsets for part in parts])
+    whole._sizes = np.concatenate([part._sizes for part in parts])
+    ends = itertools.accumulate(map(len, parts))
+    for part, end in zip(parts, ends, strict=True):  # So that the index is not held twice
+        own = slice(end - len(part), end)
+        part._offsets, part._sizes = whole._offsets[own], whole._sizes[own]
+    return whole

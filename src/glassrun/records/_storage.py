@@ -1,14 +1,18 @@
 """Fetching pieces of many files at once, with few descriptors and few system calls."""
 
 import functools
+import math
 import os
 import sys
 import threading
+import time
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from glassrun.records._ahead import Errand, Sweep, blocks_from_disk, memory
 from glassrun.records._column import Ints, starts_of
 from glassrun.records._files import File, is_url
 from glassrun.records._kernel import kernel
@@ -16,6 +20,7 @@ from glassrun.records._remote import read_remote
 
 _MAPPED_FILES = 8192
 _SCRATCH_BYTES = 8 << 20
+_AHEAD_BYTES, _TRUSTED_SECONDS = 256 << 20, 0.05
 
 
 def _descriptor_budget() -> int:
@@ -25,21 +30,6 @@ def _descriptor_budget() -> int:
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return min(4096, limit // 4) if limit > 0 else 4096
-
-
-def _memory() -> int:
-    if sys.platform == "win32":
-        return 0
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def _blocks_from_disk() -> int:
-    """How much this thread has had to fetch, where the system can both tell and read ahead."""
-    if sys.platform != "linux":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 _GROUP = min(64, _descriptor_budget())  # the files that one read holds open at once
@@ -75,8 +65,13 @@ class Storage:
     def __init__(self, files: list[File], mapped: bool = True) -> None:
         self._files, self._mapped = files, mapped
         self._remote = any(is_url(file.path) for file in files)
-        self._is_cold = False
+        self._is_cold, self._errand, self._sweep = False, Errand(), Sweep(files)
+        self._found_cached = -math.inf
         weakref.finalize(self, _handle.cache_clear)  # Windows cannot delete an open file.
+
+    @classmethod
+    def of_all(cls, parts: list["Storage"]) -> "Storage":
+        return cls([file for part in parts for file in part._files])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self._files, self._mapped)
@@ -89,7 +84,7 @@ class Storage:
         unlike its pages, are memory that the system cannot take back.
         """
         mappings = kernel.Mappings()
-        limit = int(os.environ.get("GLASSRUN_MAPPED_BYTES", _memory()))
+        limit = int(os.environ.get("GLASSRUN_MAPPED_BYTES", memory()))
         fits = sum(file.size for file in self._files) <= limit and len(self._files) <= _MAPPED_FILES
         for file in self._files if fits and self._mapped and not self._remote else ():
             handle = _handle(file)
@@ -109,26 +104,47 @@ class Storage:
             read_remote(files, offsets[far], sizes[far], places[far], out)
             self._read_local(shards[near], offsets[near], sizes[near], places[near], out)
         elif len(sizes) > 1 and offsets[0] + sizes[0] != offsets[1]:
-            before = _blocks_from_disk()
+            before, started = blocks_from_disk(), time.monotonic()
             if self._is_cold:
-                self._read_ahead(shards, offsets, sizes)
+                self._sweep.go_on()
+                self._ask(shards, offsets, sizes)
             if not self._mappings.copy(shards, offsets, sizes, out):
                 self._read_local(shards, offsets, sizes, bounds, out)
-            self._is_cold = _blocks_from_disk() > before
+            self._is_cold = blocks_from_disk() > before
+            self._sweep.give_way(started)
         else:
             self._read_local(shards, offsets, sizes, bounds, out)
         return out, bounds
 
-    def _read_ahead(self, shards: Ints, offsets: Ints, sizes: Ints) -> None:
+    def lacks(self, shards: Ints, offsets: Ints, sizes: Ints) -> bool:
+        """Whether the system says that any of these pieces must come from a disk."""
+        before = blocks_from_disk()
+        self._ask(shards, offsets, sizes)
+        if blocks_from_disk() > before:
+            return True
+        self._found_cached = time.monotonic()
+        return False
+
+    def was_just_cached(self) -> bool:
+        """A reader that is quick would notice the cost of asking every time."""
+        return time.monotonic() - self._found_cached < _TRUSTED_SECONDS
+
+    def read_ahead(self, shards: Ints, offsets: Ints, sizes: Ints) -> None:
+        """In a thread, since even asking waits once the disk's queue is full."""
+        near = sizes.cumsum() <= _AHEAD_BYTES
+        self._sweep.go_on()
+        self._errand.start(self._ask, shards[near], offsets[near], sizes[near])
+
+    def _ask(self, shards: Ints, offsets: Ints, sizes: Ints) -> None:
         """Have the disk work on all the pieces at once."""
-        if sys.platform == "linux":
-            for shard, offset, size in np.stack([shards, offsets, sizes], 1).tolist():
-                if (handle := _handle(self._files[shard])).descriptor >= 0:
-                    os.posix_fadvise(handle.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        if sys.platform == "linux" and not self._remote:
+            with suppress(OSError):  # It is for the read to report.
+                self._read_local(shards, offsets, sizes, offsets, None)
 
     def _read_local(
-        self, shards: Ints, offsets: Ints, sizes: Ints, places: Ints, out: memoryview
+        self, shards: Ints, offsets: Ints, sizes: Ints, places: Ints, out: memoryview | None
     ) -> None:
+        """Without `out`, the pieces are only asked for."""
         if len(self._files) <= _GROUP and not self._remote:
             self._read_group(range(len(self._files)), shards, offsets, sizes, places, out)
             return
@@ -147,10 +163,13 @@ class Storage:
         offsets: Ints,
         sizes: Ints,
         places: Ints,
-        out: memoryview,
+        out: memoryview | None,
     ) -> None:
         handles = [_handle(self._files[shard]) for shard in group]
         descriptors = np.array([handle.descriptor for handle in handles], np.int64)[slots]
+        if out is None:
+            kernel.advise(descriptors, offsets, sizes)
+            return
         for row in range(kernel.gather(descriptors, offsets, sizes, places, out), len(slots)):
             piece = handles[slots[row]].read(offsets[row], sizes[row])
             out[places[row] : places[row] + sizes[row]] = piece.ljust(sizes[row], b"\0")
