@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from glassrun import Feature, GlassrunError, GlassrunWarning, InputReader, Mixture
+from glassrun._data.readers import joining
 from glassrun._data.readers.interleaving import Interleaving
 from glassrun.records import Records, RecordWriter
 
@@ -223,3 +224,49 @@ X = {"x": np.zeros((4, 2), "float32")}
 def test_bad_input_is_named_before_any_batch(other, options, message):
     with pytest.raises(GlassrunError, match=re.escape(message)):
         InputReader(Mixture({"a": X, "b": other}, **options), batch_size=2)
+
+
+def written(path, features, examples, read_as=None):
+    with RecordWriter(path, features) as writer:
+        for example in examples:
+            writer.write(example)
+    return Records(path, read_as or features)
+
+
+@pytest.mark.parametrize("whole_batches", [False, True])
+@pytest.mark.parametrize("kind", ["arrays", "strided", "records", "stored apart"])
+def test_sources_read_as_one_give_the_same_batches(tmp_path, monkeypatch, kind, whole_batches):
+    rng, sources = np.random.default_rng(0), {}
+    features = {"x": Feature("uint8", (2, 3)), "ids": Feature("int64", (None,))}
+    for name, size in by_name([9, 30, 4]).items():
+        x = rng.integers(256, size=(int(size), 2, 3), dtype="u1")
+        examples = [{"x": one, "ids": one.ravel()[: one[0, 0] % 7]} for one in x]
+        if kind in ("arrays", "strided"):
+            sources[name] = {"x": x, "y": x[:, 0, 0] if kind == "strided" else x.sum((1, 2)) / 2}
+        else:
+            other = {"x": Feature("int64", (2, 3))} if kind != "records" and size == 4 else {}
+            sources[name] = written(tmp_path / name, features | other, examples, features)
+
+    def read():
+        mixture = Mixture(sources, whole_batches=whole_batches)
+        batches = taken(InputReader(mixture, batch_size=5, padding_value=3), 40)
+        batches += InputReader(pickle.loads(pickle.dumps(mixture)), batch_size=5).once()
+        with pytest.raises(IndexError):
+            mixture.batch([0, -1])
+        return batches
+
+    is_one = joining.as_one(Mixture(sources)._sources) is not None
+    assert is_one == (kind in ("arrays", "records"))
+    found = read()
+    monkeypatch.setattr(joining, "as_one", lambda sources: None)
+    torch.testing.assert_close(found, read(), rtol=0, atol=0)
+
+
+def test_damage_in_a_mixture_names_its_own_file_and_record(tmp_path):
+    sources = {name: written(tmp_path / name, None, [{"n": 1}] * 3) for name in "ab"}
+    with (tmp_path / "b").open("r+b") as file:
+        file.truncate(file.seek(0, 2) - 1)
+    with pytest.raises(GlassrunError) as alone:
+        sources["b"].batch([0, 2])
+    with pytest.raises(GlassrunError, match=re.escape(str(alone.value))):
+        Mixture(sources).batch([1, 3, 5])

@@ -201,5 +201,8 @@ class _Arranged:
     def batch(self, indices: Indices) -> Batch:
         return self.arrange(self.records.batch(indices))
 
+    def read_ahead(self, indices: Indices) -> None:
+        self.records.read_ahead(indices)
+
     def locate(self, index: int) -> tuple[str, int]:
         return self.records.locate(index)

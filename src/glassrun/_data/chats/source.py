@@ -20,6 +20,7 @@ class Answers:
         self.records, self.start_id = records, kind.start_id
         self.features = {"tokens": records.features["tokens"]}
         self.lengths, self.locate = records.lengths, records.locate
+        self.read_ahead = records.read_ahead
 
     def __len__(self) -> int:
         return len(self.records)

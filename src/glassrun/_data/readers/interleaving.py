@@ -76,8 +76,8 @@ def _deal(tree: _Fork | int, places: Indices, before: int) -> Iterator[tuple[int
             reached = np.arange(before, before + len(places) + 1)
             dealt = np.minimum(reached, np.maximum(0, np.floor(reached * node.share + node.lead)))
             is_lighter, lighter = dealt[1:] > dealt[:-1], int(dealt[0])
-            pending.append((node.lighter, places[is_lighter], lighter))
-            pending.append((node.heavier, places[~is_lighter], before - lighter))
+            pending.append((node.lighter, places.compress(is_lighter), lighter))
+            pending.append((node.heavier, places.compress(~is_lighter), before - lighter))
         elif len(places) and isinstance(node, int):
             yield node, places
 

@@ -1,5 +1,6 @@
 """Puts rows of several sources into one batch, and says beforehand whether they fit together."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from glassrun._torch.nested import as_tensor
 from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._util.order import Indices
 from glassrun.records import Records
+from glassrun.records._kernel import kernel
+from glassrun.records._records import end_to_end
 
 Batch = dict[str, Any]
 _FIRST = np.zeros(1, np.int64)
@@ -58,6 +61,35 @@ def example_of(source: Any, index: int) -> Any:
     return {name: values[0] for name, values in source.batch(np.array([index])).items()}
 
 
+def as_one(sources: Sequence[Any]) -> "Records | _Arrays | None":
+    """A source that gives what `joined` would, but gathers each row straight into its place."""
+    kinds = set(map(type, sources))
+    if kinds == {Records}:
+        has_text = any(one.dtype in ("string", "bytes") for one in sources[0].features.values())
+        return None if has_text else end_to_end(sources)
+    if kinds == {Columns} and all(map(_is_plain, (v for s in sources for v in s.columns.values()))):
+        forms = {tuple((k, v.dtype, v.shape[1:]) for k, v in s.columns.items()) for s in sources}
+        return _Arrays(sources) if len(forms) == 1 else None
+    return None
+
+
+def _is_plain(values: Any) -> bool:
+    return _is_numeric(values) and values.flags.c_contiguous
+
+
+def _is_numeric(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
+
+
+class _Arrays:
+    def __init__(self, sources: Sequence[Columns]) -> None:
+        names = sources[0].columns
+        self._rows = {name: kernel.Rows([one.columns[name] for one in sources]) for name in names}
+
+    def batch(self, numbers: Indices) -> Batch:
+        return {name: rows.take(numbers) for name, rows in self._rows.items()}
+
+
 def joined(parts: Sequence[tuple[Indices, Batch]], rows: int) -> Batch:
     """Each part is some rows' places and their values. Padding grows to that of the widest."""
     return {name: _joined([(at, one[name]) for at, one in parts], rows) for name in parts[0][1]}
@@ -65,7 +97,7 @@ def joined(parts: Sequence[tuple[Indices, Batch]], rows: int) -> Batch:
 
 def _joined(parts: list[tuple[Indices, Any]], rows: int) -> Any:
     first = parts[0][1]
-    if not all(isinstance(one, np.ndarray) and one.dtype.kind in "biufc" for _, one in parts):
+    if not all(_is_numeric(one) for _, one in parts):
         parts = [(places, as_tensor(one)) for places, one in parts]
         if not isinstance(first := parts[0][1], Tensor):
             return _joined_lists(parts, [None] * rows)
@@ -101,11 +133,15 @@ def can_be_cut(sources: Sequence[Any]) -> bool:
 
 def cut(batch: Batch, sizes: Iterable[int], padded: Sequence[str]) -> list[Batch]:
     """Consecutive batches of these sizes, each padded only to its own longest row."""
-    batches, first = [], 0
-    for size in sizes:
-        part = {name: values[first : first + size] for name, values in batch.items()}
-        for name in padded:
-            part[name] = np.ascontiguousarray(part[name][:, : part[f"{name}_length"].max()])
-        batches.append(part)
-        first += size
+    spans = list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)])))
+    batches: list[Batch] = [{} for _ in spans]
+    for name, values in batch.items():
+        parts = [values[span] for span in spans]
+        if name in padded:
+            widths = (batch[f"{name}_length"][span].max() for span in spans)
+            parts = [np.ascontiguousarray(p[:, :w]) for p, w in zip(parts, widths, strict=True)]
+        # Looking at each part would cost as much as the rest of a small batch.
+        convert = torch.from_numpy if _is_plain(values) and values.flags.carray else as_tensor
+        for one, part in zip(batches, map(convert, parts), strict=True):
+            one[name] = part
     return batches

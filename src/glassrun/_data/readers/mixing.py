@@ -13,7 +13,7 @@ from glassrun._data.readers.mixture import Layout, Stage, named
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import ExampleOrder, Indices, derive_seed
 
-_POSITIONS_AT_ONCE, _STEPS_AT_ONCE = 32768, 1024
+_POSITIONS_AT_ONCE, _STEPS_AT_ONCE = 65536, 1024
 
 
 class MixedBatches:
@@ -42,6 +42,7 @@ class MixedBatches:
             elif mixture.whole_batches:
                 self._plans.append(FixedBatches(own, batch_size))
         self._turns_a_step = 1 if self._plans else batch_size
+        self._at_once = _STEPS_AT_ONCE if self._plans else max(1, _POSITIONS_AT_ONCE // batch_size)
         # For each source, the examples and the turns of one epoch.
         self._sizes = np.array([one.size for one in self._plans or self._orders])
         self._turns = np.array([one.steps_per_epoch for one in self._plans] or self._sizes)
@@ -64,15 +65,14 @@ class MixedBatches:
 
     def at(self, step: int) -> tuple[Indices, Indices]:
         """The example numbers and epochs of a zero-based step's rows."""
-        at_once = _STEPS_AT_ONCE if self._plans else max(1, _POSITIONS_AT_ONCE // self.batch_size)
-        stretch, row = divmod(step, at_once)
+        stretch, row = divmod(step, at_once := self._at_once)
         known = self._worked_out
         if known is None or known[0] != stretch:
             known = self._worked_out = (stretch, *self._work_out(stretch * at_once, at_once))
         if not self._plans:
             return known[1][row], known[2][row]
-        source = known[1][row, 0]
-        examples, epochs = self._plans[source].at(int(known[2][row, 0]))
+        source = known[1].item(row)
+        examples, epochs = self._plans[source].at(known[2].item(row))
         return examples + self.mixture.firsts[source], epochs
 
     def _work_out(self, step: int, steps: int) -> tuple[Indices, Indices]:

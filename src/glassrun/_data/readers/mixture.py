@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import functools
 import itertools
 import math
 import operator
@@ -15,7 +16,13 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from glassrun._data.readers import joining
 from glassrun._data.readers.joining import Batch
-from glassrun._data.readers.sources import as_source, identity_of, lengths_of, reads_batches
+from glassrun._data.readers.sources import (
+    as_source,
+    identity_of,
+    lengths_of,
+    reads_ahead,
+    reads_batches,
+)
 from glassrun._torch.nested import collate_examples
 from glassrun._util.errors import GlassrunError, option, unknown_name
 from glassrun._util.order import Indices
@@ -129,6 +136,9 @@ class Layout:
         read = self.sources if self.whole is None else [self.whole]
         self.reads_batches = all(map(reads_batches, read))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_as_one"}
+
     def __getitem__(self, number: int) -> Any:
         source, index = self.origin(number)
         if self.whole is not None:
@@ -183,14 +193,35 @@ class Layout:
         """Of sources that read whole batches."""
         if self.whole is not None:
             return self.whole.batch(numbers)
+        self.origin(numbers.min(initial=0))  # No source may count from its end.
         sources = self.sources_of(numbers)
-        within, used = numbers - self.firsts[sources], np.flatnonzero(np.bincount(sources))
-        if len(used) == 1:
-            return self.labelled(self.sources[used[0]].batch(within), sources)
-        places = [np.flatnonzero(sources == source) for source in used]
-        read = (self.sources[k].batch(within[at]) for k, at in zip(used, places, strict=True))
-        batch = joining.joined(list(zip(places, read, strict=True)), len(numbers))
+        if self._as_one is not None:
+            return self.labelled(self._as_one.batch(numbers), sources)
+        parts = [(at, one.batch(within)) for one, at, within in self._dealt(numbers, sources)]
+        batch = parts[0][1] if len(parts) == 1 else joining.joined(parts, len(numbers))
         return self.labelled(batch, sources)
+
+    def reads_ahead(self) -> bool:
+        return any(map(reads_ahead, self.sources if self._as_one is None else [self._as_one]))
+
+    def read_ahead(self, numbers: Indices) -> None:
+        if self._as_one is not None:
+            self._as_one.read_ahead(numbers)
+        else:
+            for source, _, within in self._dealt(numbers, self.sources_of(numbers)):
+                if reads_ahead(source):
+                    source.read_ahead(within)
+
+    @functools.cached_property
+    def _as_one(self) -> Any:
+        return joining.as_one(self.sources) if self.whole is None else self.whole
+
+    def _dealt(self, numbers: Indices, sources: Indices) -> Iterator[tuple[Any, Indices, Indices]]:
+        """Each source that holds some of these examples, their places, and its own numbers."""
+        within = numbers - self.firsts[sources]
+        for source in np.flatnonzero(np.bincount(sources)):
+            places = np.flatnonzero(sources == source)
+            yield self.sources[source], places, within[places]
 
     def labelled(self, batch: Any, sources: Indices) -> Any:
         if self.key is None or not isinstance(batch, Mapping):
@@ -251,16 +282,21 @@ class Layout:
         return max(sum(getattr(one, "nbytes", 64) for one in row) for row in rows)
 
     def batches(self, batches: Sequence[Indices]) -> list[Batch]:
-        """What `batch` gives for each, from one read of each source."""
-        owners = self.sources_of(np.array([one[0] for one in batches])) * self.whole_batches
+        """What `batch` gives for each, as tensors, from one read of each source."""
+        if not self.whole_batches or self._as_one is not None:
+            return self._cut(batches, 0)
+        owners = self.sources_of(np.array([one[0] for one in batches]))
         found: dict[int, Batch] = {}
         for owner in set(owners.tolist()):
             places = np.flatnonzero(owners == owner).tolist()
-            features = getattr(self.sources[owner], "features", {})
-            padded = [name for name, feature in features.items() if None in feature.shape]
-            whole = self.batch(np.concatenate(own := [batches[place] for place in places]))
-            found.update(zip(places, joining.cut(whole, map(len, own), padded), strict=True))
+            found.update(zip(places, self._cut([batches[at] for at in places], owner), strict=True))
         return [found[place] for place in range(len(batches))]
+
+    def _cut(self, batches: Sequence[Indices], source: int) -> list[Batch]:
+        """These batches all have the features of that source."""
+        features = getattr(self.sources[source], "features", {})
+        padded = [name for name, feature in features.items() if None in feature.shape]
+        return joining.cut(self.batch(np.concatenate(batches)), map(len, batches), padded)
 
     def identities(self) -> dict[str, Any]:
         return {"whole_batches": self.whole_batches} | {

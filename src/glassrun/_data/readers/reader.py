@@ -6,7 +6,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Container, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -27,7 +27,13 @@ from glassrun._data.readers.mixture import layout_of
 from glassrun._data.readers.padding import check_padded_names, repadded, varying_features
 from glassrun._data.readers.reseeding import OwnGenerators
 from glassrun._data.readers.sending import on_device
-from glassrun._data.readers.sources import as_source, identity_of, lengths_of, reads_batches
+from glassrun._data.readers.sources import (
+    as_source,
+    identity_of,
+    lengths_of,
+    reads_ahead,
+    reads_batches,
+)
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE, Processes
 from glassrun._torch.nested import (
@@ -41,9 +47,10 @@ from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import ExampleOrder, Indices, derive_seed, permute
 from glassrun._util.settings import check_fields
+from glassrun.records._ahead import announced
 
 _HASHED_BYTES = 16 << 20
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 2048, 1 << 20
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 4096, 1 << 20
 _SURVEYED_ROWS, _SURVEY_SECONDS = 4096, 0.25
 Plan = FixedBatches | TokenBatches | MixedBatches
 
@@ -182,7 +189,7 @@ class Reading:
         self, plan: Plan, start: int, group: Processes, device: torch.device
     ) -> Generator[Batch]:
         jobs = ((step, *plan.at(step)) for step in itertools.count(start))
-        return self.deliver(jobs, plan.order.seed, group, device)
+        return self.deliver(jobs, plan.order.seed, group, device, shuffled=plan.order.shuffle)
 
     def once(self, group: Processes, device: torch.device) -> Generator[Batch]:
         spans = [slice(0, len(self.source))]
@@ -208,11 +215,15 @@ class Reading:
         device: torch.device,
         *,
         ahead: bool = True,
+        shuffled: bool = False,
     ) -> Generator[Batch]:
         # A transform sees the global batch, so that its result is the same on any processes.
         transform = self.reader.transform
         loading_group = ALONE if transform else Processes(group.rank, group.size)
         load = self._loader(seed, loading_group, self._varying)
+        if (self.layout.reads_ahead() if self.layout else reads_ahead(self.source)) and shuffled:
+            rows = math.ceil((self.reader.batch_size or 1) / loading_group.size)
+            jobs = announced(jobs, rows, load.read_ahead)
         if ahead and self._workers:
             results = prefetch.in_processes(load, jobs, self._workers)
         elif ahead and (steps := self._steps_at_once()) > 1:
@@ -331,7 +342,12 @@ class _Loader:
         layout = layout_of(self.source)
         assert layout
         batches = layout.batches([self.own_rows(job)[0] for job in jobs])
-        return list(zip(jobs, map(self._as_tensors, batches), strict=True))
+        return [(job, repadded(one, self.padding)) for job, one in zip(jobs, batches, strict=True)]
+
+    def read_ahead(self, jobs: list[_Job]) -> None:
+        numbers = np.concatenate([self.own_rows(job)[0] for job in jobs])
+        with suppress(IndexError):  # A wrapper may pass the call on to records numbered otherwise.
+            (layout_of(self.source) or self.source).read_ahead(numbers)
 
     def row_order(self, job: _Job, batch: Any) -> Indices | None:
         def match() -> Indices | None:

@@ -27,6 +27,10 @@ def reads_batches(source: Any) -> bool:
     return bool(getattr(source, "_reads_batches", has_batch))
 
 
+def reads_ahead(source: Any) -> bool:
+    return callable(getattr(source, "read_ahead", None))
+
+
 def lengths_of(source: Any) -> Indices:
     """Each example's length: that of its longest variable feature."""
     if hasattr(source, "lengths"):

@@ -78,6 +78,7 @@ class Pairs:
         self.records, self.size, self.starts = records, len(vocabulary), start_ids(vocabulary)
         self.features = {name: records.features[name] for name in TextToText().feature_names()}
         self.lengths, self.locate = records.lengths, records.locate
+        self.read_ahead = records.read_ahead
         if any(last >= self.size for last in problem_column(records, [-1]).values()):
             raise GlassrunError(
                 f"A vocabulary of {self.size} tokens can tell at most that many problems apart."

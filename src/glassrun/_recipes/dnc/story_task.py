@@ -181,6 +181,9 @@ class _Stories:
         stored = self._records.batch(self._numbers[indices])
         return {name: stored[name] for name in (*_INPUTS, "answers", "task")}
 
+    def read_ahead(self, indices: Sequence[int]) -> None:
+        self._records.read_ahead(self._numbers[indices])
+
     def lengths(self, name: str) -> NDArray[np.int64]:
         """In time steps. Giving an answer costs about one more."""
         asking = (self._question_steps + 1) * self._records.lengths("questions")

@@ -18,6 +18,7 @@ class Unread:
         names = kind.feature_names() if kind.texts else [kind.label]
         self._records = Records(records.paths, {name: records.features[name] for name in names})
         self._kind, self.locate = kind, records.locate
+        self.read_ahead = self._records.read_ahead
 
     def __len__(self) -> int:
         return len(self._records)
@@ -40,6 +41,7 @@ class Measured:
 
     def __init__(self, source: Any, lengths: NDArray[np.int64]) -> None:
         self.batch, self.locate, self._lengths = source.batch, source.locate, lengths
+        self.read_ahead = getattr(source, "read_ahead", None)
 
     def __len__(self) -> int:
         return len(self._lengths)
