@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from glassrun import InputReader, Mixture
-from glassrun._data.readers.reader import reading_of
+from glassrun._data.readers import reader
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import Processes
 from glassrun.records import Records, RecordWriter
@@ -30,12 +30,15 @@ def counted(path, first):
 
 
 @pytest.mark.parametrize("kind", ["alone", "mixed", "with arrays", "workers"])
-def test_a_process_announces_its_own_records_before_it_reads_them(tmp_path, told, kind):
+def test_a_process_announces_its_own_records_before_it_reads_them(
+    tmp_path, told, monkeypatch, kind
+):
+    monkeypatch.setattr(reader, "_ROWS_AT_ONCE", 64)  # Or it would read on into the next epoch.
     source = counted(tmp_path / "a", 0)
     if kind != "alone":
         other = {"n": -np.arange(1, 99)} if kind == "with arrays" else counted(tmp_path / "b", 5000)
         source = Mixture({"other": other, "a": source})
-    reading = reading_of(InputReader(source, batch_size=4, workers=int(kind == "workers")))
+    reading = reader.reading_of(InputReader(source, batch_size=4, workers=int(kind == "workers")))
 
     def values(rank, steps):
         batches = reading.batches_from(reading.plan(0), 7, Processes(rank, 2), CPU)
