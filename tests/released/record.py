@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from released import stored, stored_0_2, surface
+from released import stored, stored_0_2, stored_0_3, surface
 
 import glassrun
 
@@ -25,12 +25,13 @@ def record(folder):
         with mock.patch("socket.gethostname", return_value="host"), mock.patch("sys.argv", ["-"]):
             stored.write()
             stored_0_2.write()
+            stored_0_3.write()
         for unneeded in ("raw", *Path().rglob(".glassrun")):
             shutil.rmtree(unneeded)
         surface.write_stubs(folder / "api")
         surface.write_command_line(folder / "command_line.json")
         shutil.make_archive(str(folder / "stored"), "zip")
-        text = json.dumps(stored.results() | stored_0_2.results(), indent=2)
+        text = json.dumps(stored.results() | stored_0_2.results() | stored_0_3.results(), indent=2)
         (folder / "results.json").write_text(text + "\n", encoding="utf-8")
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from released import stored, stored_0_2, surface
+from released import stored, stored_0_2, stored_0_3, surface
 
 import glassrun
 from glassrun.summary import read_scalars
@@ -85,7 +85,7 @@ def test_stored_data_stays_in_use_and_is_never_split_anew_unasked(expected):
     assert json.loads(made())["fingerprint"] != before["fingerprint"]
 
 
-@pytest.mark.parametrize("name", [*stored.RUNS, *stored_0_2.NAMES])
+@pytest.mark.parametrize("name", [*stored.RUNS, *stored_0_2.NAMES, *stored_0_3.RUNS])
 def test_a_stored_run_evaluates_and_resumes_as_it_did(expected, name):
     if name not in expected:
         pytest.skip("the model is newer than this release")
@@ -108,11 +108,19 @@ def test_a_stored_average_evaluates_as_it_did(expected):
     assert_same(stored.evaluate("mlp", "average"), expected["average"])
 
 
-@pytest.mark.parametrize("name", ["fit", "rewound"])
-def test_a_stored_fit_predicts_and_a_stored_run_rewinds_as_they_did(expected, name):
+USES = {
+    "fit": stored_0_2.predicted,
+    "rewound": stored_0_2.rewound,
+    "replayed": stored_0_3.replayed,
+    "loader": lambda: stored_0_3.train_from_a_loader(stored.RESUMED_STEPS),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_another_use_of_what_was_stored_gives_what_it_did(expected, name):
     if name not in expected:
-        pytest.skip("the command is newer than this release")
-    assert_same(stored_0_2.predicted() if name == "fit" else stored_0_2.rewound(), expected[name])
+        pytest.skip("the use is newer than this release")
+    assert_same(USES[name](), expected[name])
 
 
 def test_a_stored_sweep_goes_on(expected):

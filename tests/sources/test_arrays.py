@@ -70,6 +70,8 @@ def test_numbers_that_float32_cannot_hold_are_named(npz):
         npz({"x": X, "y": np.where(Y, Y, np.nan)}, task="classification")
     with pytest.warns(GlassrunWarning, match="'x', column 1, spans only"):
         npz({"x": X.astype(int) + np.array([0, 1_700_000_000, 0]), "y": Y})
+    with pytest.raises(GlassrunError, match="'y' spans only"):
+        npz({"x": X, "y": 1.7e9 + np.arange(len(X)) * 1.5})
 
 
 def test_rows_of_zeros_and_ones_can_be_several_classes(make, tmp_path):

@@ -262,6 +262,8 @@ def test_a_column_that_float32_flattens_is_named(table):
     with pytest.warns(GlassrunWarning, match="'time' spans only"):
         table(rows_of("time,sold", lambda n: f"{1_700_000_000 + n},{n % 2}"))
     table(rows_of("time,sold", lambda n: f"{1_700_000_000 + n * 86_401},{n % 2}"))
+    with pytest.raises(GlassrunError, match="'sold' spans only"):
+        table(rows_of("size,sold", lambda n: f"{n % 7},{1_700_000_000 + n * 1.5}"))
 
 
 def test_a_sheet_is_chosen_aloud_or_by_name(table):

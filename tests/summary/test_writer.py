@@ -86,6 +86,19 @@ def test_an_omitted_step_is_the_trainers_or_counts_up_for_each_tag(writer):
     assert (steps(writer, "a"), steps(writer, "b")) == ([0, 1, 10, 11], [0, 50])
 
 
+def test_a_new_writer_hides_nothing_when_steps_are_omitted(tmp_path):
+    for count in (4, 2):
+        with SummaryWriter(tmp_path) as writer:
+            for _ in range(count):
+                writer.add_scalar("a", 1)
+                writer.add_text("said", "hello")
+                writer.add_scalars("pair", {"left": 1, "right": 2})
+    found = {}
+    for event in read_events(tmp_path):
+        found.setdefault((event.run, event.tag), []).append(event.step)
+    assert list(found.values()) == [[*range(6)]] * 4
+
+
 def test_omitted_steps_go_on_from_the_purge_step(tmp_path):
     with SummaryWriter(tmp_path, purge_step=7) as writer:
         writer.add_scalar("a", 1)

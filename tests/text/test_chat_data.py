@@ -295,3 +295,5 @@ def test_a_prompt_is_never_in_both_training_and_validation(tmp_path, model_with,
     assert prompts(source, eval_source=given)[1] == ["new"]
     with pytest.raises(GlassrunError, match="Every prompt of the validation data"):
         prompts(source, eval_source=source)
+    options = {"source": source, "pretrained": model_with(None), "test_source": given}
+    assert len(glassrun.datagen("chats", tmp_path / "tested", **options)["test"]) == 1

@@ -118,7 +118,14 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
     classes = _users_classes(type(value))
     slots = [(k, getattr(value, k, None)) for own in classes for k in own.get("__slots__", ())]
     shared = [item for own in classes for item in own.items()]
-    return [*getattr(value, "__dict__", {}).items(), *slots, *shared]
+    own = getattr(value, "__dict__", {}).items()
+    return [*(item for item in own if not _is_our_cache(type(value), item[0])), *slots, *shared]
+
+
+def _is_our_cache(cls: type, name: Any) -> bool:
+    """What is found must not depend on whether it has been filled yet."""
+    is_ours = cls.__module__.startswith("glassrun.")
+    return is_ours and isinstance(getattr(cls, name, None), functools.cached_property)
 
 
 def _users_classes(cls: type) -> list[Mapping[str, Any]]:

@@ -7,13 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassrun._data.kinds import Batch
-from glassrun._util.errors import warn
+from glassrun._util.errors import GlassrunError, warn
 
 _TOLERATED = 0.01  # of a column's range
 
 
-def watch_rounding(batches: Iterable[Batch], exempt: Collection[str] = ()) -> Iterator[Batch]:
-    """Pass the batches on, and at their end warn of the columns that lose much of their range."""
+def watch_rounding(
+    batches: Iterable[Batch], label: str | None, exempt: Collection[str] = ()
+) -> Iterator[Batch]:
+    """Pass the batches on, and at their end name the columns that lose much of their range.
+
+    Such an input only weakens the model. Such a label would also make its score untrue.
+    """
     peaks: dict[str, Any] = {}  # [3, columns]: the largest value, negated value and rounding error
     for batch in batches:
         for name, values in batch.items():
@@ -27,11 +32,14 @@ def watch_rounding(batches: Iterable[Batch], exempt: Collection[str] = ()) -> It
     for name, (high, minus_low, error) in peaks.items():
         spread = high + minus_low
         for at in np.flatnonzero((spread > 0) & (error > _TOLERATED * spread))[:1]:
-            warn(
+            told = (
                 f"{name!r}{f', column {at},' * (len(high) > 1)} spans only {spread[at]:.3g} near "
                 f"{high[at]:.3g}, where float32 rounds by up to {error[at]:.3g}. "
                 "Subtract an offset from it, such as its smallest value."
             )
+            if name == label:
+                raise GlassrunError(told)
+            warn(told)
 
 
 def has_many_digits(values: NDArray[Any]) -> bool:

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -49,6 +49,10 @@ class EventWriter:
         self._first_step = purge_step or 0
         self._encoded_tags: dict[str, bytes] = {}
         self._last_steps: dict[str, int] = {}
+        self._goes_on = purge_step is None and write_to_disk
+        self._earlier: dict[
+            str, dict[str, int]
+        ] = {}  # The steps that other writers reached
         self._warned: set[tuple[str, str]] = set()
         self._hparams: dict[str, Any] | None = None
         self._layout: dict[str, dict[str, Any]] = {}
@@ -84,19 +88,30 @@ class EventWriter:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _step(self, tag: str, step: Any) -> int:
+    def _step(self, tag: str, step: Any, runs: Iterable[str] = (".",)) -> int:
         """Check a tag and its step, and fill in an omitted one."""
         if type(tag) is not str or tag not in self._encoded_tags:
             if not isinstance(tag, str):
                 raise GlassrunError(f"A tag must be a str, found {tag!r:.60}.")
-            self._last_steps.setdefault(tag, self._first_step - 1)
             self._encoded_tags[tag] = tag.encode()
         if step is None and (step := current_step.get()) is None:
-            step = self._last_steps[tag] + 1
+            last = self._last_steps.get(tag)
+            step = self._step_after_earlier(tag, runs) if last is None else last + 1
         elif type(step) is not int or not -_STEP_LIMIT <= step < _STEP_LIMIT:
             step = _whole_step(step)
         self._last_steps[tag] = step
         return step  # type: ignore[no-any-return]
+
+    def _step_after_earlier(self, tag: str, runs: Iterable[str]) -> int:
+        """Counting from 0 again would read as a restart, and hide what is there."""
+        from glassrun.summary._read_events import highest_steps
+
+        steps = [self._first_step]
+        for run in runs if self._goes_on else ():
+            if run not in self._earlier:
+                self._earlier[run] = highest_steps(self._outbox.folder / run)
+            steps.append(self._earlier[run].get(tag, -1) + 1)
+        return max(steps)
 
     def _add(
         self,

@@ -33,14 +33,13 @@ def find_runs(path: StrPath) -> dict[str, list[Path]]:
         children[:] = sorted(
             name for name in children if Path(folder, name).resolve() not in visited
         )
-        files = sorted(
-            name
-            for name in names
-            if "tfevents" in name and not name.endswith((".profile-empty", ".sagemaker-uploaded"))
-        )
-        if files:
+        if files := sorted(filter(is_event_file, names)):
             runs[Path(folder).relative_to(root).as_posix()] = [Path(folder, name) for name in files]
     return runs
+
+
+def is_event_file(name: str) -> bool:
+    return "tfevents" in name and not name.endswith((".profile-empty", ".sagemaker-uploaded"))
 
 
 def tag_filter(tags: Tags) -> Callable[[str], bool]:

@@ -13,7 +13,15 @@ from glassrun._util.errors import warn
 from glassrun._util.files import StrPath
 from glassrun._util.redaction import redacted
 from glassrun.summary import _plain, _protos
-from glassrun.summary._logs import Tags, find_runs, mapped, report_damage, survivors, tag_filter
+from glassrun.summary._logs import (
+    Tags,
+    find_runs,
+    is_event_file,
+    mapped,
+    report_damage,
+    survivors,
+    tag_filter,
+)
 from glassrun.summary._plugins import HPARAMS_TAG, TEXT_SUFFIX
 
 Kind = Literal["scalar", "histogram", "image", "audio", "text", "hparams", "tensor"]
@@ -71,6 +79,18 @@ def _events(
             return
         time.sleep(_POLL_SECONDS)
         found = find_runs(path)
+
+
+def highest_steps(folder: Path) -> dict[str, int]:
+    """Of each tag in one run's files."""
+    reader, numbers = RunReader("", lambda tag: True), dict[str, int]()
+    files = [path for path in folder.glob("*") if is_event_file(path.name) and path.is_file()]
+    each = [reader._index(path, numbers)[0] for path in files]
+    rows = np.concatenate([np.zeros(0, _plain.ROW), *each])
+    return {
+        tag.removesuffix(TEXT_SUFFIX): int(rows["step"][rows["tag"] == number].max())
+        for tag, number in numbers.items()
+    }
 
 
 @dataclass

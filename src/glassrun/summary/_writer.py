@@ -55,10 +55,11 @@ class SummaryWriter(EventWriter):
         walltime: Time = None,
     ) -> None:
         """Several curves in one chart. Each key is a run of its own, `<main_tag>_<key>`."""
-        step, now = self._step(main_tag, global_step), time.time() if walltime is None else walltime
-        for key, value in tag_scalar_dict.items():
-            file = self._outbox.file(sub_run(f"{main_tag.replace('/', '_')}_{key}"))
-            self._add(main_tag, step, now, Call.scalar, value, file=file)
+        runs = [sub_run(f"{str(main_tag).replace('/', '_')}_{key}") for key in tag_scalar_dict]
+        step = self._step(main_tag, global_step, runs)
+        now = time.time() if walltime is None else walltime
+        for run, value in zip(runs, tag_scalar_dict.values(), strict=True):
+            self._add(main_tag, step, now, Call.scalar, value, file=self._outbox.file(run))
 
     def add_tensor(
         self, tag: str, tensor: Any, global_step: Step = None, walltime: Time = None

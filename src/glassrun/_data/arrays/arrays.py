@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from glassrun._data.columns import MAX_CLASSES, OwnColumns, Tally, class_positions, examples
 from glassrun._data.kinds import Batch
+from glassrun._data.labelled import Regression
 from glassrun._data.origins import Origins
 from glassrun._data.rounding import watch_rounding
 from glassrun._data.split_names import split_named_in, visible
@@ -203,7 +204,8 @@ class ArraysProblem(OwnColumns):
 
     def generate(self, split: str) -> Iterator[dict[str, Any]]:
         batches = self._batches(split)
-        return examples(watch_rounding(batches) if split == "train" else batches)
+        label = self.kind.label if isinstance(self.kind, Regression) else None
+        return examples(watch_rounding(batches, label) if split == "train" else batches)
 
     def _origins(self, split: str) -> Origins:
         origin = self._origin(split)

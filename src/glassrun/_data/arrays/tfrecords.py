@@ -118,7 +118,7 @@ class TFRecordsProblem(OwnColumns):
             warn(
                 f"Left out the features that vary in length, or are missing: {', '.join(varying)}."
             )
-        list(watch_rounding([{name: sample[name] for name in fixed}]))
+        list(watch_rounding([{name: sample[name] for name in fixed}], None))
         return fixed
 
     def _as_image(self, name: str, values: Any, alone: bool) -> Feature | None:

@@ -23,7 +23,7 @@ from glassrun._data.split_names import visible
 from glassrun._data.splits import OwnData
 from glassrun._data.tables.cells import Dialect
 from glassrun._data.text.vocabulary import PretrainedVocabulary
-from glassrun._util.errors import GlassrunError, log, option, warn
+from glassrun._util.errors import GlassrunError, log, option
 from glassrun._util.order import Indices, derive_seed
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -198,8 +198,8 @@ class ChatsProblem(OwnData):
         prompts: dict[str, Indices] = {split: one[:, depth] for split, one in each.items()}
         train = prompts["train"]
         chosen = {split: np.ones(len(one), bool) for split, one in prompts.items()}
-        if "test" in prompts and (seen := int(np.isin(prompts["test"], train).sum())):
-            warn(f"{seen:,} test examples have a prompt that the training data has too.")
+        for split in sorted(prompts.keys() - {"train"}):
+            chosen[split] = _new(prompts[split], train, "validation" if split == "eval" else split)
         if self._holds_out:
             if len(np.unique(train)) < 2:
                 raise GlassrunError(
@@ -209,16 +209,20 @@ class ChatsProblem(OwnData):
             share = self.eval_fraction or min(0.1, _MOST_HELD_OUT / len(train))
             held = sides.by_chance(train.astype(np.uint64), share, self._split_key()) == sides.HELD
             return chosen | {"train": ~held, "eval": held}
-        new = ~np.isin(prompts["eval"], train)
-        if not new.any():
-            raise GlassrunError(
-                "Every prompt of the validation data is in the training data too. Give other "
-                "prompts, or no validation data, so that some are held out."
-            )
-        if not new.all():
-            count = f"{int((~new).sum()):,} of {len(new):,} validation examples"
-            log.warning(f"{count} are left out, since the training data has their prompts.")
-        return chosen | {"eval": new}
+        return chosen
+
+
+def _new(prompts: Indices, trained: Indices, split: str) -> sides.Mask:
+    new = ~np.isin(prompts, trained)
+    if not new.any():
+        raise GlassrunError(
+            f"Every prompt of the {split} data is in the training data too. Give other prompts, "
+            f"or no {split} data."
+        )
+    if not new.all():
+        count = f"{int((~new).sum()):,} of {len(new):,} {split} examples"
+        log.warning(f"{count} are left out, since the training data has their prompts.")
+    return new
 
 
 def context_in(config: Any) -> int | None:

@@ -193,7 +193,8 @@ class TableProblem(OwnColumns):
             return batch
 
         batches = map(noted, self._batches(split, exact))
-        return watch_rounding(batches, self._arrays.dates) if split == "train" else batches
+        label = self._arrays.label if isinstance(self._arrays, Regression) else None
+        return watch_rounding(batches, label, self._arrays.dates) if split == "train" else batches
 
     def _open_tables(self) -> dict[str, Table]:
         source = Path(self.source)
