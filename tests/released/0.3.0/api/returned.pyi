@@ -1,0 +1,75 @@
+class Capture(dict):
+    gradients: object
+    def stack(self, name, *, dim=0): ...
+class Hypothesis(tuple):
+    ids: object
+    log_prob: object
+    score: object
+class Decoded(tuple):
+    log_prob: object
+    score: object
+    text: object
+class Scored(tuple):
+    log_prob: object
+    perplexity: object
+    tokens: object
+class BestTrial:
+    hparams: object
+    metric: object
+    number: object
+    run_dir: object
+    value: object
+class Finding:
+    level: object
+    message: object
+    name: object
+class Report:
+    findings: object
+    not_run: object
+    notes: object
+    passed: object
+    summary: object
+    waived: object
+class Difference:
+    notes: object
+    settings: object
+    step: object
+    where: object
+class Explanation:
+    cause: object
+    command: object
+    evidence: object
+    examples: object
+    notes: object
+    spikes: object
+    step: object
+    summary: object
+class Moment:
+    batch: object
+    exact: object
+    examples: object
+    gradient_norm: object
+    loss: object
+    model: object
+    notes: object
+    def seeded(self): ...
+    sources: object
+    step: object
+class Suspects:
+    examples: object
+    ids: object
+    labels: object
+    places: object
+    preferred: object
+    scores: object
+    sources: object
+    steps: object
+    summary: object
+class ComparedRun:
+    hparams: object
+    metrics: object
+class Result:
+    best: object
+    best_step: object
+    last: object
+    last_step: object
