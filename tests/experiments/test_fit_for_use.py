@@ -325,7 +325,7 @@ def test_pictures_are_neither_cropped_nor_mirrored(cli, tmp_path):
         name = f"{'new' if n >= 60 else 'in'}/{['left', 'right'][n % 2]}"
         (tmp_path / name).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels[:, :: (-1) ** n]).save(tmp_path / name / f"{n}.png")
-    options = {"pretrained": "none", "hparams": "train_steps=25,batch_size=16,widths=[16,16]"}
+    options = {"pretrained": "none", "hparams": "train_steps=60,batch_size=16,widths=[16,16]"}
     run = glassrun.fit(tmp_path / "in", run_dir=tmp_path / "run", **options)
     found = scores(cli, run, "--input", tmp_path / "new")
     assert (found["examples"], found["accuracy"]) == (20, 1)

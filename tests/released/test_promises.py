@@ -67,7 +67,7 @@ def test_no_command_flag_problem_model_or_hparam_is_gone(release):
     assert [(what, one) for what in before for one in before[what] if one not in now[what]] == []
 
 
-def test_stored_data_stays_in_use_and_is_never_split_anew_unasked(expected):
+def test_stored_data_stays_in_use_and_is_never_split_anew_unasked(expected, release):
     def made():
         return Path("data/table/dataset.json").read_text(encoding="utf-8")
 
@@ -78,6 +78,10 @@ def test_stored_data_stays_in_use_and_is_never_split_anew_unasked(expected):
     stored._write_raw_files(Path("raw"))
     before["sources"] = [str(Path("raw/table.csv").absolute())]
     Path("data/table/dataset.json").write_text(json.dumps(before), encoding="utf-8")
+    if release.name not in ("0.1.0", "0.2.0"):  # Those held examples out in another way.
+        glassrun.datagen("table", "data", **options)
+        assert json.loads(made())["fingerprint"] == before["fingerprint"]
+        return
     with pytest.raises(glassrun.GlassrunError, match="An earlier release made"):
         glassrun.datagen("table", "data", **options)
     assert json.loads(made()) == before

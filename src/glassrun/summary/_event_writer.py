@@ -95,8 +95,9 @@ class EventWriter:
                 raise GlassrunError(f"A tag must be a str, found {tag!r:.60}.")
             self._encoded_tags[tag] = tag.encode()
         if step is None and (step := current_step.get()) is None:
-            last = self._last_steps.get(tag)
-            step = self._step_after_earlier(tag, runs) if last is None else last + 1
+            if tag not in self._last_steps:  # Another thread may get there during the reading.
+                self._last_steps.setdefault(tag, self._step_after_earlier(tag, runs) - 1)
+            step = self._last_steps[tag] + 1
         elif type(step) is not int or not -_STEP_LIMIT <= step < _STEP_LIMIT:
             step = _whole_step(step)
         self._last_steps[tag] = step
