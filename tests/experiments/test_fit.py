@@ -172,6 +172,11 @@ def test_a_run_that_ran_out_of_time_says_so_and_goes_on_after_moving(cli, tmp_pa
     command = ("fit", "a.csv", "--label=sold", "--run-dir=run", "--hparams", SMALL)
     assert "the time ran out, so raise --seconds" in cli(*command, "--seconds=1e-6").stdout
     assert "Give it more seconds" in cli(*command, "--seconds=1e-6").stderr
+    monkeypatch.chdir(shutil.copytree(tmp_path / "old", tmp_path / "copy"))
+    houses(tmp_path / "copy/a.csv", 30)
+    assert "has changed since" in cli(*command, status=1).stderr
+    shutil.copy(tmp_path / "old/a.csv", "a.csv")
+    assert "Give it more seconds" in cli(*command, "--seconds=1e-6").stderr
     monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
     said = cli(*command, "--seconds=600")
     assert "seems to have moved" in said.stderr and "from step 1." in said.stderr

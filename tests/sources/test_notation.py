@@ -46,6 +46,12 @@ def test_a_column_shows_its_mark_and_its_unit(read, cells, numbers, decimal, uni
     assert [*map(notation.read, cells)] == numbers
 
 
+@pytest.mark.parametrize(("usual", "stray"), [("0,25", "1.5"), ("0.25", "1,5"), ("0.25", "12%")])
+def test_the_stray_cell_is_blamed_and_not_the_usual_ones(read, usual, stray):
+    with pytest.raises(GlassrunError, match=f"row 5, column .*'{stray}'"):
+        read([usual] * 3 + [stray])
+
+
 def test_amounts_in_several_units_are_never_taken_for_one(read):
     assert read(["3 months", "1 year", "6 months"]) == (["3 months", "1 year", "6 months"], None)
     with pytest.raises(GlassrunError, match="'€4' has the unit '€', and the training data has '.'"):

@@ -87,8 +87,8 @@ def test_an_omitted_step_is_the_trainers_or_counts_up_for_each_tag(writer):
 
 
 def test_a_new_writer_hides_nothing_when_steps_are_omitted(tmp_path):
-    for count in (4, 2):
-        with SummaryWriter(tmp_path) as writer:
+    with SummaryWriter(tmp_path) as first, SummaryWriter(tmp_path) as second:
+        for writer, count in ((first, 4), (second, 2)):
             for _ in range(count):
                 writer.add_scalar("a", 1)
                 writer.add_text("said", "hello")
@@ -97,6 +97,11 @@ def test_a_new_writer_hides_nothing_when_steps_are_omitted(tmp_path):
     for event in read_events(tmp_path):
         found.setdefault((event.run, event.tag), []).append(event.step)
     assert list(found.values()) == [[*range(6)]] * 4
+
+
+def test_bins_that_cannot_hold_the_values_are_refused_under_the_tag(writer):
+    with pytest.raises(GlassrunError, match="'huge'.*bins=10"):
+        writer.add_histogram("huge", np.full(5, 1e18), bins=10)
 
 
 def test_omitted_steps_go_on_from_the_purge_step(tmp_path):

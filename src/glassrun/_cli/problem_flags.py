@@ -81,7 +81,8 @@ def _choices(annotation: Any) -> list[str]:
     arguments = typing.get_args(annotation)
     if typing.get_origin(annotation) is typing.Literal:
         return [*map(str, arguments)]
-    return [choice for one in arguments for choice in _choices(one)]
+    choices = [choice for one in arguments for choice in _choices(one)]
+    return ["TEXT", *choices] if choices and str in arguments else choices
 
 
 def field_notes(cls: type) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from glassrun._util.errors import GlassrunError
 from glassrun._util.files import StrPath
 from glassrun.summary import _protos
-from glassrun.summary._outbox import EVENT_SIZE, EventFile, Outbox, Wastebasket
+from glassrun.summary._outbox import EVENT_SIZE, EventFile, Outbox, Wastebasket, drain_all_in
 from glassrun.summary._step import current_step
 from glassrun.summary._values import Call
 
@@ -50,9 +50,7 @@ class EventWriter:
         self._encoded_tags: dict[str, bytes] = {}
         self._last_steps: dict[str, int] = {}
         self._goes_on = purge_step is None and write_to_disk
-        self._earlier: dict[
-            str, dict[str, int]
-        ] = {}  # The steps that other writers reached
+        self._earlier: dict[str, dict[str, int]] = {}  # The steps that other writers reached
         self._warned: set[tuple[str, str]] = set()
         self._hparams: dict[str, Any] | None = None
         self._layout: dict[str, dict[str, Any]] = {}
@@ -110,6 +108,7 @@ class EventWriter:
         steps = [self._first_step]
         for run in runs if self._goes_on else ():
             if run not in self._earlier:
+                drain_all_in(self._outbox.folder)
                 self._earlier[run] = highest_steps(self._outbox.folder / run)
             steps.append(self._earlier[run].get(tag, -1) + 1)
         return max(steps)

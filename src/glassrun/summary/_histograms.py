@@ -52,7 +52,10 @@ def histogram(call: Call, values: Any, bins: Any, max_bins: int | None) -> Encod
         if not count:
             return _message(call.tag, (0, 0, 0, 0, 0), np.zeros(1), np.zeros(1))
         if bins != "tensorflow":
-            counts, edges = np.histogram(flat[np.isfinite(flat)].astype(np.float64), bins)
+            try:
+                counts, edges = np.histogram(flat[np.isfinite(flat)].astype(np.float64), bins)
+            except ValueError as error:
+                raise call.error(f"bins={bins!r:.60} will not do ({error}).") from error
         limits = edges[1:]
         if max_bins is not None and len(counts) > max_bins:
             width = len(counts) // max_bins

@@ -240,6 +240,12 @@ _outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
 _exiting = threading.Event()
 
 
+def drain_all_in(folder: Path) -> None:
+    for outbox in list(_outboxes):
+        if outbox.folder == folder:
+            outbox.drain()
+
+
 @atexit.register
 def _drain_at_exit() -> None:
     _exiting.set()

@@ -259,7 +259,9 @@ class StreamFeed(IterableFeed):
         return batch
 
     def _warn_of_difference(self, what: str) -> None:
-        warn(f"This resume is not exact: the data, a {type(self.data).__name__}, {what}.")
+        name = type(self.data).__name__
+        advice = "" if self._has_state else " Give it a state_dict and a load_state_dict."
+        warn(f"This resume is not exact: the data, a {name}, {what}.{advice}")
 
     def _take(self, number: int, generators: Any = None) -> Batch | None:
         seed_globals(step_seed(self.seed, number - 1), self.device)

@@ -105,7 +105,10 @@ def keep_labelled(tables: Tables, names: Sequence[str], absent: Cell) -> None:
         if not kept.any():
             raise GlassrunError(f"{table.path} has no row with a value for every label.")
         if not kept.all():
-            warn(f"{table.path}: left out the rows that have no label ({(~kept).sum():,}).")
+            warn(
+                f"{table.path}: left out the rows that have no label ({(~kept).sum():,}). The "
+                f"first is row {table.row_numbers()[~kept][0]}."
+            )
             table.keep(kept)
 
 

@@ -29,7 +29,7 @@ def number_notation(table: Table, name: str, known: Mapping[str, Notation] = {})
         mend = f"Correct it, or give {option('categorical', name)} or {option('ignore', name)}."
         raise table.error(name, witness, f"is not a number. {mend}")
     unit = column.usual_unit
-    if column.has_word_unit and column.units[unit] < column.numbers / 2:
+    if (column.has_word_unit or unit == "%") and column.units[unit] < column.numbers / 2:
         unit = ""  # Reading then names the stray cell.
     whole = column.counts[Cell.NUMBER] == column.numbers
     return Notation(decimal=_mark(table, name, known), whole=whole, unit=unit)
@@ -40,7 +40,8 @@ def _mark(table: Table, name: str, known: Known) -> str:
     shown = {mark: column.first[kind] for mark, kind in MARKS.items() if kind in column.first}
     marks = {*shown, *filter(None, [given])}
     if len(marks) > 1 and table.is_text:
-        mark = "," if given != "," else "."
+        usual = given or max(shown, key=lambda mark: column.counts[MARKS[mark]])
+        mark = "," if usual != "," else "."
         cause = f"has the decimal mark {mark!r}, unlike other numbers. Use one mark."
         raise table.error(name, shown[mark], cause)
     if given or len(marks) == 1:

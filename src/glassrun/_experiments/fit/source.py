@@ -12,7 +12,7 @@ from glassrun._data import freshness
 from glassrun._data.chats.layouts import has_chat_layout
 from glassrun._data.images.folder import ImageFolder
 from glassrun._data.images.pictures import is_picture
-from glassrun._data.info import Dataset
+from glassrun._data.info import MANIFEST, Dataset
 from glassrun._data.notation import text_of
 from glassrun._data.split_names import split_named_in, visible
 from glassrun._data.tables.cells import Cells, Dialect
@@ -83,24 +83,30 @@ def check_same_request(run: Run, asked: Mapping[str, Any], sources: list[StrPath
         raise GlassrunError(f"{place} holds a run that fit did not make. {advice}")
     before, asked = redacted(run.config["fit"]["asked"]), redacted(asked)
     old, new = before["source"], asked["source"]
-    has_moved = (
-        old != new and Path(old).name == Path(new).name and not (is_url(old) or Path(old).exists())
-    )
+    is_comparable = bool(run.config["fit"].get("digest"))
+    moved = [k for k in SOURCES if _may_have_moved(before.get(k), asked.get(k), is_comparable)]
     for name in sorted(before.keys() | asked.keys()):
-        if before.get(name) != asked.get(name) and not (has_moved and name == "source"):
+        if before.get(name) != asked.get(name) and name not in moved:
             raise GlassrunError(
                 f"{place} was fitted with {name} {before.get(name)!r}, not "
                 f"{asked.get(name)!r}. {advice}"
             )
     recover_data(run_store(run), run.config["problem"])
-    if _has_changed(run, sources, has_moved or A_FRAME in asked.values()):
+    if _has_changed(run, sources, bool(moved) or A_FRAME in asked.values()):
         raise GlassrunError(
             f"The data in {new} has changed since {place} was fitted. {advice} With a new "
             f"{option('run_dir')}, {option('warm_start', place)} keeps what was learnt. To go on "
             "with the old data, which the run holds, use `train` in place of `fit`."
         )
-    if has_moved:
+    if "source" in moved:
         log.info(f"{old} seems to have moved to {new}. The run keeps to the data that it holds.")
+
+
+def _may_have_moved(old: str | None, new: str | None, is_comparable: bool) -> bool:
+    """A copy counts too, if its content can be compared."""
+    if not (old and new) or old == new or Path(old).name != Path(new).name or is_url(old):
+        return False
+    return (is_comparable and Path(new).exists()) or not Path(old).exists()
 
 
 def _has_changed(run: Run, sources: list[StrPath], is_elsewhere: bool) -> bool:
@@ -110,6 +116,10 @@ def _has_changed(run: Run, sources: list[StrPath], is_elsewhere: bool) -> bool:
     touched = dataset.manifest["sources_digest"] != freshness.sources_digest(
         made_from, dataset.folder.parent
     )
+    if not stored and sources and all(Path(one).is_file() for one in sources):
+        # Its digest of times also covers the files that lay beside these.
+        made = (dataset.folder / MANIFEST).stat().st_mtime
+        touched &= any(Path(one).stat().st_ctime > made for one in sources)
     if not stored:
         return touched and any(Path(one).exists() for one in made_from)
     return (touched or is_elsewhere) and content_digest(sources, run.path) not in (None, stored)

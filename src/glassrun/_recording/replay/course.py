@@ -173,6 +173,7 @@ class Course:
         assert state
         self._on_trial = number if self._question.may_transplant and not self._has_parted else 0
         try:
+            self._reenter_loop()
             self._put(state)
         except Misfit:
             self._start_again_if_on_trial("the state did not fit")
@@ -180,6 +181,15 @@ class Course:
         self._passed = self.astray_after = 0
         self._first_astray, self._latest, self._start = [], [], number
         return True
+
+    def _reenter_loop(self) -> None:
+        """A loader that fetches ahead has seen its end, and goes on only in another epoch."""
+        driver = self._driver
+        if self.number > 1 and any(one.has_ended for one in driver.watcher.attribution.training):
+            assert driver.first
+            self._put(driver.first)
+            if driver.take_step() is None:
+                raise Misfit
 
     def _put(self, state: State) -> None:
         driver, script = self._driver, state.parts["script"][0]
