@@ -79,6 +79,16 @@ def test_int8_is_near_and_follows_changed_weights():
         assert 0 < abs(quick.log_prob - ours.log_prob) < 0.5  # These weights are wild.
 
 
+def test_int8_does_not_overflow_where_weights_and_inputs_are_all_at_their_largest():
+    model = without_padding(network("attention"))
+    model.decoder.norm.weight.data[:], model.decoder.norm.bias.data[:] = 0, 1
+    model.output_bias.data[1:], model.embedding.weight.data[:] = 0, 0
+    model.embedding.weight.data[5] = 2 / model.embedding.embedding_dim
+    each = (DecodeOptions(max_new_tokens=1, precision=one) for one in (None, "int8"))
+    ours, quick = (generate(model, [[EOS, 3]], eos_id=EOS, options=one)[0][0] for one in each)
+    assert quick.log_prob == pytest.approx(ours.log_prob, abs=0.01)
+
+
 def test_other_models_keep_our_search_and_say_so():
     with pytest.warns(GlassrunWarning, match="precision int8 is not used"):
         found = results(network("lstm"), max_new_tokens=4, precision="int8")

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -36,8 +37,13 @@ def longest_of(model: nn.Module) -> int:
     return context_of(model) or _LONGEST_WITHOUT_CONTEXT
 
 
-def write_model(model: Any, folder: Path, tokens: Sequence[str], eos_id: int) -> None:
-    spec = model._ctranslate2_spec(import_extra("ctranslate2.specs", "decode"), longest_of(model))
+def write_model(
+    model: Any, folder: Path, tokens: Sequence[str], eos_id: int, precision: str = "float32"
+) -> None:
+    specs = import_extra("ctranslate2.specs", "decode")
+    spec = model._ctranslate2_spec(specs, longest_of(model))
+    if precision == "int8":
+        specs.model_spec.visit_spec(spec, _round_to_seven_bits)
     # A name that is not among the tokens would be added to them.
     spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = tokens[eos_id]
     if reads_source(model):
@@ -48,6 +54,14 @@ def write_model(model: Any, folder: Path, tokens: Sequence[str], eos_id: int) ->
         spec.register_vocabulary(tokens)
     spec.validate()
     spec.save(str(folder))
+
+
+def _round_to_seven_bits(layer: Any, name: str, value: Any) -> None:
+    """A processor without VNNI adds two products in 16 bits, which weights of eight overflow."""
+    if name.endswith("/weight") and hasattr(layer, "weight_scale"):
+        largest = np.abs(value).max(axis=1)
+        layer.weight_scale = 63 / np.where(largest > 1e-30, largest, np.float32(63))
+        layer.weight = np.rint(value * layer.weight_scale[:, None]).astype(np.int8)
 
 
 def load_model(folder: Path, translates: bool, precision: str) -> Any:
@@ -61,7 +75,7 @@ class Engine:
         self.start_id = start_of(model, eos_id)
         self._names = list(map(str, range(model.embedding.num_embeddings)))
         self._folder = tempfile.TemporaryDirectory()
-        write_model(model, Path(self._folder.name), self._names, eos_id)
+        write_model(model, Path(self._folder.name), self._names, eos_id, precision)
         self._load = functools.partial(
             load_model, Path(self._folder.name), reads_source(model), precision
         )
