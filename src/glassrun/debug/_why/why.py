@@ -39,6 +39,7 @@ from glassrun.debug._why.span import Span, span_of
 from glassrun.debug._why.updates import groups_of, obstacle_in
 
 _MOST_SHOWN, _MOST_HELPFUL_SHOWN, _MOST_SKETCHED = 24, 3, 3
+_SHARE_OF_SCORES = 0.2  # In the second set, they settle what the gradient products leave close.
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -48,7 +49,7 @@ class Why(Result):
     examples: list[int]
     """The training examples that raised the loss most, the worst first."""
     scores: list[float]
-    """For each of those, an estimate of how far the loss would fall without it."""
+    """For each of those, an estimate of how far the loss would fall without it alone."""
     helpful: list[int]
     """The examples that lowered the loss most, the best first."""
     all_scores: list[float]
@@ -172,6 +173,7 @@ def _why(run: Subject, given: Any, top: int, span: Span) -> Why:
         if not len(used := np.flatnonzero(uses)):
             raise GlassrunError(f"Steps {after + 1} to {span.last} made no update.")
         products, scores = np.nan_to_num(found[[0, -1]])
+        raises = (scores > 0) | (products > 0)
         order = used[np.argsort(-scores[used], kind="stable")]
         span, seen = span._replace(after=after), dict[int, Batch]()
         suspected, helpful = _candidates(order, scores, products, top), order[::-1][:top].tolist()
@@ -183,6 +185,7 @@ def _why(run: Subject, given: Any, top: int, span: Span) -> Why:
 
         trials = [(without(one, "the worst"), one) for one in suspected]
         mended, worst = min(trials, key=lambda one: np.nan_to_num(one[0].loss, nan=np.inf))
+        helpful = [one for one in helpful if one not in worst or len(used) < 2 * top]
         others = np.setdiff1d(used, worst) if len(used) >= 2 * top else used
         random = sorted(np.random.default_rng(0).choice(others, len(worst), False).tolist())
         outcomes = [before, mended, without(random, "random ones")]
@@ -221,7 +224,7 @@ def _why(run: Subject, given: Any, top: int, span: Span) -> Why:
         steps=[after + 1, span.last],
         notes=notes + replay.notes,
         _asked=[questioned],
-        _harmful=[cards[one] for one in worst if one in cards and scores[one] > 0],
+        _harmful=[cards[one] for one in worst if one in cards and raises[one]],
         _helpful=[cards[one] for one in helpful if one in cards and scores[one] < 0],
     )
 
@@ -229,12 +232,14 @@ def _why(run: Subject, given: Any, top: int, span: Span) -> Why:
 def _candidates(
     order: NDArray[Any], scores: NDArray[Any], products: NDArray[Any], top: int
 ) -> list[list[int]]:
-    """The highest scores, and those whose gradient products are high too, if they are others.
+    """The highest scores, and the highest gradient products, if those are others.
 
     Examples that teach the same thing stand in for each other, so each alone has a low score,
     though together they do most. Their gradient products stay high.
     """
-    both = scores[order].clip(0) * products[order].clip(0)
+    each = (scores[order], products[order])
+    own, summed = (one / (np.abs(np.sort(one)[-top:]).mean() or 1) for one in each)
+    both = summed + _SHARE_OF_SCORES * own
     first, second = order[:top], order[np.sort(np.argsort(-both, kind="stable")[:top])]
     return [first.tolist(), *[second.tolist()] * (not np.array_equal(first, second))]
 
