@@ -54,7 +54,7 @@ class Reversal:
 
     def scores(self, after: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """By example: its scores, and the number of steps since `after` that it was in."""
-        replay = self._replay
+        replay, self._after = self._replay, after
         replay.seek(after)
         batch = sum(one.nbytes for one in tensors_in(replay.batch().data))
         size = 4 * sum(one.nbytes for one in self._pulls) + batch + _BYTES_OF_A_STEP
@@ -143,7 +143,8 @@ class Reversal:
             if step.updates:
                 weights = [one.weights for one in step.updates]
                 each = zip(self._target, step.updates, strict=True)
-                directions = [[pull * -update.rate for pull, update in each]]
+                share = self._share_of_products(step.number)
+                directions = [[pull * (update.rate * -share) for pull, update in each]]
                 directions += [self._on_gradient(step, groups)] if self._differentiates else []
                 with at_step(step.number):
                     own, bends = self._responses(step.batch, groups, weights, directions, prepare)
@@ -156,6 +157,14 @@ class Reversal:
         start.restore()
         if slopes:
             self._add(np.concatenate(examples), torch.cat(slopes, 1).cpu().numpy())  # type: ignore[arg-type]
+
+    def _share_of_products(self, number: int) -> float:
+        """Beside the scores, they look for what taught the answer first, so early steps weigh more.
+
+        Later, whatever lies near the answer pulls both ways.
+        """
+        left = (self._last + 1 - number) / (self._last - self._after)
+        return left if self._differentiates else 1.0
 
     def _on_gradient(self, step: _Step, groups: list[Group]) -> list[Tensor]:
         """The pull on the step's gradient, as that was before clipping."""
