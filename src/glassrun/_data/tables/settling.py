@@ -40,8 +40,8 @@ def _mark(table: Table, name: str, known: Known) -> str:
     shown = {mark: column.first[kind] for mark, kind in MARKS.items() if kind in column.first}
     marks = {*shown, *filter(None, [given])}
     if len(marks) > 1 and table.is_text:
-        usual = given or max(shown, key=lambda mark: column.counts[MARKS[mark]])
-        mark = "," if usual != "," else "."
+        commonest = max(shown, key=lambda mark: column.counts[MARKS[mark]])
+        mark = "," if (given or commonest) != "," else "."
         cause = f"has the decimal mark {mark!r}, unlike other numbers. Use one mark."
         raise table.error(name, shown[mark], cause)
     if given or len(marks) == 1:

@@ -230,9 +230,10 @@ class Search:
                 alike.setdefault((len(view), most), []).append(line)
             for (_, most), own in alike.items():
                 for batch in _batches(own, self.options):
-                    given = [views[one] for one in batch], [k.source for k in batch if k.source]
+                    prompts = [views[one] for one in batch]
+                    sources = [one.source for one in batch if one.source]
                     how = batch[0].width, min(most, max(one.limit for one in batch)), self.banned
-                    results = engine.search(*given, *how, self.options)
+                    results = engine.search(prompts, sources, *how, self.options)
                     for line, found in zip(batch, results, strict=True):
                         ids, log_prob = before[line]
                         found = [Found(ids + one.ids, log_prob + one.log_prob) for one in found]

@@ -187,7 +187,7 @@ def _paired(a: _Side, b: _Side) -> tuple[NDArray[Any], NDArray[Any], list[str]]:
 def _matched(a: _Side, b: _Side) -> tuple[NDArray[Any], NDArray[Any]]:
     """By the first of these that tells the examples apart, and under which the labels agree."""
     shared = [name for name in a.answers.columns if name in b.answers.columns]
-    contents = [
+    contents: list[Any] = [
         row_keys({k: one.answers.columns[k] for k in shared}) if shared else [] for one in (a, b)
     ]
     numbers = a.answers.examples, b.answers.examples
@@ -195,7 +195,8 @@ def _matched(a: _Side, b: _Side) -> tuple[NDArray[Any], NDArray[Any]]:
     ways = [(a.places, b.places), contents, *ways]
     for keys in ways:
         if all(len(one) and len(set(one)) >= 0.9 * len(one) for one in keys):
-            _, own, other = np.intersect1d(*map(_made_distinct, keys), return_indices=True)
+            first, second = map(_made_distinct, keys)
+            _, own, other = np.intersect1d(first, second, return_indices=True)
             agree = np.array([a.labels[i] == b.labels[k] for i, k in zip(own, other, strict=True)])
             if len(own) and (agree.all() or (keys is contents and agree.mean() > 0.9)):
                 return own[agree], other[agree]

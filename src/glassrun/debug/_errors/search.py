@@ -84,7 +84,7 @@ class _Search:
         sizes = np.array([len(one.coarse) for one in columns])
         tried = sum(len(one.spans) for one in columns), (sizes.sum() ** 2 - (sizes**2).sum()) // 2
         limits = [-NormalDist().inv_cdf(chance / 2 / max(1, count)) for count in tried]
-        real = []
+        real: list[NDArray[Any]] = []
         for one in singles + pairs:
             sums, limit = one.sums.reshape(3, -1), limits[len(one.columns) - 1]
             scores = self._surprise(sums)
@@ -96,7 +96,7 @@ class _Search:
             return []
 
         def conditions(at: int) -> list[Condition]:
-            return (singles + pairs)[owners[at]].conditions(places[at])
+            return (singles + pairs)[int(owners[at])].conditions(places[at])
 
         # The slice that is surely worst is a part of the weakness, and chance has picked the part.
         worst = (means - _CLEAR * errors).argmax()
