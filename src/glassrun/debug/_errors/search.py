@@ -84,7 +84,7 @@ class _Search:
         sizes = np.array([len(one.coarse) for one in columns])
         tried = sum(len(one.spans) for one in columns), (sizes.sum() ** 2 - (sizes**2).sum()) // 2
         limits = [-NormalDist().inv_cdf(chance / 2 / max(1, count)) for count in tried]
-        real: list[NDArray[Any]] = []
+        real: list[tuple[Array, ...]] = []
         for one in singles + pairs:
             sums, limit = one.sums.reshape(3, -1), limits[len(one.columns) - 1]
             scores = self._surprise(sums)
