@@ -54,8 +54,10 @@ def histogram(call: Call, values: Any, bins: Any, max_bins: int | None) -> Encod
         if bins != "tensorflow":
             try:
                 counts, edges = np.histogram(flat[np.isfinite(flat)].astype(np.float64), bins)
-            except ValueError as error:
-                raise call.error(f"bins={bins!r:.60} will not do ({error}).") from error
+            except (ValueError, IndexError) as error:  # NumPy 1 raises the latter.
+                raise call.error(
+                    f"bins={bins!r:.60} cannot divide the values from {low:g} to {high:g}."
+                ) from error
         limits = edges[1:]
         if max_bins is not None and len(counts) > max_bins:
             width = len(counts) // max_bins
