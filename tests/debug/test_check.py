@@ -104,8 +104,17 @@ def test_frozen_weights_too_large_to_copy_are_put_back_if_the_loss_writes_to_the
         model.body.weight.data.mul_(0.999)
         return cross_entropy(model, batch)
 
-    assert "high-rate" in check(program(model, loss)).passed
+    assert {"high-rate", "unrepeatable-step"} <= {*check(program(model, loss)).passed}
     assert torch.equal(model.body.weight, before)
+
+
+def test_frozen_weights_too_large_to_copy_are_never_copied(monkeypatch):
+    monkeypatch.setattr(snapshot, "_CONSTANT_BYTES", 0)
+    model = two_layers(lambda n, x: n.head(n.body(x).relu()))
+    frozen = model.body.requires_grad_(False).weight
+    version = frozen._version  # Putting a copy back would count as a write.
+    assert "unrepeatable-step" in check(program(model, cross_entropy)).passed
+    assert frozen._version == version
 
 
 class Counting:

@@ -133,3 +133,17 @@ def test_a_stored_sweep_goes_on(expected):
         "trial-0000",
         "trial-0001",
     ]
+
+
+@pytest.mark.parametrize("release", [Path(__file__).with_name("0.2.0")], ids=["0.2.0"])
+def test_a_fit_without_a_digest_minds_a_change_to_its_source_and_not_to_a_neighbour(expected):
+    stored._write_raw_files(Path("raw"))
+    manifest, source = Path("runs/fit/data/table/dataset.json"), Path("raw/table.csv").absolute()
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"sources": [str(source)]}))
+    source.with_name("other.csv").write_text("a,b\n1,2\n")
+    options = {"run_dir": "runs/fit", "device": "cpu", "hparams": "train_steps=20,members=1"}
+    glassrun.fit(source, **options)
+    assert_same(stored_0_2.predicted(), expected["fit"])
+    source.write_bytes(source.read_bytes().rstrip().rpartition(b"\n")[0])
+    with pytest.raises(glassrun.GlassrunError, match="has changed since"):
+        glassrun.fit(source, **options)

@@ -116,10 +116,10 @@ class LanguageModel:
     @once
     def steps(self) -> list[list[Call]]:
         """The calls of the first few steps, each taken from the start."""
-        found = []
+        found, code = [], _random_rows(self.head.weight)
         for number in range(min(_MOST_STEPS, len(self._lab.sample.batches) // self._parts or 1)):
             self._lab.reset()
-            with self._reading() as calls:
+            with self._reading(code) as calls:
                 self._take_step(number, self._parts)
             if not calls:
                 raise NotRun("no gradient reaches the language model's layers")
@@ -190,7 +190,7 @@ class LanguageModel:
         self._lab.program.step(parts[0]._replace(per_process=parts if self._parts > 1 else ()))
 
     @contextmanager
-    def _reading(self) -> Iterator[list[Call]]:
+    def _reading(self, code: Tensor) -> Iterator[list[Call]]:
         calls: list[Call] = []
         failures: list[NotRun] = []
 
@@ -219,7 +219,7 @@ class LanguageModel:
                 self.sources += ids.tolist()
 
         with ExitStack() as undo:
-            code = undo.enter_context(_random_rows(self.head))
+            undo.enter_context(_with_rows(self.head, code))
             undo.enter_context(self.decoder.register_forward_hook(blanked, with_kwargs=True))
             if self.has_encoder:
                 encoder = self.model.get_encoder()
@@ -248,20 +248,23 @@ def _arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str
     return dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
 
 
-@contextmanager
-def _random_rows(head: Any) -> Iterator[Tensor]:
-    """Rows of length 1 around zero, and no bias. Its own may be alike, as new tokens' are."""
-    weight = head.weight
+def _random_rows(weight: Tensor) -> Tensor:
+    """Rows of length 1 around zero. The layer's own may be alike, as new tokens' are."""
     if not weight.is_floating_point() or weight.shape[-1] < _NARROWEST:
         raise NotRun("the output layer is quantised, or too narrow")
     code = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
     code -= code.mean(0)
-    code = code.div_(code.norm(dim=1, keepdim=True)).to(weight.device)
+    return code.div_(code.norm(dim=1, keepdim=True)).to(weight.device)
+
+
+@contextmanager
+def _with_rows(head: Any, code: Tensor) -> Iterator[None]:
+    """And with no bias."""
     own = {one: one.data for one in head.parameters() if one.shape in (code.shape, code.shape[:1])}
     try:
         for one in own:
             one.data = code.to(one.dtype) if one.ndim == 2 else torch.zeros_like(one)
-        yield code
+        yield
     finally:
         for one, data in own.items():
             one.data = data

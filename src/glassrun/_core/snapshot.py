@@ -139,6 +139,11 @@ class Snapshot:
             if id(tensor) not in self._values and _is_dense(tensor):
                 self.before_write(tensor.untyped_storage().data_ptr())
 
+    def is_constant(self, value: Any) -> bool:
+        """Whether it is a tensor that was too large to copy, and that nothing has written to."""
+        is_dense = isinstance(value, Tensor) and _is_dense(value)
+        return is_dense and value.untyped_storage().data_ptr() in self._uncopied
+
     def value_of(self, tensor: Tensor) -> Tensor:
         known = self._values.get(id(tensor))
         return known[2].to(tensor.device) if known else tensor.detach()

@@ -34,7 +34,9 @@ def unrepeatable_step(lab: Lab) -> str | None:
         go_back = lab.reset
     else:
         lab.program.step(lab.as_batch(lab.batch))
-        go_back = functools.partial(lab.program.restore, lab.program.state().copy())
+        state = lab.program.state()
+        state.model = {k: one for k, one in state.model.items() if not lab.start.is_constant(one)}
+        go_back = functools.partial(lab.program.restore, state.copy())
     first = _second_step(lab)
     go_back()
     for what, old, new in zip(("losses", "gradient norms"), first, _second_step(lab), strict=True):

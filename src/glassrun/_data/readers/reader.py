@@ -6,7 +6,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Container, Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -21,10 +21,10 @@ from glassrun._core.generators import generators_in
 from glassrun._data.readers import prefetch
 from glassrun._data.readers.batching import FixedBatches, TokenBatches, once_by_rows, once_by_tokens
 from glassrun._data.readers.columns import Columns
-from glassrun._data.readers.matching import row_order
+from glassrun._data.readers.making import BatchMaker, Job, in_order, rows_or_stand_ins
 from glassrun._data.readers.mixing import MixedBatches
 from glassrun._data.readers.mixture import layout_of
-from glassrun._data.readers.padding import check_padded_names, repadded, varying_features
+from glassrun._data.readers.padding import check_padded_names, varying_features
 from glassrun._data.readers.reseeding import OwnGenerators
 from glassrun._data.readers.sending import on_device
 from glassrun._data.readers.sources import (
@@ -37,13 +37,9 @@ from glassrun._data.readers.sources import (
 from glassrun._torch.devices import CPU
 from glassrun._torch.distributed.processes import ALONE, Processes
 from glassrun._torch.nested import (
-    Padding,
-    as_tensor,
     cloned,
     collate_examples,
-    map_leaves,
 )
-from glassrun._torch.seeding import globals_preserved, seed_globals
 from glassrun._util.errors import GlassrunError
 from glassrun._util.order import ExampleOrder, Indices, derive_seed, permute
 from glassrun._util.settings import check_fields
@@ -51,8 +47,9 @@ from glassrun.records._ahead import announced
 
 _HASHED_BYTES = 16 << 20
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 4096, 1 << 20
-_SURVEYED_ROWS, _SURVEY_SECONDS = 4096, 0.25
+_SURVEYED_ROWS = 4096
 Plan = FixedBatches | TokenBatches | MixedBatches
+_Order = Callable[[], Indices | None]
 
 
 @dataclass(frozen=True)
@@ -67,29 +64,18 @@ class BatchContext:
 class _MatchedContext(BatchContext):
     """After a `collate`, the rows are matched to their examples only if the transform asks."""
 
-    def __init__(self, generator: torch.Generator, job: "_Job", order: "_Order") -> None:
+    def __init__(self, generator: torch.Generator, job: Job, order: _Order) -> None:
         vars(self).update(generator=generator, _job=job, _order=order)
 
     def __getattr__(self, name: str) -> Tensor:
         if name not in ("examples", "epochs"):
             raise AttributeError(name)
         own = vars(self)
-        return torch.tensor(_in_order(own["_job"][1 if name == "examples" else 2], own["_order"]()))
-
-
-def _in_order(values: Indices, order: Indices | None) -> Indices:
-    return np.full_like(values, -1) if order is None else values[order]
+        return torch.tensor(in_order(own["_job"][1 if name == "examples" else 2], own["_order"]()))
 
 
 def part_for(group: Processes, whole: Batch) -> Batch:
-    return whole.part(*_rows_or_stand_ins(group, whole.rows)) if group.size > 1 else whole
-
-
-def _rows_or_stand_ins(processes: Processes, total_rows: int) -> tuple[slice, int]:
-    """The rows that a process runs, and how many of them count."""
-    part = processes.part_of(total_rows)
-    rows = part.stop - part.start
-    return (part if rows else slice(0, 2)), rows
+    return whole.part(*rows_or_stand_ins(group, whole.rows)) if group.size > 1 else whole
 
 
 @dataclass(eq=False)
@@ -209,7 +195,7 @@ class Reading:
 
     def deliver(
         self,
-        jobs: Iterator["_Job"],
+        jobs: Iterator[Job],
         seed: int,
         group: Processes,
         device: torch.device,
@@ -220,7 +206,7 @@ class Reading:
         # A transform sees the global batch, so that its result is the same on any processes.
         transform = self.reader.transform
         loading_group = ALONE if transform else Processes(group.rank, group.size)
-        load = self._loader(seed, loading_group, self._varying)
+        load = self._maker(seed, loading_group, self._varying)
         if (self.layout.reads_ahead() if self.layout else reads_ahead(self.source)) and shuffled:
             rows = math.ceil((self.reader.batch_size or 1) / loading_group.size)
             jobs = announced(jobs, rows, load.read_ahead)
@@ -236,7 +222,7 @@ class Reading:
             results = on_device(results, device)
         generators = OwnGenerators(transform=transform)
 
-        def transformed(job: _Job, batch: Any, order: _Order | None, is_first: bool) -> Any:
+        def transformed(job: Job, batch: Any, order: _Order | None, is_first: bool) -> Any:
             generators.seed(own_seed := derive_seed("transform", seed, job[0]))
             generator = torch.Generator().manual_seed(own_seed)
             context = BatchContext(generator, torch.tensor(job[1]), torch.tensor(job[2]))
@@ -253,11 +239,11 @@ class Reading:
                     order = functools.cache(functools.partial(load.row_order, job, data))
                 if transform:
                     data = generators.run(transformed, job, data, order, not count)
-                _, rows = _rows_or_stand_ins(loading_group, len(job[1]))
+                _, rows = rows_or_stand_ins(loading_group, len(job[1]))
                 batch = Batch(data, rows, len(job[1]), drawn, order=order)
                 yield part_for(group, batch) if transform else batch
 
-    def _loader(self, seed: int, group: Processes, varying: Container[str | int]) -> "_Loader":
+    def _maker(self, seed: int, group: Processes, varying: Container[str | int]) -> BatchMaker:
         source, padding = self.source, self.reader.padding_value
         collate = self.reader.collate or functools.partial(
             collate_examples, varying=varying, padding=padding
@@ -267,7 +253,7 @@ class Reading:
         joining = collate if self.by_example else None
         may_reorder = self.reader.collate not in (None, default_collate)
         how = self.reader.map, joining, may_reorder, padding
-        return _Loader(source, *how, seed, group, generators, is_seeded)
+        return BatchMaker(source, *how, seed, group, generators, is_seeded)
 
     @property
     def _workers(self) -> int:
@@ -287,7 +273,7 @@ class Reading:
             return named
         if isinstance(self.source, list | tuple) and not self.reader.map:
             return named | varying_features(self.source, math.inf)
-        size, survey = len(self.source), self._loader(0, ALONE, ()).varying_features
+        size, survey = len(self.source), self._maker(0, ALONE, ()).varying_features
         rows = iter([permute(0, size, np.arange(min(size, _SURVEYED_ROWS)))])
         return named.union(
             *(prefetch.in_processes(survey, rows, 1) if self._workers else map(survey, rows))
@@ -314,89 +300,3 @@ class Reading:
         # The run may have begun with the first source alone.
         first = identity_of(self.layout.sources[0], _HASHED_BYTES)
         return settings | first | self.layout.identities()
-
-
-_Job = tuple[int, Indices, Indices]  # A step, and its rows' example numbers and epochs.
-_Order = Callable[[], Indices | None]
-
-
-@dataclass(frozen=True)
-class _Loader:
-    source: Any
-    map: Callable[[Any, np.random.Generator], Any] | None
-    collate: Callable[[list[Any]], Any] | None  # None for a source that reads whole batches
-    may_reorder: bool
-    padding: Padding
-    seed: int
-    group: Processes
-    generators: OwnGenerators
-    is_seeded: bool
-
-    def __call__(self, job: _Job) -> tuple[_Job, Any]:
-        if not self.is_seeded:
-            return job, self._as_tensors(self.source.batch(self.own_rows(job)[0]))
-        with globals_preserved():
-            return job, self.generators.run(self._seeded_batch, job)
-
-    def several(self, jobs: list[_Job]) -> list[tuple[_Job, Any]]:
-        layout = layout_of(self.source)
-        assert layout
-        batches = layout.batches([self.own_rows(job)[0] for job in jobs])
-        return [(job, repadded(one, self.padding)) for job, one in zip(jobs, batches, strict=True)]
-
-    def read_ahead(self, jobs: list[_Job]) -> None:
-        numbers = np.concatenate([self.own_rows(job)[0] for job in jobs])
-        with suppress(IndexError):  # A wrapper may pass the call on to records numbered otherwise.
-            (layout_of(self.source) or self.source).read_ahead(numbers)
-
-    def row_order(self, job: _Job, batch: Any) -> Indices | None:
-        def match() -> Indices | None:
-            assert self.collate
-            items = list(map(self._example, *(one.tolist() for one in self.own_rows(job))))
-            return row_order(batch, len(items), items, self.collate)
-
-        with globals_preserved():
-            return self.generators.run(match)
-
-    def varying_features(self, rows: Indices) -> set[str]:
-        def example_if_readable(number: int) -> Any:
-            try:
-                return self._example(number, 0)
-            except Exception:  # The error belongs to the step that reads this example.
-                return None
-
-        def survey() -> set[str]:
-            return varying_features(map(example_if_readable, rows.tolist()), _SURVEY_SECONDS)
-
-        with globals_preserved():
-            return self.generators.run(survey)
-
-    def _seeded_batch(self, job: _Job) -> Any:
-        examples, epochs = self.own_rows(job)
-        if not self.collate:
-            self.generators.seed(derive_seed("batch", self.seed, job[0], self.group.rank))
-            return self._as_tensors(self.source.batch(examples))
-        batch = self.collate(list(map(self._example, examples.tolist(), epochs.tolist())))
-        if (layout := layout_of(self.source)) and layout.key and isinstance(batch, Mapping):
-            sources = layout.sources_of(examples)
-            if self.may_reorder and np.ptp(sources):
-                sources = _in_order(sources, self.row_order(job, batch))
-            batch = layout.labelled(batch, sources)
-        return map_leaves(as_tensor, batch)
-
-    def own_rows(self, job: _Job) -> tuple[Indices, Indices]:
-        _, examples, epochs = job
-        if self.group.size == 1:
-            return examples, epochs
-        part, _ = _rows_or_stand_ins(self.group, len(examples))
-        return examples[part], epochs[part]
-
-    def _example(self, number: int, epoch: int) -> Any:
-        seed = derive_seed("example", self.seed, epoch, number)
-        seed_globals(seed, CPU)
-        self.generators.seed(seed)
-        example = self.source[number]
-        return self.map(example, np.random.default_rng(seed)) if self.map else example
-
-    def _as_tensors(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        return repadded({name: as_tensor(one) for name, one in batch.items()}, self.padding)

@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from glassrun._recording.harmless import overlay as overlay_module
@@ -53,6 +53,7 @@ def redirect_files(overlay: Overlay, redirects: Redirects) -> None:
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
         able.update([stand_in for original, stand_in in pairs if original in able])
     pairs.append(redirects.add(builtins, "open", open_file, writes=True))
+    redirects.add(os.path, "realpath", calls.realpath, writes=False)
     redirects.add(io, "FileIO", open_file, writes=True)
     raw = (sys.modules["posix"], sys.modules["_io"], overlay_module)
     redirects.rebind(pairs, [module for module in list(sys.modules.values()) if module not in raw])
@@ -104,6 +105,15 @@ class _Calls:
         with _naming(path):
             place = self._find(path, options.pop("dir_fd", None), follow=follow)
             return original(_like(path, place.real), *rest, **options)
+
+    def realpath(self, original: Any, filename: Any, **options: Any) -> Any:
+        """In one walk, not one for each part of the path. `inspect` asks it of every module."""
+        with suppress(OSError):
+            if not options and isinstance(filename, str):
+                place = self._find(filename)
+                if not place.is_free:
+                    return place.path
+        return original(filename, **options)
 
     def change(
         self, original: Any, path: Any, *rest: Any, follow: bool = True, **options: Any
