@@ -1,3 +1,5 @@
+import queue
+import random
 import warnings
 
 import numpy as np
@@ -68,15 +70,56 @@ def test_a_stream_without_a_state_resumes_exactly(tmp_path, workers):
     assert rows("a", 11) == [row for steps in (1, 4, 5, 7, 11) for row in rows("b", steps)]
 
 
+class Counting(IterableDataset):
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        yield from ({"x": torch.ones(4) * self.epoch + n, "y": n % 2} for n in range(8))
+
+
+class ShuffledInPlace(IterableDataset):
+    def __init__(self):
+        self.rows = [*range(8)]
+
+    def __iter__(self):
+        random.shuffle(self.rows)
+        return ({"x": torch.ones(4) * n, "y": n % 2} for n in self.rows)
+
+
+@pytest.mark.parametrize(("kind", "workers"), [(Counting, 0), (Counting, 1), (ShuffledInPlace, 0)])
+def test_a_stream_that_carries_something_across_epochs_resumes_exactly(tmp_path, kind, workers):
+    def rows(name, steps):
+        loader = DataLoader(kind(), 2, num_workers=workers, persistent_workers=bool(workers))
+        return seen(tmp_path / name, loader, steps)
+
+    assert rows("a", 18) == [row for steps in (4, 5, 8, 11, 18) for row in rows("b", steps)]
+
+
+def test_a_queue_with_epochs_loses_no_batch(tmp_path):
+    class Epochs:
+        def __init__(self):
+            self.waiting = queue.SimpleQueue()
+            for seed in range(20):
+                self.waiting.put(toys.points(8, seed))
+
+        def __iter__(self):
+            return (self.waiting.get() for _ in range(3))
+
+    whole, first = seen(tmp_path / "a", Epochs(), 12), seen(tmp_path / "b", data := Epochs(), 5)
+    with pytest.warns(GlassrunWarning, match="not exact.*begins with another batch"):
+        assert first + seen(tmp_path / "b", data, 12) == whole
+
+
 def test_a_generator_resumes_where_it_was_and_a_queue_loses_no_batch(tmp_path):
     def batches():
         return (toys.points(8, seed) for seed in range(20))
 
     whole = seen(tmp_path / "a", batches(), 8)
     assert seen(tmp_path / "b", batches(), 3) + seen(tmp_path / "b", batches(), 8) == whole
-    first = seen(tmp_path / "c", queue := batches(), 3)
+    first = seen(tmp_path / "c", once := batches(), 3)
     with pytest.warns(GlassrunWarning, match="not exact.*begins with another batch"):
-        assert first + seen(tmp_path / "c", queue, 8) == whole
+        assert first + seen(tmp_path / "c", once, 8) == whole
 
 
 def test_a_state_that_does_not_bring_the_data_back_is_told(tmp_path):

@@ -44,13 +44,17 @@ def listing(path):
     return sorted((each.path, each.is_dir(), each.is_symlink()) for each in os.scandir(path))
 
 
+def resolved(path):
+    return os.path.relpath(os.path.realpath(path))
+
+
 def at_random():
     chooser = random.Random(0)
     names = ["old", "old/1", "old/2", "old/1/weights", "old/2/weights", "latest", "latest/weights"]
     names += ["made", "made/weights", "data", "data/a", "data/b", "data/../log.txt", "x", "x/y"]
     on_one = [write, lambda path: write(path, "a"), lambda path: write(path, "x"), listing]
     on_one += [os.mkdir, os.rmdir, os.remove, shutil.rmtree, os.path.exists, os.readlink]
-    on_one += [lambda path: Path(path).read_text(), os.path.isdir]
+    on_one += [lambda path: Path(path).read_text(), os.path.isdir, resolved]
     on_two = [os.rename, shutil.copy2, os.symlink]
     for area in range(40):
         os.chdir(f"areas/{area}")

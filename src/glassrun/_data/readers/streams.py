@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
@@ -120,7 +121,8 @@ class StreamFeed(IterableFeed):
 
     So a step that fails leaves the one before it fit to be saved. And a resume, by reading the
     batch again, finds out whether the data really came back to where it was. Data with no state
-    is read again from the step at which its epoch began, unless `catches_up` is false.
+    is read again from the step at which its epoch began, unless `catches_up` is false. If it
+    carries something from epoch to epoch, such as a count or an order, it is read from step 1.
     """
 
     def __init__(
@@ -135,6 +137,7 @@ class StreamFeed(IterableFeed):
         self._has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self.resumes_exactly = self._has_state or catches_up
         self._beginning: dict[str, Any] = {}
+        self._origin: dict[str, Any] | None = None  # The position of step 1
         self._latest: Any = None
         self._epoch, self._spent, self._started = 0, False, False
         self._batches: Iterator[Any] | None = None
@@ -168,7 +171,7 @@ class StreamFeed(IterableFeed):
         same_count = len(states) == self.processes.size
         position = dict(states[self.processes.rank if same_count else 0] or {})
         self._epoch, self._batches, self._spent = position.get("epoch", 0), None, False
-        self._positions = {number: position}
+        self._positions, self._origin = {number: position}, position.get("origin")
         if not self.resumes_exactly:
             return
         if not same_count and not self.is_global:
@@ -186,6 +189,7 @@ class StreamFeed(IterableFeed):
         if not same_count:  # The digests are of another part of the batch.
             position.pop("digest", None)
             position.pop("first_digest", None)
+            self._origin = None
         self._put_back(position, position.get("generators_now"))
 
     def close(self) -> None:
@@ -236,21 +240,34 @@ class StreamFeed(IterableFeed):
         return batch
 
     def _catch_up(self, number: int) -> Batch | None:
-        saved = self._positions[number]
-        batch = self._take(saved["began"], saved["generators_at_start"])
-        first = self._beginning.get("first_digest")
-        if self.processes.any([saved.get("first_digest", first) != first])[0]:
+        saved, given, passed = self._positions[number], Snapshot(), {}
+        starts = [saved]
+        if self._origin and saved["began"] > 1:
+            given.add_reachable({"data": self.data})
+            # Putting a deque back would drop what another thread has added to it.
+            if not self.processes.any([any(type(one) is deque for one in given.objects)])[0]:
+                starts.append(self._origin)
+        for start in starts:
+            if start is not saved:
+                self._batches, self._spent, self._epoch = None, False, 0
+                given.restore()
+            batch = self._take(start["began"], start["generators_at_start"])
+            first = self._beginning.get("first_digest")
+            if not self.processes.any([start.get("first_digest", first) != first])[0]:
+                break
+            passed |= {} if self._spent else {first: self._latest}
+        else:
             # It may be a queue, whose batches would be lost if they were passed over.
             self._warn_of_difference(
                 "has no state_dict and begins with another batch than it did, so it goes on there"
             )
-            if self._batches is not None and not self._spent:
-                self._batches = itertools.chain([self._latest], self._batches)
+            self._batches = itertools.chain(passed.values(), self._batches or ())
+            self._epoch, self._spent, self._origin = saved["epoch"], False, None
             self._beginning, self._positions = {}, {number: saved}
             return batch
-        if (count := number - saved["began"] + 1) >= _SLOW_TO_READ_AGAIN:
+        if (count := number - start["began"] + 1) >= _SLOW_TO_READ_AGAIN:
             log.info(f"Reading {count:,} batches again, since the data has no state_dict.")
-        for step in range(saved["began"] + 1, number + 1):
+        for step in range(start["began"] + 1, number + 1):
             batch = self._take(step)
         digest = self._positions.get(number, {}).get("digest")
         if saved.get("digest", digest) != digest:
@@ -283,7 +300,10 @@ class StreamFeed(IterableFeed):
             self._latest = data
             here = {"began": number, "first_digest": position["digest"]}
             self._beginning = self._beginning or here
+            if number == 1:
+                self._origin = here | {"generators_at_start": self._at_start}
             position |= self._beginning | {"epoch": self._epoch, "spent": False}
+            position["origin"] = self._origin
         self._positions = {number - 1: self._positions.get(number - 1, {}), number: position}
         return self.counted(own, some_lack)
 
