@@ -6,6 +6,7 @@ Whatever writes the user's settings or words somewhere passes them through `reda
 twice changes nothing more, so a stored value can be compared with one that is given again.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -98,7 +99,9 @@ def redacted(value: Any, name: str = "") -> Any:
         return REDACTED
     if isinstance(value, str | int) and _is_secret(name, str(value)):
         return REDACTED
-    return _text(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return _short_text(value) if len(value) < 200 else _text(value)
 
 
 def is_redacted(value: Any) -> bool:
@@ -157,6 +160,10 @@ def _text(text: str) -> str:
     for form in _FORMS:
         text = form.sub(rf"\1{REDACTED}", text)
     return _named_values(_QUERY.sub(_query, text))
+
+
+# Each start and each save meets the same names and values.
+_short_text = functools.lru_cache(4096, typed=True)(_text)
 
 
 def _query(found: re.Match[str]) -> str:

@@ -62,8 +62,9 @@ class Overlay:
     def find(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Place:
         """Walk a path or a descriptor as the kernel would, but through both layers."""
         name = absolute(path, dir_fd)
+        follow = follow or name.endswith(("/", "/."))
         for _ in range(_MOST_LINKS + name.count("..")):
-            found = self._walk(name, follow or name.endswith(("/", "/.")))
+            found = self._walk(name, follow)
             if isinstance(found, Place):
                 return found
             name = found
@@ -77,7 +78,9 @@ class Overlay:
         for count, part in enumerate(parts, 1):
             parent, path = path, f"{path}/{part}"
             if part == "..":
-                return "/".join([parent.rpartition("/")[0], *parts[count:], ""])
+                if not stat.S_ISDIR(mode):
+                    raise failure(errno.ENOTDIR if mode else errno.ENOENT, name)
+                return "/".join([parent.rpartition("/")[0], *parts[count:]]) or "/"
             if path == self._upper:
                 return "/".join(["", *parts[count:]]) or "/"
             if path in _KERNEL_FOLDERS:
