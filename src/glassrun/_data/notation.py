@@ -27,6 +27,7 @@ _MEASURE = re.compile(
 _DURATION = re.compile(
     r"(?:(-?[0-9]+) days?,? \+?)?([0-9]+):([0-5][0-9])(?::([0-9]{2}(?:\.[0-9]+)?))?"
 )
+_PLAIN = re.compile(r"-?[0-9]{1,20}(\.[0-9]{1,20})?")
 _WITH_MARK = {
     mark: re.compile(
         rf"[-+]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}\s'’][0-9]{{3}})+)(?:\{mark}[0-9]*)?"
@@ -132,6 +133,9 @@ class Notation:
 
     def read(self, text: str) -> float:
         """A date is in seconds since 1970. A `ValueError` says why a cell cannot be read."""
+        plain = not self.is_date and self.unit != "%" and _PLAIN.fullmatch(text)
+        if plain and (self.decimal == "." or not plain[1]):  # Most are, and this is far quicker.
+            return float(text)
         if (kind := kind_of(text)) <= Cell.MISSING:
             return math.nan
         return self._seconds(text, kind) if self.is_date else self._number(text, kind)
