@@ -39,6 +39,16 @@ def notices_stay_on():
     logging.getLogger("glassrun").setLevel(logging.INFO)
 
 
+@pytest.fixture(autouse=True)
+def no_tracer_stays_on():
+    """It would make every later test of this process far slower."""
+    before = sys.gettrace()
+    yield
+    left = sys.gettrace()
+    sys.settrace(before)
+    assert left == before
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real files that other projects wrote."""

@@ -179,6 +179,7 @@ def test_what_an_older_run_holds_is_neither_shown_nor_passed_on(cli, monkeypatch
     with monkeypatch.context() as older:
         older.setattr(redaction, "_is_secret", lambda name, value: False)
         older.setattr(redaction, "_text", str)
+        older.setattr(redaction, "_short_text", str)
         for name in ("a", "b"):
             script(name, HUSH + name, monkeypatch, hooks={}).run()
     assert {"run.json", "history.json", PARTS} < {Path(k).name for k in leaks("a")}

@@ -91,7 +91,9 @@ class ShuffledInPlace(IterableDataset):
 def test_a_stream_that_carries_something_across_epochs_resumes_exactly(tmp_path, kind, workers):
     def rows(name, steps):
         loader = DataLoader(kind(), 2, num_workers=workers, persistent_workers=bool(workers))
-        return seen(tmp_path / name, loader, steps)
+        found = seen(tmp_path / name, loader, steps)
+        loader._iterator = None  # Left to the garbage collector, a worker takes 5 s to end.
+        return found
 
     assert rows("a", 18) == [row for steps in (4, 5, 8, 11, 18) for row in rows("b", steps)]
 

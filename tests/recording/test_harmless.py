@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from ranks import forks, on_processes
 
 from glassrun._recording.harmless import note_created
 from glassrun._recording.harmless.backstop import landlock_version
@@ -182,11 +183,16 @@ def test_real_questions_leave_a_busy_scripts_folder_as_it_was(project):
     assert fingerprint(project) == before
 
 
+@forks
 def test_new_files_are_noted_and_old_ones_are_not(project, monkeypatch):
+    monkeypatch.chdir(project)
+    on_processes(1, note_some_files, project)  # An audit hook cannot be removed, and is slow.
+
+
+def note_some_files(_, project):
     import safetensors.torch
     import torch
 
-    monkeypatch.chdir(project)
     created, weights = [], {"weight": torch.ones(1)}
     with Patches() as patches:
         note_created(patches, created.append)

@@ -208,7 +208,7 @@ def test_a_fit_that_is_killed_or_fails_as_it_restarts_keeps_its_data(in_bucket, 
             patch.setattr(Reporter, "log_hparams", fail)
             if is_killed:
                 patch.setattr(own_data, "_settle", lambda *arguments: None)
-            glassrun.fit(table("new.csv", 70), resume="restart", **options)
+            glassrun.fit(table("new.csv", 70), hparams="train_steps=2", resume="restart", **options)
         assert (contents("run/data") == before) != is_killed
     assert glassrun.fit("old.csv", hparams="train_steps=3", **options).steps[-1] == 3
     assert contents("run/data") == before

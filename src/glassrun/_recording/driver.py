@@ -32,7 +32,7 @@ class Driver(Listener):
     """
 
     def __init__(self, script: Script, patches: Patches) -> None:
-        self.script = script
+        self.script, self.patches = script, patches
         self.updates_in: Callable[[int], int] = lambda step: 1
         self.watcher = Watcher([self])
         self.watcher.install(patches)

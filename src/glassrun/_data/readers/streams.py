@@ -240,8 +240,9 @@ class StreamFeed(IterableFeed):
         return batch
 
     def _catch_up(self, number: int) -> Batch | None:
-        saved, given, passed = self._positions[number], Snapshot(), {}
+        saved, given = self._positions[number], Snapshot()
         starts = [saved]
+        passed: dict[Any, Any] = {}  # The first batches that were read in vain, by digest
         if self._origin and saved["began"] > 1:
             given.add_reachable({"data": self.data})
             # Putting a deque back would drop what another thread has added to it.

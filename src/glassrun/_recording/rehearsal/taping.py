@@ -100,6 +100,7 @@ class Taper(Listener):
         self._earlier: dict[FrameType, Mapping[str, Any]] = {}
         self._random_at_fetch: tuple[Any, ...] = ()
         self._other_trace: Any = None
+        driver.patches.callback(self._stop_tracing)
 
     def fetched(self, fetch: Fetch) -> None:
         if fetch.run.trains or fetch.position < _MOST_BATCHES // 16:
@@ -159,6 +160,9 @@ class Taper(Listener):
             own.clips += [(step.updates - 1, clip) for _, clip in tape.clips if own is not tape]
             own.optimizers.append(optimizer)
         self._backwards, self._sightings, self._armed = [], [], {}
+        self._stop_tracing()
+
+    def _stop_tracing(self) -> None:
         if sys.gettrace() == self._on_call:
             sys.settrace(self._other_trace)
 
